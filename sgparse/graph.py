@@ -1,0 +1,76 @@
+"""The scene graph and its JSON form."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+# [start, end) character offsets into the caption. An implied node has none.
+Spans = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Object:
+    name: str
+    spans: Spans
+
+
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    """A property of `Graph.objects[object]`."""
+
+    object: int
+    name: str
+    spans: Spans
+
+
+@dataclass(frozen=True, slots=True)
+class Relationship:
+    """An edge from `Graph.objects[subject]` to `Graph.objects[object]`."""
+
+    subject: int
+    name: str
+    object: int
+    spans: Spans
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    """What a caption says. Names are normalised; spans index `text`, which is left as it came."""
+
+    text: str
+    objects: tuple[Object, ...] = ()
+    attributes: tuple[Attribute, ...] = ()
+    relationships: tuple[Relationship, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "text": self.text,
+            "objects": [{"name": o.name, "spans": _as_lists(o.spans)} for o in self.objects],
+            "attributes": [
+                {"object": a.object, "name": a.name, "spans": _as_lists(a.spans)} for a in self.attributes
+            ],
+            "relationships": [
+                {"subject": r.subject, "name": r.name, "object": r.object, "spans": _as_lists(r.spans)}
+                for r in self.relationships
+            ],
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        return cls(
+            data["text"],
+            tuple(Object(o["name"], _as_spans(o["spans"])) for o in data["objects"]),
+            tuple(Attribute(a["object"], a["name"], _as_spans(a["spans"])) for a in data["attributes"]),
+            tuple(
+                Relationship(r["subject"], r["name"], r["object"], _as_spans(r["spans"]))
+                for r in data["relationships"]
+            ),
+        )
+
+
+def _as_lists(spans: Spans) -> list[list[int]]:
+    return [[start, end] for start, end in spans]
+
+
+def _as_spans(pairs: Iterable[Sequence[int]]) -> Spans:
+    return tuple((start, end) for start, end in pairs)

@@ -1,0 +1,41 @@
+"""How the words of a caption become the names of a graph. Training fills the tables."""
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+
+from sgparse.verbs import guess_lemma
+
+# In a template, the place of an optional verb: "{verb} on" gives both "sit on" and "on".
+VERB = "{verb}"
+ARTICLES = frozenset({"a", "an", "the"})
+
+_LONGEST_MARKER = 5
+
+
+def wording(words: Sequence[str]) -> str:
+    """The form under which a marker is looked up: "on the top of" is "on top of"."""
+    return " ".join(word for word in words if word not in ARTICLES)
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """A marker is the part of a relationship that is not its verb: "on top of", "with", "'s"."""
+
+    templates: list[str]
+    markers: dict[str, list[int]]  # wording -> the templates that it supports; "" stands for no marker
+    lemmas: dict[str, str]  # "sitting" -> "sit"
+    object_names: dict[str, str]  # "cell phone" -> "cellphone"
+    attribute_names: dict[str, str]  # "two" -> "2"
+
+    def find_markers(self, words: Sequence[str]) -> Iterator[tuple[range, list[int]]]:
+        """Every run of words that supports some templates, with those templates."""
+        kept = [i for i, word in enumerate(words) if word not in ARTICLES]
+        for n, first in enumerate(kept):
+            phrase = ""
+            for last in kept[n : n + _LONGEST_MARKER]:
+                phrase = f"{phrase} {words[last]}" if phrase else words[last]
+                if phrase in self.markers:
+                    yield range(first, last + 1), self.markers[phrase]
+
+    def lemma(self, verb: str, dictionary: Container[str]) -> str:
+        return self.lemmas.get(verb) or guess_lemma(verb, dictionary)

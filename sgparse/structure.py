@@ -1,0 +1,17 @@
+"""A sentence's graph in word positions: what training aligns from gold graphs, and decoding finds."""
+
+from typing import NamedTuple
+
+
+class Predicate(NamedTuple):
+    template: str
+    verb: int | None
+    marker: range  # empty if there is none
+
+
+class Structure(NamedTuple):
+    """Nodes are ranges of words."""
+
+    objects: list[range]
+    attributes: list[tuple[range, range]]  # attribute, object
+    relationships: list[tuple[range, Predicate, range]]  # subject, predicate, object
