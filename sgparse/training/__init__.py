@@ -1,0 +1,1 @@
+"""Trains the parser's weights. The only part of sgparse that needs torch and transformers."""

@@ -1,0 +1,94 @@
+"""Examples to tensors. A batch holds sentences of one length, so nothing is padded.
+
+Axes:  B sentences   T words   F features   D a vector's width   P related pairs
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sgparse.lexicon import Lexicon
+from sgparse.training.alignment import Example
+from sgparse.vocabulary import Vocabulary
+
+IGNORED = -100
+
+
+class Batch(NamedTuple):
+    ids_BTF: Tensor
+    vectors_BTD: Tensor
+    object_tags_BT: Tensor
+    attribute_tags_BT: Tensor
+    attribute_links_BTT: Tensor
+    relationship_links_BTT: Tensor
+    pairs_P3: Tensor  # sentence, subject, object
+    templates_P: Tensor
+    pointers_P3: Tensor  # the verb, the marker's first word and its last; T means nowhere
+
+
+def group_by_length(examples: Iterable[Example], batch_words: int, rng: random.Random) -> list[list[Example]]:
+    by_length = defaultdict(list)
+    for example in examples:
+        by_length[len(example.words)].append(example)
+    groups = []
+    for length, same in by_length.items():
+        rng.shuffle(same)
+        count = -(-len(same) * length // batch_words)
+        groups += [same[i::count] for i in range(min(count, len(same)))]
+    rng.shuffle(groups)
+    return groups
+
+
+def collate(
+    examples: Sequence[Example], vocabulary: Vocabulary, lexicon: Lexicon, nouns: Container[str]
+) -> Batch:
+    size, length = len(examples), len(examples[0].words)
+    ids, vectors = vocabulary.encode([word for example in examples for word in example.words])
+    object_tags, attribute_tags = np.zeros((2, size, length), dtype=np.int64)
+    attribute_links, relationship_links = np.zeros((2, size, length, length), dtype=np.float32)
+    template_ids = {template: i for i, template in enumerate(lexicon.templates)}
+    pairs, templates, pointers = [], [], []
+
+    for b, example in enumerate(examples):
+        # Annotators leave nouns out. Taught as non-objects, they would vanish from long sentences.
+        object_tags[b, _omitted_nouns(example, nouns)] = IGNORED
+        for node in example.structure.objects:
+            object_tags[b, node[-1]] = len(node)
+        for node, owner in example.structure.attributes:
+            attribute_tags[b, node[-1]] = len(node)
+            attribute_links[b, node[-1], owner[-1]] = 1
+        for subject, (template, verb, marker), target in example.structure.relationships:
+            relationship_links[b, subject[-1], target[-1]] = 1
+            pairs.append((b, subject[-1], target[-1]))
+            templates.append(template_ids.get(template, IGNORED))
+            first, last = (marker[0], marker[-1]) if marker else (length, length)
+            pointers.append((length if verb is None else verb, first, last))
+
+    return Batch(
+        torch.from_numpy(ids).view(size, length, -1),
+        torch.from_numpy(vectors).view(size, length, -1),
+        torch.from_numpy(object_tags),
+        torch.from_numpy(attribute_tags),
+        torch.from_numpy(attribute_links),
+        torch.from_numpy(relationship_links),
+        torch.tensor(pairs, dtype=torch.int64).view(-1, 3),
+        torch.tensor(templates, dtype=torch.int64),
+        torch.tensor(pointers, dtype=torch.int64).view(-1, 3),
+    )
+
+
+def _omitted_nouns(example: Example, nouns: Container[str]) -> list[int]:
+    """Nouns outside the graph, other than modifiers such as the first word of "toilet lid"."""
+    objects, attributes, relationships = example.structure
+    used = {i for node in objects for i in node} | {i for node, _ in attributes for i in node}
+    used |= {
+        i for _, predicate, _ in relationships for i in (predicate.verb, *predicate.marker) if i is not None
+    }
+    unused = {i for i, word in enumerate(example.words) if i not in used and word in nouns}
+    heads = unused.union(node.start for node in objects)
+    return sorted(i for i in unused if i + 1 not in heads)

@@ -1,0 +1,150 @@
+"""The network in torch, and its loss. `sgparse.network` runs the same parameters in NumPy.
+
+Axes:  B sentences   T words   F features   D a layer's width   P related pairs
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sgparse.network import LAYERS, MAX_DISTANCE, MAX_NODE_WORDS
+from sgparse.training.batches import IGNORED, Batch
+from sgparse.vocabulary import FEATURES, UNKNOWN
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    word_width: int = 64
+    affix_width: int = 16
+    vector_width: int = 128
+    lstm_width: int = 128
+    link_rank: int = 96
+    predicate_width: int = 128
+    dropout: float = 0.25
+    # Words that lose their learned embedding, so that the frozen vector can stand in for unseen ones.
+    word_dropout: float = 0.15
+
+
+class Logits(NamedTuple):
+    object_tags: Tensor  # [B, T, length of the node that ends here]
+    attribute_tags: Tensor
+    attribute_links: Tensor  # [B, T, T]
+    relationship_links: Tensor
+    templates: Tensor  # [P, template]
+    pointers: Tensor  # [P, T, 3]
+
+
+class LinkScorer(nn.Module):
+    """Low-rank biaffine scores for every ordered pair of words."""
+
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__()
+        self.source = nn.Linear(width, rank)
+        self.target = nn.Linear(width, rank)
+        self.bilinear = nn.Linear(rank, rank)
+        self.distance = nn.Embedding(2 * MAX_DISTANCE + 1, 1)
+        nn.init.constant_(self.distance.weight, -2.0)  # most pairs are not linked
+
+    def forward(self, states_BTD: Tensor) -> Tensor:
+        sources_BTD = self.bilinear(self.source(states_BTD).relu())
+        targets_BTD = self.target(states_BTD).relu()
+        positions_T = torch.arange(states_BTD.shape[1])
+        return sources_BTD @ targets_BTD.mT + self.distance(_distances(positions_T, positions_T))[..., 0]
+
+
+class PredicateScorer(nn.Module):
+    """Looks at each word from the subject and the object, to point at the predicate and name it."""
+
+    def __init__(self, width: int, hidden: int, templates: int) -> None:
+        super().__init__()
+        self.subject = nn.Linear(width, hidden)
+        self.object = nn.Linear(width, hidden)
+        self.word = nn.Linear(width, hidden)
+        self.from_subject = _embedding(2 * MAX_DISTANCE + 1, hidden)
+        self.from_object = _embedding(2 * MAX_DISTANCE + 1, hidden)
+        self.templates = nn.Linear(hidden, templates)
+        self.pointers = nn.Linear(hidden, 3)
+
+    def forward(self, states_BTD: Tensor, pairs_P3: Tensor) -> tuple[Tensor, Tensor]:
+        sentences_P, subjects_P, objects_P = pairs_P3.T
+        positions_T = torch.arange(states_BTD.shape[1])
+        pairs_PD = self.subject(states_BTD[sentences_P, subjects_P])
+        pairs_PD = pairs_PD + self.object(states_BTD[sentences_P, objects_P])
+        hidden_PTD = F.relu(
+            pairs_PD[:, None]
+            + self.word(states_BTD).index_select(0, sentences_P)
+            + self.from_subject(_distances(subjects_P, positions_T))
+            + self.from_object(_distances(objects_P, positions_T))
+        )
+        return self.templates(hidden_PTD.amax(dim=1)), self.pointers(hidden_PTD)
+
+
+class ParserModel(nn.Module):
+    def __init__(self, config: ModelConfig, known: Mapping[str, Sequence[str]], templates: int) -> None:
+        super().__init__()
+        self.config = config
+        widths = {name: config.word_width if name == "word" else config.affix_width for name in FEATURES}
+        self.embeddings = nn.ModuleDict({n: _embedding(len(known[n]) + 1, w) for n, w in widths.items()})
+        self.lstm = nn.LSTM(
+            sum(widths.values()) + config.vector_width,
+            config.lstm_width,
+            num_layers=LAYERS,
+            batch_first=True,
+            dropout=config.dropout,
+            bidirectional=True,
+        )
+        width = 2 * config.lstm_width
+        self.object_tags = nn.Linear(width, MAX_NODE_WORDS + 1)
+        self.attribute_tags = nn.Linear(width, MAX_NODE_WORDS + 1)
+        self.attribute_links = LinkScorer(width, config.link_rank)
+        self.relationship_links = LinkScorer(width, config.link_rank)
+        self.predicates = PredicateScorer(width, config.predicate_width, templates)
+
+    def forward(self, ids_BTF: Tensor, vectors_BTD: Tensor, pairs_P3: Tensor) -> Logits:
+        ids = dict(zip(FEATURES, ids_BTF.unbind(-1), strict=True))
+        if self.training:
+            dropped_BT = torch.rand(ids["word"].shape) < self.config.word_dropout
+            ids["word"] = ids["word"].masked_fill(dropped_BT, UNKNOWN)
+        inputs_BTD = torch.cat(
+            [*(self.embeddings[name](ids[name]) for name in FEATURES), vectors_BTD], dim=-1
+        )
+        states_BTD, _ = self.lstm(F.dropout(inputs_BTD, self.config.dropout, self.training))
+        states_BTD = F.dropout(states_BTD, self.config.dropout, self.training)
+        return Logits(
+            self.object_tags(states_BTD),
+            self.attribute_tags(states_BTD),
+            self.attribute_links(states_BTD),
+            self.relationship_links(states_BTD),
+            *self.predicates(states_BTD, pairs_P3),
+        )
+
+
+def summed_loss(logits: Logits, batch: Batch) -> Tensor:
+    def choice(scores: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(scores, targets, ignore_index=IGNORED, reduction="sum")
+
+    def yes_or_no(scores: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(scores, targets, reduction="sum")
+
+    return (
+        choice(logits.object_tags.mT, batch.object_tags_BT)
+        + choice(logits.attribute_tags.mT, batch.attribute_tags_BT)
+        + yes_or_no(logits.attribute_links, batch.attribute_links_BTT)
+        + yes_or_no(logits.relationship_links, batch.relationship_links_BTT)
+        + choice(logits.templates, batch.templates_P)
+        + choice(F.pad(logits.pointers, (0, 0, 0, 1)), batch.pointers_P3)  # pointing nowhere scores 0
+    )
+
+
+def _embedding(count: int, width: int) -> nn.Embedding:
+    embedding = nn.Embedding(count, width)
+    nn.init.normal_(embedding.weight, std=0.2)
+    return embedding
+
+
+def _distances(origins: Tensor, positions: Tensor) -> Tensor:
+    return (positions - origins[:, None]).clamp(-MAX_DISTANCE, MAX_DISTANCE) + MAX_DISTANCE

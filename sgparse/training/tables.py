@@ -1,0 +1,72 @@
+"""Counts the vocabulary and the lexicon from aligned examples."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from sgparse.lexicon import VERB, Lexicon, wording
+from sgparse.training.alignment import DIGITS, Example
+from sgparse.vocabulary import FEATURES
+
+MIN_COUNT = 2
+# Words are given another name only if annotators chose it this often, and for this share of a marker's uses.
+MIN_PARAPHRASE_COUNT = 4
+MIN_PARAPHRASE_SHARE = 0.05
+# A word is a noun if it ends an object in this share of its uses.
+MIN_NOUN_SHARE = 0.7
+
+
+def count_features(examples: Sequence[Example]) -> dict[str, list[str]]:
+    words = [word for example in examples for word in example.words]
+    counts = {name: Counter(word[part] for word in words) for name, part in FEATURES.items()}
+    return {name: sorted(v for v, n in values.items() if n >= MIN_COUNT) for name, values in counts.items()}
+
+
+def count_nouns(examples: Sequence[Example]) -> set[str]:
+    uses = Counter(word for example in examples for word in example.words)
+    heads = Counter(example.words[node[-1]] for example in examples for node in example.structure.objects)
+    return {word for word, count in heads.items() if count >= MIN_NOUN_SHARE * uses[word]}
+
+
+def count_lexicon(examples: Sequence[Example]) -> Lexicon:
+    supported = _supported_templates(examples)
+    templates = sorted(set().union(*supported.values()))
+    lemmas = _tally((e.words[verb], lemma) for e in examples for verb, lemma in e.lemmas.items())
+    return Lexicon(
+        templates=templates,
+        markers={marker: sorted(map(templates.index, found)) for marker, found in sorted(supported.items())},
+        lemmas={verb: counts.most_common(1)[0][0] for verb, counts in lemmas.items()},
+        object_names=_renamings((e.phrase(n), name) for e in examples for n, name in e.object_names.items()),
+        attribute_names=DIGITS
+        | _renamings((e.phrase(n), name) for e in examples for n, name in e.attribute_names.items()),
+    )
+
+
+def _supported_templates(examples: Sequence[Example]) -> dict[str, set[str]]:
+    uses = _tally(
+        (wording(example.phrase(predicate.marker).split()), predicate.template)
+        for example in examples
+        for _, predicate, _ in example.structure.relationships
+    )
+    # With no marker there is a bare verb, or the possession that "dog ear" implies.
+    supported = defaultdict(set, {"": {VERB, "have"}})
+    for marker, counts in uses.items():
+        often = max(MIN_PARAPHRASE_COUNT, MIN_PARAPHRASE_SHARE * counts.total())
+        for template, count in counts.items():
+            if template.startswith(VERB):
+                supported[wording(template.split()[1:])].add(template)
+            if marker and count >= often:
+                supported[marker].add(template)
+    return supported
+
+
+def _renamings(namings: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The phrases that annotators usually call something else."""
+    usual = {phrase: counts.most_common(1)[0] for phrase, counts in _tally(namings).items()}
+    return {old: new for old, (new, count) in usual.items() if new != old and count >= MIN_PARAPHRASE_COUNT}
+
+
+def _tally(pairs: Iterable[tuple[str, str]]) -> dict[str, Counter[str]]:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for key, value in pairs:
+        counts[key][value] += 1
+    return counts
