@@ -1,0 +1,1 @@
+"""Pretraining of a two-stream vision-language Transformer. See docs/architecture.md."""

@@ -1,0 +1,1 @@
+"""Caption files as records, and the generated scenes."""

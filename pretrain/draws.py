@@ -1,0 +1,73 @@
+"""Randomness as a pure function of integers.
+
+A draw depends on its keys alone (seed, purpose, position, ...), so it is the same on any rank, in
+any worker and in any batch. No library generator is involved: an upgrade cannot change a run.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+_FEISTEL_ROUNDS = 6
+
+
+class Purpose(IntEnum):
+    """Keeps draws for different decisions apart. Changing a number changes every run."""
+
+    BLOCK_ORDER = 1
+    WINDOW_ORDER = 2
+    ROTATION = 3
+    IS_NEGATIVE = 4
+    NEGATIVE_CAPTION = 5
+    NODE_CHOICE = 6
+    TOKEN_CHOICE = 7
+    CORRUPTION = 8
+    RANDOM_TOKEN = 9
+    REGION_CHOICE = 10
+    REGION_CORRUPTION = 11
+    DROPOUT = 12
+    QUESTION_ORDER = 13
+    SHUFFLED_IMAGE = 14
+
+
+def hash_keys(*keys: ArrayLike) -> NDArray[np.uint64]:
+    """64 random bits for each element of the broadcast keys, by SplitMix64's mixing steps."""
+    state = np.zeros(1, np.uint64)
+    for key in keys:
+        state = (state ^ np.asarray(key).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> np.uint64(31)
+    return state
+
+
+def uniform(*keys: ArrayLike) -> NDArray[np.float64]:
+    """Draws from [0, 1)."""
+    return (hash_keys(*keys) >> np.uint64(11)) * 2.0**-53
+
+
+def below(bound: ArrayLike, *keys: ArrayLike) -> NDArray[np.int64]:
+    """Draws from 0 to `bound` - 1."""
+    return (hash_keys(*keys) % np.asarray(bound).astype(np.uint64)).astype(np.int64)
+
+
+def permute(indices: ArrayLike, size: ArrayLike, *keys: ArrayLike) -> NDArray[np.int64]:
+    """Where `indices` land in a random permutation of `size` things, without building it.
+
+    A Feistel network permutes the next power of four; values past `size` go through it again.
+    """
+    values, sizes, key = (
+        array.astype(np.uint64) for array in np.broadcast_arrays(indices, size, hash_keys(*keys))
+    )
+    half_bits = np.maximum(1, np.ceil(np.log2(sizes) / 2)).astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        bits = half_bits[pending]
+        low_bits = (np.uint64(1) << bits) - np.uint64(1)
+        left, right = values[pending] >> bits, values[pending] & low_bits
+        for round_number in range(_FEISTEL_ROUNDS):
+            left, right = right, left ^ (hash_keys(key[pending] + np.uint64(round_number), right) & low_bits)
+        values[pending] = (left << bits) | right
+        pending = pending[values[pending] >= sizes[pending]]
+    return values.astype(np.int64)

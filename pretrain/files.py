@@ -1,0 +1,154 @@
+"""Reading files into checked types, and writing them so that a crash leaves no half."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from pretrain.errors import InputError
+
+T = TypeVar("T")
+
+LOCK_FILE = ".lock"
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Report a failure to open or decode `path` as bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from error
+
+
+def read_text(path: Path) -> str:
+    with reading(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
+@contextmanager
+def validating(source: object) -> Iterator[None]:
+    """Report pydantic's first complaint, with its place in `source`."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+        parts = [str(source), place.lstrip("."), first["msg"].removeprefix("Value error, ")]
+        raise InputError(": ".join(filter(None, parts))) from error
+
+
+def read_json(path: Path, shape: type[T]) -> T:
+    text = read_text(path)
+    with validating(path):
+        return TypeAdapter(shape).validate_json(text)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(read_text(path))
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise InputError(f"{path}: {line}{error.problem}") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{path}: not readable as YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: holds no `key: value` settings")
+    return content
+
+
+@dataclass
+class _Versioned:
+    format_version: int
+
+
+def read_versioned_json(path: Path, shape: type[T], newest_version: int) -> T:
+    """Read one of our own files. The version is checked first, as a later one may have any shape."""
+    check_version(path, read_json(path, _Versioned).format_version, newest_version)
+    return read_json(path, shape)
+
+
+def check_version(source: object, version: int, newest_version: int) -> None:
+    if version > newest_version:
+        raise InputError(
+            f"{source}: format version {version} is newer than this release reads ({newest_version}); upgrade"
+        )
+
+
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    with published(path) as draft:
+        draft.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
+
+
+def sha256_of(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def published(path: Path) -> Iterator[Path]:
+    """Yield a draft path for a file or a flat folder, which becomes `path` once it is whole and on disk."""
+    draft, previous = (path.with_name(f".{path.name}.{suffix}") for suffix in ("draft", "previous"))
+    remove(draft)
+    try:
+        yield draft
+        for part in [*draft.glob("*"), draft]:
+            sync(part)
+        if draft.is_dir() and path.is_dir():  # a rename cannot replace a folder that holds files
+            remove(previous)
+            path.rename(previous)
+        draft.replace(path)
+        sync(path.parent)
+        remove(previous)
+    finally:
+        remove(draft)
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """What an output folder holds already, apart from locks and drafts."""
+    if not folder.exists():
+        return []
+    with reading(folder):
+        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create `folder` and be its only writer. The system frees the lock if this process dies."""
+    lock = filelock.FileLock(folder / LOCK_FILE)
+    with reading(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"{folder}: another job is writing to this folder") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,1 @@
+"""Images as regions: boxes, features and class scores, extracted or imported."""

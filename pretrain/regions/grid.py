@@ -1,0 +1,64 @@
+"""The cheap extractor: an image classifier's last feature map, pooled to a grid."""
+
+import numpy as np
+import timm
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from torch import Tensor
+
+from pretrain.files import sha256_of
+from pretrain.hub import loading
+from pretrain.regions.extractor import Extractor, weights_folder
+from pretrain.regions.types import ExtractorInfo, Regions, top_classes
+from pretrain.tensor_files import WEIGHTS_FILE
+
+SIDE = 4
+
+_CELL_BOXES = np.array([(x, y, x + 1, y + 1) for y in range(SIDE) for x in range(SIDE)]) / SIDE
+
+
+class GridExtractor(Extractor):
+    """Each cell is a region, and the classifier applied to it gives its class distribution."""
+
+    def __init__(self, weights: str = "timm/resnet18.a1_in1k", image_size: int = 224) -> None:
+        super().__init__()
+        with loading(weights):
+            folder = weights_folder(weights)
+            network = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        self.network = network.eval().to(self.device, memory_format=torch.channels_last)
+        self.mean, self.std = network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
+        self.image_size = image_size
+        self.batch_size = 64 if self.device.type == "cuda" else 8
+        subset = infer_imagenet_subset(network)
+        describe = ImageNetInfo(subset).index_to_description if subset else str
+        self.info = ExtractorInfo(
+            name="grid",
+            identity=sha256_of(folder / WEIGHTS_FILE),
+            feature_width=network.num_features,
+            class_count=network.num_classes,
+            class_scores="distribution",
+            has_pooled=True,
+            settings={"weights": weights, "image_size": image_size},
+            class_names=[describe(index) for index in range(network.num_classes)],
+        )
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        return image.resize((self.image_size, self.image_size), Image.Resampling.BICUBIC)
+
+    def regions_of(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> list[Regions]:
+        maps = self.network.forward_features(pixels)
+        cells = F.adaptive_avg_pool2d(maps, SIDE).flatten(2).transpose(1, 2)
+        probabilities = self.network.get_classifier()(cells).softmax(-1).cpu().numpy()
+        features, pooled = (tensor.half().cpu().numpy() for tensor in (cells, maps.mean((2, 3))))
+        return [
+            Regions(
+                np.array(size, np.int32),
+                (_CELL_BOXES * (*size, *size)).astype(np.float32),
+                features[number],
+                *top_classes(probabilities[number]),
+                pooled=pooled[number],
+            )
+            for number, size in enumerate(original_sizes)
+        ]

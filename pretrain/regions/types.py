@@ -1,0 +1,79 @@
+"""The regions of one image, and the description of what produced them."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pretrain.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# A dense row of 1,601 probabilities would nearly double a corpus.
+TOP_CLASSES = 16
+
+
+@dataclass
+class Regions:
+    """N regions with D features and K classes each. Boxes are x1, y1, x2, y2 in the image's pixels."""
+
+    image_size: NDArray[np.int32]  # width, height
+    boxes: NDArray[np.float32]  # [N, 4]
+    features: NDArray[np.float16]  # [N, D]
+    class_ids: NDArray[np.int32] | None = None  # [N, K], likeliest first
+    class_probabilities: NDArray[np.float16] | None = None  # [N, K]
+    attribute_ids: NDArray[np.int32] | None = None  # [N]
+    attribute_probabilities: NDArray[np.float16] | None = None  # [N]
+    pooled: NDArray[np.float16] | None = None  # [D], the mean of the whole feature map
+
+
+def top_classes(probabilities: NDArray[np.float32]) -> tuple[NDArray[np.int32], NDArray[np.float16]]:
+    """The ids and probabilities that are stored of a distribution per region."""
+    count = min(TOP_CLASSES, probabilities.shape[1])
+    ids = np.argpartition(-probabilities, count - 1, axis=1)[:, :count]
+    ids = np.take_along_axis(ids, np.argsort(-np.take_along_axis(probabilities, ids, 1), axis=1), 1)
+    return ids.astype(np.int32), np.take_along_axis(probabilities, ids, 1).astype(np.float16)
+
+
+@dataclass
+class ExtractorInfo:
+    """Recorded in shards and in models, so that features are never fed to a model trained on others."""
+
+    name: str
+    """An extractor that we can run, or `imported`."""
+    identity: str
+    """The SHA-256 of the weights, or the name given at import."""
+    feature_width: int
+    class_count: int = 0
+    class_scores: Literal["distribution", "label", "none"] = "none"
+    has_pooled: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    class_names: list[str] = field(default_factory=list)
+    attribute_names: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        identity = repr(self.identity) if self.name == "imported" else self.identity[:12]
+        return f"{self.name} ({identity}, {self.feature_width} features)"
+
+    def is_same(self, other: "ExtractorInfo") -> bool:
+        mine, theirs = ((info.name, info.identity, info.feature_width) for info in (self, other))
+        return mine == theirs
+
+
+def check_extractor(
+    model: object, trained_on: ExtractorInfo, given: ExtractorInfo, *, allow_other: bool, flag: str
+) -> None:
+    """Refuse shards whose features would mean nothing to `model`, unless the user insists by `flag`."""
+    if trained_on.is_same(given):
+        sizes = [info.settings.get("image_size") for info in (trained_on, given)]
+        if sizes[0] != sizes[1]:
+            log.warning("%s was trained at image size %s, but the shards were made at %s", model, *sizes)
+        return
+    mismatch = f"{model} was trained on the extractor {trained_on}, but the shards come from {given}"
+    if trained_on.feature_width != given.feature_width:
+        raise InputError(mismatch)
+    if not allow_other:
+        raise InputError(f"{mismatch}; pass {flag} to use them all the same")
+    log.warning(mismatch)

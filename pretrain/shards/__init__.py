@@ -1,0 +1,1 @@
+"""Indexed webdataset tars, and the order in which they are read."""
