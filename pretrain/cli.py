@@ -1,0 +1,17 @@
+"""The vil-pretrain command."""
+
+from collections.abc import Sequence
+
+from pretrain.commandline import dispatch
+
+COMMANDS = {
+    "scenes": "draw a corpus of shapes, with captions and questions",
+    "shard": "turn photographs or features, and their captions, into shards",
+    "inspect": "count what shards hold",
+    "train": "pretrain a model, or resume",
+    "evaluate": "measure each objective on other shards",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return dispatch("vil-pretrain", "pretrain.commands", COMMANDS, arguments)

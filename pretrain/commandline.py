@@ -1,0 +1,106 @@
+"""What vil-pretrain and vil-finetune share: subcommands, logging and exit statuses."""
+
+import argparse
+import importlib
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jsonargparse
+from tqdm import tqdm
+
+from pretrain.errors import CommandError, InputError, did_you_mean
+
+INTERRUPTED = 130
+
+
+class _Help(jsonargparse.DefaultHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        """Without the usual note on Python types."""
+        return argparse.HelpFormatter._get_help_string(self, action) or ""
+
+
+class Parser(jsonargparse.ArgumentParser):
+    """Reports bad usage like any other bad input, and takes no abbreviation for a flag."""
+
+    def __init__(self, prog: str, description: str | None = None, usage: str | None = None) -> None:
+        super().__init__(
+            prog=prog, description=description, usage=usage, allow_abbrev=False, formatter_class=_Help
+        )
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments: (--[^\s=]+)", message, re.IGNORECASE):
+            raise InputError(
+                f"unknown key {unknown[1]}{did_you_mean(unknown[1], self._option_string_actions)}"
+            )
+        message = " ".join(message.split())
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def positive_int(text: str | int) -> int:
+    if not str(text).isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_model_and_shards(parser: Parser) -> None:
+    """The arguments of a command that runs a model over shards."""
+    parser.add_argument("model", type=Path, help="an exported model, such as RUN/model")
+    parser.add_argument("--shards", type=Path, nargs="+", required=True, help="one shard set or several")
+    parser.add_argument("--batch_size", type=positive_int, default=128, metavar="N")
+    parser.add_argument(
+        "--allow_other_extractor", action="store_true", help="accept shards that the model was not made for"
+    )
+
+
+def print_result(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    for key, value in result.items():
+        if isinstance(value, Mapping):
+            value = ", ".join(f"{name} {part}" for name, part in value.items()) or "none"
+        print(f"{key.replace('_', ' '):<24}{value}")
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def _start_logging() -> None:
+    for package in ("pretrain", "finetune"):
+        logger = logging.getLogger(package)
+        logger.handlers = [_AboveProgressBars()]
+        logger.propagate = False
+        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+
+
+def dispatch(program: str, package: str, commands: Mapping[str, str], arguments: Sequence[str] | None) -> int:
+    """Call `main` in the command's module of `package`. Only that one is imported, as torch is slow to."""
+    _start_logging()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # loader workers are the parallelism
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    parser = Parser(program, "; ".join(f"{name}: {summary}" for name, summary in commands.items()))
+    parser.add_argument("command", choices=list(commands), help="each has its own --help")
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    try:
+        command = parser.parse_args(arguments[:1]).command
+        importlib.import_module(f"{package}.{command}").main(f"{program} {command}", arguments[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (CommandError, OSError) as error:
+        print(f"{program}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return getattr(error, "exit_status", 1)
+    except KeyboardInterrupt:
+        print(f"{program}: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    return 0

@@ -1,0 +1,1 @@
+"""The one training loop. It knows nothing of shards, text or any model."""

@@ -1,0 +1,43 @@
+"""Joining the process group, whether `deepspeed`, `torchrun` or a plain shell started us."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from pretrain.engine.ranks import Ranks
+
+
+@contextmanager
+def joined_ranks() -> Iterator[Ranks]:
+    for handler in logging.getLogger("DeepSpeed").handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(sys.stderr)
+    # On a CPU, DeepSpeed would spend minutes compiling an operator that only inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+    accelerator = get_accelerator()
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    if accelerator.device_name() == "cpu":
+        device = torch.device("cpu")
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", 1))))
+    else:
+        device = torch.device(accelerator.device_name(local_rank))
+        accelerator.set_device(local_rank)
+
+    backend = accelerator.communication_backend_name()
+    if "RANK" not in os.environ:
+        # A store in memory needs no port, so lone runs on one machine cannot collide.
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+    # Not after an error: the other ranks may be inside a collective, and this would wait for them.
+    dist.barrier()
+    dist.destroy_process_group()

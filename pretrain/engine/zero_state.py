@@ -1,0 +1,101 @@
+"""The fp32 weights and the optimizer's state by parameter name, however ZeRO has split them up."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from deepspeed import utils as fragments
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pretrain.engine.ranks import Ranks
+
+
+class ZeroState:
+    """Every rank must make the same calls. Whole tensors come back on the main rank only."""
+
+    def __init__(self, engine: Any, optimizer: Optimizer, ranks: Ranks) -> None:
+        self._engine, self._optimizer, self._ranks = engine, optimizer, ranks
+        self._stage: int = engine.zero_optimization_stage()
+        self._parameters: dict[str, Any] = dict(engine.module.named_parameters())
+
+    def weights(self) -> dict[str, Tensor]:
+        return self._gather(None)
+
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self._scatter(None, weights)
+
+    def optimizer_keys(self) -> tuple[list[str], dict[str, float]]:
+        """The states that have a value per weight (Adam's moments), and the counters (its `step`)."""
+        state = next(iter(self._optimizer.state.values()), {})
+        counters = {key: float(value) for key, value in state.items() if value.ndim == 0}
+        return [key for key in state if key not in counters], counters
+
+    def optimizer_state(self, key: str) -> dict[str, Tensor]:
+        return self._gather(key)
+
+    def create_optimizer_state(self, keys: list[str], counters: Mapping[str, float]) -> None:
+        """Make room for `set_optimizer_state`. An optimizer would only do so in its first step."""
+        if not keys:
+            return
+        if self._stage == 3:
+            masters = self._engine.optimizer.fp32_partitioned_groups_flat
+        else:
+            masters = [master for group in self._optimizer.param_groups for master in group["params"]]
+        for master in masters:
+            counter_device = master.device if self._optimizer.defaults.get("fused") else "cpu"
+            self._optimizer.state[master] = {
+                **{key: torch.tensor(value, device=counter_device) for key, value in counters.items()},
+                **{key: torch.zeros_like(master) for key in keys},
+            }
+        if self._stage in (1, 2):
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def set_optimizer_state(self, key: str, values: Mapping[str, Tensor]) -> None:
+        self._scatter(key, values)
+
+    @property
+    def loss_scale(self) -> float:
+        if scaler := self._engine.torch_autocast_z0_gradscaler:
+            return scaler.get_scale()
+        return float(self._engine.optimizer.loss_scale) if self._stage else 1.0
+
+    @loss_scale.setter
+    def loss_scale(self, scale: float) -> None:
+        if scaler := self._engine.torch_autocast_z0_gradscaler:
+            scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
+        elif self._engine.fp16_enabled():
+            self._engine.optimizer.loss_scale = scale
+
+    def _gather(self, key: str | None) -> dict[str, Tensor]:
+        tensors = {}
+        for name, parameter in self._parameters.items():
+            if self._stage == 0:
+                whole = self._optimizer.state[parameter][key] if key else parameter
+            elif key:
+                whole = fragments.safe_get_full_optimizer_state(parameter, key)
+            else:
+                whole = fragments.safe_get_full_fp32_param(parameter)
+            if self._ranks.is_main:
+                tensors[name] = whole.detach().cpu()
+        return tensors
+
+    @torch.no_grad()
+    def _scatter(self, key: str | None, values: Mapping[str, Tensor]) -> None:
+        for name, parameter in self._parameters.items():
+            whole = values[name]
+            if self._stage == 0:
+                (self._optimizer.state[parameter][key] if key else parameter).copy_(whole)
+            elif self._stage == 3:
+                # DeepSpeed's setter for whole tensors fails unless the ranks divide them evenly.
+                padded = F.pad(whole.flatten(), (0, -whole.numel() % self._ranks.count))
+                share = padded.chunk(self._ranks.count)[self._ranks.rank]
+                if key:
+                    fragments.safe_set_local_optimizer_state(parameter, share, key)
+                else:
+                    fragments.safe_set_local_fp32_param(parameter, share)
+            elif key:
+                fragments.safe_set_full_optimizer_state(parameter, whole, key)
+            else:
+                fragments.safe_set_full_fp32_param(parameter, whole)

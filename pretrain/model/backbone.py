@@ -1,0 +1,95 @@
+"""ERNIE-ViL: a text stream and a visual stream, joined by co-attention."""
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pretrain.model.config import ModelConfig
+from pretrain.model.layers import CoAttention, Layer
+from pretrain.model.packing import RegionInput, TextInput
+
+INIT_STD = 0.02
+
+
+class Encoding(NamedTuple):
+    fused: Tensor  # [B, co_width], the product of the pooled [CLS] and [IMG]
+    token_targets: Tensor  # [targets, text_width]
+    region_targets: Tensor  # [targets, visual_width]
+
+
+def initialise(module: nn.Module, std: float = INIT_STD) -> None:
+    for part in module.modules():
+        if isinstance(part, nn.Linear | nn.Embedding):
+            nn.init.trunc_normal_(part.weight, std=std, a=-2 * std, b=2 * std)
+        if isinstance(part, nn.Linear):
+            nn.init.zeros_(part.bias)
+
+
+class TextEmbedding(nn.Module):
+    def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(vocabulary_size, config.text_width)
+        self.positions = nn.Embedding(config.positions, config.text_width)
+        self.segments = nn.Embedding(config.segments, config.text_width)
+        self.norm = nn.LayerNorm(config.text_width, config.norm_epsilon)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, text: TextInput) -> Tensor:
+        rows = self.words(text.token_ids) + self.positions(text.positions) + self.segments(text.segments)
+        return self.dropout(self.norm(rows))
+
+
+class RegionEmbedding(nn.Module):
+    def __init__(self, config: ModelConfig, feature_width: int) -> None:
+        super().__init__()
+        self.features = nn.Linear(feature_width, config.visual_width)
+        self.boxes = nn.Linear(5, config.visual_width)
+        self.norm = nn.LayerNorm(config.visual_width, config.norm_epsilon)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, features: Tensor, boxes: Tensor) -> Tensor:
+        return self.dropout(self.norm(self.features(features) + self.boxes(boxes)))
+
+
+class ErnieVil(nn.Module):
+    def __init__(self, config: ModelConfig, vocabulary_size: int, feature_width: int) -> None:
+        super().__init__()
+        self.text_embedding = TextEmbedding(config, vocabulary_size)
+        self.region_embedding = RegionEmbedding(config, feature_width)
+        self.text_layers = nn.ModuleList(
+            Layer(config.text_width, config.text_heads, config.text_ffn, config)
+            for _ in range(config.text_layers)
+        )
+        self.visual_layers = nn.ModuleList(
+            Layer(config.visual_width, config.visual_heads, config.visual_ffn, config)
+            for _ in range(config.visual_layers)
+        )
+        self.co_attention = nn.ModuleList(CoAttention(config) for _ in range(config.visual_layers))
+        self.text_pooler = nn.Linear(config.text_width, config.co_width)
+        self.visual_pooler = nn.Linear(config.visual_width, config.co_width)
+        self.text_only_layers = config.text_layers - config.visual_layers
+
+        initialise(self)
+        initialise(self.text_pooler, config.head_init_std)
+        initialise(self.visual_pooler, config.head_init_std)
+
+    def encode_text(self, text: TextInput) -> Tensor:
+        """The text stream up to the first co-attention block, [T, text_width]."""
+        words = self.text_embedding(text)
+        for depth in range(self.text_only_layers):
+            words = self.text_layers[depth](words, text.layout)
+        return words
+
+    def forward(self, text: TextInput, regions: RegionInput) -> Encoding:
+        words = self.encode_text(text)
+        visual = self.region_embedding(regions.features.to(words.dtype), regions.boxes.to(words.dtype))
+        for depth, co_attention in enumerate(self.co_attention):
+            last = depth == len(self.co_attention) - 1
+            words, visual = co_attention(words, visual, text.layout, regions.layout)
+            words = self.text_layers[self.text_only_layers + depth](words, text.layout, last=last)
+            visual = self.visual_layers[depth](visual, regions.layout, last=last)
+
+        samples = len(text.layout.grid.occupied)
+        fused = F.relu(self.text_pooler(words[:samples])) * F.relu(self.visual_pooler(visual[:samples]))
+        return Encoding(fused, words[samples:], visual[samples:])

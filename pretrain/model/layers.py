@@ -1,0 +1,100 @@
+"""Post-norm Transformer layers and the co-attention block, on packed rows."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pretrain.model.attention import attend, to_grid
+from pretrain.model.config import ModelConfig
+from pretrain.model.packing import Layout
+
+
+class AddAndNorm(nn.Module):
+    """The end of every sublayer: project back to the stream, drop out, add the input, normalise."""
+
+    def __init__(self, inner_width: int, width: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.project = nn.Linear(inner_width, width)
+        self.dropout = nn.Dropout(config.dropout)
+        self.norm = nn.LayerNorm(width, config.norm_epsilon)
+
+    def forward(self, inner: Tensor, residual: Tensor) -> Tensor:
+        return self.norm(residual + self.dropout(self.project(inner)))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, inner_width: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.expand = nn.Linear(width, inner_width)
+        self.output = AddAndNorm(inner_width, width, config)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.output(F.gelu(self.expand(rows)), rows)
+
+
+class QueryKeyValue(nn.Linear):
+    """The three projections as one matrix product, delivered as attention grids."""
+
+    def __init__(self, width: int, attention_width: int, heads: int) -> None:
+        super().__init__(width, 3 * attention_width)
+        self.heads = heads
+
+    def forward(  # type: ignore[override]
+        self, rows: Tensor, layout: Layout, output_rows: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        if output_rows is None:
+            return to_grid(F.linear(rows, self.weight, self.bias), layout.grid, 3, self.heads)
+        sizes = [self.out_features // 3, 2 * self.out_features // 3]
+        weights, biases = self.weight.split(sizes), self.bias.split(sizes)
+        return (
+            *to_grid(F.linear(output_rows, weights[0], biases[0]), layout.output_grid, 1, self.heads),
+            *to_grid(F.linear(rows, weights[1], biases[1]), layout.grid, 2, self.heads),
+        )
+
+
+class Layer(nn.Module):
+    def __init__(self, width: int, heads: int, ffn_width: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.qkv = QueryKeyValue(width, width, heads)
+        self.attention_output = AddAndNorm(width, width, config)
+        self.feed_forward = FeedForward(width, ffn_width, config)
+        self.attention_dropout = config.dropout
+
+    def forward(self, rows: Tensor, layout: Layout, *, last: bool = False) -> Tensor:
+        """A stream's last layer attends to every row, but returns only `layout.output_rows`."""
+        if last:
+            outputs, output_grid = rows.index_select(0, layout.output_rows), layout.output_grid
+            queries, keys, values = self.qkv(rows, layout, outputs)
+        else:
+            outputs, output_grid = rows, layout.grid
+            queries, keys, values = self.qkv(rows, layout)
+        dropout = self.attention_dropout if self.training else 0.0
+        attended = attend(queries, keys, values, output_grid, layout.grid, dropout)
+        return self.feed_forward(self.attention_output(attended, outputs))
+
+
+class CoAttention(nn.Module):
+    """Each stream attends to the other, as that was before the block. There is no self-attention."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.text_qkv = QueryKeyValue(config.text_width, config.co_width, config.co_heads)
+        self.visual_qkv = QueryKeyValue(config.visual_width, config.co_width, config.co_heads)
+        self.text_output = AddAndNorm(config.co_width, config.text_width, config)
+        self.visual_output = AddAndNorm(config.co_width, config.visual_width, config)
+        self.text_feed_forward = FeedForward(config.text_width, config.text_ffn, config)
+        self.visual_feed_forward = FeedForward(config.visual_width, config.visual_ffn, config)
+        self.attention_dropout = config.dropout
+
+    def forward(
+        self, text: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
+    ) -> tuple[Tensor, Tensor]:
+        text_queries, text_keys, text_values = self.text_qkv(text, text_layout)
+        visual_queries, visual_keys, visual_values = self.visual_qkv(visual, visual_layout)
+        text_grid, visual_grid = text_layout.grid, visual_layout.grid
+        dropout = self.attention_dropout if self.training else 0.0
+        seen = attend(text_queries, visual_keys, visual_values, text_grid, visual_grid, dropout)
+        read = attend(visual_queries, text_keys, text_values, visual_grid, text_grid, dropout)
+        return (
+            self.text_feed_forward(self.text_output(seen, text)),
+            self.visual_feed_forward(self.visual_output(read, visual)),
+        )

@@ -1,0 +1,122 @@
+"""The model's inputs, with every index that it needs worked out beforehand.
+
+Loader workers run this, so that the model itself never searches a mask or waits for the device.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pretrain.regions.types import Regions
+
+Indices = NDArray[np.int64]
+
+_WHOLE_IMAGE_BOX = (0, 0, 1, 1, 1)
+
+
+class Grid(NamedTuple):
+    """Where packed rows sit in the [B, L] grid that attention needs, in both directions."""
+
+    row_of_cell: Tensor  # [B * L]; empty cells repeat row 0
+    cell_of_row: Tensor  # [N]
+    occupied: Tensor  # [B, L]
+
+
+class Layout(NamedTuple):
+    grid: Grid
+    output_rows: Tensor
+    """The only rows that the last layer computes: each sample's first, then the targets."""
+    output_grid: Grid
+
+
+class TextInput(NamedTuple):
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    segments: Tensor  # [T]
+    layout: Layout
+
+
+class RegionInput(NamedTuple):
+    features: Tensor  # [R, F], fp16; each sample starts with its [IMG] row
+    boxes: Tensor  # [R, 5]
+    layout: Layout
+
+
+def starts_of(lengths: Indices) -> Indices:
+    return np.cumsum(lengths) - lengths
+
+
+def places_of(lengths: Indices) -> tuple[Indices, Indices]:
+    """For each packed row, its sample and its place within that sample."""
+    samples = np.repeat(np.arange(len(lengths)), lengths)
+    return samples, np.arange(len(samples)) - starts_of(lengths)[samples]
+
+
+def _grid(samples: Indices, columns: Indices, sample_count: int) -> Grid:
+    width = int(columns.max()) + 1
+    cell_of_row = samples * width + columns
+    row_of_cell = np.zeros(sample_count * width, np.int64)
+    row_of_cell[cell_of_row] = np.arange(len(cell_of_row))
+    occupied = np.zeros((sample_count, width), bool)
+    occupied[samples, columns] = True
+    return Grid(*map(torch.from_numpy, (row_of_cell, cell_of_row, occupied)))
+
+
+def _layout(lengths: Indices, target_rows: Indices) -> Layout:
+    sample_count = len(lengths)
+    samples, columns = places_of(lengths)
+    _, target_columns = places_of(np.bincount(samples[target_rows], minlength=sample_count))
+    output_rows = np.concatenate([starts_of(lengths), target_rows])
+    output_columns = np.concatenate([np.zeros(sample_count, np.int64), 1 + target_columns])
+    return Layout(
+        _grid(samples, columns, sample_count),
+        torch.from_numpy(output_rows),
+        _grid(samples[output_rows], output_columns, sample_count),
+    )
+
+
+def _rows_of(marked: NDArray[np.bool_] | None) -> Indices:
+    return np.empty(0, np.int64) if marked is None else np.flatnonzero(marked)
+
+
+def pack_text(token_ids: Indices, lengths: Indices, targets: NDArray[np.bool_] | None = None) -> TextInput:
+    """`targets` marks the tokens whose outputs a loss reads."""
+    _, positions = places_of(lengths)
+    ids, places = torch.from_numpy(token_ids), torch.from_numpy(positions)
+    return TextInput(ids, places, torch.zeros_like(places), _layout(lengths, _rows_of(targets)))
+
+
+def pack_regions(
+    images: Sequence[Regions],
+    image_token: Literal["mean", "pooled"],
+    hidden: NDArray[np.bool_] | None = None,
+    targets: NDArray[np.bool_] | None = None,
+) -> RegionInput:
+    """`hidden` and `targets` mark regions, counted through all `images`: those to zero, and to predict."""
+    counts = np.array([len(image.boxes) for image in images])
+    samples, _ = places_of(counts)
+    region_rows = np.arange(len(samples)) + samples + 1
+    image_rows = starts_of(counts + 1)
+
+    features = np.empty((len(samples) + len(images), images[0].features.shape[1]), np.float16)
+    for image, row, count in zip(images, image_rows, counts, strict=True):
+        features[row + 1 : row + 1 + count] = image.features
+    features[region_rows[_rows_of(hidden)]] = 0
+    packed = torch.from_numpy(features)
+    if image_token == "pooled":
+        features[image_rows] = [image.pooled for image in images]
+    else:
+        visible = counts - np.bincount(samples[_rows_of(hidden)], minlength=len(images))
+        for row, count, divisor in zip(image_rows, counts, visible.clip(1), strict=True):
+            packed[row] = packed[row + 1 : row + 1 + count].sum(0, dtype=torch.float32) / divisor
+
+    sizes = np.tile([image.image_size for image in images], 2)[samples]
+    corners = (np.concatenate([image.boxes for image in images]) / sizes).clip(0, 1)
+    boxes = np.empty((len(features), 5), np.float32)
+    boxes[image_rows] = _WHOLE_IMAGE_BOX
+    boxes[region_rows] = np.column_stack([corners, (corners[:, 2:] - corners[:, :2]).prod(1)])
+    return RegionInput(packed, torch.from_numpy(boxes), _layout(counts + 1, region_rows[_rows_of(targets)]))

@@ -1,0 +1,93 @@
+"""A model as a folder: config.json, model.safetensors and the tokenizer."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+
+from pretrain.errors import InputError
+from pretrain.files import published, read_versioned_json, write_json
+from pretrain.model.backbone import ErnieVil
+from pretrain.model.config import ModelConfig
+from pretrain.model.tokenizer import Tokenizer
+from pretrain.regions.types import ExtractorInfo
+from pretrain.tensor_files import WEIGHTS_FILE, load_tensors, save_tensors
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+
+
+@dataclass
+class Description:
+    format_version: int
+    kind: str
+    model: ModelConfig
+    extractor: ExtractorInfo
+    head: dict[str, Any] = field(default_factory=dict)
+
+
+def read_description(folder: Path) -> Description:
+    if not (folder / CONFIG_FILE).exists():
+        hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
+        raise InputError(f"{folder}: no exported model here (no {CONFIG_FILE}){hint}")
+    return read_versioned_json(folder / CONFIG_FILE, Description, FORMAT_VERSION)
+
+
+class StoredModel(nn.Module):
+    """The backbone and all that it takes to feed it. A subclass adds a head."""
+
+    kind: ClassVar[str]
+    lacking: ClassVar[str]
+    """What a model of another kind lacks, for the error."""
+
+    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
+        super().__init__()
+        self.config, self.tokenizer, self.extractor = config, tokenizer, extractor
+        self.backbone = ErnieVil(config, tokenizer.size, extractor.feature_width)
+
+    def head_settings(self) -> dict[str, Any]:
+        """The subclass's further constructor arguments, as JSON values."""
+        return {}
+
+    def can_take_head(self, other: Description) -> bool:
+        """Whether the outputs of `other`'s head mean the same as ours."""
+        return other.kind == self.kind
+
+    @classmethod
+    def from_pretrained(cls, folder: str | Path) -> Self:
+        """Load an exported model or a checkpoint, on the CPU and in evaluation mode."""
+        folder = Path(folder)
+        description = read_description(folder)
+        if description.kind != cls.kind:
+            raise InputError(f"{folder}: is a {description.kind} model, and has no {cls.lacking}")
+        with torch.device("meta"):
+            model = cls(description.model, Tokenizer.load(folder), description.extractor, **description.head)
+        model.load_weights(folder, load_tensors(folder / WEIGHTS_FILE))
+        return model.eval()
+
+    def load_weights(self, folder: Path, weights: Mapping[str, torch.Tensor], prefix: str = "") -> None:
+        """Take every parameter whose name starts with `prefix`. None may be missing or left over."""
+        given = {name: weight for name, weight in weights.items() if name.startswith(prefix)}
+        wanted = {name: weight for name, weight in self.named_parameters() if name.startswith(prefix)}
+        for name in sorted(given.keys() | wanted.keys()):
+            if name not in given or name not in wanted or given[name].shape != wanted[name].shape:
+                raise InputError(f"{folder / WEIGHTS_FILE}: {name} does not fit the model of {CONFIG_FILE}")
+        self.load_state_dict({name: weight.float() for name, weight in given.items()}, False, assign=True)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        with published(folder / WEIGHTS_FILE) as draft:
+            save_tensors(draft, self.state_dict())
+        self.describe(folder)
+
+    def describe(self, folder: Path) -> None:
+        """Write everything but the weights."""
+        self.tokenizer.save(folder)
+        description = Description(
+            FORMAT_VERSION, self.kind, self.config, self.extractor, self.head_settings()
+        )
+        write_json(folder / CONFIG_FILE, asdict(description))

@@ -1,0 +1,80 @@
+"""Text to packed token ids, on the tokenizers library alone."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from pretrain.errors import InputError
+from pretrain.files import read_json, read_text
+from pretrain.hub import loading, quiet_transformers
+
+_TOKENIZER_FILE = "tokenizer.json"
+_SETTINGS_FILE = "tokenizer_config.json"
+
+
+class Tokens(NamedTuple):
+    """Each text as [CLS] ... [SEP]."""
+
+    ids: NDArray[np.int64]  # [T]
+    lengths: NDArray[np.int64]  # [B]
+    spans: NDArray[np.int64]  # [T, 2], characters of its own text; empty for [CLS] and [SEP]
+
+
+@dataclass
+class _Settings:
+    mask_token: str
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, mask_token: str) -> None:
+        self._backend = backend
+        self._backend.no_padding()
+        self.mask_token = mask_token
+        self.mask_id: int = backend.token_to_id(mask_token)
+        self.size: int = backend.get_vocab_size()
+        special = [number for number, token in backend.get_added_tokens_decoder().items() if token.special]
+        self.ordinary_ids = np.setdiff1d(np.arange(self.size), special)
+
+    @classmethod
+    def of_checkpoint(cls, name: str) -> Self:
+        with loading(name):
+            tokenizer = quiet_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            backend = tokenizer.backend_tokenizer
+        if tokenizer.mask_token is None or backend.num_special_tokens_to_add(False) != 2:
+            raise InputError(f"{name}: its tokenizer is not like BERT's, with [CLS], [SEP] and [MASK]")
+        if backend.get_vocab_size() <= len(tokenizer.all_special_ids):
+            raise InputError(f"{name}: holds no tokenizer files")
+        return cls(backend, tokenizer.mask_token)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        definition = read_text(folder / _TOKENIZER_FILE)
+        try:
+            backend = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing more specific
+            raise InputError(f"{folder / _TOKENIZER_FILE}: {error}") from error
+        return cls(backend, read_json(folder / _SETTINGS_FILE, _Settings).mask_token)
+
+    def save(self, folder: Path) -> None:
+        self._backend.no_truncation()
+        self._backend.save(str(folder / _TOKENIZER_FILE), pretty=False)
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "mask_token": self.mask_token}
+        (folder / _SETTINGS_FILE).write_text(json.dumps(settings))
+
+    def encode(self, texts: Sequence[str], max_tokens: int) -> Tokens:
+        self._backend.enable_truncation(max_tokens)
+        self._backend.encode_special_tokens = True  # "[SEP]" in a caption is only text
+        encodings = self._backend.encode_batch(list(texts))
+        spans = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
+        return Tokens(
+            ids=np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64),
+            lengths=np.fromiter(map(len, encodings), np.int64),
+            spans=np.fromiter(spans, np.int64).reshape(-1, 2),
+        )

@@ -1,0 +1,1 @@
+"""Masking, batches and losses of the six pretraining objectives."""

@@ -1,0 +1,45 @@
+"""The six losses, each as a sum over its targets. The engine divides by the global counts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pretrain.engine.task import Forward, Term
+from pretrain.model.pretraining import Predictions
+from pretrain.objectives.batches import PretrainingBatch
+from pretrain.objectives.config import TEXT_OBJECTIVES
+
+REGION_LOSSES = {
+    "distribution": "KL divergence to the detector's class distribution",
+    "label": "cross-entropy to the detector's label",
+    "none": "regression of the feature",
+}
+
+
+def pretraining_losses(model: Forward, batch: PretrainingBatch) -> dict[str, Term]:
+    predictions: Predictions = model(batch.text, batch.regions)
+    token_losses, token_hits = _classify(predictions.tokens, batch.token_labels)
+    loss_sums = (token_losses[:, None] * batch.token_objectives).sum(0)
+    hit_sums = (token_hits[:, None] * batch.token_objectives).sum(0)
+    matching_losses, matching_hits = _classify(predictions.matching, batch.matches)
+    return {
+        **dict(zip(TEXT_OBJECTIVES, map(Term, loss_sums, hit_sums), strict=True)),
+        "region": _region_term(
+            predictions.regions.float(), batch.region_classes, batch.region_values.float()
+        ),
+        "matching": Term(matching_losses.sum(), matching_hits.sum()),
+    }
+
+
+def _classify(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return F.cross_entropy(logits.float(), labels, reduction="none"), (logits.argmax(1) == labels).float()
+
+
+def _region_term(outputs: Tensor, classes: Tensor | None, values: Tensor) -> Term:
+    if classes is None:
+        # With no class to guess, a hit is getting the strongest feature right.
+        hits = outputs.argmax(1) == values.argmax(1)
+        return Term((outputs - values).square().mean(1).sum(), hits.sum(dtype=torch.float32))
+    # To a lone label with probability 1, the divergence is the cross-entropy.
+    divergence = F.kl_div(outputs.log_softmax(1).gather(1, classes), values, reduction="sum")
+    return Term(divergence, (outputs.argmax(1) == classes[:, 0]).sum(dtype=torch.float32))

@@ -1,0 +1,121 @@
+"""Which tokens and regions are predicted, and what the model sees in their place.
+
+Every draw is keyed by the seed and the sample's position in the stream, so batch mates play no part.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pretrain.draws import Purpose, below, uniform
+from pretrain.model.packing import Indices, places_of
+from pretrain.model.tokenizer import Tokenizer, Tokens
+from pretrain.objectives.config import NODE_KINDS, TEXT_OBJECTIVES, ObjectivesConfig
+from pretrain.objectives.nodes import OBJECT, Nodes, align_nodes
+
+Marks = NDArray[np.bool_]
+
+NO_TARGET = -1
+TOKEN = TEXT_OBJECTIVES.index("token")
+
+_MASKED_SHARE, _RANDOM_SHARE = 0.8, 0.1  # the other tenth stays as it is
+_ZEROED_REGION_SHARE = 0.9
+
+
+class MaskedText(NamedTuple):
+    ids: Indices  # [T], as the model sees them
+    objectives: Indices  # [T], an index into TEXT_OBJECTIVES, or NO_TARGET
+    nodes: Nodes
+    chosen: Marks  # [nodes]
+
+
+def mask_text(
+    graphs: Sequence[dict[str, Any]],
+    tokens: Tokens,
+    positions: Indices,
+    seed: int,
+    config: ObjectivesConfig,
+    tokenizer: Tokenizer,
+) -> MaskedText:
+    samples, places = places_of(tokens.lengths)
+    token_keys = positions[samples], places
+    nodes = align_nodes(graphs, tokens)
+    node_keys = positions[nodes.samples], nodes.places
+    rates = np.array([config.rate(kind) for kind in NODE_KINDS])
+    leaders, chosen = _choose_nodes(
+        nodes, len(tokens.ids), rates, uniform(seed, Purpose.NODE_CHOICE, *node_keys)
+    )
+
+    covering, covered = nodes.cover
+    is_anchor = np.zeros(len(chosen), bool)
+    is_anchor[nodes.anchors[1, chosen[nodes.anchors[0]]]] = True
+    free = (places > 0) & (places < tokens.lengths[samples] - 1)
+    free[covered[is_anchor[covering]]] = False
+    picked = free & (uniform(seed, Purpose.TOKEN_CHOICE, *token_keys) < config.rate("token"))
+    objectives = np.where(picked, TOKEN, NO_TARGET)
+    fates = uniform(seed, Purpose.CORRUPTION, *token_keys, 0)
+
+    # All the tokens of a node share its fate.
+    covering, covered = nodes.cover[:, chosen[covering]]
+    objectives[covered] = nodes.kinds[covering]
+    fates[covered] = uniform(seed, Purpose.CORRUPTION, *node_keys, 1)[leaders[covering]]
+
+    random_ids = tokenizer.ordinary_ids[
+        below(len(tokenizer.ordinary_ids), seed, Purpose.RANDOM_TOKEN, *token_keys)
+    ]
+    ids = np.select(
+        [objectives == NO_TARGET, fates < _MASKED_SHARE, fates < _MASKED_SHARE + _RANDOM_SHARE],
+        [tokens.ids, tokenizer.mask_id, random_ids],
+        default=tokens.ids,
+    )
+    return MaskedText(ids, objectives, nodes, chosen)
+
+
+def _choose_nodes(
+    nodes: Nodes, token_count: int, rates: NDArray[np.float64], draws: NDArray[np.float64]
+) -> tuple[Indices, Marks]:
+    """Choose each node at its kind's rate, but never together with an object that it is about.
+
+    Objects are drawn first. That rules some attributes and relationships out, so the others are
+    drawn at a rate raised by the chance of getting that far: 0.3 / 0.7 for one object, 0.3 / 0.49 for two.
+    """
+    node_count = len(nodes.kinds)
+    is_object = nodes.kinds == OBJECT
+    covering, covered = nodes.cover
+    in_object = np.zeros(token_count, bool)
+    in_object[covered[is_object[covering]]] = True
+    # Implied nodes have no tokens to mask, and one that reaches into an object cannot leave it visible.
+    maskable = np.bincount(covering, minlength=node_count) > 0
+    maskable[covering[in_object[covered] & ~is_object[covering]]] = False
+    maskable &= rates[nodes.kinds] > 0
+    leaders = _group_leaders(nodes.cover[:, maskable[covering]], node_count, token_count)
+
+    chosen_object = is_object & maskable & (draws[leaders] < rates[OBJECT])
+    links = leaders[nodes.anchors[:, maskable[nodes.anchors].all(0)]]
+    groups, objects = np.divmod(np.unique(links[0] * node_count + links[1]), max(node_count, 1))
+    ruled_out = np.bincount(groups[chosen_object[objects]], minlength=node_count) > 0
+    chance_of_staying = (1 - rates[OBJECT]) ** np.bincount(groups, minlength=node_count)
+    drawn = ~ruled_out & (draws * chance_of_staying < rates[nodes.kinds])
+    return leaders, maskable & drawn[leaders]
+
+
+def _group_leaders(cover: Indices, node_count: int, token_count: int) -> Indices:
+    """Nodes that share a token, as "red" does in "red cups and plates", stand or fall with their first."""
+    covering, covered = cover
+    leaders = np.arange(node_count)
+    while True:
+        token_leaders = np.full(token_count, node_count)
+        np.minimum.at(token_leaders, covered, leaders[covering])
+        if (token_leaders[covered] == leaders[covering]).all():
+            return leaders
+        np.minimum.at(leaders, covering, token_leaders[covered])
+
+
+def mask_regions(counts: Indices, positions: Indices, seed: int, rate: float) -> tuple[Marks, Marks]:
+    """For the regions of all images in turn: which are predicted, and which of those are zeroed."""
+    samples, places = places_of(counts)
+    chosen = uniform(seed, Purpose.REGION_CHOICE, positions[samples], places) < rate
+    fates = uniform(seed, Purpose.REGION_CORRUPTION, positions[samples], places)
+    return chosen, chosen & (fates < _ZEROED_REGION_SHARE)

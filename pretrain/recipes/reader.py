@@ -1,0 +1,119 @@
+"""A recipe from its defaults, then a YAML file, then dotted flags."""
+
+import argparse
+import dataclasses
+import importlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+
+import docstring_parser
+from jsonargparse import Namespace
+from pydantic import TypeAdapter
+
+from pretrain.commandline import Parser
+from pretrain.engine.config import RECIPE_VERSION, RunRecipe, dotted
+from pretrain.errors import InputError, did_you_mean
+from pretrain.files import check_version, read_yaml, validating
+
+Recipe = TypeVar("Recipe", bound=RunRecipe)
+
+
+class _Key(NamedTuple):
+    name: str
+    type: Any
+    required: bool
+    help: str
+
+    @property
+    def is_list(self) -> bool:
+        return get_origin(self.type) is list
+
+    @property
+    def is_path(self) -> bool:
+        return Path in (self.type, *get_args(self.type))
+
+
+def _keys(section: Any, prefix: str = "") -> Iterator[_Key]:
+    descriptions = {
+        attribute.arg_name: attribute.description
+        for base in reversed(section.__mro__[:-1])
+        for attribute in docstring_parser.parse_from_object(base).params
+    }
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(field.type):
+            yield from _keys(field.type, f"{prefix}{field.name}.")
+            continue
+        required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+        choices = get_args(field.type) if get_origin(field.type) is Literal else ()
+        notes = [descriptions.get(field.name), choices and f"One of: {', '.join(map(str, choices))}."]
+        yield _Key(prefix + field.name, field.type, required, " ".join(filter(None, notes)))
+
+
+def shipped_recipes(package: str) -> dict[str, Path]:
+    folder = Path(importlib.import_module(package).__path__[0])
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def read_recipe(schema: type[Recipe], package: str, program: str, about: str, arguments: list[str]) -> Recipe:
+    """`package` holds the shipped YAML files. Relative paths count from the working directory."""
+    keys = list(_keys(schema))
+    shipped = shipped_recipes(package)
+    parser = Parser(program, about, usage="%(prog)s --recipe RECIPE --out RUN [--KEY VALUE ...]")
+    parser.add_argument("--recipe", help=f"A YAML file, or one of: {', '.join(shipped)}.")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # `deepspeed` passes it, and sets LOCAL_RANK
+    for key in keys:
+        # Without types: pydantic checks the values below, and words its complaints in one line.
+        parser.add_argument(
+            f"--{key.name}",
+            nargs="*" if key.is_list else None,
+            action="extend" if key.is_list else "store",
+            default=argparse.SUPPRESS,
+            metavar="PATH" if key.is_path else "VALUE",
+            help=key.help,
+        )
+    flags = parser.parse_args(arguments)
+    if flags.recipe is None:
+        parser.error(f"--recipe is required: a YAML file, or one of {', '.join(shipped)}")
+    path = shipped.get(flags.recipe, Path(flags.recipe))
+    if not path.exists():
+        raise InputError(f"--recipe {path}: neither a file nor one of {', '.join(shipped)}")
+    from_file = _read_file(path, [key.name for key in keys])
+    if "train.epochs" in flags:  # or the recipe's steps would win over the user's epochs
+        from_file.pop("train.steps", None)
+
+    settings = Namespace(train=Namespace())
+    for key in keys:
+        for source in (from_file, flags):
+            if key.name in source:
+                settings[key.name] = _normalised(source[key.name], key)
+        if key.required and not settings.get(key.name):
+            parser.error(f"--{key.name} is required")
+    with validating(f"recipe {flags.recipe}"):
+        return TypeAdapter(schema).validate_python(settings.as_dict())
+
+
+def _read_file(path: Path, known: list[str]) -> dict[str, Any]:
+    settings = dict(dotted(read_yaml(path)))
+    if isinstance(version := settings.get("format_version"), int):
+        check_version(path, version, RECIPE_VERSION)
+    for name, value in settings.items():
+        is_empty_section = value is None and any(key.startswith(f"{name}.") for key in known)
+        if name not in known and not is_empty_section:
+            raise InputError(f"{path}: unknown recipe key {name}{did_you_mean(name, known)}")
+    return settings
+
+
+def _normalised(value: Any, key: _Key) -> Any:
+    """What pydantic would not convert by itself."""
+    if key.is_list:
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        return [os.path.abspath(str(item)) if key.is_path else item for item in items]  # noqa: PTH100
+    if value is None or value == "null":
+        return None
+    if key.is_path:
+        return os.path.abspath(str(value))  # noqa: PTH100
+    if get_origin(key.type) is Literal:
+        return {str(choice): choice for choice in get_args(key.type)}.get(str(value), value)
+    return value

@@ -1,0 +1,24 @@
+# Learns within minutes on a CPU.
+format_version: 1
+model:
+  text_checkpoint: sentence-transformers/all-MiniLM-L6-v2
+  text_init: words
+  text_layers: 2
+  text_width: 128
+  text_heads: 4
+  text_ffn: 256
+  visual_layers: 1
+  visual_width: 128
+  visual_heads: 4
+  visual_ffn: 256
+  co_width: 256
+  co_heads: 4
+  head_init_std: 0.08
+train:
+  steps: 4000
+  batch_size: 64
+  log_every: 20
+  checkpoint_every: 500
+optimizer:
+  learning_rate: 1.5e-3
+  warmup_steps: 100

@@ -1,0 +1,77 @@
+"""Pretraining, as a task for the engine."""
+
+import logging
+from dataclasses import asdict
+from functools import partial
+
+import torch
+
+from pretrain.engine.checkpoints import newest_checkpoint
+from pretrain.engine.optimizer import Schedule, build_optimizer
+from pretrain.engine.run import Run
+from pretrain.engine.task import Task
+from pretrain.engine.totals import evaluate
+from pretrain.model.pretraining import PretrainingModel
+from pretrain.model.start import inherited_config, start_model
+from pretrain.objectives.batches import PretrainingBatches
+from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
+from pretrain.recipes.schema import ModelRecipe, PretrainingRecipe
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+
+def open_run(recipe: ModelRecipe) -> Run:
+    """Settle the architecture, which `init` may dictate, and check the run's folder."""
+    if recipe.init:
+        # Once there is a checkpoint, the run no longer needs the model that it started from.
+        recipe.model = inherited_config(recipe.model, newest_checkpoint(recipe.out) or recipe.init)
+    return Run(recipe)
+
+
+def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
+    data, train = recipe.data, recipe.train
+    shards = Shards(data.shards)
+    validation_shards = Shards(data.validation_shards, like=shards) if data.validation_shards else None
+    for checked in filter(None, (shards, validation_shards)):
+        checked.check_fit_for_pretraining()
+
+    torch.manual_seed(train.seed)
+    model = start_model(
+        PretrainingModel,
+        recipe.model,
+        shards.extractor,
+        checkpoint=run.checkpoint,
+        init=recipe.init,
+        allow_other_extractor=data.allow_other_extractor,
+    )
+    log.info(f"{shards.caption_count:,} captions of {shards.image_count:,} images, from {shards.extractor}")
+    log.info("masked regions: %s", REGION_LOSSES[shards.extractor.class_scores])
+
+    batches_of = partial(
+        PretrainingBatches,
+        tokenizer=model.tokenizer,
+        model=model.config,
+        objectives=recipe.objectives,
+        seed=train.seed,
+    )
+    task = Task(
+        module=model,
+        batches=batches_of(shards),
+        losses=pretraining_losses,
+        weights=asdict(recipe.objectives.weights),
+        optimizer=build_optimizer(model, recipe.optimizer),
+        schedule=Schedule(recipe.optimizer, shards.caption_count / train.batch_size),
+        fingerprints={"data.shards": shards.fingerprint},
+        describe=model.describe,
+    )
+    if validation_shards:
+        task.validate = partial(
+            evaluate,
+            source=batches_of(validation_shards),
+            losses=task.losses,
+            weights=task.weights,
+            micro_batch_size=train.micro_batch_size,
+            workers=train.workers,
+        )
+    return task
