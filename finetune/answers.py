@@ -1,0 +1,66 @@
+"""The answers that a model chooses from, and each question's soft targets among them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from finetune.metric import answer_scores
+from finetune.normalise import normalise
+from finetune.questions import Annotation
+from pretrain.errors import InputError
+from pretrain.files import read_json, read_text
+
+
+def frequent_answers(annotations: Sequence[Annotation], min_count: int) -> list[str]:
+    """Those that are the commonest answer to at least `min_count` questions."""
+    counts = Counter(next(iter(answer_scores(annotation.texts))) for annotation in annotations)
+    frequent = [answer for answer, count in counts.items() if count >= min_count]
+    return sorted(frequent, key=lambda answer: (-counts[answer], answer))
+
+
+def read_answers(path: Path) -> list[str]:
+    """A JSON list, or an answer a line. A lone empty line counts: the standard list has an empty answer."""
+    if path.suffix.lower() == ".json":
+        answers = read_json(path, list[str])
+    else:
+        answers = [line.strip() for line in read_text(path).strip().split("\n")]
+        if answers.count("") > 1:
+            answers = [answer for answer in answers if answer]
+    if not any(answers):
+        raise InputError(f"{path}: lists no answers")
+    [(commonest, count)] = Counter(answers).most_common(1)
+    if count > 1:
+        raise InputError(f"{path}: lists the answer {commonest!r} {count} times")
+    return answers
+
+
+@dataclass
+class Targets:
+    """A sparse [questions, answers] matrix: question q owns the entries from starts[q] to starts[q + 1]."""
+
+    starts: NDArray[np.int64]
+    answers: NDArray[np.int64]
+    scores: NDArray[np.float32]
+
+    @property
+    def coverage(self) -> float:
+        """The share of questions with an answer in the list."""
+        return float(np.mean(np.diff(self.starts) > 0))
+
+
+def soft_targets(annotations: Sequence[Annotation], answer_list: Sequence[str]) -> Targets:
+    numbers = {answer: number for number, answer in enumerate(answer_list)}
+    starts, answers, scores = [0], [], []
+    for annotation in annotations:
+        for form, score in answer_scores(annotation.texts).items():
+            # The standard list holds only normalised forms, also of answers that everyone agreed on.
+            number = numbers.get(form, numbers.get(normalise(form)))
+            if number is not None:
+                answers.append(number)
+                scores.append(score)
+        starts.append(len(answers))
+    return Targets(np.array(starts), np.array(answers, np.int64), np.array(scores, np.float32))

@@ -1,0 +1,16 @@
+"""The vil-finetune command."""
+
+from collections.abc import Sequence
+
+from pretrain.commandline import dispatch
+
+COMMANDS = {
+    "train": "fine-tune a model for VQA, or resume",
+    "predict": "answer a file of questions, in EvalAI's format",
+    "score": "the official VQA accuracy of such answers",
+    "ask": "answer a question about a photograph",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return dispatch("vil-finetune", "finetune.commands", COMMANDS, arguments)

@@ -1,0 +1,1 @@
+"""The subcommands of vil-finetune, a module each."""

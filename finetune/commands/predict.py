@@ -1,0 +1,82 @@
+"""Answer each question of a file once, and write the results in EvalAI's format."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from finetune.batches import VqaBatches, find_images
+from finetune.inference import best_answers
+from finetune.model import VqaModel
+from finetune.questions import Result, read_questions
+from pretrain.commandline import Parser, add_model_and_shards
+from pretrain.draws import Purpose, hash_keys
+from pretrain.errors import InputError
+from pretrain.files import read_json, reading, write_json
+from pretrain.model.packing import Indices
+from pretrain.model.start import load_model_for
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+
+def main(program: str, arguments: list[str]) -> None:
+    parser = Parser(program, __doc__)
+    add_model_and_shards(parser)
+    parser.add_argument("--questions", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "--shuffle_images", action="store_true", help="show each question another's image, as a control"
+    )
+    options = parser.parse_args(arguments)
+
+    shards = Shards(options.shards)
+    model = load_model_for(VqaModel, options.model, shards.extractor, options.allow_other_extractor)
+    questions = read_questions(options.questions)
+    images = find_images(questions, options.questions, shards)
+    if options.shuffle_images:
+        images = _other_images(images)
+    _prepare_destination(options.out)
+
+    batches = VqaBatches(
+        shards, model.tokenizer, model.config, [entry.question for entry in questions], images
+    )
+    answers = tqdm(best_answers(model, batches, options.batch_size), total=len(questions), disable=None)
+    results = [
+        {"question_id": question.question_id, "answer": answer}
+        for question, answer in zip(questions, answers, strict=True)
+    ]
+    write_json(options.out, results, indent=None)
+    log.info("wrote %d answers to %s", len(results), options.out)
+
+
+def _other_images(images: Indices) -> Indices:
+    """Each image gives way to the next one on a random cycle, so that none stays."""
+    distinct, inverse = np.unique(images, return_inverse=True)
+    if len(distinct) < 2:
+        raise InputError("--shuffle_images needs questions about at least two images")
+    cycle = np.argsort(hash_keys(Purpose.SHUFFLED_IMAGE, distinct))
+    replacements = np.empty_like(distinct)
+    replacements[cycle] = distinct[np.roll(cycle, 1)]
+    return replacements[inverse]
+
+
+def _may_replace(path: Path) -> bool:
+    """Earlier results may be replaced, but nothing else."""
+    if not path.is_file():
+        return False
+    with suppress(InputError):
+        return not path.stat().st_size or bool(read_json(path, list[Result]))
+    return False
+
+
+def _prepare_destination(path: Path) -> None:
+    if path.exists() and not _may_replace(path):
+        raise InputError(f"{path}: exists and is not a results file; choose another --out")
+    with reading(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"{path.parent}: Permission denied")

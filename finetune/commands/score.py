@@ -1,0 +1,29 @@
+"""The official VQA accuracy of a results file, in percent."""
+
+import logging
+from pathlib import Path
+
+from finetune.metric import score
+from finetune.questions import read_annotated_results
+from pretrain.commandline import Parser, print_result
+
+log = logging.getLogger(__name__)
+
+
+def main(program: str, arguments: list[str]) -> None:
+    parser = Parser(program, __doc__)
+    parser.add_argument("results", type=Path, help="as `predict` writes them")
+    parser.add_argument("--annotations", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--json", action="store_true", help="also gives the accuracy per question type")
+    options = parser.parse_args(arguments)
+
+    scores = score(read_annotated_results(options.results, options.annotations))
+    if count := scores["scored_by_exact_match"]:
+        log.info(
+            "%d of %d questions have a single answer, and are scored by exact match",
+            count,
+            scores["questions"],
+        )
+    if not options.json:
+        del scores["per_question_type"]
+    print_result(scores, options.json)

@@ -1,0 +1,32 @@
+# The paper's VQA recipe for ERNIE-ViL base.
+format_version: 1
+model: # used without --init only, apart from dropout and max_tokens
+  text_checkpoint: google-bert/bert-base-uncased
+  text_init: all
+  text_layers: 12
+  text_width: 768
+  text_heads: 12
+  text_ffn: 3072
+  visual_layers: 6
+  visual_width: 1024
+  visual_heads: 8
+  visual_ffn: 1024
+  co_width: 1024
+  co_heads: 8
+  max_tokens: 36
+  dropout: 0.1
+head_dropout: 0.5
+data:
+  min_answer_count: 9
+train:
+  epochs: 12
+  batch_size: 256
+  micro_batch_size: 64
+optimizer:
+  learning_rate: 1.0e-4
+  schedule: constant
+  warmup_steps: 1000 # the paper does not give its warm-up
+  decay_epochs: [6, 9]
+  decay_factor: 0.1
+  weight_decay: 0.01
+  clip_norm: 1.0
