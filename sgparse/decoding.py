@@ -1,7 +1,6 @@
 """A sentence's scores to its structure, using only predicates that its words support."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -11,11 +10,15 @@ from sgparse.sentences import is_content
 from sgparse.structure import Predicate, Structure
 
 # Thresholds on log-odds, chosen on captions held out from training.
-OBJECT_THRESHOLD = 0.0
-ATTRIBUTE_THRESHOLD = -0.5
-LINK_THRESHOLD = -0.5
+OBJECT_THRESHOLD = -0.5
+ATTRIBUTE_THRESHOLD = 0.0
+LINK_THRESHOLD = 0.0
 # An object with no relationship takes its best one on weaker evidence.
 RESCUE_THRESHOLD = -2.0
+# A link is dropped if the best predicate that the words support has a lower log-probability.
+PREDICATE_THRESHOLD = -7.0
+# With neither verb nor marker, only a compound relates two objects: "dog ear", "dark haired girl".
+MAX_IMPLIED_GAP = 0
 
 
 def decode(words: Sequence[str], scores: Scores, lexicon: Lexicon) -> Structure:
@@ -32,14 +35,13 @@ def decode(words: Sequence[str], scores: Scores, lexicon: Lexicon) -> Structure:
 
 def _find_nodes(words: Sequence[str], tags: Floats, threshold: float) -> list[range]:
     odds = np.logaddexp.reduce(tags[:, 1:], axis=1) - tags[:, 0]
-    nodes = []
-    for last in np.flatnonzero(odds > threshold).tolist():
-        first = last - int(tags[last, 1 : last + 2].argmax())
-        if is_content(words[last]):
-            while not is_content(words[first]):
-                first += 1
-            nodes.append(range(first, last + 1))
-    return nodes
+    nodes: list[range] = []
+    for last in sorted(np.flatnonzero(odds > threshold).tolist(), key=odds.__getitem__, reverse=True):
+        node = range(last - int(tags[last, 1 : last + 2].argmax()), last + 1)
+        is_new = all(_gap(node, surer) >= 0 for surer in nodes)
+        if is_new and is_content(words[node[0]]) and is_content(words[last]):
+            nodes.append(node)
+    return sorted(nodes, key=lambda node: node.stop)
 
 
 def _attach(attributes: list[range], objects: list[range], scores: Scores) -> Iterator[tuple[range, range]]:
@@ -61,12 +63,20 @@ def _relate(
     if not len(subjects):
         return
     markers = [*lexicon.find_markers(words), (range(0), lexicon.markers[""])]
-    logits = scores.predicates(last_words[subjects], last_words[targets])
+    logits = _normalise(*scores.predicates(last_words[subjects], last_words[targets]))
     for s, o, templates, pointers in zip(subjects, targets, *logits, strict=True):
-        taken = set(chain(objects[s], objects[o]))
-        candidates = _supported_predicates(words, markers, taken, templates, pointers, lexicon)
-        if best := max(candidates, key=lambda candidate: candidate[0], default=None):
+        candidates = _supported_predicates(
+            words, objects[s], objects[o], markers, templates, pointers, lexicon
+        )
+        best = max(candidates, key=lambda candidate: candidate[0], default=None)
+        if best and best[0] > PREDICATE_THRESHOLD:
             yield objects[s], best[1], objects[o]
+
+
+def _normalise(templates: Floats, pointers: Floats) -> tuple[Floats, Floats]:
+    """Shift the template logits so that a template's and its pointers' add up to a log-probability."""
+    pointer_totals = np.logaddexp.reduce(pointers, axis=1, initial=0).sum(axis=1, keepdims=True)
+    return templates - np.logaddexp.reduce(templates, axis=1, keepdims=True) - pointer_totals, pointers
 
 
 def _choose_pairs(links: Floats) -> tuple[Ints, ...]:
@@ -80,13 +90,15 @@ def _choose_pairs(links: Floats) -> tuple[Ints, ...]:
 
 def _supported_predicates(
     words: Sequence[str],
+    subject: range,
+    target: range,
     markers: list[tuple[range, list[int]]],
-    taken: set[int],
     templates: Floats,
     pointers: Floats,
     lexicon: Lexicon,
 ) -> Iterator[tuple[float, Predicate]]:
     """Each marker with each of its templates and the best verb. Scored jointly, they cannot disagree."""
+    taken = {*subject, *target}
     as_verb, as_first, as_last = pointers.T.tolist()
     verbs = [i for i, word in enumerate(words) if i not in taken and word.isalpha() and word not in ARTICLES]
     verbs.sort(key=as_verb.__getitem__, reverse=True)
@@ -97,10 +109,15 @@ def _supported_predicates(
         verb = next((i for i in verbs if i not in marker), None)
         for index in supported:
             template, score = lexicon.templates[index], marker_score + float(templates[index])
-            if template != VERB:
+            if template != VERB and (marker or _gap(subject, target) <= MAX_IMPLIED_GAP):
                 yield score, Predicate(template, None, marker)
             if VERB in template and verb is not None:
                 yield score + as_verb[verb], Predicate(template, verb, marker)
+
+
+def _gap(first: range, second: range) -> int:
+    """The number of words between two nodes; negative if they overlap."""
+    return max(first.start, second.start) - min(first.stop, second.stop)
 
 
 def _last_words(nodes: list[range]) -> Ints:

@@ -20,14 +20,14 @@ LAYERS = 2
 MAX_NODE_WORDS = 4
 MAX_DISTANCE = 12  # words further apart than this look equally far
 
-_BLOCK_ROWS = 48
-
 
 class Network:
     def __init__(self, parameters: Mapping[str, Floats]) -> None:
         self.parameters = parameters
-        self._transposed = {
-            name: np.ascontiguousarray(value.T) for name, value in parameters.items() if "weight" in name
+        self._matrices = {
+            name: np.ascontiguousarray(value.T, dtype=np.float64)
+            for name, value in parameters.items()
+            if "weight" in name and not name.startswith("embeddings.")
         }
 
     def read(self, ids_NF: Ints, vectors_ND: Floats, lengths: Sequence[int]) -> list["Scores"]:
@@ -47,11 +47,11 @@ class Network:
             "predicates.object",
             "predicates.word",
         ]
-        views = {name: self._word_linear(name, states_ND) for name in heads}
+        views = {name: self.linear(name, states_ND) for name in heads}
         for links in ("attribute_links", "relationship_links"):
-            source_ND = np.maximum(self._word_linear(f"{links}.source", states_ND), 0)
-            views[f"{links}.source"] = self._word_linear(f"{links}.bilinear", source_ND)
-            views[f"{links}.target"] = np.maximum(self._word_linear(f"{links}.target", states_ND), 0)
+            source_ND = np.maximum(self.linear(f"{links}.source", states_ND), 0)
+            views[f"{links}.source"] = self.linear(f"{links}.bilinear", source_ND)
+            views[f"{links}.target"] = np.maximum(self.linear(f"{links}.target", states_ND), 0)
         return [
             Scores(self, {name: view[start:end] for name, view in views.items()})
             for start, end in pairwise(accumulate(lengths, initial=0))
@@ -61,14 +61,11 @@ class Network:
         return self.parameters[f"{name}.weight"]
 
     def linear(self, name: str, inputs: Floats) -> Floats:
-        return inputs @ self._transposed[f"{name}.weight"] + self.parameters[f"{name}.bias"]
-
-    def _word_linear(self, name: str, inputs_ND: Floats) -> Floats:
-        return _matmul(inputs_ND, self._transposed[f"{name}.weight"]) + self.parameters[f"{name}.bias"]
+        return _matmul(inputs, self._matrices[f"{name}.weight"]) + self.parameters[f"{name}.bias"]
 
     def _lstm(self, name: str, inputs_ND: Floats, steps: list[Ints]) -> Floats:
-        recurrent = self._transposed[f"lstm.weight_hh_{name}"]
-        gates_ND = _matmul(inputs_ND, self._transposed[f"lstm.weight_ih_{name}"])
+        recurrent = self._matrices[f"lstm.weight_hh_{name}"]
+        gates_ND = _matmul(inputs_ND, self._matrices[f"lstm.weight_ih_{name}"])
         gates_ND += self.parameters[f"lstm.bias_ih_{name}"] + self.parameters[f"lstm.bias_hh_{name}"]
 
         width = len(recurrent)
@@ -121,15 +118,13 @@ class Scores:
         return templates, network.linear("predicates.pointers", hidden_PTD)
 
 
-def _matmul(rows: Floats, matrix: Floats) -> Floats:
-    """`rows @ matrix` in blocks of one shape.
+def _matmul(rows: Floats, matrix: NDArray[np.float64]) -> Floats:
+    """Summed in double precision and then rounded.
 
-    BLAS picks its kernel, and with it the rounding, by shape. A plain product would let the size of
-    the batch tip a close decision.
+    BLAS orders its sums by the size of the batch and a row's place in it. In single precision, that
+    would let a sentence's batch mates tip a close decision.
     """
-    blocks = np.zeros((-(-len(rows) // _BLOCK_ROWS), _BLOCK_ROWS, len(matrix)), dtype=np.float32)
-    blocks.reshape(-1, len(matrix))[: len(rows)] = rows
-    return (blocks @ matrix).reshape(-1, matrix.shape[1])[: len(rows)]
+    return (rows @ matrix).astype(np.float32)
 
 
 def _time_steps(lengths: Ints) -> tuple[list[Ints], list[Ints]]:

@@ -13,7 +13,7 @@ from sgparse.structure import Predicate, Structure
 from sgparse.weights import SHIPPED, Weights
 
 # The revision of the decoding rules, then the start of the shipped weights' SHA-256.
-PARSER_VERSION = "1-98a3b8f1644c"
+PARSER_VERSION = "1-b0ea7e45d6b8"
 MAX_CHARACTERS = 10_000
 
 _BATCH_CHARACTERS = 16_000
