@@ -1,0 +1,5 @@
+import sys
+
+from sgparse.cli import main
+
+sys.exit(main())

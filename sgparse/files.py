@@ -1,0 +1,92 @@
+"""Captions from a text file, and an output file that appears whole or not at all."""
+
+import os
+import re
+import shutil
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+from sgparse.parser import MAX_CHARACTERS, check_length
+
+STANDARD_STREAM = "-"
+
+# An undecodable byte is read as a lone surrogate, so that its line can be named.
+_UNDECODED = re.compile(r"[\udc80-\udcff]")
+
+
+class BadInput(Exception):
+    """A mistake that the user can mend. The message says where and what."""
+
+
+def checked(caption: str, where: str) -> str:
+    if _UNDECODED.search(caption):
+        raise BadInput(f"{where}: not UTF-8 text; convert it to UTF-8")
+    if "\0" in caption:
+        raise BadInput(f"{where}: a NUL character, as in UTF-16 or binary data; give UTF-8 text")
+    try:
+        check_length(caption)
+    except ValueError as error:
+        raise BadInput(f"{where}: {error}") from error
+    return caption
+
+
+def open_input(name: str) -> TextIO:
+    source = sys.stdin.fileno() if name == STANDARD_STREAM else name
+    try:
+        return open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=source == name)
+    except OSError as error:
+        raise BadInput(f"cannot read {name}: {error.strerror}") from error
+
+
+def read_captions(file: TextIO, name: str) -> Iterator[str]:
+    label = "standard input" if name == STANDARD_STREAM else name
+    # A line is read only far enough to know that it is too long.
+    for number, line in enumerate(iter(partial(file.readline, MAX_CHARACTERS + 1), ""), 1):
+        yield checked(line.removesuffix("\n"), f"{label}, line {number}")
+
+
+def refuse_to_overwrite(source: TextIO, output: str) -> None:
+    """Compares files, not names, so that links and shell redirections are caught too."""
+    try:
+        destination = os.stat(sys.stdout.fileno() if output == STANDARD_STREAM else output)  # noqa: PTH116
+    except OSError:
+        return  # a new file, or one that open_output will explain
+    if stat.S_ISREG(destination.st_mode) and os.path.samestat(destination, os.fstat(source.fileno())):
+        label = "standard output" if output == STANDARD_STREAM else output
+        raise BadInput(f"{label} is the input file; write to another")
+
+
+@contextmanager
+def open_output(name: str) -> Iterator[TextIO]:
+    """A file is written under another name and renamed on success. Pipes and devices are written directly."""
+    if name == STANDARD_STREAM:
+        # Not sys.stdout itself: its last flush would fail at exit, where nothing can report it.
+        with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="\n", closefd=False) as stream:
+            yield stream
+    elif Path(name).exists() and not Path(name).is_file():
+        with _create(Path(name), name) as file:
+            yield file
+    else:
+        target = Path(name).resolve()
+        draft = target.with_name(f".sgparse-{os.urandom(8).hex()}.tmp")
+        file = _create(draft, name)
+        try:
+            with file:
+                if target.exists():
+                    shutil.copymode(target, draft)
+                yield file
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _create(path: Path, name: str) -> TextIO:
+    try:
+        return path.open("w", encoding="utf-8", newline="\n")
+    except OSError as error:
+        raise BadInput(f"cannot write {name}: {error.strerror}") from error
