@@ -1,0 +1,153 @@
+import csv
+import hashlib
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from sgparse import MAX_CHARACTERS, PARSER_VERSION, Graph, parse, parse_many
+from sgparse.training.factual import read_rows, score
+from sgparse.weights import SHIPPED
+
+ROOT = Path(__file__).parents[2]
+SHARED = ROOT.parent / "shared"
+
+WORDS = "a the two red Small cat dog's MAN table sitting holds on top of in with and is , . \n \u0130 t-shirt"
+unicode_text = st.text(st.characters(exclude_categories=()), max_size=12)
+captions = st.lists(st.sampled_from(WORDS.split(" ")) | unicode_text, max_size=25).map(" ".join)
+quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+
+
+def facts(graph):
+    names = [node.name for node in graph.objects]
+    attributes = {(names[a.object], a.name) for a in graph.attributes}
+    return attributes | {(names[r.subject], r.name, names[r.object]) for r in graph.relationships}
+
+
+def covered(graph, nodes):
+    return [[graph.text[start:end] for start, end in node.spans] for node in nodes]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a black cat sleeps on the sofa", {("cat", "black"), ("cat", "sleep on", "sofa")}),
+        ("Two men riding a horse.", {("men", "2"), ("men", "ride", "horse")}),
+        ("The bus is red.", {("bus", "red")}),
+        ("the ear of the cat", {("cat", "have", "ear")}),
+        ("a plate beneath a pizza", {("plate", "under", "pizza")}),
+        ("a man inspecting a xylophone", {("man", "inspect", "xylophone")}),
+        ("a red circle and a blue square", {("circle", "red"), ("square", "blue")}),
+        ("A cup on a desk. A dog under a bed.", {("cup", "on", "desk"), ("dog", "under", "bed")}),
+    ],
+)
+def test_facts(text, expected):
+    assert facts(parse(text)) == expected
+
+
+@pytest.mark.parametrize("marker", ["to the left of", "to the right of", "above", "below"])
+def test_spans_cover_the_words_as_written(marker):
+    graph = parse(f"  A small RED circle {marker} a large blue Square.")
+    assert covered(graph, graph.objects) == [["circle"], ["Square"]]
+    assert covered(graph, graph.attributes) == [["small"], ["RED"], ["large"], ["blue"]]
+    assert covered(graph, graph.relationships) == [[marker]]
+    assert [attribute.object for attribute in graph.attributes] == [0, 0, 1, 1]
+    assert (graph.relationships[0].subject, graph.relationships[0].object) == (0, 1)
+
+
+def test_a_relationship_with_a_gap_has_two_spans():
+    graph = parse("a man sitting quietly on a bench")
+    assert covered(graph, graph.relationships) == [["sitting", "on"]]
+
+
+def test_an_implied_relationship_has_no_span():
+    graph = parse("a bird on a tree branch")
+    assert [r.spans for r in graph.relationships if r.name == "have"] == [()]
+
+
+def test_a_noun_without_links_is_kept():
+    assert [node.name for node in parse("A giraffe.").objects] == ["giraffe"]
+
+
+@pytest.mark.parametrize("text", ["", " \t\n", "?!", "\U0001f600", "\ud800", ", , ;"])
+def test_text_without_words_gives_an_empty_graph(text):
+    assert parse(text) == Graph(text)
+
+
+@quick
+@given(captions)
+@example("cat on dog , " * (MAX_CHARACTERS // 13))
+@example("a" * MAX_CHARACTERS)
+@example("\u732b\u304c\u5bdd\u3066\u3044\u308b \ud800 <b>cat</b> https://example.com/a.jpg")
+def test_any_text_gives_a_valid_graph(text):
+    graph = parse(text)
+    assert graph.text == text
+    for node in (*graph.objects, *graph.attributes, *graph.relationships):
+        assert node.name and node.name == node.name.strip()
+        edges = [edge for span in node.spans for edge in span]
+        assert edges == sorted(edges)
+        assert all(0 <= start < end <= len(text) for start, end in node.spans)
+        assert all(text[start:end] == text[start:end].strip() for start, end in node.spans)
+    indices = [a.object for a in graph.attributes]
+    indices += [index for r in graph.relationships for index in (r.subject, r.object)]
+    assert set(indices) <= set(range(len(graph.objects)))
+    assert Graph.from_dict(json.loads(json.dumps(graph.to_dict()))).objects == graph.objects
+
+
+@settings(quick, max_examples=30)
+@given(st.lists(captions, max_size=8))
+def test_a_graph_does_not_depend_on_its_batch_mates(texts):
+    assert list(parse_many(texts)) == [parse(text) for text in texts]
+
+
+@pytest.mark.parametrize("pattern", ["a cat on mat {}", ""])
+def test_parse_many_is_lazy_and_keeps_order_across_batches(pattern):
+    endless = map(pattern.format, itertools.count())
+    texts = [graph.text for graph in itertools.islice(parse_many(endless), 1_200)]
+    assert texts == [pattern.format(n) for n in range(1_200)]
+
+
+def test_too_long_a_text_is_refused():
+    with pytest.raises(ValueError, match="10,000 characters"):
+        parse(" " * (MAX_CHARACTERS + 1))
+
+
+def test_parse_many_refuses_a_single_string():
+    with pytest.raises(TypeError, match="use parse"):
+        list(parse_many("a cat"))
+
+
+def test_parsing_imports_only_numpy():
+    program = """
+import sys
+before = set(sys.modules)
+import sgparse.cli
+sgparse.parse("a cat on a mat")
+print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    assert {name for name in output.split() if "cython" not in name} == {"numpy", "sgparse"}
+
+
+def test_the_version_names_the_shipped_weights():
+    assert PARSER_VERSION.partition("-")[2] == hashlib.sha256(SHIPPED.read_bytes()).hexdigest()[:12]
+    assert SHIPPED.stat().st_size < 10_000_000
+
+
+def test_f1_on_factual_dev(tmp_path):
+    gold, scorer = SHARED / "data/factual/dev.csv", SHARED / "tools/score_graphs.py"
+    if not (gold.exists() and scorer.exists()):
+        pytest.skip("needs FACTUAL's dev split and the scorer in ../shared")
+    with gold.open(newline="", encoding="utf-8") as file:
+        graphs = list(parse_many(row["caption"] for row in csv.DictReader(file)))
+    predictions = tmp_path / "graphs.jsonl"
+    predictions.write_text("".join(json.dumps(graph.to_dict()) + "\n" for graph in graphs))
+    result = json.loads(subprocess.check_output([sys.executable, scorer, gold, predictions]))
+    assert result["f1"] >= 90.5
+    # Training reports the same measure.
+    assert score(read_rows(gold), graphs) == pytest.approx((result["f1"], result["set_match"]), abs=0.01)
