@@ -7,6 +7,7 @@ from pathlib import Path
 from jsonargparse import Namespace
 from tqdm import tqdm
 
+from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.corpora.coco import read_coco_captions
 from pretrain.corpora.records import Record, records_of_folder
@@ -83,6 +84,7 @@ def _extracted(options: Namespace, records: list[Record] | None, skipped: Counte
     settings = {name: value for name in _EXTRACTOR_SETTINGS if (value := getattr(options, name))}
     if options.weights and Path(options.weights).is_dir():
         settings["weights"] = str(Path(options.weights).resolve())  # `ask` may run from anywhere
+    keep_freed_memory()
     extractor = build_extractor(options.extractor or "detr", settings)
     return extractor.info, sources.from_images(records, folder, extractor, skipped), len(records)
 

@@ -24,7 +24,7 @@ def captions_of(things: list[Thing], rng: random.Random) -> list[str]:
 
 
 def questions_of(things: list[Thing], rng: random.Random) -> list[SceneQuestion]:
-    """No question gives its answer away: without the image, all that are possible are about as likely."""
+    """Each has one right answer, which takes the image to find."""
     questions = [SceneQuestion("How many shapes are there?", str(len(things)), "how many", "number")]
     for thing in things:
         questions += [
@@ -32,9 +32,10 @@ def questions_of(things: list[Thing], rng: random.Random) -> list[SceneQuestion]
             SceneQuestion(f"What shape is the {thing.colour} object?", thing.shape, "what shape"),
             SceneQuestion(f"What size is the {thing.shape}?", thing.size, "what size"),
         ]
-    a, b = rng.sample(things, 2)
-    relation = rng.choice(a.relations_to(b))
-    holds = rng.random() < 0.5
-    subject, other = (a, b) if holds else (b, a)
-    text = f"Is the {subject.shape} {relation} the {other.shape}?"
-    return [*questions, SceneQuestion(text, "yes" if holds else "no", "is the", "yes/no")]
+    relative = [
+        SceneQuestion(f"What is {relation} the {b.shape}?", a.shape, "what is")
+        for a, b in permutations(things, 2)
+        for relation in a.relations_to(b)
+        if all(other.offsets_to(b)[relation] < 0 for other in things if other not in (a, b))
+    ]
+    return questions + rng.sample(relative, min(2, len(relative)))

@@ -40,15 +40,14 @@ class Thing:
     y: float
     radius: float
 
+    def offsets_to(self, other: "Thing") -> dict[str, float]:
+        """By how many pixels each relation holds."""
+        right, down = self.x - other.x, self.y - other.y
+        return {"to the left of": -right, "to the right of": right, "above": -down, "below": down}
+
     def relations_to(self, other: "Thing") -> list[str]:
         """Only those that anyone would agree on."""
-        offsets = {
-            "to the left of": other.x - self.x,
-            "to the right of": self.x - other.x,
-            "above": other.y - self.y,
-            "below": self.y - other.y,
-        }
-        return [relation for relation, offset in offsets.items() if offset > _CLEAR_OFFSET]
+        return [relation for relation, offset in self.offsets_to(other).items() if offset > _CLEAR_OFFSET]
 
 
 def random_scene(rng: random.Random) -> list[Thing]:

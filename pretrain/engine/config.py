@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 RECIPE_VERSION = 1
+_MAX_SECTION_DEPTH = 3  # YAML's aliases can nest without end
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -70,6 +71,8 @@ class RunRecipe:
     train: TrainConfig
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
 
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(allow_inf_nan=False)
+
     free_keys: ClassVar[frozenset[str]] = frozenset(
         {
             *("format_version", "out", "train.steps", "train.epochs", "train.micro_batch_size"),
@@ -83,7 +86,7 @@ class RunRecipe:
 def dotted(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Nested settings as (dotted key, value) pairs."""
     for key, value in settings.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and prefix.count(".") < _MAX_SECTION_DEPTH:
             yield from dotted(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

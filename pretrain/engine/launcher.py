@@ -1,31 +1,24 @@
 """Joining the process group, whether `deepspeed`, `torchrun` or a plain shell started us."""
 
-import logging
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 
+from pretrain.allocator import keep_freed_memory
+from pretrain.engine.quiet_deepspeed import deepspeed
 from pretrain.engine.ranks import Ranks
 
 
 @contextmanager
 def joined_ranks() -> Iterator[Ranks]:
-    for handler in logging.getLogger("DeepSpeed").handlers:
-        if isinstance(handler, logging.StreamHandler):
-            handler.setStream(sys.stderr)
-    # On a CPU, DeepSpeed would spend minutes compiling an operator that only inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
-    accelerator = get_accelerator()
+    accelerator = deepspeed.get_accelerator()
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
     if accelerator.device_name() == "cpu":
         device = torch.device("cpu")
+        keep_freed_memory()
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", 1))))
     else:

@@ -54,11 +54,11 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def _to_device(value: Any, device: torch.device) -> Any:
+def to_device(value: Any, device: torch.device) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to(device, non_blocking=True)
     if isinstance(value, tuple):
-        return type(value)(*(_to_device(part, device) for part in value))
+        return type(value)(*(to_device(part, device) for part in value))
     return value
 
 
@@ -82,4 +82,4 @@ def load_steps(
     ):
         if isinstance(step, InputError):
             raise step
-        yield [_to_device(micro_batch, ranks.device) for micro_batch in step]
+        yield [to_device(micro_batch, ranks.device) for micro_batch in step]

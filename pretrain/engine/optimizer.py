@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from torch.optim import AdamW
@@ -12,8 +13,9 @@ from pretrain.engine.config import OptimizerConfig
 def build_optimizer(module: nn.Module, config: OptimizerConfig) -> AdamW:
     matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
     biases_and_norms = [parameter for parameter in module.parameters() if parameter.ndim <= 1]
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases_and_norms, "weight_decay": 0.0}]
     return AdamW(
-        [{"params": matrices}, {"params": biases_and_norms, "weight_decay": 0.0}],
+        groups,
         lr=config.learning_rate,
         betas=(config.beta1, config.beta2),
         eps=config.epsilon,

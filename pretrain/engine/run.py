@@ -1,6 +1,5 @@
 """A run's folder: whose it is, and where it goes on from."""
 
-
 import yaml
 from pydantic import TypeAdapter
 

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import deepspeed
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from pretrain.engine.config import Precision, TrainConfig
 from pretrain.engine.loader import MicroBatch, accumulation_steps
 from pretrain.engine.precision import probe_precision
+from pretrain.engine.quiet_deepspeed import deepspeed
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Task
 from pretrain.engine.totals import COUNT, LOSS, loss_sums, target_counts
@@ -70,7 +69,7 @@ class ZeroEngine:
         lone_cpu = ranks.count == 1 and ranks.device.type == "cpu"
         self.stage = (0 if lone_cpu else 1) if config.zero_stage == "auto" else config.zero_stage
         self.precision = probe_precision(ranks.device) if config.precision == "auto" else config.precision
-        if self.precision == "fp16" and not get_accelerator().is_fp16_supported():
+        if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError("train.precision: this processor has no fp16; use auto, bf16 or fp32")
 
         weights = {name: parameter.detach() for name, parameter in task.module.named_parameters()}

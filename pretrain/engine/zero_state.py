@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from deepspeed import utils as fragments
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pretrain.engine.quiet_deepspeed import deepspeed
 from pretrain.engine.ranks import Ranks
 
 
@@ -28,11 +28,12 @@ class ZeroState:
 
     def optimizer_keys(self) -> tuple[list[str], dict[str, float]]:
         """The states that have a value per weight (Adam's moments), and the counters (its `step`)."""
-        state = next(iter(self._optimizer.state.values()), {})
+        state: dict[str, Tensor] = next(iter(self._optimizer.state.values()), {})
         counters = {key: float(value) for key, value in state.items() if value.ndim == 0}
         return [key for key in state if key not in counters], counters
 
     def optimizer_state(self, key: str) -> dict[str, Tensor]:
+        self._link_optimizer_state()
         return self._gather(key)
 
     def create_optimizer_state(self, keys: list[str], counters: Mapping[str, float]) -> None:
@@ -49,10 +50,9 @@ class ZeroState:
                 **{key: torch.tensor(value, device=counter_device) for key, value in counters.items()},
                 **{key: torch.zeros_like(master) for key in keys},
             }
-        if self._stage in (1, 2):
-            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
     def set_optimizer_state(self, key: str, values: Mapping[str, Tensor]) -> None:
+        self._link_optimizer_state()
         self._scatter(key, values)
 
     @property
@@ -68,15 +68,21 @@ class ZeroState:
         elif self._engine.fp16_enabled():
             self._engine.optimizer.loss_scale = scale
 
+    def _link_optimizer_state(self) -> None:
+        """DeepSpeed ties parameters to their state just once, when only the first group has any."""
+        if self._stage in (1, 2):
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
     def _gather(self, key: str | None) -> dict[str, Tensor]:
         tensors = {}
         for name, parameter in self._parameters.items():
             if self._stage == 0:
                 whole = self._optimizer.state[parameter][key] if key else parameter
             elif key:
-                whole = fragments.safe_get_full_optimizer_state(parameter, key)
+                whole = deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
             else:
-                whole = fragments.safe_get_full_fp32_param(parameter)
+                whole = deepspeed.utils.safe_get_full_fp32_param(parameter)
             if self._ranks.is_main:
                 tensors[name] = whole.detach().cpu()
         return tensors
@@ -92,10 +98,10 @@ class ZeroState:
                 padded = F.pad(whole.flatten(), (0, -whole.numel() % self._ranks.count))
                 share = padded.chunk(self._ranks.count)[self._ranks.rank]
                 if key:
-                    fragments.safe_set_local_optimizer_state(parameter, share, key)
+                    deepspeed.utils.safe_set_local_optimizer_state(parameter, share, key)
                 else:
-                    fragments.safe_set_local_fp32_param(parameter, share)
+                    deepspeed.utils.safe_set_local_fp32_param(parameter, share)
             elif key:
-                fragments.safe_set_full_optimizer_state(parameter, whole, key)
+                deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, key)
             else:
-                fragments.safe_set_full_fp32_param(parameter, whole)
+                deepspeed.utils.safe_set_full_fp32_param(parameter, whole)

@@ -75,7 +75,9 @@ class StoredModel(nn.Module):
         for name in sorted(given.keys() | wanted.keys()):
             if name not in given or name not in wanted or given[name].shape != wanted[name].shape:
                 raise InputError(f"{folder / WEIGHTS_FILE}: {name} does not fit the model of {CONFIG_FILE}")
-        self.load_state_dict({name: weight.float() for name, weight in given.items()}, False, assign=True)
+        # Copied, since tensors in a mapped file are unaligned, which is slower and rounds differently.
+        copies = {name: weight.to(torch.float32, copy=True) for name, weight in given.items()}
+        self.load_state_dict(copies, strict=False, assign=True)
 
     def save_pretrained(self, folder: str | Path) -> None:
         folder = Path(folder)

@@ -37,7 +37,7 @@ class Tokenizer:
         self._backend = backend
         self._backend.no_padding()
         self.mask_token = mask_token
-        self.mask_id: int = backend.token_to_id(mask_token)
+        self.mask_id: int = backend.get_vocab()[mask_token]
         self.size: int = backend.get_vocab_size()
         special = [number for number, token in backend.get_added_tokens_decoder().items() if token.special]
         self.ordinary_ids = np.setdiff1d(np.arange(self.size), special)

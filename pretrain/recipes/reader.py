@@ -47,7 +47,7 @@ def _keys(section: Any, prefix: str = "") -> Iterator[_Key]:
             continue
         required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
         choices = get_args(field.type) if get_origin(field.type) is Literal else ()
-        notes = [descriptions.get(field.name), choices and f"One of: {', '.join(map(str, choices))}."]
+        notes = [descriptions.get(field.name), f"One of: {', '.join(map(str, choices))}." if choices else ""]
         yield _Key(prefix + field.name, field.type, required, " ".join(filter(None, notes)))
 
 
@@ -109,8 +109,14 @@ def _normalised(value: Any, key: _Key) -> Any:
     """What pydantic would not convert by itself."""
     if key.is_list:
         items = value if isinstance(value, list) else [] if value is None else [value]
-        return [os.path.abspath(str(item)) if key.is_path else item for item in items]  # noqa: PTH100
-    if value is None or value == "null":
+        return [_normalised_item(item, key) for item in items]
+    return _normalised_item(value, key)
+
+
+def _normalised_item(value: Any, key: _Key) -> Any:
+    if not isinstance(value, str | int):
+        return value
+    if value == "null":
         return None
     if key.is_path:
         return os.path.abspath(str(value))  # noqa: PTH100

@@ -1,0 +1,80 @@
+"""Shards of random content in the shape of real ones, so that a benchmark needs no data and no network."""
+
+from collections.abc import Iterator
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+from tokenizers.implementations import BertWordPieceTokenizer
+
+import sgparse
+from pretrain.corpora.records import Record
+from pretrain.model.tokenizer import Tokenizer
+from pretrain.regions.types import ExtractorInfo, Regions, top_classes
+from pretrain.shards.reader import Shards
+from pretrain.shards.writer import Sample, write_shards
+
+VOCABULARY_SIZE = 30_522
+EXTRACTOR = ExtractorInfo("imported", "random", 2048, class_count=1601, class_scores="distribution")
+
+# How many of 23,602 COCO captions have 9, 10, ... 36 BERT tokens, [CLS] and [SEP] included. The mean is 13.9.
+COCO_LENGTH_COUNTS = np.array([
+    74, 728, 2842, 4033, 4482, 3756, 2767, 1794, 1081, 702, 445, 259, 185, 105,
+    85, 64, 45, 31, 31, 15, 16, 5, 14, 8, 3, 4, 2, 26,
+])  # fmt: skip
+COCO_LENGTHS = 9 + np.arange(len(COCO_LENGTH_COUNTS))
+
+_SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+_WORDS = [f"w{number:05d}" for number in range(VOCABULARY_SIZE - len(_SPECIAL_TOKENS))]
+# Twelve words with COCO's mean of three objects, one attribute and two relationships.
+_ROLES = ("", "attribute", "object", "", "relationship", "", "object", "relationship", "", "", "object", "")
+
+
+def tokenizer() -> Tokenizer:
+    vocabulary = {token: number for number, token in enumerate(_SPECIAL_TOKENS + _WORDS)}
+    return Tokenizer(BertWordPieceTokenizer(vocabulary)._tokenizer, "[MASK]")
+
+
+def _graph(word_count: int, rng: np.random.Generator) -> sgparse.Graph:
+    words = [_WORDS[number] for number in rng.integers(len(_WORDS), size=word_count)]
+    objects: list[sgparse.Object] = []
+    attributes, relationships = [], []
+    for place, (word, role) in enumerate(zip(words, cycle(_ROLES))):
+        start = place * (len(word) + 1)
+        spans = ((start, start + len(word)),)
+        if role == "object":
+            objects.append(sgparse.Object(word, spans))
+        elif role == "attribute":
+            attributes.append(sgparse.Attribute(len(objects), word, spans))
+        elif role == "relationship":
+            relationships.append(sgparse.Relationship(len(objects) - 1, word, len(objects), spans))
+    return sgparse.Graph(
+        " ".join(words),
+        tuple(objects),
+        tuple(node for node in attributes if node.object < len(objects)),
+        tuple(node for node in relationships if node.object < len(objects)),
+    )
+
+
+def _samples(count: int, min_regions: int, max_regions: int) -> Iterator[Sample]:
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        regions = int(rng.integers(min_regions, max_regions + 1))
+        corners = np.sort(rng.uniform(0, 480, (regions, 2, 2)), axis=1).reshape(regions, 4)
+        scores = rng.dirichlet(np.full(EXTRACTOR.class_count, 0.01), regions).astype(np.float32)
+        features = rng.exponential(size=(regions, EXTRACTOR.feature_width)).astype(np.float16)
+        length = rng.choice(COCO_LENGTHS, p=COCO_LENGTH_COUNTS / COCO_LENGTH_COUNTS.sum())
+        yield Sample(
+            Record(str(number)),
+            Regions(
+                np.array([640, 480], np.int32), corners.astype(np.float32), features, *top_classes(scores)
+            ),
+            [_graph(length - 2, rng)],
+        )
+
+
+def random_shards(folder: Path, images: int, min_regions: int, max_regions: int) -> Shards:
+    write_shards(
+        folder, _samples(images, min_regions, max_regions), corpus="random", extractor=EXTRACTOR, skipped={}
+    )
+    return Shards([folder])

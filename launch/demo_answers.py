@@ -1,0 +1,14 @@
+"""Print a few of the demo's test questions, with the model's answer and the true one."""
+
+import sys
+from pathlib import Path
+
+from finetune.questions import read_annotated_questions, read_annotated_results
+
+scenes, results = map(Path, sys.argv[1:])
+questions, _ = read_annotated_questions(scenes / "questions_test.json", scenes / "annotations_test.json")
+answers = read_annotated_results(results, scenes / "annotations_test.json")
+for question, (answer, truth) in list(zip(questions, answers, strict=True))[:40:5]:
+    print(
+        f"{scenes}/images/{question.image_id}.png  {question.question:<40} {answer:<9} (true: {truth.texts[0]})"
+    )

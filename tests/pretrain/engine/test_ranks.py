@@ -1,0 +1,156 @@
+"""Real DeepSpeed ranks, held to one plain torch process."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from pretrain.recipes.reader import read_recipe
+from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.task import open_run, pretraining_task
+from tests.support import losses_of, metrics_of, run_on_ranks, write_json
+
+STAGES = [0, 1, 2, 3]
+CASES = Path(__file__).with_name("rank_cases.py")
+
+
+def plain_run(flags, steps=6):
+    """No DeepSpeed, no accumulation: the whole batch at once."""
+    recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", "plain", "", flags)
+    task, size, losses = pretraining_task(recipe, open_run(recipe)), recipe.train.batch_size, []
+    for step in range(1, steps + 1):
+        batch = task.batches[np.arange((step - 1) * size, step * size)]
+        terms = task.losses(task.module, batch)
+        loss = sum(
+            task.weights[name] * term.loss / max(1, batch.counts[name]) for name, term in terms.items()
+        )
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(task.module.parameters(), recipe.optimizer.clip_norm)
+        for group in task.optimizer.param_groups:
+            group["lr"] = task.schedule(step)
+        task.optimizer.step()
+        task.optimizer.zero_grad()
+        losses.append((loss.item(), norm.item()))
+    return np.array(losses)
+
+
+@pytest.fixture(scope="module")
+def common(recipe, shards):
+    return [f"--recipe={recipe}", f"--data.shards={shards}", "--objectives.weights.region=0.5"]
+
+
+@pytest.fixture(scope="module")
+def reference(common, tmp_path_factory):
+    return plain_run([*common, f"--out={tmp_path_factory.mktemp('plain')}"])
+
+
+@pytest.fixture(scope="module")
+def runs(common, shards, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+
+    def case(name, stage, *flags, nan_passes=()):
+        own = [f"--out={folder / f'{name}-{stage}'}", f"--train.zero_stage={stage}"]
+        return {"flags": [*common, *own, *flags], "nan_passes": nan_passes}
+
+    validated = [f"--data.validation_shards={shards}", "--train.validate_every=4"]
+    first = [
+        made
+        for stage in STAGES
+        for made in [
+            case("whole", stage, *validated),
+            # Seven samples in eight slices: one is empty, and many have no masked target.
+            case("accumulated", stage, "--train.micro_batch_size=1", f"--train.workers={stage % 2}"),
+            case("moved", stage, "--train.steps=3"),
+            case("dropout", stage, "--model.dropout=0.2"),
+            case("dropout-resumed", stage, "--model.dropout=0.2", "--train.steps=3"),
+            case("dropout-resumed", stage, "--model.dropout=0.2"),
+            case("bf16", stage, "--train.precision=bf16"),
+            case("bf16-resumed", stage, "--train.precision=bf16", "--train.steps=3"),
+            case("bf16-resumed", stage, "--train.precision=bf16"),
+            case("fp16", stage, "--train.precision=fp16", "--train.steps=12"),
+            case("fp16", stage, "--train.precision=fp16", "--train.steps=16"),
+            case("nan-fp32", stage, "--train.checkpoint_every=1", "--train.steps=3", nan_passes=[3]),
+            case(
+                "nan-bf16",
+                stage,
+                "--train.checkpoint_every=1",
+                "--train.steps=3",
+                "--train.precision=bf16",
+                nan_passes=[3],
+            ),
+        ]
+    ]
+    first.append(
+        case("diverged", 2, "--train.max_skipped_steps=3", "--train.checkpoint_every=1", nan_passes=[3, 4, 5])
+    )
+    run_on_ranks(2, CASES, write_json(folder / "first.json", first))
+
+    for stage in STAGES:
+        shutil.move(folder / f"moved-{stage}", folder / f"arrived-{(stage + 1) % 4}")
+    run_on_ranks(3, CASES, write_json(folder / "second.json", [case("arrived", stage) for stage in STAGES]))
+    return folder
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("name", ["whole", "accumulated", "arrived"])
+def test_every_layout_draws_the_plain_curve(runs, reference, name, stage):
+    records = metrics_of(runs / f"{name}-{stage}")
+    assert [record["step"] for record in records] == [1, 2, 3, 4, 5, 6]
+    np.testing.assert_allclose(
+        [(record["loss"], record["gradient_norm"]) for record in records], reference, atol=2e-4
+    )
+
+
+def test_validation_counts_each_pair_once_at_every_stage(runs, shards, vil_pretrain):
+    alone = json.loads(vil_pretrain("evaluate", runs / "whole-0/model", "--shards", shards, "--json").out)
+    for stage in STAGES:
+        records = metrics_of(runs / f"whole-{stage}")
+        assert [record["step"] for record in records if "validation_loss" in record] == [4, 6]
+        for name in ("token_loss", "region_loss", "matching_loss"):
+            assert records[-1][f"validation_{name}"] == pytest.approx(alone[name], abs=1e-3)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("name", ["dropout", "bf16"])
+def test_a_resume_in_the_same_layout_is_exact(runs, reference, name, stage):
+    unbroken, resumed = runs / f"{name}-{stage}", runs / f"{name}-resumed-{stage}"
+    assert losses_of(resumed) == losses_of(unbroken)
+    assert losses_of(resumed) != pytest.approx(reference[:, 0], abs=1e-4)
+    weights = [load_file(run / "model/model.safetensors") for run in (unbroken, resumed)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_bf16_stays_near_fp32(runs, reference, stage):
+    np.testing.assert_allclose(losses_of(runs / f"bf16-{stage}"), reference[:, 0], rtol=5e-3)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_fp16_finds_its_loss_scale_and_keeps_it_over_a_resume(runs, reference, stage):
+    records = metrics_of(runs / f"fp16-{stage}")
+    assert records[0]["skipped"] and records[0]["loss"] == pytest.approx(reference[0, 0], rel=1e-3)
+    assert not records[12].get("skipped")
+    assert 0.2 < records[12]["gradient_norm"] / reference[:, 1].mean() < 5
+    assert records[-1]["token_loss"] < records[0]["token_loss"]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_nan_on_one_rank_skips_the_step_on_all(runs, precision, stage):
+    run = runs / f"nan-{precision}-{stage}"
+    assert [(record["loss"] is None, "skipped" in record) for record in metrics_of(run)][1:] == [
+        (False, False),
+        (True, True),
+    ]
+    before, after = (load_file(run / f"checkpoints/step-0000000{step}/model.safetensors") for step in (2, 3))
+    torch.testing.assert_close(before, after, atol=0, rtol=0)
+
+
+def test_too_many_skipped_steps_stop_every_rank_and_export_nothing(runs):
+    run = runs / "diverged-2"
+    assert all("3 steps in a row" in (run / f"error-{rank}.txt").read_text() for rank in (0, 1))
+    assert not (run / "model").exists() and (run / "checkpoints/step-00000004").exists()

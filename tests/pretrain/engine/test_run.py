@@ -1,0 +1,123 @@
+"""A run's folder, through the real commands."""
+
+import shutil
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pretrain.engine.config import OptimizerConfig
+from pretrain.engine.optimizer import Schedule
+from pretrain.files import locked
+from tests.support import losses_of, make_shards, metrics_of, run_on_ranks, run_process, scene_captions
+
+OBJECTIVES = ["object", "attribute", "relationship", "token", "region", "matching"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+@pytest.fixture
+def train(recipe, shards):
+    def run(out, *flags, data=shards):
+        arguments = ["--recipe", recipe, "--data.shards", data, "--out", out, *flags]
+        return run_process("vil-pretrain", "train", *arguments, check=False)
+
+    return run
+
+
+@pytest.fixture
+def train_here(vil_pretrain, recipe, shards):
+    """In this process, for what is refused before the ranks are joined."""
+    return lambda out, *flags, data=shards: vil_pretrain(
+        "train", "--recipe", recipe, "--data.shards", data, "--out", out, *flags
+    )
+
+
+def test_the_literal_launch_command_draws_the_single_process_curve(pretrained, recipe, shards, tmp_path):
+    flags = ["--recipe", recipe, "--data.shards", shards, "--train.zero_stage", 2, "--out", tmp_path]
+    done = run_on_ranks(2, "launch/pretrain.sh", *flags)
+    assert losses_of(tmp_path) == pytest.approx(losses_of(pretrained), abs=2e-4)
+    assert "2 x cpu, ZeRO stage 2" in done.err and "KL divergence" in done.err
+
+
+def test_each_objective_has_its_loss_and_accuracy_in_both_logs(pretrained):
+    expected = {f"{name}_{figure}" for name in OBJECTIVES for figure in ("loss", "accuracy")}
+    assert expected <= {key for record in metrics_of(pretrained) for key in record}
+    board = EventAccumulator(str(pretrained / "tensorboard")).Reload()
+    assert expected <= set(board.Tags()["scalars"])
+    assert [event.step for event in board.Scalars("loss")] == [2, 3, 4, 6]
+
+
+def test_a_run_killed_inside_a_save_resumes_with_each_step_once(train, pretrained, copied_run):
+    shutil.rmtree(copied_run / "model")
+    (copied_run / "checkpoints/step-00000006").rename(copied_run / "checkpoints/.step-00000006.draft")
+    with (copied_run / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 7, "lo')
+    assert "resuming from" in train(copied_run).err
+    assert losses_of(copied_run) == losses_of(pretrained)
+    assert sorted(path.name for path in (copied_run / "checkpoints").iterdir()) == [
+        "step-00000003",
+        "step-00000006",
+    ]
+    assert (copied_run / "model/model.safetensors").read_bytes() == (
+        pretrained / "model/model.safetensors"
+    ).read_bytes()
+
+
+def test_another_runs_folder_is_refused_untouched(train, train_here, copied_run, tmp_path):
+    before = contents(copied_run)
+    other = make_shards(tmp_path / "other", scene_captions(20), seed=1)
+    train_here(copied_run, "--train.seed", 1).refused("train.seed = 0, not 1")
+    train(copied_run, "--train.steps", 2).refused("already at step 6")
+    train(copied_run, data=other).refused("other data", "data.shards")
+    train_here(copied_run / "model").refused("not empty")
+    assert contents(copied_run) == before
+
+
+def test_a_live_runs_folder_is_refused(train, copied_run):
+    with locked(copied_run):
+        train(copied_run, "--train.steps", 8).refused("another job")
+
+
+def test_a_damaged_checkpoint_is_named(train, copied_run):
+    path = copied_run / "checkpoints/step-00000006/optimizer.exp_avg.safetensors"
+    path.write_bytes(path.read_bytes()[:-1] + b"\x7f")
+    train(copied_run, "--train.steps", 8).refused(f"{path}: is damaged")
+
+
+def test_a_damaged_sample_met_by_a_worker_ends_the_run_with_one_line(train, shards, tmp_path):
+    damaged = shutil.copytree(shards.folders[0], tmp_path / "damaged")
+    tar = damaged / "shard-00000.tar"
+    tar.write_bytes(tar.read_bytes().replace(b"circle", b"cirque"))
+    train(tmp_path / "run", "--train.workers", 1, data=damaged).refused(f"{tar}: image ", "is damaged")
+
+
+def test_shards_that_do_not_fit_are_refused(train_here, vil_pretrain, pretrained, tmp_path):
+    other = make_shards(tmp_path / "other", scene_captions(3), identity="other")
+    train_here(tmp_path / "run", data=make_shards(tmp_path / "mute", [[]])).refused("no captions")
+    train_here(tmp_path / "run", "--init", pretrained / "model", data=other).refused("'random'", "'other'")
+    evaluate = ["evaluate", pretrained / "model", "--shards", other]
+    vil_pretrain(*evaluate).refused("--allow_other_extractor")
+    assert vil_pretrain(*evaluate, "--allow_other_extractor").status == 0
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_exported_model_loads_without_deepspeed_or_transformers(pretrained):
+    script = (
+        "import sys; from pretrain import PretrainingModel; PretrainingModel.from_pretrained(sys.argv[1]);"
+        "print({'deepspeed', 'transformers'} & sys.modules.keys())"
+    )
+    assert run_process(sys.executable, "-c", script, pretrained / "model").out == "set()\n"
+
+
+def test_the_noam_schedule():
+    schedule = Schedule(OptimizerConfig(learning_rate=1e-4, warmup_steps=100), steps_per_epoch=50)
+    assert [schedule(step) for step in (1, 50, 100, 400)] == pytest.approx([1e-6, 5e-5, 1e-4, 5e-5])
+
+
+def test_the_rate_drops_after_whole_epochs():
+    config = OptimizerConfig(learning_rate=1, schedule="constant", warmup_steps=1, decay_epochs=[6, 9])
+    schedule = Schedule(config, steps_per_epoch=10)
+    assert [schedule(step) for step in (60, 61, 90, 91)] == pytest.approx([1, 0.1, 0.1, 0.01])

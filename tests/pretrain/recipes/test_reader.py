@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+
+from finetune.recipes.schema import VqaRecipe
+from pretrain.errors import InputError
+from pretrain.recipes.reader import read_recipe, shipped_recipes
+from pretrain.recipes.schema import PretrainingRecipe
+
+
+def read(recipe, *flags):
+    arguments = ["--recipe", str(recipe), "--out", "run", "--data.shards", "a", "007", *flags]
+    return read_recipe(PretrainingRecipe, "pretrain.recipes", "train", "", arguments)
+
+
+def test_flags_override_the_file_which_overrides_the_defaults():
+    recipe = read("tiny", "--local_rank=1", "--optimizer.learning_rate", "3e-4", "--train.zero_stage=2")
+    assert (recipe.optimizer.learning_rate, recipe.train.zero_stage) == (3e-4, 2)
+    assert (recipe.train.batch_size, recipe.objectives.node_rate) == (64, 0.3)
+    assert recipe.data.shards == [Path.cwd() / "a", Path.cwd() / "007"]
+
+
+def test_epochs_on_the_command_line_replace_the_recipes_steps():
+    assert read("base", "--train.epochs", "2").train.steps is None
+    assert read("base", "--train.epochs", "2", "--train.steps", "9").train.steps == 9
+
+
+@pytest.mark.parametrize("size", shipped_recipes("pretrain.recipes"))
+def test_each_size_has_a_vqa_recipe_of_the_same_architecture(size):
+    flags = ["--out=o", "--data.shards=s", "--data.questions=q", "--data.annotations=a"]
+    vqa = read_recipe(VqaRecipe, "finetune.recipes", "train", "", [f"--recipe=ernie-vil-{size}", *flags])
+    assert vqa.model == read(size).model
+
+
+def test_a_runs_saved_recipe_can_be_used_again(pretrained):
+    assert read(pretrained / "config.yaml").train.checkpoint_every == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--train.step", "3"], "unknown key --train.step; did you mean --train.steps"),
+        (["--train.steps", "many"], "train.steps: .*integer"),
+        (["--train.zero_stage", "4"], "train.zero_stage"),
+        (["--optimizer.learning_rate", "inf"], "optimizer.learning_rate"),
+        (["--model.text_heads", "5"], "not a multiple of text_heads"),
+    ],
+)
+def test_bad_flags(flags, message):
+    with pytest.raises(InputError, match=message):
+        read("tiny", *flags)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {stepz: 3}", "unknown recipe key train.stepz; did you mean train.steps"),
+        ("train: {steps: 3}\ntrain: {seed: 1}", "line 2: .*train.* twice"),
+        ("train:\n  steps: [3\n", "line 3"),
+        ("model: {}", "length of the run"),
+        ("format_version: 2\nnovelty: 1", "format version 2 is newer"),
+        ("train: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+        ("train: &loop {again: *loop}", "unknown recipe key train.again"),
+    ],
+)
+def test_bad_files(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"mine.yaml: .*{message}"):
+        read(tmp_path / "mine.yaml")

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from pretrain.errors import InputError
+from pretrain.regions.detr import DetrExtractor, pool_boxes
+from pretrain.regions.grid import GridExtractor
+from pretrain.regions.images import load_image
+from tests.support import shared
+
+
+@pytest.fixture(scope="module")
+def detr():
+    return DetrExtractor(image_size=320)
+
+
+def noise(path, size, seed=0):
+    Image.fromarray(np.random.default_rng(seed).integers(0, 255, (*size[::-1], 3), np.uint8)).save(path)
+    return path
+
+
+@given(st.lists(st.integers(0, 12), min_size=2, max_size=2, unique=True), st.integers(0, 11))
+def test_pooling_equals_the_mean_over_an_enlarged_map(columns, top):
+    left, right = sorted(columns)
+    feature_map = torch.randn(5, 3, 4, generator=torch.Generator().manual_seed(0))
+    enlarged = feature_map.repeat_interleave(4, 1).repeat_interleave(3, 2)
+    pooled = pool_boxes(feature_map, torch.tensor([[left, top, right, 12]]) / 12)
+    torch.testing.assert_close(pooled[0], enlarged[:, top:, left:right].mean((1, 2)), atol=1e-4, rtol=0)
+
+
+def test_detr_finds_what_transformers_own_pipeline_finds(detr):
+    import transformers
+
+    path = min(shared("formats/coco_full_size/images").iterdir())
+    [regions] = detr.extract([path])
+    image = load_image(path)
+    size = {"shortest_edge": 320, "longest_edge": 533}
+    processor = transformers.AutoImageProcessor.from_pretrained("facebook/detr-resnet-50", size=size)
+    with torch.no_grad():
+        output = detr.network(**processor(image, return_tensors="pt").to(detr.device))
+    [found] = processor.post_process_object_detection(output, 0.95, [image.size[::-1]])
+
+    assert 10 <= len(regions.boxes) <= 36 and regions.features.shape[1] == 2048
+    assert len(found["boxes"])
+    for box, label in zip(found["boxes"].cpu().numpy(), found["labels"].tolist(), strict=True):
+        distances = np.abs(regions.boxes - box).max(1)
+        assert distances.min() < 8
+        assert regions.class_ids[distances.argmin(), 0] == label
+
+
+@pytest.mark.parametrize("size", [(1, 1), (900, 2)])
+def test_detr_gives_valid_regions_for_odd_images(detr, tmp_path, size):
+    [regions] = detr.extract([noise(tmp_path / "odd.png", size)])
+    assert len(regions.boxes) >= 10 and np.isfinite(regions.features).all()
+    assert (regions.boxes >= 0).all() and (regions.boxes[:, 2:] <= size).all()
+
+
+def test_grid_regions_keep_their_order_and_ignore_batch_mates(tmp_path):
+    grid = GridExtractor(image_size=64)
+    paths = [noise(tmp_path / f"{number}.png", (40 + number, 80), number) for number in range(70)]
+    together = list(grid.extract(paths))
+    [alone] = grid.extract(paths[66:67])
+    assert [regions.image_size[0] for regions in together] == list(range(40, 110))
+    np.testing.assert_allclose(alone.features, together[66].features, atol=1e-2)
+    assert alone.features.shape == (16, 512)
+    assert alone.boxes[1].tolist() == [26.5, 0, 53, 20]
+
+
+def test_images_are_read_as_a_viewer_shows_them(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # stored on its side
+    Image.new("CMYK", (30, 20), (0, 255, 255, 0)).save(tmp_path / "turned.jpg", exif=exif)
+    Image.new("RGBA", (4, 4), (0, 0, 0, 0)).save(tmp_path / "clear.png")
+    Image.new("I;16", (4, 4), 128 * 257).save(tmp_path / "deep.png")
+    turned = load_image(tmp_path / "turned.jpg")
+    assert (turned.size, turned.getpixel((0, 0))) == ((20, 30), (255, 0, 0))
+    assert load_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
+    assert load_image(tmp_path / "deep.png").getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_a_truncated_photograph_is_an_error(tmp_path):
+    path = noise(tmp_path / "cut.jpg", (64, 64))
+    path.write_bytes(path.read_bytes()[:1200])
+    with pytest.raises(InputError, match=r"cut\.jpg: .*truncated"):
+        load_image(path)

@@ -1,0 +1,102 @@
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import webdataset
+
+import sgparse
+from pretrain.corpora.records import Record
+from pretrain.errors import InputError
+from pretrain.shards import reader
+from pretrain.shards.lookup import ImageLookup
+from pretrain.shards.reader import Shards
+from tests.support import make_shards, random_regions, scene_captions
+
+CAPTIONS = [['a café, 猫 and "quotes"', "a red cup"], [], *scene_captions(14)]
+
+
+@pytest.fixture
+def folder(shards, tmp_path):
+    return Path(shutil.copytree(shards.folders[0], tmp_path / "copy"))
+
+
+def test_what_was_written_is_read_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_OPEN_SHARDS", 2)
+    shards = make_shards(tmp_path, CAPTIONS)
+    rng = np.random.default_rng(0)
+    for image in range(len(CAPTIONS)):
+        np.testing.assert_equal(vars(shards.regions(image)), vars(random_regions(rng)))
+    pairs = [(image, text) for image, texts in enumerate(CAPTIONS) for text in texts]
+    assert shards.caption_count == len(pairs)
+    for number, (image, text) in enumerate(pairs):
+        assert shards.image_of(number) == image
+        assert sgparse.Graph.from_dict(shards.graph(number)) == sgparse.parse(text)
+    assert pickle.loads(pickle.dumps(shards)).graph(3) == shards.graph(3)
+
+
+def test_stock_webdataset_reads_a_sample_per_image(tmp_path):
+    records = [Record(f"img.{number}") for number in range(len(CAPTIONS))]
+    shards = make_shards(tmp_path, CAPTIONS, records=records)
+    tars = [str(path) for path in sorted(tmp_path.glob("*.tar"))]
+    samples = list(webdataset.WebDataset(tars, shardshuffle=False).decode())
+    assert [sample["json"]["id"] for sample in samples] == [record.id for record in records]
+    assert [[graph["text"] for graph in sample["captions.json"]] for sample in samples] == CAPTIONS
+    features = safetensors.numpy.load(samples[9]["regions.safetensors"])["features"]
+    np.testing.assert_array_equal(features, shards.regions(9).features)
+
+
+def test_the_fingerprint_follows_the_content(tmp_path):
+    first, again, other = (
+        make_shards(tmp_path / str(n), CAPTIONS, seed=seed) for n, seed in enumerate((0, 0, 1))
+    )
+    assert first.fingerprint == again.fingerprint != other.fingerprint
+
+
+def test_a_flipped_bit_is_caught_and_named(folder):
+    content = bytearray((folder / "shard-00001.tar").read_bytes())
+    content[content.index(b'"features"') + 400] ^= 1
+    (folder / "shard-00001.tar").write_bytes(content)
+    with pytest.raises(InputError, match=r"shard-00001\.tar: image 7 is damaged"):
+        Shards([folder]).regions(7)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "message"),
+    [
+        ("shard-00002.tar", 1024, "has 1024 bytes"),
+        ("shard-00002.index.npz", 99, "damaged"),
+        ("manifest.json", 9, "JSON"),
+    ],
+)
+def test_a_file_cut_short_is_named(folder, name, size, message):
+    (folder / name).write_bytes((folder / name).read_bytes()[:size])
+    with pytest.raises(InputError, match=f"{name}.*{message}"):
+        Shards([folder]).regions(19)
+
+
+def test_a_later_format_is_refused(folder):
+    (folder / "manifest.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(InputError, match="format version 2 is newer"):
+        Shards([folder])
+
+
+def test_sets_of_different_extractors_do_not_mix(shards, tmp_path):
+    make_shards(tmp_path, CAPTIONS, identity="other")
+    with pytest.raises(InputError, match=r"'random'.*'other'"):
+        Shards([*shards.folders, tmp_path])
+
+
+def test_an_image_is_found_by_any_of_its_names(tmp_path):
+    coco = [Record("391895", "COCO_val2014_000000391895.jpg", coco_id=391895), Record("5", "dog.jpg")]
+    other = [Record("2", "2.jpg", coco_id=77), Record("5", "cat.jpg")]
+    for name, records in [("coco", coco), ("other", other)]:
+        make_shards(tmp_path / name, [[], []], records=records)
+    lookup = ImageLookup(Shards([tmp_path / "coco", tmp_path / "other"]))
+    names = [391895, "391895", "COCO_val2014_000000391895.jpg", "dog.jpg", 77, "cat", 6]
+    assert [lookup.find(name) for name in names] == [0, 0, 0, 1, 2, 3, None]
+    with pytest.raises(InputError, match="image 5 is ambiguous"):
+        lookup.find(5)
