@@ -30,9 +30,7 @@ class VqaModel(StoredModel):
         self.answer_hidden = nn.Linear(config.co_width, 2 * config.co_width)
         self.answer_dropout = nn.Dropout(head_dropout)
         self.answer_decoder = nn.Linear(2 * config.co_width, len(answers))
-
-        initialise(self.answer_hidden, config.head_init_std)
-        initialise(self.answer_decoder, config.head_init_std)
+        initialise(config, self.answer_hidden, self.answer_decoder)
         # Start at one right answer in all. From even odds, the first steps only push every logit down.
         nn.init.constant_(self.answer_decoder.bias, -math.log(len(answers)))
 

@@ -31,7 +31,7 @@ heading "Fine-tuning for VQA"
 vil-finetune train --recipe ernie-vil-tiny --init "$demo/pretraining/model" --out "$demo/vqa" \
     --data.shards "$demo/shards/train" \
     --data.questions "$scenes/questions_train.json" --data.annotations "$scenes/annotations_train.json" \
-    --train.epochs 2.4 --optimizer.decay_epochs 1.9 --train.log_every 100 --model.dropout 0 --head_dropout 0
+    --train.epochs 1.8 --optimizer.decay_epochs 1.4 --train.log_every 100 --model.dropout 0 --head_dropout 0
 
 heading "Scoring on scenes that it never saw"
 accuracy() {

@@ -9,6 +9,5 @@ scenes, results = map(Path, sys.argv[1:])
 questions, _ = read_annotated_questions(scenes / "questions_test.json", scenes / "annotations_test.json")
 answers = read_annotated_results(results, scenes / "annotations_test.json")
 for question, (answer, truth) in list(zip(questions, answers, strict=True))[:40:5]:
-    print(
-        f"{scenes}/images/{question.image_id}.png  {question.question:<40} {answer:<9} (true: {truth.texts[0]})"
-    )
+    image = scenes / "images" / f"{question.image_id}.png"
+    print(f"{image}  {question.question:<40} {answer:<9} (true: {truth.texts[0]})")

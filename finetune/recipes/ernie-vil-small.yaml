@@ -13,7 +13,7 @@ model: # used without --init only, apart from dropout and max_tokens
   visual_ffn: 384
   co_width: 384
   co_heads: 6
-  head_init_std: 0.05
+  init_scale: fan_in
 head_dropout: 0.1
 data:
   min_answer_count: 1

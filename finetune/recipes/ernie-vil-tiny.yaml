@@ -13,7 +13,7 @@ model: # used without --init only, apart from dropout and max_tokens
   visual_ffn: 256
   co_width: 256
   co_heads: 4
-  head_init_std: 0.08
+  init_scale: fan_in
 head_dropout: 0.1
 data:
   min_answer_count: 1
@@ -22,7 +22,7 @@ train:
   batch_size: 64
   checkpoint_every: 500
 optimizer:
-  learning_rate: 1.0e-3
+  learning_rate: 5.0e-4
   schedule: constant
   warmup_steps: 50
   decay_epochs: [6]

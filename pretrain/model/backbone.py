@@ -18,12 +18,19 @@ class Encoding(NamedTuple):
     region_targets: Tensor  # [targets, visual_width]
 
 
-def initialise(module: nn.Module, std: float = INIT_STD) -> None:
-    for part in module.modules():
-        if isinstance(part, nn.Linear | nn.Embedding):
-            nn.init.trunc_normal_(part.weight, std=std, a=-2 * std, b=2 * std)
+def initialise(config: ModelConfig, *modules: nn.Module) -> None:
+    for part in nn.ModuleList(modules).modules():
         if isinstance(part, nn.Linear):
             nn.init.zeros_(part.bias)
+            _truncated_normal(
+                part.weight, INIT_STD if config.init_scale == "paper" else part.in_features**-0.5
+            )
+        elif isinstance(part, nn.Embedding):
+            _truncated_normal(part.weight, INIT_STD)
+
+
+def _truncated_normal(weight: Tensor, std: float) -> None:
+    nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
 
 
 class TextEmbedding(nn.Module):
@@ -69,10 +76,7 @@ class ErnieVil(nn.Module):
         self.text_pooler = nn.Linear(config.text_width, config.co_width)
         self.visual_pooler = nn.Linear(config.visual_width, config.co_width)
         self.text_only_layers = config.text_layers - config.visual_layers
-
-        initialise(self)
-        initialise(self.text_pooler, config.head_init_std)
-        initialise(self.visual_pooler, config.head_init_std)
+        initialise(config, self)
 
     def encode_text(self, text: TextInput) -> Tensor:
         """The text stream up to the first co-attention block, [T, text_width]."""

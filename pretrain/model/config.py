@@ -36,8 +36,9 @@ class ModelConfig:
     """The feature of [IMG]: the mean of the visible regions, or the pooled whole feature map."""
     dropout: Dropout = 0.1
     norm_epsilon: PositiveFloat = 1e-5
-    head_init_std: PositiveFloat = 0.02
-    """For the poolers and the heads on their product. A narrow model learns sooner with a larger one."""
+    init_scale: Literal["paper", "fan_in"] = "paper"
+    """The deviation of new linear weights: 0.02, or one over the root of their inputs. At 0.02 a
+    narrow model hardly notices the boxes, and attends to everything alike for hundreds of steps."""
 
     def __post_init__(self) -> None:
         for part in ("text", "visual", "co"):

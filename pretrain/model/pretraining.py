@@ -36,10 +36,9 @@ class PretrainingModel(StoredModel):
         self.region_decoder = nn.Linear(config.visual_width, extractor.class_count or extractor.feature_width)
         self.matching_dropout = nn.Dropout(config.dropout)
         self.matching_decoder = nn.Linear(config.co_width, 2)
-
-        for head in (self.token_transform, self.region_transform, self.region_decoder):
-            initialise(head)
-        initialise(self.matching_decoder, config.head_init_std)
+        initialise(
+            config, self.token_transform, self.region_transform, self.region_decoder, self.matching_decoder
+        )
 
     def can_take_head(self, other: Description) -> bool:
         return super().can_take_head(other) and other.extractor.class_count == self.extractor.class_count

@@ -13,7 +13,7 @@ model:
   visual_ffn: 384
   co_width: 384
   co_heads: 6
-  head_init_std: 0.05
+  init_scale: fan_in
 train:
   steps: 10000
   batch_size: 64

@@ -13,12 +13,12 @@ model:
   visual_ffn: 256
   co_width: 256
   co_heads: 4
-  head_init_std: 0.08
+  init_scale: fan_in
 train:
   steps: 4000
   batch_size: 64
   log_every: 20
   checkpoint_every: 500
 optimizer:
-  learning_rate: 1.5e-3
+  learning_rate: 1.0e-3
   warmup_steps: 100

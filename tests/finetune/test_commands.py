@@ -127,8 +127,8 @@ def test_from_photographs_to_an_answer(vil_pretrain, vil_finetune, recipe, tmp_p
         150,
         "--head_dropout",
         0,
-        "--model.head_init_std",
-        0.3,
+        "--model.init_scale",
+        "fan_in",
         "--optimizer.warmup_steps",
         30,
     ]
