@@ -26,7 +26,6 @@ from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe
 from tests.padded import PaddedBatch, PaddedModel, pad, padded_losses
 
-WARM_UP_STEPS = 2
 MIN_REGIONS, MAX_REGIONS = 10, 36
 
 
@@ -89,9 +88,9 @@ def _summary(values: list[float]) -> dict[str, float]:
     }
 
 
-def measure(recipe: PretrainingRecipe, steps: int, ranks: Ranks) -> dict[str, Any]:
+def measure(recipe: PretrainingRecipe, warm_up: int, steps: int, ranks: Ranks) -> dict[str, Any]:
     batch_size = recipe.train.batch_size
-    samples = range((WARM_UP_STEPS + steps) * batch_size)
+    samples = range((warm_up + steps) * batch_size)
     tasks = _tasks(recipe, min(len(samples), 4096))
     engines = {
         name: ZeroEngine(task, recipe.train, recipe.optimizer.clip_norm, ranks)
@@ -102,11 +101,11 @@ def measure(recipe: PretrainingRecipe, steps: int, ranks: Ranks) -> dict[str, An
         for name, task in tasks.items()
     }
     seconds: dict[str, list[float]] = {name: [] for name in tasks}
-    for step in range(1, WARM_UP_STEPS + steps + 1):
+    for step in range(1, warm_up + steps + 1):
         for name, engine in engines.items():
             seconds[name].append(_timed_step(engine, step, next(loaders[name])))
 
-    packed, padded = (seconds[name][WARM_UP_STEPS:] for name in ("packed", "padded"))
+    packed, padded = (seconds[name][warm_up:] for name in ("packed", "padded"))
     ratios = [slow / fast for slow, fast in zip(padded, packed, strict=True)]
     on_gpu = ranks.device.type == "cuda"
     return {
@@ -129,17 +128,19 @@ def main() -> None:
     parser = Parser("python -m benchmarks.step", __doc__)
     parser.add_argument("--recipe", default="base")
     parser.add_argument("--batch_size", type=positive_int, help="by default 16 on a CPU, and 256 on a GPU")
-    parser.add_argument("--steps", type=positive_int, default=7, help="timed steps on each side")
+    parser.add_argument("--steps", type=positive_int, help="timed on each side; by default 7 and 50")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
     with joined_ranks() as ranks, tempfile.TemporaryDirectory() as folder:
-        batch_size = options.batch_size or (256 if ranks.device.type == "cuda" else 16)
+        # A GPU's kernels and allocator need many more steps to settle on the varying shapes.
+        batch_size, warm_up, steps = (256, 30, 50) if ranks.device.type == "cuda" else (16, 2, 7)
+        batch_size, steps = options.batch_size or batch_size, options.steps or steps
         flags = [f"--recipe={options.recipe}", f"--out={folder}", f"--data.shards={Path(folder) / 'shards'}"]
         flags += [f"--train.batch_size={batch_size}", f"--train.micro_batch_size={batch_size}"]
         recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", parser.prog, "", flags)
         torch.manual_seed(0)
-        print_result(measure(recipe, options.steps, ranks), options.json)
+        print_result(measure(recipe, warm_up, steps, ranks), options.json)
 
 
 if __name__ == "__main__":

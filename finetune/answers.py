@@ -1,6 +1,6 @@
 """The answers that a model chooses from, and each question's soft targets among them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.metric import answer_scores
+from finetune.metric import answer_scores, is_unanimous
 from finetune.normalise import normalise
 from finetune.questions import Annotation
 from pretrain.errors import InputError
@@ -53,14 +53,25 @@ class Targets:
 
 
 def soft_targets(annotations: Sequence[Annotation], answer_list: Sequence[str]) -> Targets:
-    numbers = {answer: number for number, answer in enumerate(answer_list)}
-    starts, answers, scores = [0], [], []
+    """Each listed answer's target is what the metric would give it."""
+    exact = {answer: [number] for number, answer in enumerate(answer_list)}
+    by_form = defaultdict(list)
+    for number, answer in enumerate(answer_list):
+        by_form[normalise(answer)].append(number)
+
+    starts = [0]
+    answers: list[int] = []
+    scores: list[float] = []
     for annotation in annotations:
-        for form, score in answer_scores(annotation.texts).items():
-            # The standard list holds only normalised forms, also of answers that everyone agreed on.
-            number = numbers.get(form, numbers.get(normalise(form)))
-            if number is not None:
-                answers.append(number)
-                scores.append(score)
+        texts = annotation.texts
+        unanimous = is_unanimous(texts)
+        for form, score in answer_scores(texts).items():
+            if unanimous:
+                # The standard list has only normalised forms. One of those is better than no target.
+                numbers = exact.get(form) or by_form.get(normalise(form), [])
+            else:
+                numbers = by_form.get(form, [])
+            answers += numbers
+            scores += [score] * len(numbers)
         starts.append(len(answers))
     return Targets(np.array(starts), np.array(answers, np.int64), np.array(scores, np.float32))

@@ -12,7 +12,7 @@ from torch import Tensor
 from finetune.answers import Targets
 from finetune.questions import Question
 from pretrain.draws import Purpose, permute
-from pretrain.errors import InputError, first_few
+from pretrain.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import Indices, RegionInput, TextInput, pack_regions, pack_text, places_of
 from pretrain.model.tokenizer import Tokenizer
@@ -31,10 +31,12 @@ class VqaBatch(NamedTuple):
 
 def find_images(questions: Sequence[Question], source: Path, shards: Shards) -> Indices:
     """The number in `shards` of each question's image."""
-    lookup = ImageLookup(shards)
-    numbers = {name: lookup.find(name) for name in dict.fromkeys(question.image_id for question in questions)}
-    if missing := [name for name, number in numbers.items() if number is None]:
-        raise InputError(f"{source}: {len(missing)} of its images are not in {shards}: {first_few(missing)}")
+    lookup = ImageLookup(shards.records())
+    names = list(dict.fromkeys(question.image_id for question in questions))
+    try:
+        numbers = dict(zip(names, lookup.find_all(names), strict=True))
+    except InputError as error:
+        raise InputError(f"{source}, against {shards}: {error}") from error
     return np.array([numbers[question.image_id] for question in questions])
 
 

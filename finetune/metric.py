@@ -9,7 +9,7 @@ from finetune.normalise import normalise, trim
 from finetune.questions import Annotation
 
 
-def _is_unanimous(answers: Sequence[str]) -> bool:
+def is_unanimous(answers: Sequence[str]) -> bool:
     return len(set(map(trim, answers))) == 1
 
 
@@ -22,7 +22,7 @@ def answer_scores(answers: Sequence[str]) -> dict[str, float]:
     forms = [trim(answer) for answer in answers]
     if len(forms) == 1:
         return {forms[0]: 1.0}
-    if not _is_unanimous(answers):
+    if not is_unanimous(answers):
         forms = [normalise(form) for form in forms]
     # Each person in turn is left out, and three votes among the rest earn the full score.
     return {
@@ -32,7 +32,7 @@ def answer_scores(answers: Sequence[str]) -> dict[str, float]:
 
 
 def accuracy(prediction: str, answers: Sequence[str]) -> float:
-    form = trim(prediction) if _is_unanimous(answers) else normalise(trim(prediction))
+    form = trim(prediction) if is_unanimous(answers) else normalise(trim(prediction))
     return answer_scores(answers).get(form, 0.0)
 
 

@@ -75,9 +75,15 @@ def _by_id(path: Path, entries: Iterable[Entry]) -> dict[QuestionId, Entry]:
     return by_id
 
 
-def _require(path: Path, present: Collection[QuestionId], wanted: Iterable[QuestionId], source: Path) -> None:
+def _require(
+    path: Path, present: Collection[QuestionId], wanted: Collection[QuestionId], source: Path
+) -> None:
     if missing := [repr(question_id) for question_id in wanted if question_id not in present]:
-        raise InputError(f"{path}: lacks {len(missing)} of the questions in {source}: {first_few(missing)}")
+        mixed = set(map(type, present)) != set(map(type, wanted))
+        hint = " (one file has its ids in quotes, and the other does not)" if mixed else ""
+        raise InputError(
+            f"{path}: lacks {len(missing)} of the questions in {source}: {first_few(missing)}{hint}"
+        )
 
 
 def read_questions(path: Path) -> list[Question]:
@@ -88,7 +94,7 @@ def read_annotated_questions(path: Path, annotations_path: Path) -> tuple[list[Q
     """Two lists in step with each other, joined by question id."""
     questions = read_questions(path)
     annotations = _by_id(annotations_path, read_json(annotations_path, _AnnotationFile).annotations)
-    _require(annotations_path, annotations, (question.question_id for question in questions), path)
+    _require(annotations_path, annotations, [question.question_id for question in questions], path)
     return questions, [annotations[question.question_id] for question in questions]
 
 

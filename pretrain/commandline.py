@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -71,7 +72,8 @@ def print_result(result: Mapping[str, Any], as_json: bool) -> None:
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        with suppress(OSError):  # a run outlives whoever was reading its log
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 def _start_logging() -> None:
@@ -95,8 +97,9 @@ def dispatch(program: str, package: str, commands: Mapping[str, str], arguments:
         command = parser.parse_args(arguments[:1]).command
         importlib.import_module(f"{package}.{command}").main(f"{program} {command}", arguments[1:])
         sys.stdout.flush()
-    except BrokenPipeError:
+    except BrokenPipeError:  # quietly, and without a second failure when Python flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (CommandError, OSError) as error:
         print(f"{program}: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return getattr(error, "exit_status", 1)

@@ -1,6 +1,7 @@
 """Text to sentences of lower-case words that remember where they stood."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -44,8 +45,8 @@ def split_sentences(text: str) -> Iterator[Sentence]:
             cut = _last_pause(words)
             yield Sentence(words[:cut], offsets[:cut])
             words, offsets = words[cut:], offsets[cut:]
-        # Words are lowered one by one, as lowering the text could change its length.
-        words.append(token[0].lower().replace("\u2019", "'"))
+        # Words are normalised one by one, as doing that to the text could change its length.
+        words.append(unicodedata.normalize("NFC", token[0]).lower().replace("\u2019", "'"))
         offsets.append(token.span())
     if words:
         yield Sentence(words, offsets)

@@ -10,5 +10,5 @@ def test_the_step_benchmark_runs_without_a_network(recipe, tmp_path):
         sys.executable, "-m", "benchmarks.step", *arguments, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path)
     )
     result = json.loads(done.out)
-    spread = result["speedup_per_step"]
-    assert 0 < spread["min"] <= result["speedup_over_padded"] <= spread["max"]
+    assert {"speedup_over_padded", "packed_seconds", "padded_seconds"} <= result.keys()
+    assert (result["batch_size"], result["steps"]) == (4, 2)

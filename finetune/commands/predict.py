@@ -11,7 +11,7 @@ from tqdm import tqdm
 from finetune.batches import VqaBatches, find_images
 from finetune.inference import best_answers
 from finetune.model import VqaModel
-from finetune.questions import Result, read_questions
+from finetune.questions import read_questions
 from pretrain.commandline import Parser, add_model_and_shards
 from pretrain.draws import Purpose, hash_keys
 from pretrain.errors import InputError
@@ -69,7 +69,8 @@ def _may_replace(path: Path) -> bool:
     if not path.is_file():
         return False
     with suppress(InputError):
-        return not path.stat().st_size or bool(read_json(path, list[Result]))
+        entries = read_json(path, list[dict[str, object]]) if path.stat().st_size else []
+        return all(entry.keys() == {"question_id", "answer"} for entry in entries)
     return False
 
 

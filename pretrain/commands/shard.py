@@ -20,7 +20,7 @@ from pretrain.shards import sources
 from pretrain.shards.writer import IMAGES_PER_SHARD, check_destination, write_shards
 
 _EXTRACTOR_SETTINGS = ("weights", "image_size", "min_boxes", "max_boxes")
-_IMPORT_SETTINGS = ("features_name", "class_names")
+_IMPORT_SETTINGS = ("features_name", "class_names", "attribute_names")
 
 _Source = tuple[ExtractorInfo, Iterator[tuple[Record, Regions]], int | None]
 
@@ -49,6 +49,7 @@ def _parser(program: str) -> Parser:
     features.add_argument(
         "--class_names", type=Path, metavar="FILE", help="one a line, without the background"
     )
+    features.add_argument("--attribute_names", type=Path, metavar="FILE", help="likewise")
     return parser
 
 
@@ -90,6 +91,9 @@ def _extracted(options: Namespace, records: list[Record] | None, skipped: Counte
 
 
 def _imported(options: Namespace, records: list[Record] | None, skipped: Counter[str]) -> _Source:
-    class_names = read_text(options.class_names).strip().splitlines() if options.class_names else []
-    table = FeatureTable(options.features, options.features_name or "bottom-up", class_names)
+    names = [
+        read_text(path).strip().splitlines() if path else []
+        for path in (options.class_names, options.attribute_names)
+    ]
+    table = FeatureTable(options.features, options.features_name or "bottom-up", *names)
     return table.info, sources.from_features(records, table, skipped), len(records) if records else None

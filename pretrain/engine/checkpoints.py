@@ -31,7 +31,7 @@ class TrainingState:
     fingerprints: dict[str, str]
     optimizer_keys: list[str]
     optimizer_counters: dict[str, float]
-    loss_scale: float
+    loss_scale: float | None
     sha256: dict[str, str]
 
 
@@ -102,7 +102,8 @@ def restore_optimizer(checkpoint: Path, state: "ZeroState") -> None:
     state.create_optimizer_state(saved.optimizer_keys, saved.optimizer_counters)
     for key in saved.optimizer_keys:
         state.set_optimizer_state(key, load_tensors(checkpoint / _optimizer_file(key)))
-    state.loss_scale = saved.loss_scale
+    if saved.loss_scale is not None:
+        state.loss_scale = saved.loss_scale
 
 
 def export_model(checkpoint: Path, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -74,6 +75,10 @@ def load_steps(
     on_gpu = ranks.device.type == "cuda"
     if workers is None:
         workers = min(_DEFAULT_GPU_WORKERS, os.cpu_count() or 1) if on_gpu else 0
+    if workers:
+        # Each tensor from a worker holds a descriptor, and a step with accumulation has hundreds.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     steps = _Steps(
         source, samples, batch_size, accumulation_steps(batch_size, micro_batch_size, ranks.count), ranks
     )

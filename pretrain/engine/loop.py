@@ -81,9 +81,10 @@ def _take_steps(engine: ZeroEngine, run: Run, last_step: int, metrics: Metrics) 
         result = engine.step(micro_batches, task.schedule(step))
         metrics.add(step, result)
 
+        skipped_in_a_row = skipped_in_a_row + 1 if result.skipped else 0
         # While fp16 can still lower its loss scale, an overflow is part of finding it.
-        skipped_in_a_row = skipped_in_a_row + 1 if result.skipped and engine.state.loss_scale <= 1 else 0
-        if skipped_in_a_row >= min(config.max_skipped_steps, last_step):
+        hopeless = skipped_in_a_row >= config.max_skipped_steps and (engine.state.loss_scale or 1) <= 1
+        if hopeless or skipped_in_a_row == last_step:
             metrics.flush()
             raise CommandError(
                 f"step {step}: the gradient was not finite in {skipped_in_a_row} steps in a row"
@@ -94,6 +95,7 @@ def _take_steps(engine: ZeroEngine, run: Run, last_step: int, metrics: Metrics) 
         if validates or saves or step % config.log_every == 0:
             metrics.flush(_validate(engine) if validates else None)
         if saves:
+            metrics.sync()
             save_checkpoint(run.folder, step, task, engine.state, ranks, config.keep_checkpoints)
 
 

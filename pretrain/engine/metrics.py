@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import time
 from pathlib import Path
 from typing import Any, Self
@@ -16,17 +17,21 @@ from pretrain.engine.run import METRICS_FILE, Run
 from pretrain.engine.task import Task
 from pretrain.engine.totals import figures
 from pretrain.engine.zero import StepResult
+from pretrain.files import sync
 
 log = logging.getLogger(__name__)
 
+_WHOLE_LINE = re.compile(rb'\{"step": (\d+),.*\}\s*\n')
+
 
 def truncate_metrics(path: Path, first_step: int) -> None:
-    """Drop the steps that a resume will take again, and a last line that a kill cut short."""
+    """Drop the steps that a resume will take again, and whatever a crash left after the last whole line."""
     with path.open("a+b") as file:
         file.seek(0)
         kept = 0
         for line in file:
-            if not line.endswith(b"\n") or json.loads(line)["step"] >= first_step:
+            step = _WHOLE_LINE.fullmatch(line)
+            if not step or int(step[1]) >= first_step:
                 break
             kept += len(line)
         file.truncate(kept)
@@ -102,6 +107,11 @@ class Metrics:
         self._report(last["step"], means, seconds_per_step, validation)
         with self._path.open("a", encoding="utf-8") as file:
             file.writelines(map(_json_line, records))
+
+    def sync(self) -> None:
+        """Before a checkpoint, whose steps will not be logged again."""
+        if self._ranks.is_main:
+            sync(self._path)
 
     def _report(
         self, step: int, means: dict[str, float], seconds_per_step: float, validation: dict[str, float] | None

@@ -81,6 +81,8 @@ class ZeroEngine:
                 self.stage, self.precision, self.accumulation, clip_norm, self.parameter_count
             ),
         )
+        if self.stage and self.precision == "fp16":  # the loop ends such a run, with its metrics written
+            self.model.optimizer.loss_scaler.raise_error_at_min_scale = False
         self.state = ZeroState(self.model, task.optimizer, ranks)
         if self.stage and self.precision != "fp32":
             self.state.set_weights(weights)  # DeepSpeed made its fp32 copies from the rounded weights
@@ -108,7 +110,7 @@ class ZeroEngine:
     def _step_unsharded(self) -> tuple[Tensor, bool]:
         """At stage 0, DeepSpeed neither reports the norm nor keeps a NaN out of the weights."""
         parameters = list(self.task.module.parameters())
-        loss_scale = self.state.loss_scale
+        loss_scale = self.state.loss_scale or 1.0
         norm = get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
         skipped = not norm.isfinite()
         if skipped and self.precision != "fp16":  # fp16's scaler must see the overflow, and skips by itself

@@ -56,10 +56,11 @@ class ZeroState:
         self._scatter(key, values)
 
     @property
-    def loss_scale(self) -> float:
+    def loss_scale(self) -> float | None:
+        """Only fp16 has one."""
         if scaler := self._engine.torch_autocast_z0_gradscaler:
             return scaler.get_scale()
-        return float(self._engine.optimizer.loss_scale) if self._stage else 1.0
+        return float(self._engine.optimizer.loss_scale) if self._engine.fp16_enabled() else None
 
     @loss_scale.setter
     def loss_scale(self, scale: float) -> None:

@@ -64,7 +64,7 @@ class FeatureRow:
 class FeatureTable:
     """One TSV file, or a folder of them. The first row sets the layout and the feature width."""
 
-    def __init__(self, path: Path, name: str, class_names: list[str]) -> None:
+    def __init__(self, path: Path, name: str, class_names: list[str], attribute_names: list[str]) -> None:
         self.files = sorted(path.glob("[!.]*.tsv*")) if path.is_dir() else [path]
         first = next(self.rows(), None)
         if first is None:
@@ -79,6 +79,8 @@ class FeatureTable:
         elif "labels" in self.columns:
             self.info.class_scores = "label"
             self.info.class_count = 1 + (len(class_names) or _DEFAULT_LABEL_COUNT)
+        if attribute_names:
+            self.info.attribute_names = ["none", *attribute_names]
         if class_names:
             self.info.class_names = ["background", *class_names]
             if len(self.info.class_names) != self.info.class_count:

@@ -1,37 +1,60 @@
-"""Finding an image in the shards by any of the names that a question may use."""
+"""Finding images by the names that questions and feature rows use for them."""
 
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
-from pretrain.corpora.records import coco_id_in, image_id
-from pretrain.errors import InputError
-from pretrain.shards.reader import Shards
+from pretrain.corpora.records import Record, coco_id_in, image_id
+from pretrain.errors import InputError, first_few
+
+Name = int | str
 
 
 class ImageLookup:
-    def __init__(self, shards: Shards) -> None:
-        self._by_id: dict[str, list[tuple[int, Path, int | None]]] = defaultdict(list)
-        self._by_file: dict[str, list[tuple[int, Path, int | None]]] = defaultdict(list)
-        self._by_coco_id: dict[str, int] = {}
-        for number, (folder, record) in enumerate(shards.records()):
-            self._by_id[record.id].append((number, folder, record.coco_id))
-            if record.file:
-                self._by_file[image_id(record.file)].append((number, folder, record.coco_id))
-            if record.coco_id is not None:
-                self._by_coco_id.setdefault(str(record.coco_id), number)
+    """A name such as `dog.jpg` is clearly a file's. A bare `42` may be an id, a file's stem or a COCO id."""
 
-    def find(self, name: str | int) -> int | None:
-        """The image's number. A file name is matched to files first, anything else to ids first."""
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.records = list(records)
+        self._schemes: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(3)]
+        self._ids, self._files, self._coco_ids = self._schemes
+        for number, record in enumerate(self.records):
+            self._ids[record.id].append(number)
+            # Imported features have no file, and their id is what is left of its name.
+            self._files[image_id(record.file) if record.file else record.id].append(number)
+            if record.coco_id is not None:
+                self._coco_ids[str(record.coco_id)].append(number)
+
+    def find(self, name: Name) -> int | None:
+        """The number of the one record that `name` can mean."""
+        numbers = [number for scheme in self._schemes for number in self._matches(name, scheme)]
+        return self._only(name, numbers) if numbers else None
+
+    def find_all(self, names: Sequence[Name]) -> list[int]:
+        """Bare names must all be of one kind, or a renumbered COCO subset would be matched half right."""
+        readings = [[self._matches(name, scheme) for name in names] for scheme in self._schemes]
+        if complete := [reading for reading in readings if all(reading)]:
+            return [
+                self._only(name, list(chain(*found))) for name, *found in zip(names, *complete, strict=True)
+            ]
+        best = max(readings, key=lambda reading: sum(map(bool, reading)))
+        missing = [name for name, matches in zip(names, best, strict=True) if not matches]
+        raise InputError(f"{len(missing)} of its images are missing: {first_few(missing)}")
+
+    def _matches(self, name: Name, scheme: dict[str, list[int]]) -> list[int]:
         key = image_id(name)
-        if coco_id_in(str(name)) is not None and key in self._by_coco_id:
-            return self._by_coco_id[key]
-        tables = (self._by_id, self._by_file) if key == str(name) else (self._by_file, self._by_id)
-        matches = tables[0].get(key) or tables[1].get(key)
-        if not matches:
-            return self._by_coco_id.get(key)
-        (number, folder, coco_id), *others = matches
-        for _, other_folder, other_coco_id in others:
-            # Ids are scoped to their corpus: only a shared COCO id shows that two are one picture.
-            if coco_id is None or coco_id != other_coco_id:
-                raise InputError(f"image {name} is ambiguous: both {folder} and {other_folder} have one")
-        return number
+        if key == str(name):
+            return scheme.get(key, [])
+        if coco_id_in(str(name)) is not None and key in self._coco_ids:
+            return self._coco_ids[key]
+        return self._files.get(key) or self._ids.get(key, [])
+
+    def _only(self, name: Name, numbers: list[int]) -> int:
+        for number in numbers:
+            first, other = self.records[numbers[0]], self.records[number]
+            # Ids are scoped to their corpus: only a shared COCO id shows that two records are one picture.
+            if first is not other and (first.coco_id is None or first.coco_id != other.coco_id):
+                both = " or ".join(
+                    f"id {record.id} ({record.file or 'no file'})" for record in (first, other)
+                )
+                raise InputError(f"image {name} is ambiguous: it may be {both}; name images by their files")
+        return min(numbers)

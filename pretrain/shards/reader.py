@@ -127,13 +127,13 @@ class Shards:
         first, count = shard.images[entry]["first_caption"], shard.images[entry]["caption_count"]
         return text_hash in shard.captions["text_hash"][first : first + count]
 
-    def records(self) -> Iterator[tuple[Path, Record]]:
-        """The set and the names of every image, in order, without captions."""
+    def records(self) -> Iterator[Record]:
+        """The names of every image, in order, without captions."""
         for folder, shard in self._shards:
             index = _load_index(folder, shard)
             columns = (index[column].tolist() for column in ("ids", "files", "coco_ids"))
             for image_id, file, coco_id in zip(*columns, strict=True):
-                yield folder, Record(image_id, file, coco_id=None if coco_id < 0 else coco_id)
+                yield Record(image_id, file, coco_id=None if coco_id < 0 else coco_id)
 
     def _locate(self, firsts: list[int], item: int) -> tuple[int, _OpenShard, int]:
         number = bisect_right(firsts, item) - 1

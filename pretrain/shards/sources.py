@@ -1,6 +1,7 @@
 """Joining records to their regions and graphs, with an account of what had to be left out."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -10,8 +11,9 @@ from typing import TYPE_CHECKING
 import sgparse
 from pretrain.corpora.records import Record, coco_id_in, image_id
 from pretrain.errors import InputError, first_few
-from pretrain.regions.tsv import FeatureTable
+from pretrain.regions.tsv import FeatureRow, FeatureTable
 from pretrain.regions.types import Regions
+from pretrain.shards.lookup import ImageLookup
 from pretrain.shards.writer import Sample
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ def present_in_folder(records: list[Record], folder: Path, skipped: Counter[str]
     present: list[Record] = []
     missing: list[str] = []
     for record in records:
-        if (folder / record.file).is_file():
+        if os.path.isfile(folder / record.file):  # noqa: PTH113 (Path's raises on an overlong name)
             present.append(record)
         else:
             missing.append(record.file or f"id {record.id} (no file_name)")
@@ -57,27 +59,28 @@ def from_features(
     records: list[Record] | None, table: FeatureTable, skipped: Counter[str]
 ) -> Iterator[tuple[Record, Regions]]:
     """The rows that `records` name, by file name or by id; without records, every row."""
-    by_name = {record.id: record for record in records or []}
-    by_name |= {image_id(record.file): record for record in records or [] if record.file}
+    lookup = None if records is None else ImageLookup(records)
     written: set[str] = set()
+
+    def skip(reason: object) -> None:
+        log.warning("skipped %s", reason)
+        skipped["bad_rows"] += 1
+
     for row in table.rows():
-        try:
-            if isinstance(row, InputError):
-                raise row
-            name = image_id(row.name)
-            record = Record(name, coco_id=coco_id_in(row.name)) if records is None else by_name.get(name)
-            if record is None:
-                skipped["rows_not_in_captions"] += 1
-                continue
-            if record.id in written:
-                raise InputError(f"{row.place}: a second row for image {row.name}")
-            regions = table.decode(row)
-        except InputError as error:
-            log.warning("skipped %s", error)
-            skipped["bad_rows"] += 1
-            continue
-        written.add(record.id)
-        yield record, regions
+        if isinstance(row, InputError):
+            skip(row)
+        elif (record := _record_of(row, lookup)) is None:
+            skipped["rows_not_in_captions"] += 1
+        elif record.id in written:
+            skip(f"{row.place}: a second row for image {row.name}")
+        else:
+            try:
+                regions = table.decode(row)
+            except InputError as error:
+                skip(error)
+            else:
+                written.add(record.id)
+                yield record, regions
 
     missing = [record.id for record in records or [] if record.id not in written]
     if not written:
@@ -86,6 +89,16 @@ def from_features(
     if missing:
         log.warning("skipped %d images that have no features: %s", len(missing), first_few(missing))
         skipped["missing_images"] = len(missing)
+
+
+def _record_of(row: FeatureRow, lookup: ImageLookup | None) -> Record | None:
+    if lookup is None:
+        return Record(image_id(row.name), coco_id=coco_id_in(row.name))
+    try:
+        number = lookup.find(row.name)
+    except InputError as error:
+        raise InputError(f"{row.place}: {error}") from error
+    return None if number is None else lookup.records[number]
 
 
 def with_graphs(images: Iterable[tuple[Record, Regions]], skipped: Counter[str]) -> Iterator[Sample]:

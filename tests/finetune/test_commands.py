@@ -83,6 +83,8 @@ def test_bad_input(vil_finetune, tuned, pretrained, flags, shards, questions, tm
     predict(data=make_shards(tmp_path / "few", [[]] * 17)).refused("3 of its images", "17, 18, 19")
     predict(asked=tmp_path / "cut.json").refused("cut.json", "line 1")
     predict(out=questions[1]).refused("not a results file")
+    truth = write_json(tmp_path / "truth.json", [{"question_id": 1, "image_id": 1, "answer": "red"}])
+    predict(out=truth).refused("not a results file")
     vil_finetune("ask", tuned / "model", "photo.jpg", "Why?").refused("cannot be computed here")
 
     lacking = write_json(

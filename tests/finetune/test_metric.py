@@ -91,6 +91,16 @@ def test_soft_targets():
     assert targets.coverage == pytest.approx(2 / 3)
 
 
+@given(st.lists(st.sampled_from(["t-shirt", "t shirt", "Two", "two", "2", "top"]), min_size=1, max_size=10))
+def test_each_listed_answer_is_trained_toward_what_it_would_score(answers):
+    listed = ["t-shirt", "t shirt", "Two", "two", "2", "top"]
+    targets = soft_targets([annotation(*answers)], listed)
+    scores = dict(zip(targets.answers.tolist(), targets.scores.tolist(), strict=True))
+    assert [scores.get(number, 0) for number in range(6)] == pytest.approx(
+        [accuracy(entry, answers) for entry in listed]
+    )
+
+
 def test_a_built_list_keeps_answers_in_the_form_that_scores():
     annotations = [
         annotation("two"),

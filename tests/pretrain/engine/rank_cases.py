@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from pretrain.engine import zero
 from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.loop import train
 from pretrain.engine.quiet_deepspeed import deepspeed
@@ -30,6 +31,19 @@ def poison(task, passes):
 if __name__ == "__main__":
     # torch can emulate fp16 on any CPU, which is enough to test loss scaling.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    # So that the micro model, like a real one, takes several buckets and has ZeRO-3 release its weights.
+    zero._BUCKET_ELEMENTS = 3000
+    usual_config = zero.deepspeed_config
+
+    def config_that_keeps_nothing(*arguments):
+        config = usual_config(*arguments)
+        config["zero_optimization"] |= {
+            "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 0,
+        }
+        return config
+
+    zero.deepspeed_config = config_that_keeps_nothing
     with joined_ranks() as ranks:
         for case in json.loads(Path(sys.argv[-1]).read_text()):
             recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", "case", "", case["flags"])

@@ -87,6 +87,10 @@ def runs(common, shards, tmp_path_factory):
     first.append(
         case("diverged", 2, "--train.max_skipped_steps=3", "--train.checkpoint_every=1", nan_passes=[3, 4, 5])
     )
+    for name, steps in [("diverged-fp16", 40), ("untrained-fp16", 3)]:
+        first.append(
+            case(name, 1, "--train.precision=fp16", f"--train.steps={steps}", nan_passes=list(range(41)))
+        )
     run_on_ranks(2, CASES, write_json(folder / "first.json", first))
 
     for stage in STAGES:
@@ -154,3 +158,9 @@ def test_too_many_skipped_steps_stop_every_rank_and_export_nothing(runs):
     run = runs / "diverged-2"
     assert all("3 steps in a row" in (run / f"error-{rank}.txt").read_text() for rank in (0, 1))
     assert not (run / "model").exists() and (run / "checkpoints/step-00000004").exists()
+
+
+@pytest.mark.parametrize("name", ["diverged-fp16-1", "untrained-fp16-1"])
+def test_an_fp16_run_that_never_recovers_exports_nothing(runs, name):
+    assert "steps in a row" in (runs / name / "error-0.txt").read_text()
+    assert len(metrics_of(runs / name)) < 40 and not (runs / name / "model").exists()

@@ -66,6 +66,12 @@ def test_a_run_killed_inside_a_save_resumes_with_each_step_once(train, pretraine
     ).read_bytes()
 
 
+def test_a_run_outlives_the_reader_of_its_log(recipe, shards, tmp_path):
+    command = 'vil-pretrain train --recipe "$1" --data.shards "$2" --out "$3" 2>&1 | head -1'
+    run_process("sh", "-c", command, "sh", recipe, shards, tmp_path)
+    assert (tmp_path / "model/model.safetensors").exists()
+
+
 def test_another_runs_folder_is_refused_untouched(train, train_here, copied_run, tmp_path):
     before = contents(copied_run)
     other = make_shards(tmp_path / "other", scene_captions(20), seed=1)

@@ -47,7 +47,7 @@ def test_each_layout(shard, tmp_path, columns, class_scores, class_count):
     assert shard(f"\ufeff{row('1', columns)}\r\n\r\n{row('2', columns)}\r\n").status == 0
     shards = Shards([tmp_path / "out"])
     info, regions = shards.extractor, shards.regions(1)
-    assert [record.id for _, record in shards.records()] == ["1", "2"]
+    assert [record.id for record in shards.records()] == ["1", "2"]
     assert (info.feature_width, info.class_scores, info.class_count) == (10, class_scores, class_count)
     assert regions.image_size.tolist() == [640, 480]
     np.testing.assert_array_equal(regions.boxes, BOXES)
@@ -83,14 +83,26 @@ def test_rows_join_captions_by_id_or_file_name(shard, tmp_path):
     assert [shards.graph(number)["text"] for number in range(2)] == ["a dog", "a cat"]
 
 
+def test_a_row_that_is_one_images_id_and_anothers_file_stops_the_job(shard, tmp_path):
+    images = [{"id": number + 1, "file_name": f"{number}.jpg"} for number in range(3)]
+    captions = write_json(tmp_path / "captions.json", {"images": images, "annotations": []})
+    shard(row("1", 6), "--captions", captions).refused("line 1: image 1 is ambiguous")
+
+
 def test_a_file_of_another_kind_is_refused(shard):
     shard("a caption\thttp://127.0.0.1/1.jpg\n").refused("features.tsv: line 1", "2 tab-separated")
 
 
 def test_the_real_sample(vil_pretrain, tmp_path):
-    assert vil_pretrain("shard", "--features", shared("formats/bottom_up_tsv"), "--out", tmp_path).status == 0
+    names = ["--class_names", shared("formats/visual_genome/vg_objects_1600.txt")]
+    names += ["--attribute_names", shared("formats/visual_genome/vg_attributes_400.txt")]
+    assert (
+        vil_pretrain("shard", "--features", shared("formats/bottom_up_tsv"), *names, "--out", tmp_path).status
+        == 0
+    )
     shards = Shards([tmp_path])
     regions = shards.regions(0)
-    assert (shards.image_count, next(shards.records())[1].coco_id) == (10, 132417)
+    assert (shards.image_count, next(shards.records()).coco_id) == (10, 132417)
     assert (regions.image_size.tolist(), regions.features.shape) == ([500, 333], (36, 2048))
+    assert (len(shards.extractor.class_names), len(shards.extractor.attribute_names)) == (1601, 401)
     assert (regions.boxes[:, 2:] <= regions.image_size).all()

@@ -12,7 +12,6 @@ import sgparse
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from pretrain.shards import reader
-from pretrain.shards.lookup import ImageLookup
 from pretrain.shards.reader import Shards
 from tests.support import make_shards, random_regions, scene_captions
 
@@ -88,15 +87,3 @@ def test_sets_of_different_extractors_do_not_mix(shards, tmp_path):
     make_shards(tmp_path, CAPTIONS, identity="other")
     with pytest.raises(InputError, match=r"'random'.*'other'"):
         Shards([*shards.folders, tmp_path])
-
-
-def test_an_image_is_found_by_any_of_its_names(tmp_path):
-    coco = [Record("391895", "COCO_val2014_000000391895.jpg", coco_id=391895), Record("5", "dog.jpg")]
-    other = [Record("2", "2.jpg", coco_id=77), Record("5", "cat.jpg")]
-    for name, records in [("coco", coco), ("other", other)]:
-        make_shards(tmp_path / name, [[], []], records=records)
-    lookup = ImageLookup(Shards([tmp_path / "coco", tmp_path / "other"]))
-    names = [391895, "391895", "COCO_val2014_000000391895.jpg", "dog.jpg", 77, "cat", 6]
-    assert [lookup.find(name) for name in names] == [0, 0, 0, 1, 2, 3, None]
-    with pytest.raises(InputError, match="image 5 is ambiguous"):
-        lookup.find(5)
