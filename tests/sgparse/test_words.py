@@ -14,7 +14,7 @@ from sgparse.vocabulary import UNKNOWN, Vocabulary
         ("The MAN\u2019S t-shirt, torn", ["the man 's t-shirt , torn"]),
         ("St. Paul at 10:30 o'clock, 3.5 m", ["st. paul at 10:30 o'clock , 3.5 m"]),
         ('it says "stop." A car waits', ["it says stop", "a car waits"]),
-        ("cafe\u0301 \U0001f600 door", ["cafe\u0301 door"]),
+        ("cafe\u0301 \U0001f600 door", ["caf\u00e9 door"]),
         (" ... ", []),
     ],
 )

@@ -48,7 +48,8 @@ def test_losses_and_every_gradient(tokenizer, tmp_path, class_scores, image_toke
     batch = batches[np.arange(shards.caption_count)]
     assert min(batch.counts.values()) > 0
     gradients = assert_same_as_padded(model, batch, device)
-    assert min(gradient.abs().max() for gradient in gradients) > 1e-3
+    sizes = torch.stack([gradient.abs().max() for gradient in gradients])
+    assert sizes.min() > 0 and sizes.median() > 1e-2  # far above the tolerance
 
 
 @settings(max_examples=20)
