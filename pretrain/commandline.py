@@ -92,7 +92,9 @@ def dispatch(program: str, package: str, commands: Mapping[str, str], arguments:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     parser = Parser(program, "; ".join(f"{name}: {summary}" for name, summary in commands.items()))
     parser.add_argument("command", choices=list(commands), help="each has its own --help")
-    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    # `deepspeed` puts this flag before all others, and also sets LOCAL_RANK.
+    given = sys.argv[1:] if arguments is None else arguments
+    arguments = [argument for argument in given if not argument.startswith("--local_rank=")]
     try:
         command = parser.parse_args(arguments[:1]).command
         importlib.import_module(f"{package}.{command}").main(f"{program} {command}", arguments[1:])

@@ -62,7 +62,6 @@ def read_recipe(schema: type[Recipe], package: str, program: str, about: str, ar
     shipped = shipped_recipes(package)
     parser = Parser(program, about, usage="%(prog)s --recipe RECIPE --out RUN [--KEY VALUE ...]")
     parser.add_argument("--recipe", help=f"A YAML file, or one of: {', '.join(shipped)}.")
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # `deepspeed` passes it, and sets LOCAL_RANK
     for key in keys:
         # Without types: pydantic checks the values below, and words its complaints in one line.
         parser.add_argument(

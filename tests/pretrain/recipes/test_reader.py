@@ -14,7 +14,7 @@ def read(recipe, *flags):
 
 
 def test_flags_override_the_file_which_overrides_the_defaults():
-    recipe = read("tiny", "--local_rank=1", "--optimizer.learning_rate", "3e-4", "--train.zero_stage=2")
+    recipe = read("tiny", "--optimizer.learning_rate", "3e-4", "--train.zero_stage=2")
     assert (recipe.optimizer.learning_rate, recipe.train.zero_stage) == (3e-4, 2)
     assert (recipe.train.batch_size, recipe.objectives.node_rate) == (64, 0.3)
     assert recipe.data.shards == [Path.cwd() / "a", Path.cwd() / "007"]
