@@ -1,0 +1,163 @@
+"""CSV, TSV and JSON Lines as people save them. No cell is ever taken for a number or a missing value."""
+
+import csv
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pretrain.corpora.text import read_lines
+from pretrain.errors import InputError
+
+MAX_LINES_ABOVE_HEADER = 100
+
+Columns = Mapping[str, Sequence[str]]
+
+# A program that quotes cells doubles any quote inside them.
+_LONE_QUOTE = re.compile(r'[^"\t]"[^"\t\n]')
+
+
+class Row(NamedTuple):
+    line: int
+    values: dict[str, str]
+
+
+class MissingColumns(InputError):
+    """The file is no table with the wanted columns, though it may be something else."""
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    cells: list[str]
+
+
+def read_table(
+    path: Path,
+    columns: Columns,
+    encoding: str = "utf-8",
+    optional: Collection[str] = (),
+    lists: Collection[str] = (),
+) -> Iterator[Row]:
+    """The rows that are not empty, with their cells stripped of surrounding space.
+
+    `columns` gives the names that each wanted column may have in the header, the best first. An absent
+    column of `optional` is left out. In JSON, a column of `lists` may hold a list: each item makes a row.
+    """
+    top = list(islice(read_lines(path, encoding), MAX_LINES_ABOVE_HEADER + 1))
+    if "".join(top).lstrip().startswith("{"):
+        for number, line in enumerate(read_lines(path, encoding), 1):
+            if line.strip():
+                place = f"{path}: line {number}"
+                for values in values_of_object(_parse(line, place), place, columns, optional, lists):
+                    yield Row(number, values)
+    else:
+        yield from _delimited_rows(path, columns, encoding, _find_header(path, top, columns, optional))
+
+
+def values_of_object(
+    entry: Any, place: str, columns: Columns, optional: Collection[str] = (), lists: Collection[str] = ()
+) -> list[dict[str, str]]:
+    """The row, or the rows, that one JSON object stands for."""
+    if not isinstance(entry, dict):
+        raise InputError(f"{place}: is not a JSON object")
+    keys = list(entry)
+    positions = _positions(keys, columns)
+    if missing := [column for column in columns if column not in positions and column not in optional]:
+        raise MissingColumns(f"{place}: has no key for {_wanted(missing, columns)}")
+    rows: list[dict[str, str]] = [{}]
+    for column, position in positions.items():
+        value = entry[keys[position]]
+        items = (value or [None]) if column in lists and isinstance(value, list) else [value]
+        if any(isinstance(item, dict | list) for item in items):
+            raise InputError(f"{place}: {keys[position]} must be text or a number")
+        rows = [{**row, column: _as_text(item)} for row in rows for item in items]
+    return rows
+
+
+def _as_text(value: object) -> str:
+    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value).strip()
+
+
+def _parse(line: str, place: str) -> Any:
+    try:
+        return json.loads(line, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{place}: is not one JSON object: {error.msg} at column {error.colno}") from error
+    except RecursionError as error:
+        raise InputError(f"{place}: is nested too deeply") from error
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
+    names = [_plain(name) for name in header]
+    positions = {}
+    for column, accepted in columns.items():
+        if found := [name for name in map(_plain, accepted) if name in names]:
+            positions[column] = names.index(found[0])
+    return positions
+
+
+def _wanted(missing: Sequence[str], columns: Columns) -> str:
+    return " and ".join(f"the {column} ({', '.join(columns[column])})" for column in missing)
+
+
+def _find_header(path: Path, top: list[str], columns: Columns, optional: Collection[str]) -> _Header:
+    """The first line that names the columns; the delimiter is the one that makes it so."""
+    missing = required = [column for column in columns if column not in optional]
+    for number, line in enumerate(top, 1):
+        for delimiter in sorted("\t,;", key=line.count, reverse=True):
+            text = line[: csv.field_size_limit()]
+            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+            positions = _positions(cells, columns)
+            if not (lacking := [column for column in required if column not in positions]):
+                names = [_plain(cell) for cell in cells]
+                if twice := [cells[at] for at in positions.values() if names.count(names[at]) > 1]:
+                    raise InputError(f"{path}: line {number}: two columns are named {twice[0]}")
+                return _Header(number, delimiter, [cell.strip() for cell in cells])
+            missing = min(missing, lacking, key=len)
+    raise MissingColumns(f"{path}: no header names {_wanted(missing, columns)}")
+
+
+def _quotes_cells(path: Path, encoding: str, header: _Header) -> bool:
+    """Spreadsheets quote a TSV's cells as they do a CSV's. In most other TSVs a quote is just text."""
+    if any(map(_LONE_QUOTE.search, islice(read_lines(path, encoding), header.line, None))):
+        return False
+    rows = csv.reader(islice(read_lines(path, encoding), header.line, None), delimiter="\t", strict=True)
+    try:
+        return not any("\n" in cell and "\t" in cell for cells in rows for cell in cells)
+    except csv.Error:
+        return False
+
+
+def _delimited_rows(path: Path, columns: Columns, encoding: str, header: _Header) -> Iterator[Row]:
+    positions = _positions(header.cells, columns)
+    width = 1 + max(position for position, name in enumerate(header.cells) if name)
+    quoted = header.delimiter != "\t" or _quotes_cells(path, encoding, header)
+    reader = csv.reader(
+        islice(read_lines(path, encoding), header.line, None),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = header.line + 1
+    try:
+        for cells in reader:
+            cells = [cell.strip() for cell in cells] + [""] * (width - len(cells))
+            if any(cells[width:]):
+                raise InputError(
+                    f"{path}: line {line}: has more cells than the header's {width};"
+                    f" put quotes around a cell that holds {header.delimiter!r}"
+                )
+            if any(cells) and cells[:width] != header.cells[:width]:  # joined files repeat their header
+                yield Row(line, {column: cells[position] for column, position in positions.items()})
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        advice = "; a cell that opens with a quote must end with one, and double any inside" * quoted
+        raise InputError(f"{path}: line {line}: {error}{advice}") from error

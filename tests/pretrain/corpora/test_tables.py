@@ -1,0 +1,109 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pretrain.corpora.tables import Row, read_table
+from pretrain.errors import InputError
+
+COLUMNS = {"image": ("file_name", "image"), "caption": ("caption", "text"), "split": ("split",)}
+CELLS = [("000", "NA"), ("2.00", 'a 12" pizza'), ("c.jpg", "un café")]
+CLEAN = "image,caption\n" + "".join(f"{image},{caption}\n" for image, caption in CELLS)
+
+
+def read(folder, content, **settings):
+    (folder / "table").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return list(read_table(folder / "table", COLUMNS, optional=["split"], **settings))
+
+
+def cells(rows):
+    return [(row.values["image"], row.values["caption"]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("image,caption", '"File Name","TEXT"'),
+        CLEAN.replace("\n", ",,\n\n,,,\n"),
+        'Our "captions, by image\n\n' + CLEAN,
+        CLEAN.replace("c.jpg", "image,caption\nc.jpg"),
+        '{"image": "000", "Caption": "NA"}\n\n{"image": 2.00, "text": "a 12\\" pizza", "more": [1]}\n'
+        + json.dumps({"image": "c.jpg", "caption": "un café"}),
+    ],
+)
+def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
+    assert cells(read(tmp_path, content)) == CELLS
+
+
+@given(
+    st.lists(st.tuples(*[st.text('a",;\t\n é', max_size=6).map(lambda text: f"x{text}y")] * 2), max_size=4),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimiter, quoting):
+    if delimiter == "\t":
+        rows = [tuple(cell.replace("\t", " ") for cell in row) for row in rows]
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([("image", "caption"), *rows])
+    assert cells(read(tmp_path_factory.mktemp("table"), text.getvalue())) == rows
+
+
+@pytest.mark.parametrize(
+    "captions", [['"Stop" on a sign', '"all quoted"'], ['"never closed', "b"], ['"opened', "b", 'it is 12"']]
+)
+def test_a_quote_in_a_plain_tsv_is_text(tmp_path, captions):
+    content = "image\tcaption\n" + "".join(f"a\t{caption}\n" for caption in captions)
+    assert cells(read(tmp_path, content)) == [("a", caption) for caption in captions]
+
+
+def test_rows_know_their_line_and_hold_the_columns_that_exist(tmp_path):
+    rows = read(tmp_path, 'title\nsplit,image,caption,file_name\nval,1,"two\nlines",a\n\n,2,x,b\n')
+    assert rows == [
+        Row(3, {"image": "a", "caption": "two\nlines", "split": "val"}),
+        Row(6, {"image": "b", "caption": "x", "split": ""}),
+    ]
+
+
+def test_a_list_makes_a_row_of_each_item(tmp_path):
+    rows = read(tmp_path, '{"image": 1, "caption": ["a", "b"]}', lists=["caption"])
+    assert cells(rows) == [("1", "a"), ("1", "b")]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_must_be_named(tmp_path, encoding):
+    line = 4 if encoding == "cp1252" else 1
+    with pytest.raises(InputError, match=f"table: line {line} is not UTF-8.*--encoding"):
+        read(tmp_path, CLEAN.encode(encoding))
+    assert cells(read(tmp_path, CLEAN.encode(encoding), encoding=encoding)) == CELLS
+    with pytest.raises(InputError, match="no such text encoding"):
+        read(tmp_path, CLEAN, encoding="base64")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header names the image"),
+        ("image,words\na,b\n", r"no header names the caption \(caption, text\)"),
+        ("image,caption,Caption\n", "line 1: two columns are named caption"),
+        ("image,caption\na,red, round\n", "line 2: has more cells"),
+        ('image,caption\na,b\nc,"open\nd,e\n', "line 3: .* must end with one"),
+        ("image,caption\na," + "x" * 10**6, "line 2 is longer than"),
+        ('{"image": "a"}', "line 1: has no key for the caption"),
+        ('{"image": "a", "caption": ["b"]}', "line 1: caption must be text"),
+        ('{"image": "a", "caption": "b"}\n{"image"', "line 2: is not one JSON object"),
+        ('{"image": ' + "[" * 10**5, "line 1: is nested too deeply"),
+    ],
+    ids=range(10),
+)
+def test_faults_are_named_with_their_place(tmp_path, content, message):
+    with pytest.raises(InputError, match=f"table: {message}"):
+        read(tmp_path, content)
