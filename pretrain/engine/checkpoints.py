@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pretrain.engine.best import Best
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Task
 from pretrain.errors import InputError
@@ -33,10 +34,15 @@ class TrainingState:
     optimizer_counters: dict[str, float]
     loss_scale: float | None
     sha256: dict[str, str]
+    best: Best | None = None
 
 
 def _optimizer_file(key: str) -> str:
     return f"optimizer.{key}.safetensors"
+
+
+def _checkpoint_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08d}"
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -53,6 +59,13 @@ def read_state(checkpoint: Path) -> TrainingState:
     return read_versioned_json(checkpoint / STATE_FILE, TrainingState, FORMAT_VERSION)
 
 
+def chosen_checkpoint(run: Path) -> Path:
+    """The one with the best validation, or else the last."""
+    last = list_checkpoints(run)[-1]
+    best = read_state(last).best
+    return _checkpoint_of(run, best.step) if best else last
+
+
 def verify_checkpoint(checkpoint: Path, fingerprints: Mapping[str, str]) -> None:
     state = read_state(checkpoint)
     for key, fingerprint in fingerprints.items():
@@ -67,13 +80,15 @@ def verify_checkpoint(checkpoint: Path, fingerprints: Mapping[str, str]) -> None
             )
 
 
-def save_checkpoint(run: Path, step: int, task: Task, state: "ZeroState", ranks: Ranks, keep: int) -> None:
+def save_checkpoint(
+    run: Path, step: int, best: Best | None, task: Task, state: "ZeroState", ranks: Ranks, keep: int
+) -> None:
     keys, counters = state.optimizer_keys()
     with ExitStack() as publication:
 
         def begin() -> Path:
             (run / "checkpoints").mkdir(exist_ok=True)
-            draft = publication.enter_context(published(run / "checkpoints" / f"step-{step:08d}"))
+            draft = publication.enter_context(published(_checkpoint_of(run, step)))
             draft.mkdir()
             task.describe(draft)
             return draft
@@ -81,12 +96,13 @@ def save_checkpoint(run: Path, step: int, task: Task, state: "ZeroState", ranks:
         def finish() -> None:
             checksums = {path.name: sha256_of(path) for path in sorted(draft.iterdir())}
             summary = TrainingState(
-                FORMAT_VERSION, step, task.fingerprints, keys, counters, state.loss_scale, checksums
+                FORMAT_VERSION, step, task.fingerprints, keys, counters, state.loss_scale, checksums, best
             )
             write_json(draft / STATE_FILE, asdict(summary))
             publication.close()
             for old in [*list_checkpoints(run)[:-keep], *run.glob("checkpoints/.step-*")]:
-                remove(old)
+                if not (best and old == _checkpoint_of(run, best.step)):
+                    remove(old)
 
         # One file at a time, so that the main rank never holds more than one copy of the model.
         draft = ranks.on_main(begin)

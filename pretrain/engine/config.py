@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from pretrain.engine.optimizer_config import OptimizerConfig
 
 RECIPE_VERSION = 1
 _MAX_SECTION_DEPTH = 3  # YAML's aliases can nest without end
 
 Precision = Literal["fp32", "bf16", "fp16"]
-Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass
@@ -34,33 +35,14 @@ class TrainConfig:
     keep_checkpoints: PositiveInt = 2
     validate_every: PositiveInt | None = None
     """Steps between passes over the validation data, if there is any; by default an epoch."""
+    patience: PositiveInt | None = None
+    """Where the best model is kept: stop after this many validations in a row that did not beat it."""
     max_skipped_steps: PositiveInt = 10
     """The run stops after this many steps in a row with a gradient that is not finite."""
 
     def __post_init__(self) -> None:
         if self.steps is None and self.epochs is None:
             raise ValueError("give the length of the run, as steps or as epochs")
-
-
-@dataclass
-class OptimizerConfig:
-    """AdamW."""
-
-    learning_rate: PositiveFloat = 1e-4
-    """The peak, reached at the end of the warm-up."""
-    schedule: Literal["noam", "constant"] = "noam"
-    """After the warm-up, `noam` falls with the square root of the step."""
-    warmup_steps: PositiveInt = 10_000
-    decay_epochs: list[PositiveFloat] = field(default_factory=list)
-    """After each of these epochs, the rate is multiplied by `decay_factor`."""
-    decay_factor: PositiveFloat = 0.1
-    beta1: Beta = 0.9
-    beta2: Beta = 0.98
-    epsilon: PositiveFloat = 1e-8
-    weight_decay: NonNegativeFloat = 0.01
-    """Biases and LayerNorm are exempt."""
-    clip_norm: NonNegativeFloat = 1.0
-    """The limit on the global gradient norm; 0 for none."""
 
 
 @dataclass(kw_only=True)
@@ -78,6 +60,7 @@ class RunRecipe:
             *("format_version", "out", "train.steps", "train.epochs", "train.micro_batch_size"),
             *("train.zero_stage", "train.workers", "train.log_every", "train.checkpoint_every"),
             *("train.keep_checkpoints", "train.validate_every", "train.max_skipped_steps"),
+            "train.patience",
         }
     )
     """May differ on a resume. The paths of data belong here, as its content is compared instead."""

@@ -8,14 +8,17 @@ from pathlib import Path
 import torch
 
 from pretrain.draws import Purpose, hash_keys
+from pretrain.engine.best import Best, after_validation, out_of_patience
 from pretrain.engine.checkpoints import (
+    chosen_checkpoint,
     export_model,
-    list_checkpoints,
     newest_checkpoint,
+    read_state,
     restore_optimizer,
     save_checkpoint,
     verify_checkpoint,
 )
+from pretrain.engine.epochs import Epochs
 from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.loader import load_steps
 from pretrain.engine.metrics import Metrics
@@ -52,7 +55,8 @@ def train(task: Task, run: Run, ranks: Ranks) -> Path:
 
     with ExitStack() as ownership:
         ranks.on_main(lambda: _claim(run, task, ownership))
-        if run.first_step <= last_step:
+        best = read_state(run.checkpoint).best if run.checkpoint else None
+        if run.first_step <= last_step and not out_of_patience(best, config.patience):
             engine = ZeroEngine(task, config, run.recipe.optimizer.clip_norm, ranks)
             if run.checkpoint:
                 restore_optimizer(run.checkpoint, engine.state)
@@ -60,16 +64,16 @@ def train(task: Task, run: Run, ranks: Ranks) -> Path:
             ranks.on_main(run.save_recipe)
             _log_plan(engine, run, last_step)
             with Metrics(run, task, last_step, ranks) as metrics:
-                _take_steps(engine, run, last_step, metrics)
+                _take_steps(engine, run, last_step, best, metrics)
         else:
-            log.info("%s has already taken its %d steps", run.folder, last_step)
-        ranks.on_main(lambda: export_model(list_checkpoints(run.folder)[-1], run.folder / MODEL_FOLDER))
+            log.info("%s has already taken its %d steps", run.folder, run.first_step - 1)
+        ranks.on_main(lambda: export_model(chosen_checkpoint(run.folder), run.folder / MODEL_FOLDER))
     return run.folder / MODEL_FOLDER
 
 
-def _take_steps(engine: ZeroEngine, run: Run, last_step: int, metrics: Metrics) -> None:
+def _take_steps(engine: ZeroEngine, run: Run, last_step: int, best: Best | None, metrics: Metrics) -> None:
     task, ranks, config = engine.task, engine.ranks, run.recipe.train
-    validate_every = config.validate_every or math.ceil(len(task.batches) / config.batch_size)
+    epochs = Epochs(len(task.batches), config.batch_size)
     samples = range((run.first_step - 1) * config.batch_size, last_step * config.batch_size)
     loader = load_steps(
         task.batches, samples, config.batch_size, config.micro_batch_size, ranks, config.workers
@@ -90,13 +94,21 @@ def _take_steps(engine: ZeroEngine, run: Run, last_step: int, metrics: Metrics) 
                 f"step {step}: the gradient was not finite in {skipped_in_a_row} steps in a row"
             )
 
-        validates = task.validate and (step % validate_every == 0 or step == last_step)
-        saves = step % config.checkpoint_every == 0 or step == last_step
-        if validates or saves or step % config.log_every == 0:
-            metrics.flush(_validate(engine) if validates else None)
+        due = step % config.validate_every == 0 if config.validate_every else epochs.ends_at(step)
+        validation = _validate(engine) if task.validate and (due or step == last_step) else None
+        if validation and task.maximised:
+            best = after_validation(best, step, validation[task.maximised])
+        ends = step == last_step or out_of_patience(best, config.patience)
+        saves = ends or step % config.checkpoint_every == 0 or (best and best.step == step)
+        if validation or saves or step % config.log_every == 0:
+            metrics.flush(validation)
         if saves:
             metrics.sync()
-            save_checkpoint(run.folder, step, task, engine.state, ranks, config.keep_checkpoints)
+            save_checkpoint(run.folder, step, best, task, engine.state, ranks, config.keep_checkpoints)
+        if ends:
+            break
+    if best:
+        log.info("the best validation %s was %.4f, at step %d", task.maximised, best.value, best.step)
 
 
 def _claim(run: Run, task: Task, ownership: ExitStack) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from pretrain.engine.epochs import Epochs, EpochTallies
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run import METRICS_FILE, Run
 from pretrain.engine.task import Task
@@ -46,9 +47,15 @@ def _json_line(record: dict[str, Any]) -> str:
 
 
 def _shown(values: dict[str, float]) -> str:
-    names = [key.removesuffix("_loss") for key in values if key.endswith("_loss")]
-    terms = [f"{name} {values[f'{name}_loss']:.3f} ({values[f'{name}_accuracy']:.0%})" for name in names]
-    return "  ".join([f"loss {values['loss']:.4f}", *terms])
+    parts = []
+    for key, value in values.items():
+        name, _, kind = key.rpartition("_")
+        if name and kind == "loss":
+            accuracy = values.get(f"{name}_accuracy")
+            parts.append(f"{name} {value:.3f}" + ("" if accuracy is None else f" ({accuracy:.0%})"))
+        elif kind != "accuracy" or f"{name}_loss" not in values:
+            parts.append(f"{key.replace('_', ' ')} {value:{',' if isinstance(value, int) else '.4f'}}")
+    return "  ".join(parts)
 
 
 class Metrics:
@@ -64,6 +71,9 @@ class Metrics:
         self._bar = tqdm(total=last_step, initial=run.first_step - 1, unit="step", disable=hidden)
         if ranks.is_main:
             truncate_metrics(self._path, run.first_step)
+            self._tallies = EpochTallies(
+                task.tallies, Epochs(len(task.batches), self._batch_size), self._path
+            )
             self._board = SummaryWriter(run.folder / "tensorboard", purge_step=run.first_step)
 
     def __enter__(self) -> Self:
@@ -87,20 +97,22 @@ class Metrics:
         records: list[dict[str, Any]] = [
             {
                 "step": step,
-                **figures(step_totals, self._task.weights),
+                **figures(step_totals, self._task.weights, self._task.tallies),
                 "learning_rate": self._task.schedule(step),
                 "gradient_norm": norm,
                 **({"skipped": True} if result.skipped else {}),
             }
             for (step, result), step_totals, norm in zip(pending.items(), totals.tolist(), norms, strict=True)
         ]
+        for record in records:
+            self._tallies.add(record)
         now = time.perf_counter()
         seconds_per_step, self._since = (now - self._since) / len(records), now
         last = records[-1]
         last["samples_per_second"] = self._batch_size / seconds_per_step
         last |= {f"validation_{key}": value for key, value in (validation or {}).items()}
 
-        means = figures(totals.sum(0).tolist(), self._task.weights)
+        means = figures(totals.sum(0).tolist(), self._task.weights, self._task.tallies)
         for key, value in (last | means).items():
             if key not in ("step", "skipped"):
                 self._board.add_scalar(key, value, last["step"])

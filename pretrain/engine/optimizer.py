@@ -1,27 +1,32 @@
-"""AdamW and its learning rate."""
+"""The optimizer and its learning rate."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.optim import AdamW
+from torch.optim import Adadelta, Adamax, AdamW, Optimizer
 
-from pretrain.engine.config import OptimizerConfig
+from pretrain.engine.optimizer_config import OptimizerConfig
 
 
-def build_optimizer(module: nn.Module, config: OptimizerConfig) -> AdamW:
+def build_optimizer(module: nn.Module, config: OptimizerConfig) -> Optimizer:
     matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
     biases_and_norms = [parameter for parameter in module.parameters() if parameter.ndim <= 1]
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases_and_norms, "weight_decay": 0.0}]
-    return AdamW(
-        groups,
-        lr=config.learning_rate,
-        betas=(config.beta1, config.beta2),
-        eps=config.epsilon,
-        weight_decay=config.weight_decay,
-        fused=True,
-    )
+    shared: dict[str, Any] = {
+        "lr": config.learning_rate,
+        "eps": config.epsilon,
+        "weight_decay": config.weight_decay,
+    }
+    match config.name:
+        case "adamw":
+            return AdamW(groups, betas=(config.beta1, config.beta2), fused=True, **shared)
+        case "adamax":
+            return Adamax(groups, betas=(config.beta1, config.beta2), **shared)
+        case "adadelta":
+            return Adadelta(groups, rho=config.beta2, **shared)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,12 @@ class Schedule:
     def __call__(self, step: int) -> float:
         config = self.config
         after_warmup = math.sqrt(config.warmup_steps / step) if config.schedule == "noam" else 1.0
-        decays = sum(step - 1 >= epoch * self.steps_per_epoch for epoch in config.decay_epochs)
-        share = min(step / config.warmup_steps, after_warmup) * config.decay_factor**decays
-        return config.learning_rate * share
+        ramp = min(step / max(1, config.warmup_steps), after_warmup)
+        stair = (1 + self._count_passed(step, range(1, config.warmup_epochs + 1))) / (
+            1 + config.warmup_epochs
+        )
+        decay = config.decay_factor ** self._count_passed(step, config.decay_epochs)
+        return config.learning_rate * (ramp * stair * decay)
+
+    def _count_passed(self, step: int, epochs: Iterable[float]) -> int:
+        return sum(step - 1 >= epoch * self.steps_per_epoch for epoch in epochs)

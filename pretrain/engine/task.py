@@ -1,6 +1,6 @@
 """What the engine asks of anything that it trains."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -20,10 +20,13 @@ class Term(NamedTuple):
     """One named loss on one batch: fp32 sums over its targets."""
 
     loss: Tensor
-    correct: Tensor
+    correct: Tensor | None = None
+    count: Tensor | None = None
+    """Only where the forward pass decides the targets, so that the batch's `counts` cannot name them."""
 
 
-Losses = Callable[[Forward, Any], Mapping[str, Term]]
+Losses = Callable[[Forward, Any], Mapping[str, Term | Tensor]]
+"""A term for each loss, and a plain count for each tally that the batch does not give."""
 
 
 class Batch(Protocol):
@@ -31,7 +34,7 @@ class Batch(Protocol):
 
     @property
     def counts(self) -> Mapping[str, int]:
-        """How many targets each loss has here."""
+        """How many targets each loss has here, and the tallies that the batch knows."""
 
 
 class BatchSource(Protocol):
@@ -57,3 +60,8 @@ class Task:
     describe: Callable[[Path], None]
     """Writes all but the weights into a folder, which makes every checkpoint a loadable model."""
     validate: Callable[[Forward, Ranks], dict[str, float]] | None = None
+    """Every rank must return the same figures."""
+    maximised: str | None = None
+    """A figure of `validate`. The model with the highest is exported, instead of the last."""
+    tallies: Sequence[str] = ()
+    """Counts that are no losses. Each is logged for every step, and summed over every epoch."""

@@ -86,21 +86,29 @@ class ZeroEngine:
         self.state = ZeroState(self.model, task.optimizer, ranks)
         if self.stage and self.precision != "fp32":
             self.state.set_weights(weights)  # DeepSpeed made its fp32 copies from the rounded weights
-        self._loss_weights = torch.tensor(list(task.weights.values()), device=ranks.device)
+        self._names = [*task.weights, *task.tallies]
+        loss_weights = torch.tensor(
+            [task.weights.get(name, 0.0) for name in self._names], device=ranks.device
+        )
+        # DeepSpeed averages gradients over the ranks; we want each sum divided by its global count.
+        self._loss_weights = loss_weights * ranks.count
 
     def step(self, micro_batches: Sequence[MicroBatch], learning_rate: float) -> StepResult:
         task, ranks = self.task, self.ranks
         for group in task.optimizer.param_groups:
             group["lr"] = learning_rate
-        totals = torch.zeros(len(task.weights), 3, device=ranks.device)
-        totals[:, COUNT] = counts = target_counts(micro_batches, task.weights, ranks.device)
-        # DeepSpeed averages gradients over the ranks; we want each sum divided by its global count.
-        scales = self._loss_weights * ranks.count / ranks.sum(counts).clamp(min=1)
+        totals = torch.zeros(len(self._names), 3, device=ranks.device)
+        totals[:, COUNT] = counts = target_counts(micro_batches, self._names, ranks.device)
+        scales = self._loss_weights / ranks.sum(counts).clamp(min=1)
+        counts_late = any(name not in micro_batches[0].batch.counts for name in task.weights)
 
         for micro_batch in micro_batches:
-            sums = loss_sums(task.losses, self.model, micro_batch, task.weights)
+            sums = loss_sums(task.losses, self.model, micro_batch, self._names)
+            if counts_late:  # later micro-batches are unknown, so each takes an equal part of such a loss
+                late = ranks.sum(sums[:, COUNT].detach().clone()) * len(micro_batches)
+                scales = self._loss_weights / (counts + late).clamp(min=1)
             self.model.backward((sums[:, LOSS] * scales).sum(), scale_wrt_gas=False)
-            totals[:, :COUNT] += sums.detach()
+            totals += sums.detach()
             if self.stage == 0 and self.model.is_gradient_accumulation_boundary():
                 return StepResult(totals, *self._step_unsharded())
             self.model.step()

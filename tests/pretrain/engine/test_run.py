@@ -6,8 +6,8 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pretrain.engine.config import OptimizerConfig
 from pretrain.engine.optimizer import Schedule
+from pretrain.engine.optimizer_config import OptimizerConfig
 from pretrain.files import locked
 from tests.support import losses_of, make_shards, metrics_of, run_on_ranks, run_process, scene_captions
 
