@@ -2,24 +2,24 @@
 
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from pretrain.errors import InputError
-
-IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 
 _COCO_NAME = re.compile(r"(?:.*/)?(?:COCO_[a-z]+\d{4}_|(?=0))(\d{12})", re.ASCII)
 
 
 @dataclass
 class Record:
-    """An image and its captions."""
+    """An image and its captions. Records of one id are one image, whose captions add up."""
 
     id: str
     file: str = ""
     """The path under the image folder; empty where the source has none."""
     captions: list[str] = field(default_factory=list)
     coco_id: int | None = None
+    url: str = ""
+    place: str = field(default="", compare=False)
+    """The file and the line or entry that it was read from, for messages."""
 
 
 def without_image_suffix(name: str) -> str:
@@ -39,16 +39,5 @@ def image_id(name: str | int) -> str:
     return without_image_suffix(str(name)) if coco_id is None else str(coco_id)
 
 
-def records_of_folder(folder: Path) -> list[Record]:
-    """A record without captions for each image under `folder`, at any depth."""
-    records: dict[str, Record] = {}
-    for path in sorted(folder.rglob("*")):
-        relative = path.relative_to(folder)
-        if path.suffix.lower() not in IMAGE_SUFFIXES or any(part.startswith(".") for part in relative.parts):
-            continue
-        file = relative.as_posix()
-        record = Record(image_id(file), file, coco_id=coco_id_in(file))
-        first = records.setdefault(record.id, record)
-        if first is not record:
-            raise InputError(f"{folder}: {first.file} and {file} would both get the image id {record.id}")
-    return list(records.values())
+def coco_id_at(url: str) -> int | None:
+    return coco_id_in(url) if "cocodataset.org/" in url or "/COCO_" in url else None

@@ -57,6 +57,15 @@ def read_table(
         yield from _delimited_rows(path, columns, encoding, _find_header(path, top, columns, optional))
 
 
+def has_header(head: str, columns: Columns, optional: Collection[str] = ()) -> bool:
+    """Whether a file that begins with `head` is a CSV or TSV with these columns."""
+    try:
+        _find_header(Path(), head.split("\n")[: MAX_LINES_ABOVE_HEADER + 1], columns, optional)
+    except InputError as error:
+        return not isinstance(error, MissingColumns)
+    return True
+
+
 def values_of_object(
     entry: Any, place: str, columns: Columns, optional: Collection[str] = (), lists: Collection[str] = ()
 ) -> list[dict[str, str]]:

@@ -13,15 +13,19 @@ from pretrain.files import reading
 MAX_LINE_CHARACTERS = 1_000_000
 
 
+def codec_of(encoding: str) -> str:
+    try:
+        "text".encode(encoding)  # also refuses codecs such as base64
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"--encoding {encoding}: no such text encoding") from error
+    return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+
+
 @contextmanager
 def opened(path: Path, encoding: str) -> Iterator[TextIO]:
     """Without a byte order mark, and with any kind of line end read as `\\n`."""
-    try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        with reading(path):
-            file = path.open(encoding=codec)
-    except LookupError as error:
-        raise InputError(f"--encoding {encoding}: no such text encoding") from error
+    with reading(path):
+        file = path.open(encoding=codec_of(encoding))
     with file:
         try:
             yield file

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,9 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 _CHUNK_IMAGES = 64
+
+# A file, or a function that decodes a photograph from elsewhere, such as a tar.
+Photograph = Path | Callable[[], Image.Image]
 
 
 class _Resized(NamedTuple):
@@ -51,18 +54,18 @@ class Extractor(ABC):
     def regions_of(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> list[Regions]:
         """Run the network on normalised pixels, [images, 3, height, width]."""
 
-    def extract(self, paths: Sequence[Path]) -> Iterator[Regions | InputError]:
-        """For each path in order, its regions or the reason why it cannot be read."""
+    def extract(self, photographs: Sequence[Photograph]) -> Iterator[Regions | InputError]:
+        """For each photograph in order, its regions or the reason why it cannot be read."""
         with ThreadPoolExecutor() as decoders:
-            upcoming = decoders.map(self._load, paths[:_CHUNK_IMAGES])
-            for end in range(_CHUNK_IMAGES, len(paths) + _CHUNK_IMAGES, _CHUNK_IMAGES):
+            upcoming = decoders.map(self._load, photographs[:_CHUNK_IMAGES])
+            for end in range(_CHUNK_IMAGES, len(photographs) + _CHUNK_IMAGES, _CHUNK_IMAGES):
                 chunk = list(upcoming)
-                upcoming = decoders.map(self._load, paths[end : end + _CHUNK_IMAGES])
+                upcoming = decoders.map(self._load, photographs[end : end + _CHUNK_IMAGES])
                 yield from self._extract_chunk(chunk)
 
-    def _load(self, path: Path) -> _Resized | InputError:
+    def _load(self, photograph: Photograph) -> _Resized | InputError:
         try:
-            image = load_image(path)
+            image = load_image(photograph) if isinstance(photograph, Path) else photograph()
         except InputError as error:
             return error
         return _Resized(np.asarray(self.resize(image)), image.size)

@@ -1,23 +1,83 @@
-"""Photographs from disk."""
+"""Photographs as a viewer shows them: upright, in RGB, on white where they are transparent."""
 
+import io
+import warnings
 from pathlib import Path
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
 
 from pretrain.errors import InputError
+from pretrain.files import reading
+
+MAX_PIXELS = 150_000_000
+MAX_BYTES = 2**29
+
+# Named, because Pillow would hand other formats, such as PostScript, to a program that runs them.
+_FORMATS = [
+    name
+    for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+    if name in Image.registered_extensions().values()
+]
+_DARKEST_PADDING = 235  # it is white, but for JPEG's ringing
+
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS decides
+
+
+def read_bytes(path: Path, offset: int = 0, length: int | None = None) -> bytes:
+    """A whole file, or a stretch of one."""
+    with reading(path), path.open("rb") as file:
+        length = path.stat().st_size if length is None else length
+        if length > MAX_BYTES:
+            raise InputError(
+                f"{path}: {length:,} bytes for one image are more than the limit of {MAX_BYTES:,}"
+            )
+        file.seek(offset)
+        return file.read(length)
 
 
 def load_image(path: Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, in RGB, on white where it is transparent."""
+    return decode_image(read_bytes(path), str(path))
+
+
+def decode_image(
+    content: bytes, place: str, original_size: tuple[int, int] | None = None, orientation: int = 1
+) -> Image.Image:
+    """`original_size` and `orientation` are those from before a downloader padded and re-encoded it."""
     try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # a plain conversion would clip 16-bit grey to white
-            image = image.convert("I").point(lambda value: value / 257)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.load()
+        if original_size:
+            image = _without_padding(image, original_size)
+        image.getexif().setdefault(ExifTags.Base.Orientation, orientation)
+        ImageOps.exif_transpose(image, in_place=True)
+        return _in_rgb(image)
     except UnidentifiedImageError as error:
-        raise InputError(f"{path}: not an image in a known format") from error
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+        raise InputError(f"{place}: not an image in a known format") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{place}: has more than the limit of {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # on damaged bytes, Pillow's decoders raise errors of a dozen types
+        raise InputError(f"{place}: {error}") from error
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # a plain conversion would clip 16-bit grey to white
+        image = image.convert("I").point(lambda value: value / 257)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _without_padding(image: Image.Image, original_size: tuple[int, int]) -> Image.Image:
+    """Other ways of resizing also give squares, and the metadata do not say which it was: the bars do."""
+    side = image.width
+    width, height = (max(1, round(length * side / max(original_size))) for length in original_size)
+    if image.height != side or width == height:
+        return image
+    left, top = (side - width) // 2, (side - height) // 2
+    box = (left, top, left + width, top + height)
+    bars = Image.new("1", image.size, 1)
+    bars.paste(0, box)
+    is_padded = ImageStat.Stat(_in_rgb(image).convert("L"), bars).mean[0] >= _DARKEST_PADDING
+    return image.crop(box) if is_padded else image

@@ -2,17 +2,21 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from pretrain.errors import InputError
+from pretrain.errors import InputError, first_few
 from pretrain.files import read_versioned_json
 from pretrain.regions.types import ExtractorInfo
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+# What an unfinished job keeps beside its shards, until the manifest takes its place.
+WORK_FOLDER = ".job"
+JOB_FILE = f"{WORK_FOLDER}/job.json"
 
 _EXTENT = [("offset", "<i8"), ("length", "<u4"), ("crc32", "<u4")]
 IMAGE_ENTRY = np.dtype([*_EXTENT, ("first_caption", "<u4"), ("caption_count", "<u4")])
@@ -36,6 +40,32 @@ def index_path(folder: Path, name: str) -> Path:
     return folder / f"{name}.index.npz"
 
 
+def part_path(folder: Path, part: int) -> Path:
+    """Exists once that part has written all its shards."""
+    return folder / WORK_FOLDER / f"part-{part}.finished"
+
+
+@dataclass
+class Job:
+    """Everything that the shards depend on. Its parts, and a second attempt, must agree on it."""
+
+    format_version: int
+    parts: int
+    settings: dict[str, Any]
+    input_sha256: str
+
+    def missing_parts(self, folder: Path) -> list[int]:
+        return [part for part in range(1, self.parts + 1) if not part_path(folder, part).exists()]
+
+
+@dataclass
+class IdenticalImages:
+    """Images of the same bytes, such as a dead link's placeholder."""
+
+    count: int
+    first_ids: list[str]
+
+
 @dataclass
 class Manifest:
     format_version: int
@@ -45,12 +75,29 @@ class Manifest:
     counts: dict[str, int]
     skipped: dict[str, int]
     shards: list[Shard]
+    read: dict[str, int] = field(default_factory=dict)
+    identical_images: int = 0
+    """How many images have the same bytes as another."""
+    most_identical: list[IdenticalImages] = field(default_factory=list)
+    job: Job | None = None
+
+
+def read_job(folder: Path) -> Job | None:
+    """The unfinished job in `folder`, if there is one."""
+    return (
+        read_versioned_json(folder / JOB_FILE, Job, FORMAT_VERSION) if (folder / JOB_FILE).exists() else None
+    )
 
 
 def read_manifest(folder: Path) -> Manifest:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder of shards")
     if not (folder / MANIFEST_FILE).exists():
+        if (job := read_job(folder)) and job.parts > 1 and (missing := job.missing_parts(folder)):
+            raise InputError(
+                f"{folder}: `vil-pretrain shard` has not finished {len(missing)} of its {job.parts} parts:"
+                f" {first_few(missing, 64)}; run each again, as in --part {missing[0]}/{job.parts}"
+            )
         raise InputError(f"{folder}: no {MANIFEST_FILE}, so `vil-pretrain shard` has not finished here")
     return read_versioned_json(folder / MANIFEST_FILE, Manifest, FORMAT_VERSION)
 

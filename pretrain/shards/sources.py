@@ -1,112 +1,148 @@
-"""Joining records to their regions and graphs, with an account of what had to be left out."""
+"""What the sharding job needs of a source of regions, and what all sources share.
 
-import logging
+A source first lists where each image lies, without decoding any. The job then asks for the images of one
+shard at a time, in shuffled order. So a shard can be written, or written again, without any other.
+"""
+
+import hashlib
+import json
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from glob import glob
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple, Protocol
 
-import sgparse
-from pretrain.corpora.records import Record, coco_id_in, image_id
-from pretrain.errors import InputError, first_few
-from pretrain.regions.tsv import FeatureRow, FeatureTable
-from pretrain.regions.types import Regions
-from pretrain.shards.lookup import ImageLookup
-from pretrain.shards.writer import Sample
+from braceexpand import braceexpand
+from tqdm import tqdm
 
-if TYPE_CHECKING:
-    from pretrain.regions.extractor import Extractor
-
-log = logging.getLogger(__name__)
-
-_IMAGES_PARSED_TOGETHER = 128
+from pretrain.corpora.account import Account
+from pretrain.errors import InputError
+from pretrain.files import published, reading
+from pretrain.regions.images import read_bytes
+from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.shards.format import FORMAT_VERSION
+from pretrain.shards.workers import Workers
 
 
-def present_in_folder(records: list[Record], folder: Path, skipped: Counter[str]) -> list[Record]:
-    present: list[Record] = []
-    missing: list[str] = []
-    for record in records:
-        if os.path.isfile(folder / record.file):  # noqa: PTH113 (Path's raises on an overlong name)
-            present.append(record)
-        else:
-            missing.append(record.file or f"id {record.id} (no file_name)")
-    if not present:
-        wanted = f"none of the {len(missing)} images is here: {first_few(missing)}"
-        raise InputError(f"{folder}: {wanted if missing else 'no images'}")
-    if missing:
-        log.warning("%s: skipped %d missing images: %s", folder, len(missing), first_few(missing))
-        skipped["missing_images"] = len(missing)
-    return present
+class Item(NamedTuple):
+    """Where one image, or its features, can be read."""
+
+    name: str
+    place: str
+    file: str
+    offset: int = 0
+    length: int | None = None
+    """None for the whole file."""
+    url: str = ""
+    caption: str | None = None
+    details: Any = None
+    """Whatever else the source wants back, as JSON."""
+
+    def content(self) -> bytes:
+        return read_bytes(Path(self.file), self.offset, self.length)
 
 
-def from_images(
-    records: list[Record], folder: Path, extractor: "Extractor", skipped: Counter[str]
-) -> Iterator[tuple[Record, Regions]]:
-    results = extractor.extract([folder / record.file for record in records])
-    for record, regions in zip(records, results, strict=True):
-        if isinstance(regions, InputError):
-            log.warning("skipped %s", regions)
-            skipped["unreadable_images"] += 1
-        else:
-            yield record, regions
-    if skipped["unreadable_images"] == len(records):
-        raise InputError(f"{folder}: none of the {len(records)} images could be read")
+class Found(NamedTuple):
+    regions: Regions
+    digest: int
 
 
-def from_features(
-    records: list[Record] | None, table: FeatureTable, skipped: Counter[str]
-) -> Iterator[tuple[Record, Regions]]:
-    """The rows that `records` name, by file name or by id; without records, every row."""
-    lookup = None if records is None else ImageLookup(records)
-    written: set[str] = set()
-
-    def skip(reason: object) -> None:
-        log.warning("skipped %s", reason)
-        skipped["bad_rows"] += 1
-
-    for row in table.rows():
-        if isinstance(row, InputError):
-            skip(row)
-        elif (record := _record_of(row, lookup)) is None:
-            skipped["rows_not_in_captions"] += 1
-        elif record.id in written:
-            skip(f"{row.place}: a second row for image {row.name}")
-        else:
-            try:
-                regions = table.decode(row)
-            except InputError as error:
-                skip(error)
-            else:
-                written.add(record.id)
-                yield record, regions
-
-    missing = [record.id for record in records or [] if record.id not in written]
-    if not written:
-        wanted = f" for any captioned image ({first_few(missing)})" if missing else ""
-        raise InputError(f"{table.files[0]}: no usable row{wanted}")
-    if missing:
-        log.warning("skipped %d images that have no features: %s", len(missing), first_few(missing))
-        skipped["missing_images"] = len(missing)
+def digest_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
-def _record_of(row: FeatureRow, lookup: ImageLookup | None) -> Record | None:
-    if lookup is None:
-        return Record(image_id(row.name), coco_id=coco_id_in(row.name))
-    try:
-        number = lookup.find(row.name)
-    except InputError as error:
-        raise InputError(f"{row.place}: {error}") from error
-    return None if number is None else lookup.records[number]
+class Stretch(NamedTuple):
+    """A piece of a large file, for one worker to scan."""
+
+    path: Path
+    start: int = 0
 
 
-def with_graphs(images: Iterable[tuple[Record, Regions]], skipped: Counter[str]) -> Iterator[Sample]:
-    remaining = iter(images)
-    while chunk := list(islice(remaining, _IMAGES_PARSED_TOGETHER)):
-        captions = [[text for text in record.captions if text.strip()] for record, _ in chunk]
-        graphs = sgparse.parse_many(text for texts in captions for text in texts)
-        for (record, regions), texts in zip(chunk, captions, strict=True):
-            if empty := len(record.captions) - len(texts):
-                skipped["empty_captions"] += empty
-            yield Sample(record, regions, list(islice(graphs, len(texts))))
+@dataclass
+class Scanner:
+    """Scans large files once: the findings are kept for a second attempt, and for the other parts."""
+
+    folder: Path
+    workers: Workers
+    head_start: float = 0.0
+    """Parts that run together begin at different places, and so share the work without waiting."""
+
+    def scan(
+        self, read: Callable[[Stretch], Any], stretches: Sequence[Stretch], settings: str = ""
+    ) -> Iterator[Any]:
+        """What `read` returns for each stretch, after a trip through JSON."""
+        tasks = [(stretch, self._findings_path(stretch, settings)) for stretch in stretches]
+        first = int(self.head_start * len(tasks))
+        with reading(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        done = self.workers.map(partial(_scan, read), tasks[first:] + tasks[:first], 1)
+        for _ in tqdm(done, "scanning", len(tasks), leave=False, disable=None):
+            pass
+        return (json.loads(findings.read_bytes()) for _, findings in tasks)
+
+    def _findings_path(self, stretch: Stretch, settings: str) -> Path:
+        with reading(stretch.path):
+            status = stretch.path.stat()
+        key = (
+            FORMAT_VERSION,
+            stretch.path.resolve(),
+            stretch.start,
+            status.st_size,
+            status.st_mtime_ns,
+            settings,
+        )
+        return self.folder / f"scan-{digest_of(ascii(key).encode()):016x}.json"
+
+
+def _scan(read: Callable[[Stretch], Any], tasks: Sequence[tuple[Stretch, Path]]) -> list[Path]:
+    for stretch, findings in tasks:
+        if not findings.exists():
+            # Under a name of its own first, since another part may be at the same stretch.
+            with published(own := findings.with_suffix(f".{uuid.uuid4().hex}")) as draft:
+                draft.write_text(json.dumps(read(stretch)), encoding="utf-8")
+            own.replace(findings)
+    return [findings for _, findings in tasks]
+
+
+class Source(Protocol):
+    holds_photographs: bool
+    """If so, items are named like image files. Features may also be named by a bare id."""
+
+    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]: ...
+
+    def describe(self) -> ExtractorInfo: ...
+
+    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[Found | InputError]:
+        """For each item in order, its regions or the reason why it is damaged."""
+
+
+def expand(patterns: Sequence[str]) -> list[Path]:
+    """The existing paths that `{00000..00331}` and `*` stand for, sorted, and each once."""
+    paths = {}
+    for pattern in patterns:
+        try:
+            names = [pattern] if Path(pattern).exists() else braceexpand(pattern)
+        except ValueError as error:
+            raise InputError(f"{pattern}: its braces do not match") from error
+        for name in names:
+            for path in map(Path, [name] if Path(name).exists() else glob(name) or [name]):  # noqa: PTH207
+                with reading(path):
+                    paths[path.resolve(strict=True)] = path
+    return sorted(paths.values())
+
+
+def files_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[list[str]]:
+    """The relative paths of the files that are not hidden: a sorted list per folder, through links too."""
+    if folder.resolve() in above:
+        return
+    files, folders = list[str](), list[str]()
+    with reading(folder), os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.name.startswith("."):
+                (folders if entry.is_dir() else files).append(entry.name)
+    yield [prefix + name for name in sorted(files)]
+    for name in sorted(folders):
+        yield from files_under(folder / name, f"{prefix}{name}/", (*above, folder.resolve()))

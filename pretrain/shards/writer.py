@@ -1,16 +1,15 @@
-"""Writing a shard set: tars, an index beside each, and the manifest last."""
+"""Writing samples as tars, with an index beside each."""
 
 import io
 import json
-import re
 import tarfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import safetensors.numpy
@@ -35,10 +34,6 @@ from pretrain.shards.format import (
 IMAGES_PER_SHARD = 5000
 COUNTED = ("images", "regions", "captions", "objects", "attributes", "relationships")
 
-# Marks a folder as ours while it has no manifest, so that a new attempt may clear it.
-_UNFINISHED_FILE = ".unfinished"
-_SHARD_FILE = re.compile(r"shard-\d+\.(tar|index\.npz)")
-
 
 class Sample(NamedTuple):
     record: Record
@@ -46,13 +41,39 @@ class Sample(NamedTuple):
     graphs: list[sgparse.Graph]
 
 
-def check_destination(folder: Path) -> None:
+class StoredGraph(NamedTuple):
+    """A graph as a shard holds it. Workers make these, which leaves the one writer little to do."""
+
+    content: bytes
+    text_hash: int
+    objects: int
+    attributes: int
+    relationships: int
+
+    @classmethod
+    def of(cls, graph: sgparse.Graph) -> Self:
+        content = json.dumps(graph.to_dict(), separators=(",", ":")).encode()
+        nodes = map(len, (graph.objects, graph.attributes, graph.relationships))
+        return cls(content, text_hash(graph.text), *nodes)
+
+
+class StoredSample(NamedTuple):
+    record: Record
+    regions: Regions
+    graphs: list[StoredGraph]
+    digest: int = 0
+    """Of the bytes that the regions came from; 0 if they are unknown."""
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05d}"
+
+
+def check_empty(folder: Path) -> None:
     if (folder / MANIFEST_FILE).exists():
-        raise InputError(f"{folder}: already holds finished shards; choose another --out")
-    unfinished = (folder / _UNFINISHED_FILE).exists()
-    for entry in visible_entries(folder):
-        if not (unfinished and _SHARD_FILE.fullmatch(entry.name)):
-            raise InputError(f"{folder}: is not empty (it holds {entry.name}); choose another --out")
+        raise InputError(f"{folder}: already holds other finished shards; choose another --out")
+    if entries := visible_entries(folder):
+        raise InputError(f"{folder}: is not empty (it holds {entries[0].name}); choose another --out")
 
 
 def write_shards(
@@ -64,48 +85,50 @@ def write_shards(
     skipped: Mapping[str, int],
     images_per_shard: int = IMAGES_PER_SHARD,
 ) -> Manifest:
-    """`skipped` is read once `samples` is exhausted, so their producer may count into it."""
+    """A whole shard set from samples at hand, in their order. Users' files go through `ShardingJob`."""
     with locked(folder):
-        check_destination(folder)
-        for leftover in visible_entries(folder):
-            leftover.unlink()
-        (folder / _UNFINISHED_FILE).touch()
-
+        check_empty(folder)
         counts = Counter(dict.fromkeys(COUNTED, 0))
         shards: list[Shard] = []
-        remaining = iter(samples)
+        remaining = (
+            StoredSample(record, regions, list(map(StoredGraph.of, graphs)))
+            for record, regions, graphs in samples
+        )
         for first in remaining:
             members = chain([first], islice(remaining, images_per_shard - 1))
-            shards.append(_write_shard(folder, f"shard-{len(shards):05d}", members, counts))
-
+            shards.append(write_shard(folder, shard_name(len(shards)), members, counts["images"], counts))
         manifest = Manifest(
             FORMAT_VERSION, corpus, extractor, sgparse.PARSER_VERSION, dict(counts), dict(skipped), shards
         )
         write_json(folder / MANIFEST_FILE, asdict(manifest))
-        (folder / _UNFINISHED_FILE).unlink()
     return manifest
 
 
-def _write_shard(folder: Path, name: str, samples: Iterator[Sample], counts: Counter[str]) -> Shard:
+def write_shard(
+    folder: Path, name: str, samples: Iterable[StoredSample], first_key: int, counts: Counter[str]
+) -> Shard:
+    """One tar and its index. What it holds is added to `counts`."""
     records: list[Record] = []
+    digests: list[int] = []
     images: list[tuple[int, ...]] = []
     captions: list[tuple[int, ...]] = []
     with published(tar_path(folder, name)) as draft, tarfile.open(draft, "w") as tar:
-        for record, regions, graphs in samples:
+        for record, regions, graphs, digest in samples:
             # A running number, because webdataset would cut an id at its first dot.
-            key = f"{counts['images']:09d}"
+            key = f"{first_key + len(records):09d}"
             about = {"id": record.id, "file": record.file, "coco_id": record.coco_id}
-            _add_member(tar, f"{key}.json", json.dumps(about).encode())
+            _add_member(
+                tar, f"{key}.json", json.dumps(about | {"url": record.url} if record.url else about).encode()
+            )
             images.append((*_add_regions(tar, key, regions), len(captions), len(graphs)))
             for graph, extent in zip(graphs, _add_captions(tar, key, graphs), strict=True):
-                captions.append((*extent, len(records), text_hash(graph.text)))
-                counts.update(
-                    objects=len(graph.objects),
-                    attributes=len(graph.attributes),
-                    relationships=len(graph.relationships),
-                )
+                captions.append((*extent, len(records), graph.text_hash))
+                counts["objects"] += graph.objects
+                counts["attributes"] += graph.attributes
+                counts["relationships"] += graph.relationships
             counts.update(images=1, regions=len(regions.boxes), captions=len(graphs))
             records.append(record)
+            digests.append(digest)
 
     with published(index_path(folder, name)) as draft, draft.open("wb") as file:
         np.savez(
@@ -115,6 +138,7 @@ def _write_shard(folder: Path, name: str, samples: Iterator[Sample], counts: Cou
             ids=[record.id for record in records],
             files=[record.file for record in records],
             coco_ids=[-1 if record.coco_id is None else record.coco_id for record in records],
+            digests=np.array(digests, np.uint64),
         )
     tar_bytes = tar_path(folder, name).stat().st_size
     return Shard(name, len(images), len(captions), tar_bytes, sha256_of(index_path(folder, name)))
@@ -135,9 +159,9 @@ def _add_regions(tar: tarfile.TarFile, key: str, regions: Regions) -> tuple[int,
     return _add_member(tar, f"{key}.regions.safetensors", content), len(content), zlib.crc32(content)
 
 
-def _add_captions(tar: tarfile.TarFile, key: str, graphs: list[sgparse.Graph]) -> list[tuple[int, int, int]]:
+def _add_captions(tar: tarfile.TarFile, key: str, graphs: list[StoredGraph]) -> list[tuple[int, int, int]]:
     """One JSON list for other readers, with the extent of each element for ours."""
-    elements = [json.dumps(graph.to_dict(), separators=(",", ":")).encode() for graph in graphs]
+    elements = [graph.content for graph in graphs]
     offset = _add_member(tar, f"{key}.captions.json", b"[" + b",".join(elements) + b"]")
     extents = []
     for element in elements:

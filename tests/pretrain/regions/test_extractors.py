@@ -86,3 +86,16 @@ def test_a_truncated_photograph_is_an_error(tmp_path):
     path.write_bytes(path.read_bytes()[:1200])
     with pytest.raises(InputError, match=r"cut\.jpg: .*truncated"):
         load_image(path)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_an_absurd_size_is_refused_from_the_header_alone(tmp_path):
+    (tmp_path / "huge.ppm").write_bytes(b"P6 13000 13000 255 ")
+    with pytest.raises(InputError, match="more than the limit of 150,000,000 pixels"):
+        load_image(tmp_path / "huge.ppm")
+
+
+def test_postscript_under_an_images_name_is_not_run(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "program.jpg", "EPS")
+    with pytest.raises(InputError, match="not an image in a known format"):
+        load_image(tmp_path / "program.jpg")

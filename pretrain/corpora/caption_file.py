@@ -1,0 +1,66 @@
+"""What every caption reader is given: the file, and what the user said about it."""
+
+import hashlib
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from string import Formatter
+from urllib.parse import unquote
+
+from pretrain.corpora.account import Account
+from pretrain.corpora.records import Record, coco_id_at, image_id
+from pretrain.corpora.text import read_lines
+from pretrain.errors import InputError
+
+URL = re.compile(r"(?:https?|ftp)://", re.IGNORECASE)
+
+
+def _name_fields(url: str, row: int) -> dict[str, str | int]:
+    encoded = url.encode(errors="replace")
+    return {
+        "basename": unquote(re.split("[?#]", url)[0].rpartition("/")[2]),
+        "crc32": zlib.crc32(encoded),
+        **{name: hashlib.new(name, encoded).hexdigest() for name in ("md5", "sha1", "sha256")},
+        "row0": row,
+        "row1": row + 1,
+    }
+
+
+def check_image_name(rule: str) -> None:
+    fields = _name_fields("", 0)
+    try:
+        used = {name for _, name, _, _ in Formatter().parse(rule) if name is not None}
+        if not used or not used <= fields.keys():
+            raise ValueError(f"its fields must be among {', '.join(f'{{{name}}}' for name in fields)}")
+        rule.format_map(fields)
+    except (ValueError, LookupError) as error:
+        raise InputError(f"--image_name {rule}: {error}") from error
+
+
+@dataclass(frozen=True)
+class CaptionFile:
+    path: Path
+    encoding: str = "utf-8"
+    splits: Sequence[str] = ()
+    image_name: str = ""
+    """How the download of a URL was named, such as `{row0}_{crc32}`."""
+    image_column: str = ""
+    caption_column: str = ""
+    companion: Path | None = None
+    """The second file of a layout that has one, if the user named it."""
+    account: Account = field(default_factory=Account)
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """Each line that is not empty, after its place."""
+        for number, line in enumerate(read_lines(self.path, self.encoding), 1):
+            if line.strip():
+                yield f"{self.path}: line {number}", line.rstrip("\n")
+
+    def record_of_url(self, place: str, url: str, row: int, caption: str) -> Record:
+        if self.image_name:
+            name = self.image_name.format_map(_name_fields(url, row))
+            return Record(image_id(name), name, [caption], coco_id_at(url), url, place)
+        digest = hashlib.sha256(url.encode(errors="replace")).hexdigest()
+        return Record(digest[:16], "", [caption], coco_id_at(url), url, place)

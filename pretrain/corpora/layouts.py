@@ -1,0 +1,108 @@
+"""Telling a caption file's layout from its content, and reading it as records."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import sgparse
+from pretrain.corpora import coco, conceptual, flickr, karpathy, own_table, sbu, visual_genome
+from pretrain.corpora.caption_file import URL, CaptionFile
+from pretrain.corpora.json_stream import json_events
+from pretrain.corpora.records import Record
+from pretrain.corpora.tables import has_header
+from pretrain.corpora.text import opened
+from pretrain.errors import InputError
+
+LAYOUTS: dict[str, Callable[[CaptionFile], Iterator[Record]]] = {
+    "coco": coco.read_coco,
+    "karpathy": karpathy.read_karpathy,
+    "visual-genome": visual_genome.read_visual_genome,
+    "conceptual": conceptual.read_conceptual,
+    "sbu-json": sbu.read_sbu_json,
+    "sbu-lines": sbu.read_sbu_lines,
+    "flickr": flickr.read_flickr,
+    "table": own_table.read_own_table,
+    "json-list": own_table.read_own_list,
+}
+# Files that hold no captions themselves, and the layout that each completes.
+_COMPANIONS = {"image-data": "visual-genome", "urls": "sbu-lines"}
+
+_HEAD_CHARACTERS = 2**16
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
+_TELLING_KEYS = {
+    "annotations.item": "coco",
+    "images.item.sentences": "karpathy",
+    "image_urls.item": "sbu-json",
+    "item.regions": "visual-genome",
+}
+
+
+def layout_of(file: CaptionFile) -> str:
+    with opened(file.path, file.encoding) as text:
+        head = text.read(_HEAD_CHARACTERS)
+    if _JSON_START.match(head):
+        return _json_layout(file)
+    lines = [line for line in head.split("\n") if line.strip()][:10]
+    if not lines:
+        raise InputError(f"{file.path}: is empty")
+    if has_header(head, own_table.columns_of(file), optional=["id", "split"]):
+        return "table"
+    if any(map(flickr.LINE.fullmatch, lines)):
+        return "flickr"
+    if any(map(conceptual.url_and_caption, lines)):
+        return "conceptual"
+    if all(URL.match(line) and len(line.split()) == 1 for line in lines):
+        return "urls"
+    return "sbu-lines" if sbu.urls_beside(file.path) else "table"
+
+
+def _json_layout(file: CaptionFile) -> str:
+    """Reads no further than the first entry of the first list that tells."""
+    keys = set()
+    with json_events(file.path, file.encoding) as events:
+        for prefix, event, _ in events:
+            if prefix in _TELLING_KEYS:
+                return _TELLING_KEYS[prefix]
+            if event == "end_map" and prefix in ("", "item", "images.item"):
+                break
+            keys.add(prefix)
+    if "images" in keys or "annotations" in keys:
+        return "coco"
+    if keys >= {"item.coco_id", "item.flickr_id", "item.url"}:
+        return "image-data"
+    return "json-list" if "item" in keys or keys == {""} else "table"
+
+
+def read_captions(files: Sequence[CaptionFile], layout: str | None = None) -> Iterator[Record]:
+    """The layouts are told at once, so that a wrong file is refused before any long work."""
+    layouts = [layout or layout_of(file) for file in files]
+    if len(files) == 2:
+        for main, other in ((0, 1), (1, 0)):
+            if completed := _COMPANIONS.get(layout_of(files[other]) if layout else layouts[other]):
+                return _checked([replace(files[main], companion=files[other].path)], [layout or completed])
+    for file, name in zip(files, layouts, strict=True):
+        if name in _COMPANIONS:
+            raise InputError(
+                f"{file.path}: holds no captions; give --captions this file and the one that does"
+            )
+        if file.splits and name not in ("karpathy", "table", "json-list"):
+            raise InputError(f"{file.path}: --split does not apply to the layout {name}")
+    return _checked(files, layouts)
+
+
+def _checked(files: Sequence[CaptionFile], layouts: Sequence[str]) -> Iterator[Record]:
+    captions = 0
+    for file, layout in zip(files, layouts, strict=True):
+        before = captions
+        for record in LAYOUTS[layout](file):
+            if any(len(caption) > sgparse.MAX_CHARACTERS for caption in record.captions):
+                raise InputError(
+                    f"{record.place}: a caption has at most {sgparse.MAX_CHARACTERS:,} characters"
+                )
+            if file.image_name and not record.url:
+                raise InputError(f"{record.place}: --image_name is for URLs, but this names its image itself")
+            captions += len(record.captions)
+            yield record
+        if captions == before:
+            raise InputError(f"{file.path}: holds no captions in the layout {layout}")
+        file.account.check_damage(file.path, "bad_lines", captions + file.account.skipped["bad_lines"])

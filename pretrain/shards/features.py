@@ -1,0 +1,107 @@
+"""Sources of regions that someone else extracted: bottom-up TSVs, and one npz file per image."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from pretrain.corpora.account import Account
+from pretrain.errors import CommandError, InputError
+from pretrain.regions import tsv
+from pretrain.regions.imported import FeatureRow, describe_import
+from pretrain.regions.npz import read_npz
+from pretrain.regions.types import ExtractorInfo
+from pretrain.shards.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
+from pretrain.shards.workers import Workers
+
+STRETCH_BYTES = 2**30
+_ROWS_PER_BATCH = 32
+_TSV_NAME = re.compile(r".*\.tsv(\.\d+)?", re.IGNORECASE)
+
+
+class Features:
+    holds_photographs = False
+
+    def __init__(
+        self, patterns: Sequence[str], name: str, class_names: list[str], attribute_names: list[str]
+    ) -> None:
+        self.patterns = patterns
+        self.tables: list[Path] = []
+        self.archives: list[tuple[Path, str]] = []
+        for path in expand(patterns):
+            folder, names = (path, chain(*files_under(path))) if path.is_dir() else (path.parent, [path.name])
+            for file in names:
+                if file.lower().endswith(".npz"):
+                    self.archives.append((folder, file))
+                elif folder != path or _TSV_NAME.fullmatch(file):
+                    self.tables.append(folder / file)
+        self.info = describe_import(self, map(_read, self._first_items()), name, class_names, attribute_names)
+
+    def __str__(self) -> str:
+        return self.patterns[0] + ", ..." * (len(self.patterns) > 1)
+
+    def describe(self) -> ExtractorInfo:
+        return self.info
+
+    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
+        stretches = [
+            Stretch(path, start)
+            for path in self.tables
+            for start in range(0, path.stat().st_size, STRETCH_BYTES)
+        ]
+        first_line = 1
+        for stretch, lines in zip(
+            stretches, scanner.scan(partial(_scan, STRETCH_BYTES), stretches), strict=True
+        ):
+            first_line = first_line if stretch.start else 1
+            yield from _items_of_lines(stretch.path, lines, first_line)
+            first_line += len(lines)
+        yield from self._items_of_archives()
+
+    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[Found | InputError]:
+        return workers.map(partial(_decode, self.info), items, _ROWS_PER_BATCH)
+
+    def _first_items(self) -> Iterator[Item]:
+        for path in self.tables:
+            yield from _items_of_lines(path, tsv.scan_lines(path, 0, STRETCH_BYTES), 1)
+        yield from self._items_of_archives()
+
+    def _items_of_archives(self) -> Iterator[Item]:
+        for folder, file in self.archives:
+            yield Item(file[: -len(".npz")], str(folder / file), str(folder / file))
+
+
+def _scan(length: int, stretch: Stretch) -> list[tsv.Line]:
+    return list(tsv.scan_lines(stretch.path, stretch.start, stretch.start + length))
+
+
+def _items_of_lines(path: Path, lines: Iterable[tsv.Line], first_line: int) -> Iterator[Item]:
+    for number, (name, offset, length) in enumerate(lines, first_line):
+        if name is not None:
+            yield Item(name, f"{path}: line {number}", str(path), offset, length)
+
+
+def _read(item: Item) -> FeatureRow | InputError:
+    is_archive = item.length is None
+    # A TSV that fails to be read is not one bad row: the job stops, and can be resumed.
+    line = b"" if is_archive else item.content()
+    if not is_archive and (len(line), tsv.name_in(line)) != (item.length, item.name):
+        raise CommandError(f"{item.place}: the file has changed since it was scanned")
+    try:
+        return read_npz(item.content(), item.place) if is_archive else tsv.read_row(line, item.place)
+    except InputError as error:
+        return error
+
+
+def _decode(info: ExtractorInfo, items: Sequence[Item]) -> list[Found | InputError]:
+    results: list[Found | InputError] = []
+    for row in map(_read, items):
+        try:
+            if isinstance(row, InputError):
+                raise row
+            regions = row.regions(info)
+            results.append(Found(regions, digest_of(regions.features.tobytes())))
+        except InputError as error:
+            results.append(error)
+    return results

@@ -1,0 +1,185 @@
+"""The sharding job: plan the whole corpus, write this part's missing shards, and merge if it is the last."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+from tqdm import tqdm
+
+import sgparse
+from pretrain.corpora.account import Account
+from pretrain.corpora.records import Record, coco_id_in
+from pretrain.errors import InputError
+from pretrain.shards.format import FORMAT_VERSION, Job, Manifest
+from pretrain.shards.identical import find_identical
+from pretrain.shards.joining import join_captions, take_every_item
+from pretrain.shards.plan import Entry, Plan
+from pretrain.shards.sources import Scanner, Source, digest_of
+from pretrain.shards.workers import Workers
+from pretrain.shards.workspace import Receipt, Workspace
+from pretrain.shards.writer import COUNTED, StoredGraph, StoredSample, shard_name, write_shard
+
+log = logging.getLogger(__name__)
+
+_CAPTIONS_PER_BATCH = 256
+
+
+@dataclass
+class Unmerged:
+    """The outcome of a part that was not the last to finish."""
+
+    counts: Counter[str]
+    skipped: Counter[str]
+    missing_parts: list[int]
+
+
+@dataclass
+class ShardingJob:
+    source: Source
+    workspace: Workspace
+    workers: Workers
+    account: Account
+    """Of planning, which every part repeats. Each shard has its own."""
+    corpus: str
+    images_per_shard: int
+
+    def run(self, records: Iterable[Record] | None) -> Manifest | Unmerged:
+        """Without `records`, every image of the source is taken."""
+        with closing(Plan()) as plan:
+            self._fill(plan, records)
+            job = Job(FORMAT_VERSION, self.workspace.part.total, self._settings(), plan.sha256())
+            shards = self._cut(len(plan))
+            with self.workspace.claimed(job):
+                if manifest := self.workspace.manifest():
+                    log.info("%s: is finished already", self.workspace.folder)
+                    return manifest
+                receipts = self._write_part(plan, shards)
+                with self.workspace.exclusive():
+                    self.workspace.finish_part()
+                    if missing := job.missing_parts(self.workspace.folder):
+                        return Unmerged(*_totals(receipts), missing)
+                    return self._merge(job, shards)
+
+    @property
+    def _damage(self) -> str:
+        return "unreadable_images" if self.source.holds_photographs else "bad_rows"
+
+    def _fill(self, plan: Plan, records: Iterable[Record] | None) -> None:
+        part = self.workspace.part
+        scanner = Scanner(self.workspace.work, self.workers, (part.number - 1) / part.total)
+        items = self.source.items(scanner, self.account)
+        if records is None:
+            take_every_item(plan, self.source, items, self.account)
+        else:
+            join_captions(plan, records, self.source, items, self.account)
+        plan.shuffle()
+
+    def _settings(self) -> dict[str, object]:
+        info = self.source.describe()
+        return {
+            "corpus": self.corpus,
+            "images_per_shard": self.images_per_shard,
+            "parser version": sgparse.PARSER_VERSION,
+            "extractor": str(info),
+            "class scores": f"{info.class_scores} of {info.class_count}",
+            "class names of hash": digest_of(ascii([info.class_names, info.attribute_names]).encode()),
+            # The extractor's identity tells the weights, wherever each machine keeps them.
+            **{key: value for key, value in info.settings.items() if key != "weights"},
+        }
+
+    def _cut(self, images: int) -> dict[str, range]:
+        """Shards of equal size, and equally many for each part."""
+        parts = self.workspace.part.total
+        count = min(images, -(-images // (self.images_per_shard * parts)) * parts)
+        borders = pairwise(images * number // count for number in range(count + 1))
+        return {shard_name(number): range(*border) for number, border in enumerate(borders)}
+
+    def _write_part(self, plan: Plan, shards: dict[str, range]) -> list[Receipt]:
+        part = self.workspace.part
+        own = list(shards)[part.number - 1 :: part.total]
+        receipts = {name: receipt for name in own if (receipt := self.workspace.receipt(name))}
+        if receipts:
+            log.info("resuming: %d of %d shards are written already", len(receipts), len(own))
+        total, done = (sum(len(shards[name]) for name in names) for names in (own, receipts))
+        account = Account(self.account.max_damaged, skipped=_totals(receipts.values())[1])
+        with tqdm(total=total, initial=done, unit="image", disable=None) as progress:
+            for name in (name for name in own if name not in receipts):
+                before, counts = account.skipped.copy(), Counter[str]()
+                entries = list(plan.entries(shards[name]))
+                samples = self._samples(entries, account, total, progress)
+                shard = write_shard(self.workspace.folder, name, samples, shards[name].start, counts)
+                receipts[name] = Receipt(FORMAT_VERSION, shard, counts, account.skipped - before)
+                self.workspace.write_receipt(receipts[name])
+                if progress.disable:  # a batch job's log gets lines instead of a bar
+                    log.info("wrote %s: %d of %d shards", name, len(receipts), len(own))
+        return list(receipts.values())
+
+    def _samples(
+        self, entries: list[Entry], account: Account, total: int, progress: tqdm
+    ) -> Iterator[StoredSample]:
+        captions = [text for entry in entries for text in entry.record.captions]
+        graphs = self.workers.map(_parse, captions, _CAPTIONS_PER_BATCH)
+        results = self.source.regions([entry.items[0] for entry in entries], self.workers)
+        for (record, items), found in zip(entries, results, strict=True):
+            own_graphs = list(islice(graphs, len(record.captions)))
+            progress.update()
+            item, spares = items[0], items[1:]
+            while isinstance(found, InputError):
+                account.skip(self._damage, found)
+                account.check_damage(self.source, self._damage, total)
+                if not spares:
+                    break
+                item = spares.pop(0)
+                [found] = self.source.regions([item], self.workers)
+            else:
+                account.skipped["duplicates"] += len(spares)
+                record.file = record.file or (item.name if self.source.holds_photographs else "")
+                record.coco_id = record.coco_id or coco_id_in(item.name)
+                yield StoredSample(record, found.regions, own_graphs, found.digest)
+
+    def _merge(self, job: Job, shards: dict[str, range]) -> Manifest:
+        receipts = self.workspace.all_receipts(list(shards))
+        counts, skipped = _totals(receipts)
+        account = self.account
+        account.skipped.update(skipped)
+        if not counts["images"]:
+            raise InputError(
+                f"{self.source}: none of its {account.skipped[self._damage]} images could be read"
+            )
+        account.check_damage(self.source, self._damage, sum(map(len, shards.values())))
+        dropped = account.skipped["empty_captions"] + account.skipped["overlong_captions"]
+        account.skipped["captions_of_skipped_images"] = (
+            account.read["captions"] - dropped - counts["captions"]
+        )
+        written = [receipt.shard for receipt in receipts if receipt.shard.images]
+        identical_images, most_identical = find_identical(self.workspace.folder, written)
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            corpus=self.corpus,
+            extractor=self.source.describe(),
+            parser_version=sgparse.PARSER_VERSION,
+            counts=dict(counts),
+            skipped=dict(sorted((+account.skipped).items())),
+            shards=written,
+            read=dict(sorted(account.read.items())),
+            identical_images=identical_images,
+            most_identical=most_identical,
+            job=job,
+        )
+        self.workspace.publish(manifest, [receipt.shard for receipt in receipts if not receipt.shard.images])
+        return manifest
+
+
+def _parse(captions: Sequence[str]) -> list[StoredGraph]:
+    return list(map(StoredGraph.of, sgparse.parse_many(captions)))
+
+
+def _totals(receipts: Iterable[Receipt]) -> tuple[Counter[str], Counter[str]]:
+    counts, skipped = Counter(dict.fromkeys(COUNTED, 0)), Counter[str]()
+    for receipt in receipts:
+        counts.update(receipt.counts)
+        skipped.update(receipt.skipped)
+    return counts, skipped

@@ -1,0 +1,133 @@
+"""Filling the plan: which of a source's items is the image of which record."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import count
+
+from tqdm import tqdm
+
+import sgparse
+from pretrain.corpora.account import Account
+from pretrain.corpora.records import Record, coco_id_at, coco_id_in, image_id, without_image_suffix
+from pretrain.errors import InputError, first_few
+from pretrain.shards.plan import Plan
+from pretrain.shards.sources import Item, Source
+
+log = logging.getLogger(__name__)
+
+_NAMES_KEPT = 6
+
+
+def join_captions(
+    plan: Plan, records: Iterable[Record], source: Source, items: Iterable[Item], account: Account
+) -> None:
+    """The images that `records` name. Missing ones are counted, and are a fault only if all are missing."""
+    for record in tqdm(records, "reading captions", leave=False, disable=None):
+        _add_record(plan, record, account)
+    for item in items:
+        plan.add_item(item)
+        account.read["images"] += 1
+    plan.index_items()
+
+    missing: list[str] = []
+    for number, record, is_ambiguous in tqdm(plan.records(), "joining", leave=False, disable=None):
+        account.read["captioned_images"] += 1
+        if is_ambiguous:
+            account.skip("ambiguous_images", f"{record.file}: --image_name gives several URLs this name")
+        elif found := _items_of(plan, record, source):
+            _check_unclaimed(plan, record, found)
+            plan.link(number, found)
+        else:
+            account.skipped["missing_images"] += 1
+            missing = [*missing, record.file or record.url or f"id {record.id}"][:_NAMES_KEPT]
+    if not len(plan):
+        advice = "; if no download's URL is on record here, say how they are named with --image_name"
+        raise InputError(
+            f"{source}: none of the {account.read['captioned_images']:,} captioned images is here:"
+            f" {first_few(missing)}{advice if record.url and not record.file else ''}"
+        )
+    if missing:
+        log.warning("%s: lacks %d images: %s", source, account.skipped["missing_images"], first_few(missing))
+    cause = "images_not_in_captions" if source.holds_photographs else "rows_not_in_captions"
+    account.skipped[cause] += plan.unlinked_items()
+
+
+def take_every_item(plan: Plan, source: Source, items: Iterable[Item], account: Account) -> None:
+    """Each item is an image, with the caption that it carries, if any."""
+    for item in items:
+        account.read["images"] += 1
+        coco_id = coco_id_in(item.name) or coco_id_at(item.url)
+        file = item.name if source.holds_photographs else ""
+        record = Record(image_id(item.name), file, [], coco_id, place=item.place)
+        if source.holds_photographs and item.length is not None:
+            record = _record_of_member(plan, replace(record, url=item.url))
+        record.captions = [] if item.caption is None else [item.caption]
+        if len(item.caption or "") > sgparse.MAX_CHARACTERS:  # nobody can mend a caption inside a tar
+            account.read["captions"] += 1
+            account.skip(
+                "overlong_captions",
+                f"{item.place}: its caption is over {sgparse.MAX_CHARACTERS:,} characters",
+            )
+            record.captions = []
+        plan.link(_add_record(plan, record, account), [plan.add_item(item)])
+    if not len(plan):
+        raise InputError(f"{source}: holds no images")
+
+
+def _record_of_member(plan: Plan, record: Record) -> Record:
+    """In tars, one URL is one image, and one key need not be: every download numbers its own from 0."""
+    if same := plan.record_at(record.url):
+        return same
+    spellings = (f"{record.id}~{number}" if number > 1 else record.id for number in count(1))
+    return replace(record, id=next(spelling for spelling in spellings if not plan.has_id(spelling)))
+
+
+def _add_record(plan: Plan, record: Record, account: Account) -> int:
+    captions = [text for text in record.captions if text.strip()]
+    account.read["captions"] += len(record.captions)
+    account.skipped["empty_captions"] += len(record.captions) - len(captions)
+    record.captions = captions
+    return plan.add_record(record)
+
+
+def _items_of(plan: Plan, record: Record, source: Source) -> dict[int, Item]:
+    """All are the same image. The closest match wins: by URL, by path, by COCO id, by bare id."""
+    if record.url and not record.file:
+        return plan.items_at(record.url) or (plan.items_of_coco(record.coco_id) if record.coco_id else {})
+    name = record.file or record.id
+    found = _items_by_path(plan, name)
+    if not source.holds_photographs and record.id != without_image_suffix(name):
+        by_id = plan.items_named(record.id)
+        if found and by_id and record.id not in (str(record.coco_id), image_id(name)):
+            raise _ambiguous(record, found | by_id)
+        found = found or by_id
+    # Ids are scoped to their corpus, so a number is taken for COCO's only if nothing else names the image.
+    coco_id = int(name) if name.isdecimal() and len(name) <= 12 else record.coco_id
+    if not found and coco_id is not None:
+        return plan.items_of_coco(coco_id)
+    if len({coco_id_in(item.name) or item.name for item in found.values()}) > 1:
+        raise _ambiguous(record, found)
+    return found
+
+
+def _items_by_path(plan: Plan, name: str) -> dict[int, Item]:
+    """One path must end with the other: `1.jpg` finds `VG_100K/1.jpg`, but `cats/1.jpg` not `dogs/1.jpg`."""
+    found = plan.items_named(name) or plan.items_in_subfolders(name)
+    while not found and "/" in name:
+        name = name.partition("/")[2]
+        found = plan.items_named(name)
+    return {number: item for number, item in found.items() if item.name.endswith(name)} or found
+
+
+def _ambiguous(record: Record, found: dict[int, Item]) -> InputError:
+    names = sorted({item.name: item.place for item in found.values()}.values())
+    return InputError(f"image {record.file or record.id} is ambiguous: it may be {' or '.join(names[:2])}")
+
+
+def _check_unclaimed(plan: Plan, record: Record, found: dict[int, Item]) -> None:
+    number, item = next(iter(found.items()))
+    other = plan.owner_of(number)
+    if other and not (record.file == other.file != "" or record.coco_id == other.coco_id is not None):
+        both = " or ".join(f"id {owner.id} ({owner.file or 'no file'})" for owner in (other, record))
+        raise InputError(f"{item.place}: image {item.name} is ambiguous: it may be {both}")

@@ -1,0 +1,154 @@
+"""The output folder while it is unfinished: which job it belongs to, and which shards are done."""
+
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+
+from pretrain.errors import InputError
+from pretrain.files import LOCK_FILE, read_versioned_json, reading, sha256_of, visible_entries, write_json
+from pretrain.shards.format import (
+    FORMAT_VERSION,
+    JOB_FILE,
+    MANIFEST_FILE,
+    WORK_FOLDER,
+    Job,
+    Manifest,
+    Shard,
+    index_path,
+    part_path,
+    read_job,
+    read_manifest,
+    tar_path,
+)
+from pretrain.shards.writer import check_empty
+
+_SHARD_FILE = re.compile(r"shard-\d+\.(tar|index\.npz)")
+
+
+class Part(NamedTuple):
+    number: int = 1
+    total: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
+
+@dataclass
+class Receipt:
+    """Written after a shard's tar and index, with its share of the account."""
+
+    format_version: int
+    shard: Shard
+    counts: Counter[str]
+    skipped: Counter[str]
+
+
+class Workspace:
+    def __init__(self, folder: Path, part: Part) -> None:
+        """Refuses a folder that is not for this job to write in, and creates nothing."""
+        self.folder, self.part, self.work = folder, part, folder / WORK_FOLDER
+        # Listed first: a part that starts at the same moment writes the job's file before any shard.
+        entries = visible_entries(folder)
+        job = read_job(folder) or ((manifest := self.manifest()) and manifest.job)
+        if entries and not (job and (self.manifest() or all(_SHARD_FILE.fullmatch(e.name) for e in entries))):
+            check_empty(folder)
+
+    def manifest(self) -> Manifest | None:
+        return read_manifest(self.folder) if (self.folder / MANIFEST_FILE).exists() else None
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep the other parts waiting, for a moment."""
+        with filelock.FileLock(self.folder / LOCK_FILE):
+            yield
+
+    @contextmanager
+    def claimed(self, job: Job) -> Iterator[None]:
+        """Begin or join `job`, as the only writer of our part. The system frees the lock if we die."""
+        with reading(self.folder):
+            self.work.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.work / f"part-{self.part.number}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"{self.folder}: another job is writing part {self.part} here") from None
+        try:
+            with self.exclusive():
+                self._register(job)
+            yield
+        finally:
+            lock.release()
+            if self.manifest():
+                shutil.rmtree(self.work, ignore_errors=True)
+
+    def _register(self, job: Job) -> None:
+        if manifest := self.manifest():
+            if manifest.job != job:
+                check_empty(self.folder)
+            return
+        earlier = read_job(self.folder)
+        if earlier is None or (earlier.parts == 1 and not visible_entries(self.folder)):  # nothing to lose
+            write_json(self.folder / JOB_FILE, asdict(job))
+        elif earlier != job:
+            raise InputError(
+                f"{self.folder}: holds a job that was begun with {_difference(earlier, job)};"
+                " repeat its command, or choose another --out"
+            )
+
+    def receipt(self, name: str) -> Receipt | None:
+        """None unless the shard is there as it was written."""
+        path, tar, index = (
+            self.work / f"{name}.json",
+            tar_path(self.folder, name),
+            index_path(self.folder, name),
+        )
+        if not (path.exists() and tar.exists() and index.exists()):
+            return None
+        receipt = read_versioned_json(path, Receipt, FORMAT_VERSION)
+        is_intact = (tar.stat().st_size, sha256_of(index)) == (
+            receipt.shard.tar_bytes,
+            receipt.shard.index_sha256,
+        )
+        return receipt if is_intact else None
+
+    def write_receipt(self, receipt: Receipt) -> None:
+        write_json(
+            self.work / f"{receipt.shard.name}.json", {**vars(receipt), "shard": asdict(receipt.shard)}
+        )
+
+    def finish_part(self) -> None:
+        part_path(self.folder, self.part.number).touch()
+
+    def all_receipts(self, names: Sequence[str]) -> list[Receipt]:
+        receipts = []
+        for number, name in enumerate(names):
+            if not (receipt := self.receipt(name)):
+                owner = Part(1 + number % self.part.total, self.part.total)
+                part_path(self.folder, owner.number).unlink(missing_ok=True)
+                raise InputError(
+                    f"{tar_path(self.folder, name)}: is missing or damaged; run --part {owner} again"
+                )
+            receipts.append(receipt)
+        return receipts
+
+    def publish(self, manifest: Manifest, empty: Sequence[Shard]) -> None:
+        write_json(self.folder / MANIFEST_FILE, asdict(manifest))
+        for shard in empty:
+            tar_path(self.folder, shard.name).unlink()
+            index_path(self.folder, shard.name).unlink()
+
+
+def _difference(earlier: Job, job: Job) -> str:
+    if earlier.parts != job.parts:
+        return f"{earlier.parts} parts, not {job.parts}"
+    for key in sorted(earlier.settings | job.settings):
+        if earlier.settings.get(key) != job.settings.get(key):
+            return f"{key} {earlier.settings.get(key)}, not {job.settings.get(key)}"
+    return "other images or captions"
