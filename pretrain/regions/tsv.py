@@ -1,12 +1,12 @@
 """The bottom-up detector's TSV layouts: one image a line, with its arrays in base64."""
 
-import base64
 import codecs
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pybase64
 
 from pretrain.errors import InputError
 from pretrain.files import reading
@@ -85,7 +85,7 @@ def read_row(line: bytes, place: str) -> FeatureRow:
 
     def array(column: str, dtype: str, width: int) -> np.ndarray:
         try:
-            values = np.frombuffer(base64.b64decode(fields[column], validate=True), dtype).reshape(
+            values = np.frombuffer(pybase64.b64decode(fields[column], validate=True), dtype).reshape(
                 count, width
             )
         except ValueError:

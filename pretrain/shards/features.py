@@ -15,9 +15,10 @@ from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
 from pretrain.shards.workers import Workers
 
-STRETCH_BYTES = 2**30
+STRETCH_BYTES = 2**28
 _ROWS_PER_BATCH = 32
 _TSV_NAME = re.compile(r".*\.tsv(\.\d+)?", re.IGNORECASE)
+_NPZ_NAME = re.compile(r"(.*)\.npz", re.IGNORECASE)
 
 
 class Features:
@@ -26,16 +27,13 @@ class Features:
     def __init__(
         self, patterns: Sequence[str], name: str, class_names: list[str], attribute_names: list[str]
     ) -> None:
-        self.patterns = patterns
+        self.patterns, self.paths = patterns, expand(patterns)
         self.tables: list[Path] = []
-        self.archives: list[tuple[Path, str]] = []
-        for path in expand(patterns):
-            folder, names = (path, chain(*files_under(path))) if path.is_dir() else (path.parent, [path.name])
-            for file in names:
-                if file.lower().endswith(".npz"):
-                    self.archives.append((folder, file))
-                elif folder != path or _TSV_NAME.fullmatch(file):
-                    self.tables.append(folder / file)
+        for path in self.paths:
+            if path.is_dir():
+                self.tables += [path / file for file in _files_in(path) if _TSV_NAME.fullmatch(file)]
+            elif not _NPZ_NAME.fullmatch(path.name):
+                self.tables.append(path)
         self.info = describe_import(self, map(_read, self._first_items()), name, class_names, attribute_names)
 
     def __str__(self) -> str:
@@ -68,8 +66,14 @@ class Features:
         yield from self._items_of_archives()
 
     def _items_of_archives(self) -> Iterator[Item]:
-        for folder, file in self.archives:
-            yield Item(file[: -len(".npz")], str(folder / file), str(folder / file))
+        for path in self.paths:
+            folder, files = (path, _files_in(path)) if path.is_dir() else (path.parent, iter([path.name]))
+            for match in filter(None, map(_NPZ_NAME.fullmatch, files)):
+                yield Item(match[1], str(folder / match[0]), str(folder / match[0]))
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    return chain.from_iterable(files_under(folder))
 
 
 def _scan(length: int, stretch: Stretch) -> list[tsv.Line]:
