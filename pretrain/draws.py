@@ -29,6 +29,8 @@ class Purpose(IntEnum):
     DROPOUT = 12
     QUESTION_ORDER = 13
     SHUFFLED_IMAGE = 14
+    STAND_IN = 15
+    HELD_OUT = 30
 
 
 def hash_keys(*keys: ArrayLike) -> NDArray[np.uint64]:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from pretrain.engine.checkpoints import newest_checkpoint
+from pretrain.engine.config import TrainConfig
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.run import Run
 from pretrain.engine.task import Task
@@ -16,7 +17,7 @@ from pretrain.model.start import inherited_config, start_model
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
 from pretrain.recipes.schema import ModelRecipe, PretrainingRecipe
-from pretrain.shards.reader import Shards
+from pretrain.shards.exclusion import excluded_images, exclusion_fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,11 @@ def open_run(recipe: ModelRecipe) -> Run:
 
 def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     data, train = recipe.data, recipe.train
-    shards = Shards(data.shards)
-    validation_shards = Shards(data.validation_shards, like=shards) if data.validation_shards else None
+    shards = data.open(run.folder)
+    validation_shards = data.open_validation(run.folder, like=shards)
     for checked in filter(None, (shards, validation_shards)):
         checked.check_fit_for_pretraining()
+    excluded = excluded_images(shards, data.exclude)
 
     torch.manual_seed(train.seed)
     model = start_model(
@@ -55,15 +57,18 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         objectives=recipe.objectives,
         seed=train.seed,
     )
+    batches = batches_of(shards, weights=data.weights, excluded_images=excluded)
+    _log_mix(batches, train)
     task = Task(
         module=model,
-        batches=batches_of(shards),
+        batches=batches,
         losses=pretraining_losses,
         weights=asdict(recipe.objectives.weights),
         optimizer=build_optimizer(model, recipe.optimizer),
-        schedule=Schedule(recipe.optimizer, shards.caption_count / train.batch_size),
-        fingerprints={"data.shards": shards.fingerprint},
+        schedule=Schedule(recipe.optimizer, len(batches) / train.batch_size),
+        fingerprints={"data.shards": shards.fingerprint, "data.exclude": exclusion_fingerprint(excluded)},
         describe=model.describe,
+        tallies=batches.tallies,
     )
     if validation_shards:
         task.validate = partial(
@@ -75,3 +80,12 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
             workers=train.workers,
         )
     return task
+
+
+def _log_mix(batches: PretrainingBatches, train: TrainConfig) -> None:
+    """A heavy weight on a small set repeats it far more often than the run's count of epochs suggests."""
+    mixture, folders = batches.mixture, batches.shards.folders
+    if len(folders) > 1:
+        drawn = train.steps * train.batch_size if train.steps else (train.epochs or 0) * len(mixture)
+        for folder, pairs, share in zip(folders, mixture.pairs_per_set, mixture.shares, strict=True):
+            log.info(f"{folder}: {pairs:,} pairs, {share:.1%} of the mix, {drawn * share / pairs:.1f} epochs")

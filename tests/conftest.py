@@ -23,9 +23,10 @@ def _command(main, capsys):
 
 
 @pytest.fixture
-def vil_pretrain(capsys):
+def vil_pretrain(capsys, monkeypatch, text_checkpoint):
     from pretrain.cli import main
 
+    monkeypatch.setattr("pretrain.commands.inspect.DEFAULT_TOKENIZER", str(text_checkpoint))
     return _command(main, capsys)
 
 

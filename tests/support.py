@@ -1,11 +1,13 @@
 """Small real things to test on: a text checkpoint, shards, recipes, and ways to start commands."""
 
 import json
+import multiprocessing
 import os
 import random
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -115,7 +117,9 @@ def scene_captions(images):
     return [captions_of(random_scene(rng), rng) for _ in range(images)]
 
 
-def make_shards(folder, captions, class_scores="distribution", identity="random", records=None, seed=0):
+def make_shards(
+    folder, captions, class_scores="distribution", identity="random", records=None, seed=0, corpus="test"
+):
     """An image of random regions for each list of captions, in several tars."""
     rng = np.random.default_rng(seed)
     records = records or [Record(str(number)) for number in range(len(captions))]
@@ -124,8 +128,22 @@ def make_shards(folder, captions, class_scores="distribution", identity="random"
         for record, texts in zip(records, captions, strict=True)
     )
     info = extractor_info(class_scores, identity)
-    write_shards(folder, samples, corpus="test", extractor=info, skipped={}, images_per_shard=7)
+    write_shards(folder, samples, corpus=corpus, extractor=info, skipped={}, images_per_shard=7)
     return Shards([folder])
+
+
+def flip_bit(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+def damage_image(folder, image):
+    """Flip a bit in the regions of an image of `make_shards`, and return its tar."""
+    tar = sorted(folder.glob("*.tar"))[image // 7]
+    entry = np.load(tar.with_suffix(".index.npz"))["images"][image % 7]
+    flip_bit(tar, int(entry["offset"] + entry["length"]) - 1)
+    return tar
 
 
 def write_json(path, content):
@@ -171,6 +189,35 @@ def run_process(*command, check=True, cwd=ROOT, **environment):
     done = subprocess.run(arguments, capture_output=True, text=True, cwd=cwd, env=environment, timeout=900)
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
     return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def _forked_main(arguments, environment, folder, prepare):
+    from pretrain.cli import main
+
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    for descriptor, name in [(1, "out"), (2, "err")]:
+        os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT), descriptor)
+    if prepare:
+        prepare()
+    sys.exit(main(arguments))
+
+
+def run_forked(*arguments, prepare=None, **environment):
+    """`vil-pretrain` in a process of its own, forked from one that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["pretrain.engine.loop", "pretrain.task", "transformers.models.bert.modeling_bert", "tests.support"]
+    )
+    with tempfile.TemporaryDirectory() as name:
+        folder, environment = Path(name), {**os.environ, **environment}
+        process = context.Process(
+            target=_forked_main, args=([*map(str, arguments)], environment, folder, prepare)
+        )
+        process.start()
+        process.join(900)
+        process.kill()
+        return Outcome(process.exitcode, (folder / "out").read_text(), (folder / "err").read_text())
 
 
 def run_on_ranks(count, script, *arguments, check=True):

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from pretrain.commandline import Parser, add_model_and_shards, print_result
+from pretrain.commandline import Parser, print_result
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.totals import evaluate
 from pretrain.errors import InputError
@@ -11,6 +11,7 @@ from pretrain.model.start import load_model_for
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.objectives.losses import pretraining_losses
+from pretrain.shards.arguments import add_model_and_shards
 from pretrain.shards.reader import Shards
 
 

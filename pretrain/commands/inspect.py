@@ -1,26 +1,80 @@
-"""Count the images, captions and scene-graph nodes in shards."""
+"""Count what shards hold, and show what pretraining would make of it."""
 
+import logging
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
-from pretrain.commandline import Parser, print_result
+from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.errors import InputError
+from pretrain.model.config import ModelConfig
+from pretrain.model.tokenizer import Tokenizer
+from pretrain.objectives import survey
+from pretrain.shards.arguments import SHARDS_HELP
+from pretrain.shards.catalog import manifest_at, shards_at
+from pretrain.shards.location import Location, location_argument
 from pretrain.shards.reader import Shards
+from pretrain.shards.verification import find_damage
+
+log = logging.getLogger(__name__)
+
+DEFAULT_TOKENIZER = ModelConfig.text_checkpoint
+_EXAMPLES = 5
+_FEWEST_TOKENS = 3
 
 
 def main(program: str, arguments: list[str]) -> None:
     parser = Parser(program, __doc__)
-    parser.add_argument("shards", type=Path, nargs="+", help="one shard set or several")
+    parser.add_argument("shards", type=location_argument, nargs="+", help=SHARDS_HELP)
+    parser.add_argument("--verify", action="store_true", help="first read every byte, and name all damage")
+    parser.add_argument(
+        "--tokenizer",
+        metavar="NAME",
+        help=f"a recipe's model.text_checkpoint; {DEFAULT_TOKENIZER} by default",
+    )
+    parser.add_argument("--max_tokens", type=positive_int, default=ModelConfig.max_tokens, metavar="N")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
+    if options.max_tokens < _FEWEST_TOKENS:
+        parser.error(f"--max_tokens must be at least {_FEWEST_TOKENS}, as it counts [CLS] and [SEP]")
 
+    verified = {"verified_bytes": _verify(options.shards)} if options.verify else {}
     shards = Shards(options.shards)
+    result = _contents(shards) | verified | (survey.region_figures(shards) if shards.image_count else {})
+    examples = []
+    if graphs := survey.sample_graphs(shards):
+        result |= survey.graph_figures(graphs)
+        if tokenizer := _tokenizer(options.tokenizer):
+            result |= survey.token_figures(graphs, tokenizer, options.max_tokens)
+            examples = survey.masked_examples(graphs[:_EXAMPLES], tokenizer, options.max_tokens)
+
+    if options.json:
+        print_result(result | {"examples": examples}, as_json=True)
+    else:
+        print_result(result, as_json=False)
+        for example in examples:
+            _print_example(example)
+
+
+def _verify(folders: Sequence[Location]) -> int:
+    stored = [shard for folder in folders for shard in shards_at(folder, manifest_at(folder))]
+    faults = []
+    for fault in find_damage(stored):
+        log.warning(fault)
+        faults.append(fault)
+    if faults:
+        raise InputError(faults[0] + (f" (the first of {len(faults):,} faults)" if len(faults) > 1 else ""))
+    return sum(shard.about.tar_bytes for shard in stored)
+
+
+def _contents(shards: Shards) -> dict[str, Any]:
     counts: Counter[str] = Counter()
     skipped: Counter[str] = Counter()
     for manifest in shards.manifests:
         counts.update(manifest.counts, shards=len(manifest.shards))
         skipped.update(manifest.skipped)
     extractor = shards.extractor
-    result = {
+    return {
         **counts,
         "skipped": dict(skipped),
         "corpus": ", ".join(manifest.corpus for manifest in shards.manifests),
@@ -32,4 +86,21 @@ def main(program: str, arguments: list[str]) -> None:
         "class_scores": extractor.class_scores,
         "parser_version": ", ".join(sorted({manifest.parser_version for manifest in shards.manifests})),
     }
-    print_result(result, options.json)
+
+
+def _tokenizer(name: str | None) -> Tokenizer | None:
+    """A node without a network still gets the figures that need no tokenizer."""
+    try:
+        return Tokenizer.of_checkpoint(name or DEFAULT_TOKENIZER)
+    except InputError as error:
+        if name:
+            raise
+        log.warning("%s; for token counts and masked captions, give --tokenizer a folder", error)
+        return None
+
+
+def _print_example(example: dict[str, Any]) -> None:
+    targets = ", ".join(f"{kind} {text!r}" for target in example["targets"] for kind, text in target.items())
+    shown = {"caption": example["caption"], "masked": example["masked"], "targets": targets or "none"}
+    print()
+    print_result({name: " ".join(text.split()) for name, text in shown.items()}, as_json=False)

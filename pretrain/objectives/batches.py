@@ -1,5 +1,6 @@
 """Pretraining batches, as a function of positions in the stream of (image, caption) pairs."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.masking import NO_TARGET, Marks, mask_regions, mask_text
 from pretrain.regions.types import Regions
-from pretrain.shards.order import PairOrder
-from pretrain.shards.reader import Shards
+from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
+from pretrain.shards.mixture import Mixture
+from pretrain.shards.reader import GraphJson, Numbers, Shards
 
 # A pair stays positive if this many draws find no caption unlike its image's own.
 _NEGATIVE_ATTEMPTS = 32
@@ -32,6 +34,13 @@ class PretrainingBatch(NamedTuple):
     counts: dict[str, int]
 
 
+class _Pair(NamedTuple):
+    regions: Regions
+    graph: GraphJson
+    match: bool
+    shard_set: int
+
+
 class PretrainingBatches:
     def __init__(
         self,
@@ -40,19 +49,27 @@ class PretrainingBatches:
         model: ModelConfig,
         objectives: ObjectivesConfig,
         seed: int,
+        weights: Sequence[float] = (),
+        excluded_images: Numbers = (),
     ) -> None:
         self.shards, self.tokenizer = shards, tokenizer
         self.model, self.objectives, self.seed = model, objectives, seed
-        self.order = PairOrder(shards.caption_count, seed)
+        self.mixture = Mixture(shards, seed, weights, excluded_images)
         self._set_ends = np.cumsum(shards.captions_per_set)
+        self._set_tallies = _set_tallies(shards)
 
     def __len__(self) -> int:
-        return self.shards.caption_count
+        return len(self.mixture)
+
+    @property
+    def tallies(self) -> list[str]:
+        """What a batch counts besides its targets: the pairs of each set, and those that were damaged."""
+        return list(self._tally([], 0))
 
     def __getitem__(self, positions: Indices) -> PretrainingBatch:
-        image_numbers, captions, matches = self.pairs_at(positions)
-        graphs = [self.shards.graph(caption) for caption in captions.tolist()]
-        images = [self.shards.regions(image) for image in image_numbers]
+        pairs, stand_ins = with_stand_ins(self._read, positions, self.seed)
+        images, graphs = [pair.regions for pair in pairs], [pair.graph for pair in pairs]
+        matches = np.array([pair.match for pair in pairs])
 
         # Negatives are masked like the others, or the masks would give the match away. They have no targets.
         tokens = self.tokenizer.encode([graph["text"] for graph in graphs], self.model.max_tokens)
@@ -77,29 +94,42 @@ class PretrainingBatches:
                 **dict(zip(TEXT_OBJECTIVES, token_objectives.sum(0).tolist(), strict=True)),
                 "region": len(region_values),
                 "matching": len(positions),
+                **self._tally([pair.shard_set for pair in pairs], stand_ins),
             },
         )
 
-    def pairs_at(self, positions: Indices) -> tuple[list[int], Indices, Marks]:
+    def pairs_at(self, positions: Indices) -> tuple[Indices, Indices, Marks]:
         """The image at each position, the caption that it is shown with, and whether that is its own."""
-        captions = self.order.pairs_at(positions)
-        images = [self.shards.image_of(caption) for caption in captions.tolist()]
-        corpora = np.searchsorted(self._set_ends, captions, side="right")
+        captions = self.mixture.captions_at(positions)
+        images = np.array(self.shards.images_of(captions))
         matches = np.ones(len(positions), bool)
         wanted = uniform(self.seed, Purpose.IS_NEGATIVE, positions) < self.objectives.rate("matching")
         for attempt in range(_NEGATIVE_ATTEMPTS):
             pending = np.flatnonzero(wanted & matches)
             if not len(pending):
                 break
-            candidates = self.order.random_pairs_near(positions[pending], attempt)
-            # A caption from another corpus would give itself away by its style. It is folded into ours.
-            sizes = np.array(self.shards.captions_per_set)[corpora[pending]]
-            firsts = self._set_ends[corpora[pending]] - sizes
-            candidates = firsts + (candidates - firsts) % sizes
-            for sample, candidate in zip(pending.tolist(), candidates.tolist(), strict=True):
-                if not self.shards.has_text_of(images[sample], candidate):
-                    captions[sample], matches[sample] = candidate, False
+            candidates = self.mixture.random_captions_near(positions[pending], attempt)
+            unlike = ~np.array(self.shards.have_text_of(images[pending], candidates))
+            captions[pending[unlike]], matches[pending[unlike]] = candidates[unlike], False
         return images, captions, matches
+
+    def _read(self, positions: Indices) -> list[_Pair | None]:
+        images, captions, matches = self.pairs_at(positions)
+        sets = np.searchsorted(self._set_ends, captions, side="right")
+        pairs = zip(self.shards.pairs_or_none(images, captions), matches.tolist(), sets.tolist(), strict=True)
+        return [pair and _Pair(*pair, match, shard_set) for pair, match, shard_set in pairs]
+
+    def _tally(self, sets: Sequence[int], stand_ins: int) -> dict[str, int]:
+        counts = {name: sets.count(number) for number, name in enumerate(self._set_tallies)}
+        return counts | {DAMAGE_TALLY: stand_ins} if self.shards.allowance else counts
+
+
+def _set_tallies(shards: Shards) -> list[str]:
+    """Named by corpus, as the sets may move between the lives of a run."""
+    names = [re.sub(r"\W+", "_", manifest.corpus) for manifest in shards.manifests]
+    if len(set(names)) < len(names):
+        names = [f"{name}_{number}" for number, name in enumerate(names, 1)]
+    return [f"{name}_pairs" for name in names] if len(names) > 1 else []
 
 
 def _region_labels(

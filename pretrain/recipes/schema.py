@@ -1,19 +1,46 @@
 """Every key of a pretraining recipe."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
+
+from pydantic import NonNegativeInt, PositiveFloat
 
 from pretrain.engine.config import RunRecipe
 from pretrain.model.config import ModelConfig
 from pretrain.objectives.config import ObjectivesConfig
+from pretrain.shards.damage import DAMAGED_FOLDER, SkipAllowance
+from pretrain.shards.location import Location, RecipeLocation
+from pretrain.shards.reader import Shards
 
 
 @dataclass(kw_only=True)
 class ShardsConfig:
-    shards: list[Path]
-    """One shard set or several."""
+    shards: list[RecipeLocation]
+    """One shard set or several: folders, or http, https or s3 URLs."""
+    exclude: list[Path] = field(default_factory=list)
+    """Lists of images, or VQA question files, whose images are kept out of training."""
+    max_damaged_images: NonNegativeInt = 0
+    """How many images that fail their checksum the whole run may skip."""
     allow_other_extractor: bool = False
     """Accept shards from another extractor than the one that the model of `init` was trained on."""
+
+    free_keys: ClassVar[frozenset[str]] = frozenset(
+        {"data.shards", "data.exclude", "data.max_damaged_images"}
+    )
+    """May differ on a resume. A task compares the fingerprints of the first two instead."""
+
+    def open(self, run: Path) -> Shards:
+        """The shards, for the run in the folder `run`, which is where skipped images are listed."""
+        return self._open(self.shards, run)
+
+    def _open(self, folders: Sequence[Location], run: Path, like: Shards | None = None) -> Shards:
+        limit = self.max_damaged_images
+        # All ranks see one remote store, and it would throttle them if each asked after every shard.
+        share = slice(int(os.environ.get("RANK", 0)), None, int(os.environ.get("WORLD_SIZE", 1)))
+        return Shards(folders, like, SkipAllowance(limit, run / DAMAGED_FOLDER) if limit else None, share)
 
 
 @dataclass(kw_only=True)
@@ -25,7 +52,18 @@ class ModelRecipe(RunRecipe):
 
 @dataclass(kw_only=True)
 class PretrainingData(ShardsConfig):
-    validation_shards: list[Path] = field(default_factory=list)
+    weights: list[PositiveFloat] = field(default_factory=list)
+    """For each shard set, its part of the pairs that are trained on. By default, its size."""
+    validation_shards: list[RecipeLocation] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.weights and len(self.weights) != len(self.shards):
+            raise ValueError(
+                f"{len(self.weights)} weights for {len(self.shards)} shard sets; give --data.weights one each"
+            )
+
+    def open_validation(self, run: Path, like: Shards) -> Shards | None:
+        return self._open(self.validation_shards, run, like) if self.validation_shards else None
 
 
 @dataclass(kw_only=True)
@@ -33,4 +71,4 @@ class PretrainingRecipe(ModelRecipe):
     data: PretrainingData
     objectives: ObjectivesConfig = field(default_factory=ObjectivesConfig)
 
-    free_keys = RunRecipe.free_keys | {"data.shards", "data.validation_shards"}
+    free_keys = RunRecipe.free_keys | ShardsConfig.free_keys | {"data.validation_shards"}

@@ -1,99 +1,108 @@
-"""Reading any image or caption of one or several shard sets, by number."""
+"""Reading any images or captions of one or several shard sets, by number."""
 
 import hashlib
-import io
 import json
-import os
+import tarfile
 import zlib
 from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
-from pretrain.files import reading
 from pretrain.regions.types import ExtractorInfo, Regions
-from pretrain.shards.format import Shard, index_path, read_manifest, tar_path
+from pretrain.shards.catalog import StoredShard, check_present, indexes_of, manifest_at, shards_at
+from pretrain.shards.damage import Damage, SkipAllowance, bad_checksum
+from pretrain.shards.location import Location, Url, location
+from pretrain.shards.order import Indices
+from pretrain.shards.storage import Extent, ExtentReader
 
-# Below the usual limit of 1,024 open files, and above what one window of the order touches.
-MAX_OPEN_SHARDS = 512
+# What a process keeps of indexes: some 10 million pairs, or many windows of the order.
+MAX_INDEX_BYTES = 512 * 2**20
+_LOCATED_TOGETHER = 64  # all their indexes are in memory at once
+
+Numbers = Sequence[int] | Indices
+GraphJson = dict[str, Any]
+"""A caption and its scene graph, in the stored JSON form."""
 
 
-def _load_index(folder: Path, shard: Shard) -> Any:
-    path = index_path(folder, shard.name)
-    with reading(path):
-        content = path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != shard.index_sha256:
-        raise InputError(f"{path}: is damaged: its checksum differs from the manifest's")
-    return np.load(io.BytesIO(content))
+class _OpenShard(NamedTuple):
+    stored: StoredShard
+    first_image: int
+    first_caption: int
+    images: NDArray[np.void]
+    captions: NDArray[np.void]
+
+    @property
+    def index_bytes(self) -> int:
+        return self.images.nbytes + self.captions.nbytes
 
 
-class _OpenShard:
-    def __init__(self, folder: Path, shard: Shard) -> None:
-        index = _load_index(folder, shard)
-        self.images, self.captions = index["images"], index["captions"]
-        self.folder, self.shard = folder, shard
-        self.path = tar_path(folder, shard.name)
-        with reading(self.path):
-            self.descriptor = os.open(self.path, os.O_RDONLY)
-
-    def __del__(self) -> None:
-        if hasattr(self, "descriptor"):
-            os.close(self.descriptor)
-
-    def read(self, entry: np.void, image: int) -> bytes:
-        # pread keeps no file position, so forked loader workers can share the descriptor.
-        content = os.pread(self.descriptor, entry["length"], entry["offset"])
-        if zlib.crc32(content) != entry["crc32"]:
-            image_id = _load_index(self.folder, self.shard)["ids"][image]
-            raise InputError(
-                f"{self.path}: image {image_id} is damaged: bad checksum at byte {entry['offset']}"
-            )
-        return content
+class _Wanted(NamedTuple):
+    extent: Extent
+    crc32: int
+    shard: _OpenShard
+    image_row: int
 
 
 class Shards:
-    """Images and captions are each numbered from 0, through all the sets. Indexes load on first use."""
+    """Images and captions are each numbered from 0, through all the sets. Indexes load on first use.
 
-    def __init__(self, folders: Sequence[Path], like: "Shards | None" = None) -> None:
-        """All the sets must come from one extractor: that of `like`, if given."""
-        self.folders = list(folders)
-        self.manifests = [read_manifest(folder) for folder in folders]
+    Every checksum is verified. A bad one raises `InputError`, except that the `..._or_none` methods give
+    None for as many images as `allowance` covers. `damage.with_stand_ins` fills such gaps in a batch.
+    """
+
+    def __init__(
+        self,
+        folders: Sequence[str | Location],
+        like: "Shards | None" = None,
+        allowance: SkipAllowance | None = None,
+        remote_share: slice = slice(None),
+    ) -> None:
+        """All the sets must come from one extractor: that of `like`, if given.
+
+        Every local shard is checked for its presence and size, and `remote_share` of the others.
+        """
+        self.folders, self.allowance = [location(folder) for folder in folders], allowance
+        self.manifests = [manifest_at(folder) for folder in self.folders]
         self.extractor: ExtractorInfo = (like or self.manifests[0]).extractor
-        self._reference: Path = like._reference if like else folders[0]
-        self._shards: list[tuple[Path, Shard]] = []
-        for folder, manifest in zip(folders, self.manifests, strict=True):
+        self._reference: Location = like._reference if like else self.folders[0]
+        self.sets: list[list[StoredShard]] = []
+        for folder, manifest in zip(self.folders, self.manifests, strict=True):
             if not manifest.extractor.is_same(self.extractor):
                 raise InputError(
                     f"{self._reference} comes from the extractor {self.extractor},"
                     f" but {folder} from {manifest.extractor}"
                 )
-            for shard in manifest.shards:
-                _check_present(folder, shard)
-                self._shards.append((folder, shard))
-        self._first_images = [0, *accumulate(shard.images for _, shard in self._shards)]
-        self._first_captions = [0, *accumulate(shard.captions for _, shard in self._shards)]
+            self.sets.append(stored := shards_at(folder, manifest))
+            check_present(stored[remote_share] if isinstance(folder, Url) else stored)
+        self._shards = [shard for stored in self.sets for shard in stored]
+        self._first_images = [0, *accumulate(shard.about.images for shard in self._shards)]
+        self._first_captions = [0, *accumulate(shard.about.captions for shard in self._shards)]
         self.image_count, self.caption_count = self._first_images[-1], self._first_captions[-1]
-        self.captions_per_set = [manifest.counts["captions"] for manifest in self.manifests]
+        self.images_per_set = [sum(shard.about.images for shard in stored) for stored in self.sets]
+        self.captions_per_set = [sum(shard.about.captions for shard in stored) for stored in self.sets]
         self._open: OrderedDict[int, _OpenShard] = OrderedDict()
+        self._open_bytes = 0
+        self._extents = ExtentReader()
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.folders))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Descriptors do not survive the way into a spawned worker."""
-        return {**vars(self), "_open": OrderedDict()}
+        return {**vars(self), "_open": OrderedDict(), "_open_bytes": 0}
 
     @property
     def fingerprint(self) -> str:
         """Changes with any stored byte or with the order of the sets, but not with their location."""
-        return hashlib.sha256("".join(shard.index_sha256 for _, shard in self._shards).encode()).hexdigest()
+        checksums = "".join(shard.about.index_sha256 for shard in self._shards)
+        return hashlib.sha256(checksums.encode()).hexdigest()
 
     def check_fit_for_pretraining(self) -> None:
         """Pretraining needs captions in every set, and one kind of target for all regions."""
@@ -107,49 +116,131 @@ class Shards:
                 raise InputError(f"{folder}: its regions have other class scores than {self._reference}'s")
 
     def regions(self, image: int) -> Regions:
-        _, shard, entry = self._locate(self._first_images, image)
-        return Regions(**safetensors.numpy.load(shard.read(shard.images[entry], entry)))
+        return self.regions_of([image])[0]
 
-    def graph(self, caption: int) -> dict[str, Any]:
-        """A caption and its scene graph, in the stored JSON form."""
-        _, shard, entry = self._locate(self._first_captions, caption)
-        return json.loads(shard.read(shard.captions[entry], shard.captions[entry]["image"]))
+    def graph(self, caption: int) -> GraphJson:
+        return self.graphs_of([caption])[0]
 
     def image_of(self, caption: int) -> int:
-        number, shard, entry = self._locate(self._first_captions, caption)
-        return self._first_images[number] + int(shard.captions[entry]["image"])
+        return self.images_of([caption])[0]
 
-    def has_text_of(self, image: int, caption: int) -> bool:
-        """Whether `caption` reads like one of the captions of `image`. Only indexes are consulted."""
-        _, shard, entry = self._locate(self._first_captions, caption)
-        text_hash = shard.captions[entry]["text_hash"]
-        _, shard, entry = self._locate(self._first_images, image)
-        first, count = shard.images[entry]["first_caption"], shard.images[entry]["caption_count"]
-        return text_hash in shard.captions["text_hash"][first : first + count]
+    def regions_of(self, images: Numbers) -> list[Regions]:
+        return [_regions(_intact(content)) for content in self._read(self._regions_wanted(images))]
+
+    def graphs_of(self, captions: Numbers) -> list[GraphJson]:
+        return [json.loads(_intact(content)) for content in self._read(self._graphs_wanted(captions))]
+
+    def regions_or_none(self, images: Numbers) -> list[Regions | None]:
+        contents = self._read_or_skip(self._regions_wanted(images))
+        return [None if content is None else _regions(content) for content in contents]
+
+    def pairs_or_none(self, images: Numbers, captions: Numbers) -> list[tuple[Regions, GraphJson] | None]:
+        contents = self._read_or_skip(self._regions_wanted(images) + self._graphs_wanted(captions))
+        return [
+            None if regions is None or graph is None else (_regions(regions), json.loads(graph))
+            for regions, graph in zip(contents[: len(images)], contents[len(images) :], strict=True)
+        ]
+
+    def images_of(self, captions: Numbers) -> list[int]:
+        return [
+            shard.first_image + shard.captions["image"].item(row)
+            for shard, row in self._locate(self._first_captions, captions)
+        ]
+
+    def captions_of(self, images: Numbers) -> list[range]:
+        ranges = []
+        for start in range(0, len(images), _LOCATED_TOGETHER):
+            for shard, row in self._locate(self._first_images, images[start : start + _LOCATED_TOGETHER]):
+                first = shard.first_caption + shard.images["first_caption"].item(row)
+                ranges.append(range(first, first + shard.images["caption_count"].item(row)))
+        return ranges
+
+    def have_text_of(self, images: Numbers, captions: Numbers) -> list[bool]:
+        """Whether each caption reads like one of the captions of its image. Only indexes are consulted."""
+        text_hashes = [
+            shard.captions["text_hash"].item(row)
+            for shard, row in self._locate(self._first_captions, captions)
+        ]
+        answers = []
+        for (shard, row), text_hash in zip(
+            self._locate(self._first_images, images), text_hashes, strict=True
+        ):
+            first, count = shard.images["first_caption"].item(row), shard.images["caption_count"].item(row)
+            answers.append(text_hash in shard.captions["text_hash"][first : first + count].tolist())
+        return answers
 
     def records(self) -> Iterator[Record]:
         """The names of every image, in order, without captions."""
-        for folder, shard in self._shards:
-            index = _load_index(folder, shard)
+        for index in indexes_of(self._shards):
             columns = (index[column].tolist() for column in ("ids", "files", "coco_ids"))
             for image_id, file, coco_id in zip(*columns, strict=True):
                 yield Record(image_id, file, coco_id=None if coco_id < 0 else coco_id)
 
-    def _locate(self, firsts: list[int], item: int) -> tuple[int, _OpenShard, int]:
-        number = bisect_right(firsts, item) - 1
-        if number not in self._open:
-            if len(self._open) == MAX_OPEN_SHARDS:
-                self._open.popitem(last=False)
-            self._open[number] = _OpenShard(*self._shards[number])
-        self._open.move_to_end(number)
-        return number, self._open[number], item - firsts[number]
+    def _locate(self, firsts: list[int], items: Numbers) -> list[tuple[_OpenShard, int]]:
+        """The shard and the row of each item."""
+        items = np.asarray(items, np.int64).tolist()
+        numbers = [bisect_right(firsts, item) - 1 for item in items]
+        shards = self._opened(set(numbers))
+        return [(shards[number], item - firsts[number]) for number, item in zip(numbers, items, strict=True)]
+
+    def _opened(self, numbers: set[int]) -> dict[int, _OpenShard]:
+        new = [number for number in numbers if number not in self._open]
+        for number, index in zip(new, indexes_of([self._shards[number] for number in new]), strict=True):
+            firsts = self._first_images[number], self._first_captions[number]
+            self._open[number] = _OpenShard(self._shards[number], *firsts, index["images"], index["captions"])
+            self._open_bytes += self._open[number].index_bytes
+        for number in numbers:
+            self._open.move_to_end(number)
+        while self._open_bytes > MAX_INDEX_BYTES and len(self._open) > len(numbers):
+            self._open_bytes -= self._open.popitem(last=False)[1].index_bytes
+        return {number: self._open[number] for number in numbers}
+
+    def _regions_wanted(self, images: Numbers) -> list[_Wanted]:
+        wanted = []
+        for shard, row in self._locate(self._first_images, images):
+            offset, length, crc32, *_ = shard.images.item(row)
+            wanted.append(_Wanted(Extent(shard.stored.tar, offset, length), crc32, shard, row))
+        return wanted
+
+    def _graphs_wanted(self, captions: Numbers) -> list[_Wanted]:
+        wanted = []
+        for shard, row in self._locate(self._first_captions, captions):
+            offset, length, crc32, image_row, *_ = shard.captions.item(row)
+            wanted.append(_Wanted(Extent(shard.stored.tar, offset, length), crc32, shard, image_row))
+        return wanted
+
+    def _read(self, wanted: list[_Wanted]) -> Iterable[bytes | Damage]:
+        for each, content in zip(wanted, self._extents.read([each.extent for each in wanted]), strict=True):
+            if zlib.crc32(content) == each.crc32:
+                yield content
+            else:  # a second reading tells damage in storage from damage on the way
+                (content,) = self._extents.read([each.extent])
+                yield content if zlib.crc32(content) == each.crc32 else self._damage(each)
+
+    def _read_or_skip(self, wanted: list[_Wanted]) -> list[bytes | None]:
+        contents: list[bytes | None] = []
+        for content in self._read(wanted):
+            if isinstance(content, Damage) and self.allowance:
+                self.allowance.spend(content)
+                contents.append(None)
+            else:
+                contents.append(_intact(content))
+        return contents
+
+    def _damage(self, wanted: _Wanted) -> Damage:
+        stored, row = wanted.shard.stored, wanted.image_row
+        (index,) = indexes_of([stored])
+        header_offset = wanted.shard.images["offset"].item(row) - tarfile.BLOCKSIZE
+        (header,) = self._extents.read([Extent(stored.tar, header_offset, tarfile.BLOCKSIZE)])
+        message = bad_checksum(stored.tar, index["ids"][row], header, wanted.extent.offset)
+        return Damage(f"{stored.about.index_sha256[:16]}-{row}", message)
 
 
-def _check_present(folder: Path, shard: Shard) -> None:
-    index, tar = index_path(folder, shard.name), tar_path(folder, shard.name)
-    with reading(index):
-        index.stat()
-    with reading(tar):
-        size = tar.stat().st_size
-    if size != shard.tar_bytes:
-        raise InputError(f"{tar}: has {size} bytes, but the manifest says {shard.tar_bytes}; copy it again")
+def _intact(content: bytes | Damage) -> bytes:
+    if isinstance(content, Damage):
+        raise InputError(content.message)
+    return content
+
+
+def _regions(content: bytes) -> Regions:
+    return Regions(**safetensors.numpy.load(content))

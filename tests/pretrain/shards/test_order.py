@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.shards.order import PairOrder
-from pretrain.shards.reader import MAX_OPEN_SHARDS
+from pretrain.shards.storage import MAX_OPEN_FILES
 
 orders = st.builds(
     PairOrder, st.integers(1, 500), st.integers(0, 99), st.integers(1, 20), st.integers(1, 100)
@@ -31,5 +31,5 @@ def test_epochs_and_seeds_give_other_orders():
 def test_a_stretch_of_a_huge_corpus_is_spread_out_but_keeps_few_shards_open():
     order, positions = PairOrder(10**8, seed=0), 2 * 10**8 + np.arange(20_000)
     pairs = np.concatenate([order.pairs_at(positions), order.random_pairs_near(positions, attempt=0)])
-    assert 200 < len(np.unique(pairs // 5000)) <= MAX_OPEN_SHARDS
+    assert 200 < len(np.unique(pairs // 5000)) <= MAX_OPEN_FILES
     assert np.ptp(pairs) > 9 * 10**7

@@ -11,7 +11,7 @@ import webdataset
 import sgparse
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
-from pretrain.shards import reader
+from pretrain.shards import reader, storage
 from pretrain.shards.reader import Shards
 from tests.support import make_shards, random_regions, scene_captions
 
@@ -24,7 +24,8 @@ def folder(shards, tmp_path):
 
 
 def test_what_was_written_is_read_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_OPEN_SHARDS", 2)
+    monkeypatch.setattr(reader, "MAX_INDEX_BYTES", 1)
+    monkeypatch.setattr(storage, "MAX_OPEN_FILES", 2)
     shards = make_shards(tmp_path, CAPTIONS)
     rng = np.random.default_rng(0)
     for image in range(len(CAPTIONS)):

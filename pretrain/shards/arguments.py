@@ -1,0 +1,18 @@
+"""The arguments of commands that read shards."""
+
+from pathlib import Path
+
+from pretrain.commandline import Parser, positive_int
+from pretrain.shards.location import location_argument
+
+SHARDS_HELP = "one shard set or several: folders, or http, https or s3 URLs"
+
+
+def add_model_and_shards(parser: Parser) -> None:
+    """The arguments of a command that runs a model over shards."""
+    parser.add_argument("model", type=Path, help="an exported model, such as RUN/model")
+    parser.add_argument("--shards", type=location_argument, nargs="+", required=True, help=SHARDS_HELP)
+    parser.add_argument("--batch_size", type=positive_int, default=128, metavar="N")
+    parser.add_argument(
+        "--allow_other_extractor", action="store_true", help="accept shards that the model was not made for"
+    )

@@ -1,0 +1,89 @@
+"""Where a shard set is: a folder, or a URL whose credentials never show."""
+
+import argparse
+import os
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Self
+from urllib.parse import quote, urlsplit
+
+from pydantic import PlainSerializer, PlainValidator
+
+from pretrain.errors import InputError
+
+SCHEMES = ("http", "https", "s3")
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]*)://")
+
+
+@dataclass(frozen=True)
+class Url:
+    """Only `with_credentials` gives away the login and the query, which may be a token."""
+
+    scheme: str
+    host: str
+    path: str
+    login: str = field(default="", repr=False)
+    query: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.host}{self.path}"
+
+    def __truediv__(self, name: str | Path) -> Self:
+        return replace(self, path=f"{self.path}/{name if self.scheme == 's3' else quote(str(name))}")
+
+    def with_credentials(self) -> str:
+        login, query = self.login and f"{self.login}@", self.query and f"?{self.query}"
+        return f"{self.scheme}://{login}{self.host}{self.path}{query}"
+
+
+Location = Path | Url
+
+
+def location(given: str | Location) -> Location:
+    """No complaint quotes the URL: in one that is malformed, any part may be a password."""
+    if not isinstance(given, str):
+        return given
+    if not (match := _SCHEME.match(given)):
+        return Path(given)
+    scheme = match[1].lower()
+    if scheme not in SCHEMES:
+        raise InputError(f"{scheme}://...: shards are read from folders and from {', '.join(SCHEMES)} URLs")
+    if scheme == "s3":
+        bucket, _, prefix = given[match.end() :].partition("/")
+        if not re.fullmatch(r"[\w.-]+", bucket) or "?" in prefix:
+            raise InputError(
+                "s3://...: expected s3://BUCKET/FOLDER; credentials belong in the AWS_* variables or ~/.aws"
+            )
+        return Url(scheme, bucket, f"/{prefix}".rstrip("/"))
+    try:
+        parts = urlsplit(given)
+        well_formed = parts.hostname and parts.port != 0 and "@" not in parts.path + parts.fragment
+    except ValueError:
+        well_formed = False
+    if not well_formed:
+        raise InputError(
+            f"{scheme}://...: expected {scheme}://[USER:PASSWORD@]HOST[:PORT]/FOLDER[?TOKEN],"
+            " with any other / ? # @ percent-encoded"
+        )
+    login, _, host = parts.netloc.rpartition("@")
+    return Url(scheme, host, parts.path.rstrip("/"), login, parts.query)
+
+
+def location_argument(given: str | Location) -> Location:
+    """For a parser, which would quote the argument after any other kind of error."""
+    try:
+        return location(given)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _absolute(given: object) -> Location:
+    if not isinstance(given, str | int | Location):
+        raise ValueError("expected a folder or a URL")
+    place = location(str(given) if isinstance(given, int) else given)
+    return Path(os.path.abspath(place)) if isinstance(place, Path) else place  # noqa: PTH100
+
+
+RecipeLocation = Annotated[Location, PlainValidator(_absolute), PlainSerializer(str, return_type=str)]

@@ -1,0 +1,137 @@
+import gzip
+import json
+import logging
+
+import pytest
+
+from pretrain.corpora.records import Record
+from pretrain.errors import InputError
+from pretrain.shards.exclusion import excluded_images
+from pretrain.shards.image_lists import read_image_list
+from pretrain.shards.reader import Shards
+from tests.support import make_shards, shared
+
+SETS = {
+    "coco": [Record(str(n), f"COCO_val2014_{n:012d}.jpg", coco_id=n) for n in (3, 42, 73)],
+    "vg": [Record("3", "3.jpg"), Record("42", "42.jpg", coco_id=73), Record("2375", "2375.jpg", coco_id=42)],
+    "cc": [
+        Record("000000042", "00000/000000042.jpg"),
+        Record("a.b", "train/1.jpg"),
+        Record("c", "test/1.jpg"),
+    ],
+    "features": [Record("42"), Record("dog")],
+}
+NAMES = [f"{name} {record.id}" for name, records in SETS.items() for record in records]
+
+
+@pytest.fixture(scope="module")
+def sets(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sets")
+    for name, records in SETS.items():
+        make_shards(root / name, [[]] * len(records), records=records)
+    return Shards([root / name for name in SETS])
+
+
+@pytest.fixture
+def file_of(tmp_path):
+    def write(content):
+        text = content if isinstance(content, str) else json.dumps(content)
+        (tmp_path / "list").write_bytes(text.encode())
+        return tmp_path / "list"
+
+    return write
+
+
+@pytest.fixture
+def dropped(sets, file_of):
+    return lambda content: [NAMES[number] for number in excluded_images(sets, [file_of(content)])]
+
+
+@pytest.fixture
+def messages(caplog, monkeypatch):
+    logger = logging.getLogger("pretrain.shards.exclusion")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, logger.name)
+    return lambda: caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"questions": [{"image_id": 42, "question_id": 3}]},
+        {"annotations": [{"image_id": "42"}]},
+        [{"image_id": 42.0}],
+        [{"img_id": "COCO_val2014_000000000042"}],
+        [42],
+        {"images": [{"id": 1, "file_name": "000000000042.jpg"}], "annotations": [{"image_id": 1}]},
+        {
+            "images": [
+                {"filename": "COCO_val2014_000000000042.jpg", "split": "test", "sentences": []},
+                {"filename": "COCO_val2014_000000000003.jpg", "split": "restval", "sentences": []},
+            ]
+        },
+        "42",
+        "\ufeffHeld out in 2014\r\n\r\nimage_id\r\n 42 \r\n,,\r\n",
+        "42.0;\r",
+        "val2014/COCO_val2014_000000000042.jpg 42\n",
+        "val2014\\COCO_val2014_000000000042.JPG\n",
+        'id,file\n3,"COCO_val2014_000000000042.jpg"\n',
+        "COCO_val2014_000000000042.jpg#0\tA dog, a cat, and a cow.\n",
+    ],
+)
+def test_a_coco_image_goes_from_every_set_but_its_namesakes_stay(dropped, content):
+    assert dropped(content) == ["coco 42", "vg 2375", "features 42"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("3", ["coco 3"]),
+        ("3.jpg", ["vg 3"]),
+        ("VG_100K/2375.jpg", ["coco 42", "vg 2375"]),
+        ("/data/test/1.jpg", ["cc c"]),
+        ("1.jpg", ["cc a.b", "cc c"]),
+        ("a.b", ["cc a.b"]),
+        ("000000042", ["cc 000000042"]),
+        ("photos/dog.png", ["features dog"]),
+    ],
+)
+def test_other_names(dropped, name, expected):
+    assert dropped(name) == expected
+
+
+def test_the_log_has_the_counts_and_the_doubts(dropped, messages):
+    dropped("73")
+    assert "vg: data.exclude drops 1 of 3 images" in messages() and "WARNING" not in messages()
+    assert dropped("2375") == []
+    assert "excludes nothing" in messages() and "taken for COCO ids" in messages()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\n \n", "names no image"),
+        ("question_id,image_id\n1,42\n", "line 2: cannot tell which part of '1,42'"),
+        ("1 42\n", "line 1: cannot tell"),
+        ('{"questions": [\n{"image_id": 4', "line 2, column 15"),
+        ({"info": {}}, "holds no list of questions"),
+        ([{"image_id": 1}, {"id": 2}], "entry 1: names no image"),
+        ([{"image_id": None}], "entry 0: names no image"),
+        ("4\x002\x00", "not UTF-8"),
+    ],
+)
+def test_bad_lists_are_refused(file_of, content, message):
+    with pytest.raises(InputError, match=f"list: .*{message}"):
+        read_image_list(file_of(content))
+
+
+def test_a_compressed_list_that_is_cut_short_is_refused(tmp_path):
+    (tmp_path / "list.gz").write_bytes(gzip.compress(b"1\n2\n")[:-9])
+    with pytest.raises(InputError, match=r"list\.gz: .*ended"):
+        read_image_list(tmp_path / "list.gz")
+
+
+def test_real_lists():
+    karpathy = read_image_list(shared("formats/karpathy/karpathy_test_images.txt"))
+    assert len(karpathy) == 5000 and "val2014/COCO_val2014_000000253964.jpg" in karpathy
+    assert len(read_image_list(shared("coco/vqa_test_questions.json"))) == 1000

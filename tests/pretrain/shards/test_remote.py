@@ -1,0 +1,198 @@
+"""Shards behind real HTTP and S3 servers."""
+
+import base64
+import json
+import shutil
+import sys
+import threading
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+from pretrain.errors import CommandError, InputError
+from pretrain.shards import remote
+from pretrain.shards.location import location
+from pretrain.shards.reader import Shards
+from tests import servers
+from tests.support import damage_image, losses_of, run_forked
+
+SECRETS = ("hunter2", "t0ken", "dummy-secret", "dummy-key-id")
+
+
+class Store(NamedTuple):
+    proxy: servers.FaultyProxy
+    root: str
+    query: str = ""
+
+    def url(self, name="whole"):
+        return f"{self.root}/{name}{self.query}"
+
+
+@pytest.fixture(scope="module")
+def sets(shards, tmp_path_factory):
+    root = tmp_path_factory.mktemp("served")
+    for name in ("whole", "flipped", "cut", "missing", "a b#c"):
+        shutil.copytree(shards.folders[0], root / name)
+    damage_image(root / "flipped", 9)
+    tar = root / "cut" / "shard-00001.tar"
+    tar.write_bytes(tar.read_bytes()[:1024])
+    (root / "missing" / "shard-00001.tar").unlink()
+    return root
+
+
+@pytest.fixture(scope="module")
+def stores(sets):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        servers.http_server(sets) as http_port,
+        servers.faulty_proxy(http_port) as http,
+    ):
+        for name, value in servers.AWS_ENVIRONMENT.items():
+            patch.setenv(name, value)
+        with servers.s3_server(sets) as s3_port, servers.faulty_proxy(s3_port) as s3:
+            patch.setenv("AWS_ENDPOINT_URL", f"http://{s3.address}")
+            remote._file_system_of_process.cache_clear()
+            yield {
+                "http": Store(http, f"http://me:hunter2@{http.address}", "?sig=t0ken"),
+                "s3": Store(s3, f"s3://{servers.BUCKET}"),
+            }
+
+
+@pytest.fixture(params=["http", "s3"])
+def store(request, stores, monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.01)
+    store = stores[request.param]
+    yield store
+    store.proxy.plan = lambda request: None
+    store.proxy.injected.clear()
+
+
+only_http = pytest.mark.parametrize("store", ["http"], indirect=True)
+only_s3 = pytest.mark.parametrize("store", ["s3"], indirect=True)
+
+
+def assert_no_secret(text):
+    assert [secret for secret in SECRETS if secret in text] == []
+
+
+def test_the_curve_is_the_local_one_through_faults(store, recipe, pretrained, tmp_path):
+    store.proxy.spoil_some(every=4)
+    flags = ["--recipe", recipe, "--data.shards", store.url(), "--train.workers", 2, "--out", tmp_path]
+    done = run_forked("train", *flags, prepare=servers.hurry)
+    assert done.status == 0, done.err
+    assert losses_of(tmp_path) == pytest.approx(losses_of(pretrained), abs=1e-5)
+    assert all(store.proxy.injected[fault] for fault in servers.PASSING_FAULTS)
+    written = [path.read_bytes().decode("latin-1") for path in tmp_path.rglob("*") if path.is_file()]
+    assert_no_secret("".join([done.out, done.err, *written]))
+    assert str(location(store.url())) in (tmp_path / "config.yaml").read_text()
+
+
+def test_the_reads_of_a_batch_are_in_flight_together(store, shards):
+    remote_shards, images = Shards([store.url()]), range(12)
+    remote_shards.regions_of(images)
+    together = threading.Barrier(len(images), timeout=60)
+
+    def hold_until_all_are_here(request):
+        together.wait()
+
+    store.proxy.plan = hold_until_all_are_here
+    for theirs, ours in zip(remote_shards.regions_of(images), shards.regions_of(images), strict=True):
+        np.testing.assert_equal(vars(theirs), vars(ours))
+    assert not together.broken and remote_shards.fingerprint == shards.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("flipped", "shard-00001.tar: image 9 is damaged"),
+        ("cut", "shard-00001.tar: has 1024 bytes"),
+        ("missing", "shard-00001.tar: no such file"),
+        ("nowhere", "manifest.json: no such file"),
+    ],
+)
+def test_damage_is_named_without_the_credentials(store, vil_pretrain, name, message):
+    for flags in ([], ["--verify"]):
+        done = vil_pretrain("inspect", store.url(name), *flags)
+        done.refused(f"{location(store.url(name))}/{message}")
+        assert_no_secret(done.err)
+
+
+@only_http
+def test_the_server_gets_the_credentials(store, vil_pretrain, pretrained, shards):
+    login = f"Basic {base64.b64encode(b'me:hunter2').decode()}"
+    store.proxy.plan = lambda request: (
+        None if request.headers["Authorization"] == login and request.path.endswith("?sig=t0ken") else 401
+    )
+    evaluate = ["evaluate", pretrained / "model", "--json", "--shards"]
+    assert json.loads(vil_pretrain(*evaluate, store.url()).out) == json.loads(
+        vil_pretrain(*evaluate, shards).out
+    )
+    vil_pretrain(*evaluate, store.url().replace("hunter2", "wrong")).refused("access is denied")
+
+
+def test_a_refusal_is_not_retried(store):
+    store.proxy.plan = lambda request: 403
+    with pytest.raises(InputError, match=r"manifest\.json: access is denied") as raised:
+        Shards([store.url()])
+    assert store.proxy.injected[403] <= 2
+    assert_no_secret(str(raised.value))
+
+
+def test_an_outage_ends_with_status_1_and_is_never_taken_for_damage(store, monkeypatch):
+    remote_shards = Shards([store.url()])
+    remote_shards.regions(0)
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.3)
+    store.proxy.plan = lambda request: 503
+    with pytest.raises(CommandError, match=r"shard-00000\.tar: HTTP status 503, still after") as raised:
+        remote_shards.regions_or_none([0, 1])
+    assert raised.value.exit_status == 1
+    assert_no_secret(str(raised.value))
+
+
+def test_a_busy_server_is_not_taken_for_a_missing_shard(store):
+    busy = iter([503] * 40)
+    store.proxy.plan = lambda request: next(busy, None) if ".json" not in request.path else None
+    assert Shards([store.url()]).image_count == 20
+    assert store.proxy.injected[503] > 6
+
+
+@only_http
+def test_a_server_without_range_requests_is_refused(store):
+    store.proxy.plan = lambda request: "no range"
+    with pytest.raises(InputError, match="ignores range requests"):
+        Shards([store.url()]).regions(0)
+
+
+def test_a_folder_may_have_any_name(store):
+    name = "a b#c" if store.root.startswith("s3") else "a%20b%23c"
+    assert Shards([store.url(f"{name}/")]).graph(0)["text"]
+
+
+@only_s3
+def test_the_missing_extra_is_named(store, monkeypatch):
+    remote._file_system_of_process.cache_clear()
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(InputError, match=r"\[s3\]"):
+        Shards([store.url()])
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://me:hunter2/x@127.0.0.1/cc",
+        "https://me:123/hunter2@127.0.0.1/cc",
+        "https://me:123#hunter2@127.0.0.1/cc",
+        "https://me:hunter2@[127.0.0.1/cc",
+        "s3://dummy-key-id:dummy-secret@bucket/cc",
+        "ftp://me:hunter2@127.0.0.1/cc",
+    ],
+)
+def test_a_malformed_url_is_refused_without_being_quoted(vil_pretrain, recipe, tmp_path, url):
+    for arguments in (
+        ["inspect", url],
+        ["train", "--recipe", recipe, "--out", tmp_path, "--data.shards", url],
+    ):
+        done = vil_pretrain(*arguments)
+        done.refused("://...")
+        assert_no_secret(done.err)
