@@ -1,4 +1,5 @@
-# ERNIE-ViL large as in the paper: 700,000 steps of 512 pairs, about 94 epochs of CC and SBU.
+# ERNIE-ViL large, the paper's first stage: 700,000 steps of 512 pairs, about 94 epochs of CC and SBU.
+# The two count by their sizes: --data.shards cc sbu. `large-in-domain` is the second stage.
 format_version: 1
 model:
   # The paper's best model starts from ERNIE 2.0 English and its ablation from BERT; both fit here.

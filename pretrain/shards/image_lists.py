@@ -1,4 +1,4 @@
-"""The images that a file names: a list with one a line, or the JSON of VQA, COCO or Karpathy's splits."""
+"""The images that a file names: one a line, a table, or the JSON of VQA, COCO or Karpathy's splits."""
 
 import csv
 import gzip
@@ -10,22 +10,29 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.corpora.records import without_image_suffix
+from pretrain.corpora.tables import MissingColumns, read_table
 from pretrain.errors import InputError
 from pretrain.files import reading
 
-_LISTS = ("questions", "annotations", "images")
-# The best first: a COCO file's `id` may be a renumbering, and an entry's `id` may not be an image's.
+_LISTS = ("questions", "images", "annotations")
+# The best first. A plain `id` is left out, as it may be a question's or a renumbering.
 _NAME_KEYS = ("file_name", "filename", "image_id", "img_id")
 _TRAINING_SPLITS = ("train", "restval")
 
-_NUMBER = re.compile(r"(\d+)(?:\.0+)?", re.ASCII)  # as a spreadsheet may have saved it
+_JSON_LINE = re.compile(r"^[ \t]*[{\[]", re.MULTILINE)
+_NUMBER = re.compile(r"(\d+)(?:\.00?)?", re.ASCII)  # as a spreadsheet may have saved it
+_LIKE_NUMBERS = re.compile(r"\d[\d\s.,']*(?:[eE]\+\d+)?")
 _WORD_END = re.compile(r"[\s#]|$")
 
 
 def read_image_list(path: Path) -> set[str]:
     text = _text_of(path)
-    is_json = text.lstrip().startswith(("{", "["))
-    names = set(_names_in_json(path, text) if is_json else _names_in_lines(path, text))
+    if _JSON_LINE.search(text) and path.suffix != ".jsonl":
+        names = set(_names_in_json(path, text))
+    else:
+        names = set(
+            filter(None, (_name_in(cells, f"{path}: line {line}") for line, cells in _rows(path, text)))
+        )
     if not names:
         raise InputError(f"{path}: names no image")
     return names
@@ -53,7 +60,7 @@ def _names_in_json(path: Path, text: str) -> Iterator[str]:
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path}: not readable as JSON: {error}") from error
     if isinstance(entries, dict):
-        entries = next((entries[key] for key in reversed(_LISTS) if key in entries), None)
+        entries = next((entries[key] for key in _LISTS if key in entries), None)
     if not isinstance(entries, list):
         raise InputError(f"{path}: holds no list of {', '.join(_LISTS)}")
     for number, entry in enumerate(entries):
@@ -63,7 +70,9 @@ def _names_in_json(path: Path, text: str) -> Iterator[str]:
 
 def _name_of_entry(entry: Any, place: str) -> str:
     name = (
-        next((entry[key] for key in _NAME_KEYS if key in entry), None) if isinstance(entry, dict) else entry
+        next((entry[key] for key in _NAME_KEYS if entry.get(key) is not None), None)
+        if isinstance(entry, dict)
+        else entry
     )
     if type(name) is float and name.is_integer():
         name = int(name)
@@ -72,27 +81,37 @@ def _name_of_entry(entry: Any, place: str) -> str:
     return str(name).strip()
 
 
-def _names_in_lines(path: Path, text: str) -> Iterator[str]:
-    """A title or a header needs no special care: it passes for a name that no image has."""
-    for number, line in enumerate(text.split("\n"), 1):
+def _rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
+    """Each line's number, and the cells that may name its image: one column, where a header tells which."""
+    if path.suffix != ".gz":
         try:
-            row = next(csv.reader([line], delimiter=max("\t;,", key=line.count), skipinitialspace=True), [])
+            return [(row.line, [row.values["image"]]) for row in read_table(path, {"image": _NAME_KEYS})]
+        except MissingColumns:
+            if path.suffix == ".jsonl":
+                raise
+    rows = []
+    for number, line in enumerate(text.split("\n"), 1):
+        reader = csv.reader([line], delimiter=max("\t;,", key=line.count), skipinitialspace=True)
+        try:
+            rows.append((number, next(reader, [])))
         except csv.Error as error:
             raise InputError(f"{path}: line {number}: {error}") from error
-        cells = [cell.strip() for cell in row if cell.strip()]
-        if file := next(filter(None, map(_file_name_in, cells)), None):
-            yield file
-        elif len(cells) == 1 and not all(map(_NUMBER.fullmatch, cells[0].split())):
-            yield cells[0]
-        elif numbers := [
-            match[1] for cell in cells for match in map(_NUMBER.fullmatch, cell.split()) if match
-        ]:
-            if len(cells) > 1 or len(numbers) > 1:
-                raise InputError(
-                    f"{path}: line {number}: cannot tell which part of {line.strip()[:80]!r} is the image;"
-                    " give one id a line, or file names"
-                )
-            yield numbers[0]
+    return rows
+
+
+def _name_in(row: list[str], place: str) -> str | None:
+    """A title needs no special care: it passes for a name that no image has."""
+    cells = [cell.strip() for cell in row if cell.strip()]
+    if file := next(filter(None, map(_file_name_in, cells)), None):
+        return file
+    if len(cells) == 1 and (number := _NUMBER.fullmatch(cells[0])):
+        return number[1]
+    if any(map(_LIKE_NUMBERS.fullmatch, cells)):
+        raise InputError(
+            f"{place}: cannot tell the image from {' | '.join(cells)[:80]!r};"
+            " give a file name or one plain id a line, or a header with image_id"
+        )
+    return cells[0] if cells else None
 
 
 def _file_name_in(cell: str) -> str | None:

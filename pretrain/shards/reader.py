@@ -23,8 +23,8 @@ from pretrain.shards.location import Location, Url, location
 from pretrain.shards.order import Indices
 from pretrain.shards.storage import Extent, ExtentReader
 
-# What a process keeps of indexes: some 10 million pairs, or many windows of the order.
-MAX_INDEX_BYTES = 512 * 2**20
+# What a process keeps of indexes: enough for the shards that one window of the order touches.
+INDEX_BYTES_PER_SET = 256 * 2**20
 _LOCATED_TOGETHER = 64  # all their indexes are in memory at once
 
 Numbers = Sequence[int] | Indices
@@ -191,7 +191,7 @@ class Shards:
             self._open_bytes += self._open[number].index_bytes
         for number in numbers:
             self._open.move_to_end(number)
-        while self._open_bytes > MAX_INDEX_BYTES and len(self._open) > len(numbers):
+        while self._open_bytes > INDEX_BYTES_PER_SET * len(self.sets) and len(self._open) > len(numbers):
             self._open_bytes -= self._open.popitem(last=False)[1].index_bytes
         return {number: self._open[number] for number in numbers}
 

@@ -9,7 +9,6 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from http import HTTPStatus
-from ssl import SSLCertVerificationError
 from typing import Any, TypeVar
 
 import aiohttp
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 CONCURRENT_REQUESTS = 32
-FIRST_TIMEOUT_SECONDS = 10.0
+FIRST_TIMEOUT_SECONDS, LONGEST_TIMEOUT_SECONDS = 10.0, 60.0
 """Doubles after each time-out: a stall is soon given up, and a slow link still gets through."""
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.1, 10.0
 PATIENCE_SECONDS = 240.0
@@ -101,36 +100,44 @@ class _Fetch:
         return results
 
     async def _persist(self, url: Url, others: list[Any]) -> Any:
-        patience = PATIENCE_SECONDS if url.host in _hosts_heard else FIRST_CONTACT_PATIENCE_SECONDS
         timeout = FIRST_TIMEOUT_SECONDS
+
+        async def attempt() -> Any:
+            nonlocal timeout
+            try:
+                result = await asyncio.wait_for(self._request(url, *others), timeout)
+            except (CommandError, _Passing):
+                raise
+            except TimeoutError:
+                timeout = min(2 * timeout, LONGEST_TIMEOUT_SECONDS)
+                raise _Passing("no reply in time") from None
+            except Exception as error:
+                raise _diagnosis(url, error) from None
+            _hosts_heard.add(url.host)
+            return result
+
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(_Passing),
             wait=tenacity.wait_random_exponential(FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS),
-            stop=tenacity.stop_after_delay(patience),
+            stop=lambda state: (state.seconds_since_start or 0) > _patience_with(url),
             before_sleep=lambda state: self._warn(url, state),
             reraise=True,
         )
         try:
-            async for attempt in retrying:
-                with attempt:
-                    try:
-                        async with asyncio.timeout(timeout) as deadline:
-                            result = await self._request(url, *others)
-                    except (CommandError, _Passing):
-                        raise
-                    except Exception as error:
-                        if deadline.expired():
-                            timeout = min(2 * timeout, patience / 2)
-                        raise _diagnosis(url, error) from None
+            return await retrying(attempt)
         except _Passing as failure:
-            raise CommandError(f"{url}: {failure}, still after {patience:.0f} s of trying") from None
-        _hosts_heard.add(url.host)
-        return result
+            raise CommandError(
+                f"{url}: {failure}, still after {_patience_with(url):.0f} s of trying"
+            ) from None
 
     def _warn(self, url: Url, state: tenacity.RetryCallState) -> None:
         if state.attempt_number >= _QUIET_ATTEMPTS and state.outcome and not self._warned:
             self._warned = True
             log.error("%s: %s; trying again", url, state.outcome.exception())  # heard from every rank
+
+
+def _patience_with(url: Url) -> float:
+    return PATIENCE_SECONDS if url.host in _hosts_heard else FIRST_CONTACT_PATIENCE_SECONDS
 
 
 def _diagnosis(url: Url, error: BaseException) -> Exception:
@@ -140,6 +147,7 @@ def _diagnosis(url: Url, error: BaseException) -> Exception:
         causes.append(causes[-1].__cause__)
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
     if status := next(filter(None, map(_status_of, causes)), None):
+        _hosts_heard.add(url.host)
         told = f"HTTP status {status}"
         if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _PASSING_STATUSES:
             return _Passing(told)
@@ -148,12 +156,10 @@ def _diagnosis(url: Url, error: BaseException) -> Exception:
         return InputError(f"{url}: no such file" if status == HTTPStatus.NOT_FOUND else f"{url}: {told}")
     if kinds & {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}:
         return InputError(f"{url}: no AWS credentials; set them in the AWS_* variables or in ~/.aws")
-    if SSLCertVerificationError.__name__ in kinds:
+    if "SSLCertVerificationError" in kinds:
         return InputError(f"{url}: the server's certificate is not trusted")
     if all(isinstance(cause, FileNotFoundError) for cause in causes):
         return InputError(f"{url}: no such file")
-    if isinstance(error, TimeoutError):
-        return _Passing("no reply in time")
     wrapped = causes[1] if isinstance(error, FileNotFoundError) else error
     return _Passing(f"the connection failed ({type(wrapped).__name__})")
 

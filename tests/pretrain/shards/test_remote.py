@@ -150,6 +150,14 @@ def test_an_outage_ends_with_status_1_and_is_never_taken_for_damage(store, monke
     assert_no_secret(str(raised.value))
 
 
+def test_a_host_that_never_answers_is_given_up_sooner(store, monkeypatch):
+    monkeypatch.setattr(remote, "_hosts_heard", set())
+    monkeypatch.setattr(remote, "FIRST_CONTACT_PATIENCE_SECONDS", 0)
+    store.proxy.plan = lambda request: "hang up"
+    with pytest.raises(CommandError, match=r"manifest\.json: the connection failed .*after 0 s"):
+        Shards([store.url()])
+
+
 def test_a_busy_server_is_not_taken_for_a_missing_shard(store):
     busy = iter([503] * 40)
     store.proxy.plan = lambda request: next(busy, None) if ".json" not in request.path else None

@@ -24,7 +24,7 @@ def folder(shards, tmp_path):
 
 
 def test_what_was_written_is_read_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_INDEX_BYTES", 1)
+    monkeypatch.setattr(reader, "INDEX_BYTES_PER_SET", 1)
     monkeypatch.setattr(storage, "MAX_OPEN_FILES", 2)
     shards = make_shards(tmp_path, CAPTIONS)
     rng = np.random.default_rng(0)
