@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.metric import answer_scores, is_unanimous
+from finetune.metric import answer_scores, commonest_answer, is_unanimous
 from finetune.normalise import normalise
-from finetune.questions import Annotation
+from finetune.question_files import Annotation
 from pretrain.errors import InputError
 from pretrain.files import read_json, read_text
 
 
 def frequent_answers(annotations: Sequence[Annotation], min_count: int) -> list[str]:
     """Those that are the commonest answer to at least `min_count` questions."""
-    counts = Counter(next(iter(answer_scores(annotation.texts))) for annotation in annotations)
+    counts = Counter(commonest_answer(annotation.answers) for annotation in annotations)
     frequent = [answer for answer, count in counts.items() if count >= min_count]
     return sorted(frequent, key=lambda answer: (-counts[answer], answer))
 
@@ -63,9 +63,8 @@ def soft_targets(annotations: Sequence[Annotation], answer_list: Sequence[str]) 
     answers: list[int] = []
     scores: list[float] = []
     for annotation in annotations:
-        texts = annotation.texts
-        unanimous = is_unanimous(texts)
-        for form, score in answer_scores(texts).items():
+        unanimous = is_unanimous(annotation.answers)
+        for form, score in answer_scores(annotation.answers).items():
             if unanimous:
                 # The standard list has only normalised forms. One of those is better than no target.
                 numbers = exact.get(form) or by_form.get(normalise(form), [])

@@ -1,79 +1,84 @@
 """Batches of questions with their images' regions, read from the shards on demand."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from finetune.answers import Targets
-from finetune.questions import Question
+from finetune.key_objects import KeyObjects
+from finetune.models.inputs import Packer
 from pretrain.draws import Purpose, permute
-from pretrain.errors import InputError
-from pretrain.model.config import ModelConfig
-from pretrain.model.packing import Indices, RegionInput, TextInput, pack_regions, pack_text, places_of
-from pretrain.model.tokenizer import Tokenizer
+from pretrain.model.packing import Indices, RegionInput, TextInput, places_of
 from pretrain.regions.types import Regions
-from pretrain.shards.lookup import ImageLookup
+from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
 from pretrain.shards.reader import Shards
 
 
 class VqaBatch(NamedTuple):
     text: TextInput
     regions: RegionInput
+    questions: Tensor  # [B], their numbers
     target_cells: Tensor  # [2, entries]: a sample and an answer
     target_scores: Tensor  # [entries]
     counts: dict[str, int]
+    priors: Tensor | None = None  # [B, A], for LMH
+    key_objects: Tensor | None = None  # [B, K], for AttReg
+
+    def dense_targets(self, logits: Tensor) -> Tensor:
+        return torch.zeros_like(logits).index_put_(tuple(self.target_cells), self.target_scores)
 
 
-def find_images(questions: Sequence[Question], source: Path, shards: Shards) -> Indices:
-    """The number in `shards` of each question's image."""
-    lookup = ImageLookup(shards.records())
-    names = list(dict.fromkeys(question.image_id for question in questions))
-    try:
-        numbers = dict(zip(names, lookup.find_all(names), strict=True))
-    except InputError as error:
-        raise InputError(f"{source}, against {shards}: {error}") from error
-    return np.array([numbers[question.image_id] for question in questions])
-
-
-def pack_inputs(
-    texts: Sequence[str], images: Sequence[Regions], tokenizer: Tokenizer, config: ModelConfig
-) -> tuple[TextInput, RegionInput]:
-    tokens = tokenizer.encode(texts, config.max_tokens)
-    return pack_text(tokens.ids, tokens.lengths), pack_regions(images, config.image_token)
+class Priors(NamedTuple):
+    type_of_question: Indices
+    of_type: NDArray[np.float32]  # [types, A]
 
 
 @dataclass
 class VqaBatches:
     shards: Shards
-    tokenizer: Tokenizer
-    config: ModelConfig
+    packer: Packer
     texts: list[str]
     images: Indices
     targets: Targets | None = None
     seed: int | None = None
-    """Shuffles each epoch. Without it, the questions come in order."""
+    """For training: shuffles each epoch. Without it, the questions come in order."""
+    priors: Priors | None = None
+    key_objects: KeyObjects | None = None
 
     def __len__(self) -> int:
         return len(self.texts)
 
     def __getitem__(self, positions: Indices) -> VqaBatch:
+        samples, stand_ins = with_stand_ins(self._read, positions, self.seed or 0)
+        numbers, images = np.array([number for number, _ in samples]), [image for _, image in samples]
+        batch = VqaBatch(
+            *self.packer.pack([self.texts[number] for number in numbers], images),
+            torch.from_numpy(numbers),
+            *self._targets_of(numbers),
+            counts={"answer": len(numbers), DAMAGE_TALLY: stand_ins},
+        )
+        if self.priors:
+            priors = self.priors.of_type[self.priors.type_of_question[numbers]]
+            batch = batch._replace(priors=torch.from_numpy(priors))
+        if self.key_objects:
+            batch = batch._replace(
+                key_objects=torch.from_numpy(self.key_objects.among(numbers.tolist(), images))
+            )
+        return batch
+
+    def _read(self, positions: Indices) -> list[tuple[int, Regions] | None]:
         epochs, numbers = np.divmod(positions, len(self))
         if self.seed is not None:
             numbers = permute(numbers, len(self), self.seed, Purpose.QUESTION_ORDER, epochs)
-        image_numbers = self.images[numbers].tolist()
-        regions = {number: self.shards.regions(number) for number in set(image_numbers)}
-        inputs = pack_inputs(
-            [self.texts[number] for number in numbers],
-            [regions[number] for number in image_numbers],
-            self.tokenizer,
-            self.config,
-        )
-        return VqaBatch(*inputs, *self._targets_of(numbers), counts={"answer": len(numbers)})
+        distinct, places = np.unique(self.images[numbers], return_inverse=True)
+        # Only training may skip a damaged image: an evaluation owes an answer to every question.
+        regions = (self.shards.regions_of if self.seed is None else self.shards.regions_or_none)(distinct)
+        images = [regions[place] for place in places]
+        return [image and (number, image) for number, image in zip(numbers.tolist(), images, strict=True)]
 
     def _targets_of(self, numbers: Indices) -> tuple[Tensor, Tensor]:
         if self.targets is None:

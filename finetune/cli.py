@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pretrain.commandline import dispatch
 
 COMMANDS = {
-    "train": "fine-tune a model for VQA, or resume",
+    "train": "train or fine-tune a VQA model, or resume",
     "predict": "answer a file of questions, in EvalAI's format",
     "score": "the official VQA accuracy of such answers",
+    "faithfulness": "the accuracy with only the most or least attended regions",
     "ask": "answer a question about a photograph",
 }
 

@@ -1,28 +1,100 @@
-"""Answers from a fine-tuned model."""
+"""Answers from a model: to a set of questions on any number of ranks, and to a single one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
+from tqdm import tqdm
 
-from finetune.batches import VqaBatches, pack_inputs
-from finetune.model import VqaModel
+from finetune.batches import VqaBatch, VqaBatches
+from finetune.losses import cross_entropies
+from finetune.metric import score
+from finetune.models.base import VqaModel
+from finetune.question_files import Annotation
 from pretrain.engine.loader import load_steps
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.task import Forward
+from pretrain.errors import CommandError
 from pretrain.regions.types import Regions
 
 
-@torch.inference_mode()
-def best_answers(model: VqaModel, batches: VqaBatches, batch_size: int) -> Iterator[str]:
+def for_each_question(
+    measure: Callable[[VqaBatch], Tensor],
+    batches: VqaBatches,
+    ranks: Ranks,
+    batch_size: int,
+    workers: int | None = None,
+) -> Tensor:
+    """The rows [B, n] that `measure` gives, as [questions, n] on every rank. The ranks share the work."""
+    results = None
+    steps = load_steps(batches, range(len(batches)), batch_size * ranks.count, batch_size, ranks, workers)
+    with tqdm(
+        total=len(batches), unit="question", leave=False, disable=None if ranks.is_main else True
+    ) as bar:
+        for ((batch, counted),) in steps:
+            rows = measure(batch).double()
+            if results is None:
+                results = rows.new_zeros(len(batches), rows.shape[1])
+            if counted:
+                results[batch.questions] = rows
+            bar.update(min(batch_size * ranks.count, len(batches) - bar.n))
+    assert results is not None
+    return ranks.sum(results).cpu()
+
+
+@torch.no_grad()
+def best_answers(model: VqaModel, batches: VqaBatches, ranks: Ranks, batch_size: int) -> list[str]:
     """One for each question, in order."""
-    ranks = Ranks.alone()
     model.to(ranks.device)
-    for ((batch, _),) in load_steps(batches, range(len(batches)), batch_size, batch_size, ranks):
-        yield from (model.answers[number] for number in model(batch.text, batch.regions).argmax(1).tolist())
+
+    def best(batch: VqaBatch) -> Tensor:
+        return torch.stack(model(batch.text, batch.regions).logits.max(1), 1)
+
+    logits, numbers = for_each_question(best, batches, ranks, batch_size).T
+    if not logits.isfinite().all():
+        raise CommandError("the model's scores are not finite; its weights or the features are damaged")
+    return [model.answers[number] for number in numbers.long().tolist()]
 
 
-@torch.inference_mode()
-def likeliest_answers(model: VqaModel, regions: Regions, question: str, count: int) -> dict[str, float]:
-    """The best answers with their softmax probabilities. The model must be on the CPU."""
-    probabilities = model(*pack_inputs([question], [regions], model.tokenizer, model.config))[0].softmax(0)
+@torch.no_grad()
+def validate(
+    model: Forward,
+    ranks: Ranks,
+    *,
+    batches: VqaBatches,
+    annotations: Sequence[Annotation],
+    answers: Sequence[str],
+    batch_size: int,
+    workers: int | None,
+) -> dict[str, float]:
+    """The plain cross-entropy, and the accuracies that `predict` and `score` would give, in percent."""
+
+    def answer_and_loss(batch: VqaBatch) -> Tensor:
+        logits = model(batch.text, batch.regions).logits
+        return torch.stack([logits.argmax(1), cross_entropies(logits, batch.dense_targets(logits))], 1)
+
+    numbers, losses = for_each_question(answer_and_loss, batches, ranks, batch_size, workers).T
+    predictions = (answers[number] for number in numbers.long().tolist())
+    scores = score(list(zip(predictions, annotations, strict=True)))
+    by_type = {f"{name}_accuracy": value for name, value in scores["per_answer_type"].items()}
+    return {"loss": losses.mean().item(), "accuracy": scores["overall"], **by_type}
+
+
+class Reply(NamedTuple):
+    probabilities: dict[str, float]
+    """The softmax's best answers."""
+    attention: list[float] | None
+    """For each region."""
+
+
+@torch.no_grad()
+def reply(model: VqaModel, regions: Regions, question: str, count: int) -> Reply:
+    """The model must be on the CPU."""
+    logits, attention, _ = model(*model.packer.pack([question], [regions]))
+    probabilities = logits[0].softmax(0)
     best = probabilities.argsort(descending=True)[:count].tolist()
-    return {model.answers[number]: float(probabilities[number]) for number in best}
+    return Reply(
+        {model.answers[number]: float(probabilities[number]) for number in best},
+        None if attention is None else attention[0].tolist(),
+    )

@@ -6,11 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from finetune.normalise import normalise, trim
-from finetune.questions import Annotation
+from finetune.question_files import Annotation
 
 
 def is_unanimous(answers: Sequence[str]) -> bool:
-    return len(set(map(trim, answers))) == 1
+    return len(set(map(trim, set(answers)))) == 1
 
 
 def answer_scores(answers: Sequence[str]) -> dict[str, float]:
@@ -19,16 +19,22 @@ def answer_scores(answers: Sequence[str]) -> dict[str, float]:
     Where everyone agrees, the evaluator normalises nothing. Of ten answers, 1, 2, 3 and 4 or more
     votes give 0.3, 0.6, 0.9 and 1. A lone answer gives 1, where the formula would give 0.
     """
-    forms = [trim(answer) for answer in answers]
-    if len(forms) == 1:
-        return {forms[0]: 1.0}
-    if not is_unanimous(answers):
-        forms = [normalise(form) for form in forms]
+    people = len(answers)
+    if people == 1:
+        return {trim(answers[0]): 1.0}
+    unanimous = is_unanimous(answers)
+    forms: Counter[str] = Counter()
+    for answer, votes in Counter(answers).items():
+        forms[trim(answer) if unanimous else normalise(trim(answer))] += votes
     # Each person in turn is left out, and three votes among the rest earn the full score.
     return {
-        form: (votes * min(1, (votes - 1) / 3) + (len(forms) - votes) * min(1, votes / 3)) / len(forms)
-        for form, votes in Counter(forms).most_common()
+        form: (votes * min(1, (votes - 1) / 3) + (people - votes) * min(1, votes / 3)) / people
+        for form, votes in forms.most_common()
     }
+
+
+def commonest_answer(answers: Sequence[str]) -> str:
+    return next(iter(answer_scores(answers)))
 
 
 def accuracy(prediction: str, answers: Sequence[str]) -> float:
@@ -38,7 +44,7 @@ def accuracy(prediction: str, answers: Sequence[str]) -> float:
 
 def score(results: Sequence[tuple[str, Annotation]]) -> dict[str, Any]:
     """Percentages, overall and by the annotated types."""
-    accuracies = [accuracy(prediction, annotation.texts) for prediction, annotation in results]
+    accuracies = [accuracy(prediction, annotation.answers) for prediction, annotation in results]
 
     def percent(values: list[float]) -> float:
         return round(100 * fmean(values), 2)

@@ -1,63 +1,20 @@
-"""Questions, annotations and results in the layouts of VQA v2 and EvalAI."""
+"""Questions, annotations and results, and how their files are joined by question id."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-from pydantic import BeforeValidator, Field
-
+from finetune.question_files import (
+    Annotation,
+    Question,
+    QuestionId,
+    Result,
+    annotations_in,
+    is_table,
+    questions_in,
+)
 from pretrain.errors import InputError, first_few
 from pretrain.files import read_json
-
-QuestionId = int | str
-
-
-def _whole_number_as_text(value: object) -> object:
-    return str(value) if type(value) is int else value
-
-
-AnswerText = Annotated[str, BeforeValidator(_whole_number_as_text)]
-
-
-@dataclass(slots=True)
-class Question:
-    question_id: QuestionId
-    image_id: int | str
-    question: str
-
-
-@dataclass(slots=True)
-class _Answer:
-    answer: AnswerText
-
-
-@dataclass(slots=True)
-class Annotation:
-    question_id: QuestionId
-    answers: Annotated[list[_Answer], Field(min_length=1)]
-    question_type: str | None = None
-    answer_type: str | None = None
-
-    @property
-    def texts(self) -> list[str]:
-        return [answer.answer for answer in self.answers]
-
-
-@dataclass(slots=True)
-class Result:
-    question_id: QuestionId
-    answer: AnswerText
-
-
-@dataclass
-class _QuestionFile:
-    questions: Annotated[list[Question], Field(min_length=1)]
-
-
-@dataclass
-class _AnnotationFile:
-    annotations: Annotated[list[Annotation], Field(min_length=1)]
 
 
 class _AboutQuestion(Protocol):
@@ -72,6 +29,8 @@ def _by_id(path: Path, entries: Iterable[Entry]) -> dict[QuestionId, Entry]:
     for number, entry in enumerate(entries):
         if by_id.setdefault(entry.question_id, entry) is not entry:
             raise InputError(f"{path}: entry {number} repeats question_id {entry.question_id!r}")
+    if not by_id:
+        raise InputError(f"{path}: holds no entries")
     return by_id
 
 
@@ -86,22 +45,29 @@ def _require(
         )
 
 
-def read_questions(path: Path) -> list[Question]:
-    return list(_by_id(path, read_json(path, _QuestionFile).questions).values())
+def read_questions(path: Path, encoding: str = "utf-8") -> list[Question]:
+    return list(_by_id(path, questions_in(path, encoding)).values())
 
 
-def read_annotated_questions(path: Path, annotations_path: Path) -> tuple[list[Question], list[Annotation]]:
-    """Two lists in step with each other, joined by question id."""
-    questions = read_questions(path)
-    annotations = _by_id(annotations_path, read_json(annotations_path, _AnnotationFile).annotations)
+def read_annotated_questions(
+    path: Path, annotations_path: Path | None, encoding: str = "utf-8"
+) -> tuple[list[Question], list[Annotation]]:
+    """Two lists in step with each other. A table is its own annotation file."""
+    questions = read_questions(path, encoding)
+    if annotations_path is None and not is_table(path):
+        raise InputError(f"{path}: its questions have no annotations; name their file too")
+    annotations_path = annotations_path or path
+    annotations = _by_id(annotations_path, annotations_in(annotations_path, encoding))
     _require(annotations_path, annotations, [question.question_id for question in questions], path)
     return questions, [annotations[question.question_id] for question in questions]
 
 
-def read_annotated_results(path: Path, annotations_path: Path) -> list[tuple[str, Annotation]]:
+def read_annotated_results(
+    path: Path, annotations_path: Path, encoding: str = "utf-8"
+) -> list[tuple[str, Annotation]]:
     """Each predicted answer with its annotation. As officially, both files must hold the same questions."""
     results = _by_id(path, read_json(path, list[Result]))
-    annotations = _by_id(annotations_path, read_json(annotations_path, _AnnotationFile).annotations)
+    annotations = _by_id(annotations_path, annotations_in(annotations_path, encoding))
     _require(path, results, annotations, annotations_path)
     _require(annotations_path, annotations, results, path)
     return [(result.answer, annotations[question_id]) for question_id, result in results.items()]

@@ -1,25 +1,26 @@
-"""VQA, as a task for the engine."""
+"""VQA with any model and any loss, as a task for the engine."""
 
-import hashlib
-import json
 import logging
 from functools import partial
 
 import torch
 
-from finetune.answers import frequent_answers, read_answers, soft_targets
-from finetune.batches import VqaBatches, find_images
-from finetune.losses import vqa_losses
-from finetune.model import VqaModel
-from finetune.questions import Annotation, read_annotated_questions
-from finetune.recipes.schema import VqaData, VqaRecipe
+from finetune.answers import soft_targets
+from finetune.batches import Priors, VqaBatches
+from finetune.inference import validate
+from finetune.key_objects import KeyObjects
+from finetune.lmh import answer_priors, question_types
+from finetune.losses import VqaLosses
+from finetune.models import model_class
+from finetune.recipes.schema import VqaRecipe
+from finetune.splits import fingerprints_of, read_splits
+from finetune.start import start_model
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.run import Run
 from pretrain.engine.task import Task
-from pretrain.engine.totals import evaluate
 from pretrain.errors import InputError
-from pretrain.files import sha256_of
-from pretrain.model.start import start_model
+from pretrain.model.stored import read_description
+from pretrain.shards.damage import DAMAGE_TALLY
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -27,66 +28,66 @@ log = logging.getLogger(__name__)
 
 def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     data, train = recipe.data, recipe.train
-    shards = Shards(data.shards)
-    questions, annotations = read_annotated_questions(data.questions, data.annotations)
-    images = find_images(questions, data.questions, shards)
-    answers = _answer_list(data, annotations)
-    targets = soft_targets(annotations, answers)
+    shards = data.open(run.folder)
+    if recipe.attreg.enabled:
+        _check_fit_for_attreg(recipe, shards)
+    earlier = recipe.init and read_description(run.checkpoint or recipe.init)
+    splits = read_splits(data, shards, earlier.head.get("answers") if earlier else None)
+    training, validation, answers = splits.training, splits.validation, splits.answers
+    targets = soft_targets(training.annotations, answers)
     if not targets.coverage:
-        raise InputError(f"{data.answers}: holds none of the answers in {data.annotations}")
+        raise InputError(f"{data.answers or recipe.init}: holds none of the answers to {data.questions[0]}")
+    log.info(
+        f"{len(training):,} questions; the {len(answers):,} answers cover {targets.coverage:.1%} of them"
+    )
 
     torch.manual_seed(train.seed)
-    model = start_model(
-        VqaModel,
-        recipe.model,
-        shards.extractor,
-        checkpoint=run.checkpoint,
-        init=recipe.init,
-        allow_other_extractor=data.allow_other_extractor,
-        answers=answers,
-        head_dropout=recipe.head_dropout,
-    )
-    batches_of = partial(VqaBatches, shards, model.tokenizer, model.config)
+    model = start_model(recipe, run.checkpoint, shards.extractor, training.texts, answers)
+    batches = VqaBatches(shards, model.packer, training.texts, training.images, targets, train.seed)
+    fingerprints = {"data.shards": shards.fingerprint, **fingerprints_of(splits)}
+    if recipe.lmh.enabled:
+        types = question_types(training)
+        batches.priors = Priors(types, answer_priors(types, targets, len(answers)))
+        log.info("LMH: the bias comes from %d types of training question", types.max() + 1)
+    if recipe.attreg.enabled and data.glove:
+        batches.key_objects = KeyObjects(training, shards.extractor.class_names, data.glove, recipe.attreg)
+        fingerprints["data.glove"] = batches.key_objects.fingerprint
+
+    losses = VqaLosses(model.packer, recipe.lmh, recipe.attreg)
     task = Task(
         module=model,
-        batches=batches_of([question.question for question in questions], images, targets, train.seed),
-        losses=vqa_losses,
-        weights={"answer": 1.0},
+        batches=batches,
+        losses=losses,
+        weights=losses.weights,
+        tallies=[*losses.tallies, *([DAMAGE_TALLY] if shards.allowance else [])],
         optimizer=build_optimizer(model, recipe.optimizer),
-        schedule=Schedule(recipe.optimizer, len(questions) / train.batch_size),
-        fingerprints={
-            "data.shards": shards.fingerprint,
-            "data.questions": sha256_of(data.questions),
-            "data.annotations": sha256_of(data.annotations),
-            "data.answers": hashlib.sha256(json.dumps(answers).encode()).hexdigest(),
-        },
+        schedule=Schedule(recipe.optimizer, len(training) / train.batch_size),
+        fingerprints=fingerprints,
         describe=model.describe,
     )
-    if data.validation_questions and data.validation_annotations:
-        held_out, truth = read_annotated_questions(data.validation_questions, data.validation_annotations)
+    if validation:
+        truth = soft_targets(validation.annotations, answers)
+        task.maximised = "accuracy"
         task.validate = partial(
-            evaluate,
-            source=batches_of(
-                [question.question for question in held_out],
-                find_images(held_out, data.validation_questions, shards),
-                soft_targets(truth, answers),
-            ),
-            losses=task.losses,
-            weights=task.weights,
-            micro_batch_size=train.micro_batch_size,
+            validate,
+            batches=VqaBatches(shards, model.packer, validation.texts, validation.images, truth),
+            annotations=validation.annotations,
+            answers=answers,
+            batch_size=train.micro_batch_size,
             workers=train.workers,
         )
-    log.info(
-        f"{len(questions):,} questions; the {len(answers):,} answers cover {targets.coverage:.1%} of them"
-    )
+    else:
+        log.info("no validation questions and no --data.hold_out: no early stop, and the last model is kept")
     return task
 
 
-def _answer_list(data: VqaData, annotations: list[Annotation]) -> list[str]:
-    if data.answers:
-        return read_answers(data.answers)
-    if answers := frequent_answers(annotations, data.min_answer_count):
-        return answers
-    raise InputError(
-        f"{data.annotations}: no answer occurs {data.min_answer_count} times; lower --data.min_answer_count"
-    )
+def _check_fit_for_attreg(recipe: VqaRecipe, shards: Shards) -> None:
+    if not model_class(recipe.architecture).exposes_attention:
+        raise InputError(f"AttReg needs attention over regions, and {recipe.architecture} has none")
+    for folder, manifest in zip(shards.folders, shards.manifests, strict=True):
+        if manifest.extractor.class_scores == "none" or not manifest.extractor.class_names:
+            raise InputError(f"{folder}: its regions have no class names, which AttReg finds key objects by")
+        if manifest.extractor.class_names != shards.extractor.class_names:
+            raise InputError(
+                f"{folder}: has other class names than {shards.folders[0]}; AttReg needs one list"
+            )

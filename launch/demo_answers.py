@@ -10,4 +10,4 @@ questions, _ = read_annotated_questions(scenes / "questions_test.json", scenes /
 answers = read_annotated_results(results, scenes / "annotations_test.json")
 for question, (answer, truth) in list(zip(questions, answers, strict=True))[:40:5]:
     image = scenes / "images" / f"{question.image_id}.png"
-    print(f"{image}  {question.question:<40} {answer:<9} (true: {truth.texts[0]})")
+    print(f"{image}  {question.question:<40} {answer:<9} (true: {truth.answers[0]})")

@@ -3,11 +3,16 @@
 import json
 from pathlib import Path
 
-from finetune.inference import likeliest_answers
-from finetune.model import VqaModel
+from finetune.inference import reply
+from finetune.models.base import VqaModel
+from finetune.pictures import attention_picture
 from pretrain.commandline import Parser, positive_int
 from pretrain.errors import InputError
+from pretrain.files import reading
 from pretrain.regions.catalog import extractor_of_model
+from pretrain.regions.images import load_image
+
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def main(program: str, arguments: list[str]) -> None:
@@ -18,6 +23,7 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument(
         "--top", type=positive_int, default=5, metavar="N", help="answers to show; 5 by default"
     )
+    parser.add_argument("--picture", type=Path, metavar="FILE", help="draw the attended boxes into this file")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
     # Bytes that the shell could not decode arrive as surrogates, which the tokenizer refuses.
@@ -26,11 +32,25 @@ def main(program: str, arguments: list[str]) -> None:
         raise InputError("the question is empty")
 
     model = VqaModel.from_pretrained(options.model)
+    if options.picture:
+        _check_picture(options.picture, options.photograph, model)
     [regions] = extractor_of_model(options.model, model.extractor).extract([options.photograph])
     if isinstance(regions, InputError):
         raise regions
-    answers = likeliest_answers(model, regions, question, options.top)
+    answers, attention = reply(model, regions, question, options.top)
+    if options.picture and attention:
+        with reading(options.picture):
+            attention_picture(load_image(options.photograph), regions.boxes, attention).save(options.picture)
     if options.json:
         print(json.dumps([{"answer": answer, "probability": share} for answer, share in answers.items()]))
     else:
         print("\n".join(f"{share:6.1%}  {answer}" for answer, share in answers.items()))
+
+
+def _check_picture(picture: Path, photograph: Path, model: VqaModel) -> None:
+    if not model.exposes_attention:
+        raise InputError(f"--picture: a {model.architecture} model does not attend to regions")
+    if picture.suffix.lower() not in _PICTURE_SUFFIXES:
+        raise InputError(f"{picture}: the name must end in one of {', '.join(_PICTURE_SUFFIXES)}")
+    if picture.exists() and photograph.exists() and picture.samefile(photograph):
+        raise InputError(f"{picture}: is the photograph itself; choose another --picture")

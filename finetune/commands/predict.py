@@ -6,18 +6,20 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
-from finetune.batches import VqaBatches, find_images
+from finetune.batches import VqaBatches
+from finetune.commands.shared import add_encoding, ranks_if_launched
+from finetune.examples import ImageFinder
 from finetune.inference import best_answers
-from finetune.model import VqaModel
+from finetune.models.base import VqaModel
 from finetune.questions import read_questions
-from pretrain.commandline import Parser, add_model_and_shards
+from pretrain.commandline import Parser
 from pretrain.draws import Purpose, hash_keys
 from pretrain.errors import InputError
 from pretrain.files import read_json, reading, write_json
 from pretrain.model.packing import Indices
 from pretrain.model.start import load_model_for
+from pretrain.shards.arguments import add_model_and_shards
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -31,25 +33,26 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument(
         "--shuffle_images", action="store_true", help="show each question another's image, as a control"
     )
+    add_encoding(parser)
     options = parser.parse_args(arguments)
 
     shards = Shards(options.shards)
     model = load_model_for(VqaModel, options.model, shards.extractor, options.allow_other_extractor)
-    questions = read_questions(options.questions)
-    images = find_images(questions, options.questions, shards)
+    questions = read_questions(options.questions, options.encoding)
+    images = ImageFinder(shards).images_of(questions, options.questions)
     if options.shuffle_images:
         images = _other_images(images)
-    _prepare_destination(options.out)
 
-    batches = VqaBatches(
-        shards, model.tokenizer, model.config, [entry.question for entry in questions], images
-    )
-    answers = tqdm(best_answers(model, batches, options.batch_size), total=len(questions), disable=None)
-    results = [
-        {"question_id": question.question_id, "answer": answer}
-        for question, answer in zip(questions, answers, strict=True)
-    ]
-    write_json(options.out, results, indent=None)
+    batches = VqaBatches(shards, model.packer, [entry.question for entry in questions], images)
+    with ranks_if_launched() as ranks:
+        ranks.on_main(lambda: _prepare_destination(options.out))
+        results = [
+            {"question_id": question.question_id, "answer": answer}
+            for question, answer in zip(
+                questions, best_answers(model, batches, ranks, options.batch_size), strict=True
+            )
+        ]
+        ranks.on_main(lambda: write_json(options.out, results, indent=None))
     log.info("wrote %d answers to %s", len(results), options.out)
 
 

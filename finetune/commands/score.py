@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from finetune.commands.shared import add_encoding
 from finetune.metric import score
 from finetune.questions import read_annotated_results
 from pretrain.commandline import Parser, print_result
@@ -13,11 +14,14 @@ log = logging.getLogger(__name__)
 def main(program: str, arguments: list[str]) -> None:
     parser = Parser(program, __doc__)
     parser.add_argument("results", type=Path, help="as `predict` writes them")
-    parser.add_argument("--annotations", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "--annotations", type=Path, required=True, metavar="FILE", help="JSON, or the table of questions"
+    )
+    add_encoding(parser)
     parser.add_argument("--json", action="store_true", help="also gives the accuracy per question type")
     options = parser.parse_args(arguments)
 
-    scores = score(read_annotated_results(options.results, options.annotations))
+    scores = score(read_annotated_results(options.results, options.annotations, options.encoding))
     if count := scores["scored_by_exact_match"]:
         log.info(
             "%d of %d questions have a single answer, and are scored by exact match",

@@ -41,7 +41,7 @@ class TextInput(NamedTuple):
 
 
 class RegionInput(NamedTuple):
-    features: Tensor  # [R, F], fp16; each sample starts with its [IMG] row
+    features: Tensor  # [R, F], fp16; each sample starts with its [IMG] row, if the model has one
     boxes: Tensor  # [R, 5]
     layout: Layout
 
@@ -92,24 +92,25 @@ def pack_text(token_ids: Indices, lengths: Indices, targets: NDArray[np.bool_] |
 
 def pack_regions(
     images: Sequence[Regions],
-    image_token: Literal["mean", "pooled"],
+    image_token: Literal["mean", "pooled"] | None,
     hidden: NDArray[np.bool_] | None = None,
     targets: NDArray[np.bool_] | None = None,
 ) -> RegionInput:
     """`hidden` and `targets` mark regions, counted through all `images`: those to zero, and to predict."""
     counts = np.array([len(image.boxes) for image in images])
     samples, _ = places_of(counts)
-    region_rows = np.arange(len(samples)) + samples + 1
-    image_rows = starts_of(counts + 1)
+    lead = 1 if image_token else 0
+    region_rows = np.arange(len(samples)) + lead * (samples + 1)
+    image_rows = starts_of(counts + lead)
 
-    features = np.empty((len(samples) + len(images), images[0].features.shape[1]), np.float16)
-    for image, row, count in zip(images, image_rows, counts, strict=True):
-        features[row + 1 : row + 1 + count] = image.features
+    features = np.empty((len(samples) + lead * len(images), images[0].features.shape[1]), np.float16)
+    for image, row, count in zip(images, image_rows + lead, counts, strict=True):
+        features[row : row + count] = image.features
     features[region_rows[_rows_of(hidden)]] = 0
     packed = torch.from_numpy(features)
     if image_token == "pooled":
         features[image_rows] = [image.pooled for image in images]
-    else:
+    elif image_token:
         visible = counts - np.bincount(samples[_rows_of(hidden)], minlength=len(images))
         for row, count, divisor in zip(image_rows, counts, visible.clip(1), strict=True):
             packed[row] = packed[row + 1 : row + 1 + count].sum(0, dtype=torch.float32) / divisor
@@ -119,4 +120,6 @@ def pack_regions(
     boxes = np.empty((len(features), 5), np.float32)
     boxes[image_rows] = _WHOLE_IMAGE_BOX
     boxes[region_rows] = np.column_stack([corners, (corners[:, 2:] - corners[:, :2]).prod(1)])
-    return RegionInput(packed, torch.from_numpy(boxes), _layout(counts + 1, region_rows[_rows_of(targets)]))
+    return RegionInput(
+        packed, torch.from_numpy(boxes), _layout(counts + lead, region_rows[_rows_of(targets)])
+    )

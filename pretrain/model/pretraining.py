@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.model.backbone import initialise
+from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.stored import Description, StoredModel
@@ -27,9 +27,11 @@ def _transform(width: int, config: ModelConfig) -> nn.Sequential:
 class PretrainingModel(StoredModel):
     kind = "pretraining"
     lacking = "pretraining heads"
+    config_type = ModelConfig
 
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
         super().__init__(config, tokenizer, extractor)
+        self.backbone = ErnieVil(config, tokenizer.size, extractor.feature_width)
         self.token_transform = _transform(config.text_width, config)
         self.token_bias = nn.Parameter(torch.zeros(tokenizer.size))
         self.region_transform = _transform(config.visual_width, config)

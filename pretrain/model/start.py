@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from pretrain.errors import InputError
 from pretrain.model.bert import start_text_stream
 from pretrain.model.config import ModelConfig
-from pretrain.model.stored import StoredModel, read_description
+from pretrain.model.pretraining import PretrainingModel
+from pretrain.model.stored import ERNIE_VIL, StoredModel, read_description
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo, check_extractor
 from pretrain.tensor_files import WEIGHTS_FILE, load_tensors
@@ -18,20 +19,26 @@ log = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=StoredModel)
 
 
-def inherited_config(config: ModelConfig, folder: Path) -> ModelConfig:
-    """The architecture of the model in `folder`, with the two settings that its weights leave free."""
-    theirs = read_description(folder).model
-    if config.max_tokens > theirs.positions:
-        raise InputError(f"model.max_tokens {config.max_tokens} exceeds the {theirs.positions} of {folder}")
-    inherited = replace(theirs, dropout=config.dropout, max_tokens=config.max_tokens)
+def inherited_config(config: Any, folder: Path, architecture: str = ERNIE_VIL) -> Any:
+    """The settings of the model in `folder`, with the two that its weights leave free taken from `config`."""
+    description = read_description(folder)
+    if description.architecture != architecture:
+        raise InputError(
+            f"{folder}: is a model of architecture {description.architecture}, not {architecture}"
+        )
+    theirs = description.config(folder, type(config))
+    try:
+        inherited = replace(theirs, dropout=config.dropout, max_tokens=config.max_tokens)
+    except ValueError as error:
+        raise InputError(f"{folder}: model.{error}") from error
     changed = [f"{key}={value}" for key, value in asdict(inherited).items() if value != getattr(config, key)]
     if changed:
         log.warning("the model of --init overrides the recipe's: %s", ", ".join(changed))
     return inherited
 
 
-def _check_shards_fit(config: ModelConfig, extractor: ExtractorInfo) -> None:
-    if config.image_token == "pooled" and not extractor.has_pooled:
+def check_shards_fit(config: object, extractor: ExtractorInfo) -> None:
+    if isinstance(config, ModelConfig) and config.image_token == "pooled" and not extractor.has_pooled:
         raise InputError(f"model.image_token is 'pooled', but the shards of {extractor} hold no pooled map")
 
 
@@ -42,32 +49,31 @@ def load_model_for(
     model = model_class.from_pretrained(folder)
     flag = "--allow_other_extractor"
     check_extractor(folder, model.extractor, extractor, allow_other=allow_other_extractor, flag=flag)
-    _check_shards_fit(model.config, extractor)
+    check_shards_fit(model.config, extractor)
     return model
 
 
 def start_model(
-    model_class: type[Model],
+    model_class: type[PretrainingModel],
     config: ModelConfig,
     extractor: ExtractorInfo,
     *,
     checkpoint: Path | None,
     init: Path | None,
     allow_other_extractor: bool,
-    **head: Any,
-) -> Model:
-    _check_shards_fit(config, extractor)
+) -> PretrainingModel:
+    check_shards_fit(config, extractor)
     if checkpoint:
         return model_class.from_pretrained(checkpoint)
     if init is None:
-        model = model_class(config, Tokenizer.of_checkpoint(config.text_checkpoint), extractor, **head)
+        model = model_class(config, Tokenizer.of_checkpoint(config.text_checkpoint), extractor)
         start_text_stream(model.backbone, config)
         return model
 
     earlier = read_description(init)
     flag = "--data.allow_other_extractor true"
     check_extractor(init, earlier.extractor, extractor, allow_other=allow_other_extractor, flag=flag)
-    model = model_class(config, Tokenizer.load(init), extractor, **head)
+    model = model_class(config, Tokenizer.load(init), extractor)
     keeps_head = model.can_take_head(earlier)
     model.load_weights(init, load_tensors(init / WEIGHTS_FILE), prefix="" if keeps_head else "backbone.")
     log.info("starting from %s, %s", init, "heads included" if keeps_head else "with new heads")

@@ -3,30 +3,37 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
+from pydantic import TypeAdapter
 from torch import nn
 
 from pretrain.errors import InputError
-from pretrain.files import published, read_versioned_json, write_json
-from pretrain.model.backbone import ErnieVil
-from pretrain.model.config import ModelConfig
+from pretrain.files import published, read_versioned_json, validating, write_json
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
 from pretrain.tensor_files import WEIGHTS_FILE, load_tensors, save_tensors
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
+ERNIE_VIL = "ernie-vil"
+
+Config = TypeVar("Config")
 
 
 @dataclass
 class Description:
     format_version: int
     kind: str
-    model: ModelConfig
+    model: dict[str, Any]
     extractor: ExtractorInfo
     head: dict[str, Any] = field(default_factory=dict)
+    architecture: str = ERNIE_VIL
+
+    def config(self, folder: Path, config_type: type[Config]) -> Config:
+        with validating(folder / CONFIG_FILE):
+            return TypeAdapter(config_type).validate_python(self.model)
 
 
 def read_description(folder: Path) -> Description:
@@ -37,16 +44,25 @@ def read_description(folder: Path) -> Description:
 
 
 class StoredModel(nn.Module):
-    """The backbone and all that it takes to feed it. A subclass adds a head."""
+    """Weights, and all that it takes to feed them."""
 
     kind: ClassVar[str]
     lacking: ClassVar[str]
     """What a model of another kind lacks, for the error."""
+    config_type: ClassVar[type[Any]]
 
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
+    def __init__(self, config: Any, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
         super().__init__()
         self.config, self.tokenizer, self.extractor = config, tokenizer, extractor
-        self.backbone = ErnieVil(config, tokenizer.size, extractor.feature_width)
+
+    @property
+    def architecture(self) -> str:
+        return ERNIE_VIL
+
+    @classmethod
+    def class_of(cls, folder: Path, architecture: str) -> type[Self]:
+        """Where one kind of model has several architectures, the subclass for the one in `folder`."""
+        return cls
 
     def head_settings(self) -> dict[str, Any]:
         """The subclass's further constructor arguments, as JSON values."""
@@ -63,12 +79,16 @@ class StoredModel(nn.Module):
         description = read_description(folder)
         if description.kind != cls.kind:
             raise InputError(f"{folder}: is a {description.kind} model, and has no {cls.lacking}")
+        model_class = cls.class_of(folder, description.architecture)
+        config = description.config(folder, model_class.config_type)
         with torch.device("meta"):
-            model = cls(description.model, Tokenizer.load(folder), description.extractor, **description.head)
+            model = model_class(config, Tokenizer.load(folder), description.extractor, **description.head)
         model.load_weights(folder, load_tensors(folder / WEIGHTS_FILE))
         return model.eval()
 
-    def load_weights(self, folder: Path, weights: Mapping[str, torch.Tensor], prefix: str = "") -> None:
+    def load_weights(
+        self, folder: Path, weights: Mapping[str, torch.Tensor], prefix: str | tuple[str, ...] = ""
+    ) -> None:
         """Take every parameter whose name starts with `prefix`. None may be missing or left over."""
         given = {name: weight for name, weight in weights.items() if name.startswith(prefix)}
         wanted = {name: weight for name, weight in self.named_parameters() if name.startswith(prefix)}
@@ -90,6 +110,11 @@ class StoredModel(nn.Module):
         """Write everything but the weights."""
         self.tokenizer.save(folder)
         description = Description(
-            FORMAT_VERSION, self.kind, self.config, self.extractor, self.head_settings()
+            FORMAT_VERSION,
+            self.kind,
+            asdict(self.config),
+            self.extractor,
+            self.head_settings(),
+            self.architecture,
         )
         write_json(folder / CONFIG_FILE, asdict(description))

@@ -20,7 +20,7 @@ _SETTINGS_FILE = "tokenizer_config.json"
 
 
 class Tokens(NamedTuple):
-    """Each text as [CLS] ... [SEP]."""
+    """With a BERT tokenizer, each text is [CLS] ... [SEP]."""
 
     ids: NDArray[np.int64]  # [T]
     lengths: NDArray[np.int64]  # [B]
@@ -61,6 +61,10 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing more specific
             raise InputError(f"{folder / _TOKENIZER_FILE}: {error}") from error
         return cls(backend, read_json(folder / _SETTINGS_FILE, _Settings).mask_token)
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab()
 
     def save(self, folder: Path) -> None:
         self._backend.no_truncation()

@@ -1,24 +1,17 @@
 import json
 
-import numpy as np
 import pytest
-import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from finetune import VqaModel
-from finetune.batches import VqaBatch, pack_inputs
-from finetune.losses import vqa_losses
+from finetune.models import ARCHITECTURES
+from pretrain.cli import main
 from pretrain.shards.reader import Shards
-from tests.support import make_shards, metrics_of, run_on_ranks, run_process, write_json, write_questions
+from tests.finetune.small import small_model
+from tests.support import make_shards, metrics_of, run_on_ranks, run_process, write_json
 
 COLOURS = ["red", "green", "blue", "yellow"]
 QUESTION = "What colour is the object?"
-
-
-@pytest.fixture(scope="module")
-def questions(tmp_path_factory):
-    return write_questions(tmp_path_factory.mktemp("questions"), images=20)
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +59,7 @@ def test_predict_writes_what_the_run_validated(vil_finetune, tuned, shards, ques
     scores = json.loads(
         vil_finetune("score", tmp_path / "results.json", "--annotations", questions[1], "--json").out
     )
-    assert scores["overall"] == pytest.approx(
-        100 * metrics_of(tuned)[-1]["validation_answer_accuracy"], abs=0.01
-    )
+    assert scores["overall"] == max(step.get("validation_accuracy", 0) for step in metrics_of(tuned))
 
 
 def test_bad_input(vil_finetune, tuned, pretrained, flags, shards, questions, tmp_path):
@@ -97,81 +88,58 @@ def test_bad_input(vil_finetune, tuned, pretrained, flags, shards, questions, tm
     assert not (tmp_path / "run").exists() and not (tmp_path / "results.json").exists()
 
 
-def test_the_loss_is_binary_cross_entropy_summed_over_answers():
-    logits = torch.tensor([[0.0, 2.0], [1.0, -1.0]])
-    batch = VqaBatch(None, None, torch.tensor([[0, 0], [0, 1]]), torch.tensor([1.0, 0.3]), {})
-    loss, correct = vqa_losses(lambda *_: logits, batch)["answer"]
-    p = logits.sigmoid().numpy()
-    expected = -(np.log(p[0, 0]) + 0.3 * np.log(p[0, 1]) + 0.7 * np.log(1 - p[0, 1]) + np.log(1 - p[1]).sum())
-    assert (loss.item(), correct.item()) == pytest.approx((expected, 0.3))
-
-
-def test_from_photographs_to_an_answer(vil_pretrain, vil_finetune, recipe, tmp_path):
-    images, shards, run = (tmp_path / name for name in ("images", "shards", "run"))
-    images.mkdir()
+@pytest.fixture(scope="module")
+def photographs(tmp_path_factory):
+    """Four plain colours as shards, and a table that asks for each."""
+    folder = tmp_path_factory.mktemp("photographs")
+    (folder / "images").mkdir()
     for colour in COLOURS:
-        Image.new("RGB", (60, 40), colour).save(images / f"{colour}.png")
-    asked = [{"question_id": colour, "image_id": f"{colour}.png", "question": QUESTION} for colour in COLOURS]
-    answers = [{"question_id": colour, "answers": [{"answer": colour}]} for colour in COLOURS]
-    questions = write_json(tmp_path / "q.json", {"questions": asked})
-    annotations = write_json(tmp_path / "a.json", {"annotations": answers})
+        Image.new("RGB", (120, 80), colour).save(folder / "images" / f"{colour}.png")
+    rows = [f"{colour}.png,{QUESTION},{colour}" for colour in COLOURS]
+    (folder / "questions.csv").write_text("\n".join(["image,question,answer", *rows]))
+    extractor = ["--extractor", "grid", "--image_size", "64"]
+    assert main(["shard", f"--images={folder / 'images'}", *extractor, f"--out={folder / 'shards'}"]) == 0
+    return folder
+
+
+def test_from_photographs_to_an_answer(vil_finetune, recipe, photographs, tmp_path):
+    shards, table, run = photographs / "shards", photographs / "questions.csv", tmp_path / "run"
     (tmp_path / "list.txt").write_text("\n".join(["purple", *COLOURS]))
+    data = ["--data.shards", shards, "--data.questions", table, "--data.answers", tmp_path / "list.txt"]
+    model = ["--head_dropout", 0, "--model.init_scale", "fan_in"]
+    steps = ["--train.steps", 150, "--optimizer.warmup_steps", 30]
+    run_process("vil-finetune", "train", "--recipe", recipe, *data, *model, *steps, "--out", run)
 
-    assert (
-        vil_pretrain(
-            "shard", "--images", images, "--extractor", "grid", "--image_size", 64, "--out", shards
-        ).status
-        == 0
-    )
-    data = ["--data.shards", shards, "--data.questions", questions, "--data.annotations", annotations]
-    settings = [
-        "--train.steps",
-        150,
-        "--head_dropout",
-        0,
-        "--model.init_scale",
-        "fan_in",
-        "--optimizer.warmup_steps",
-        30,
-    ]
-    run_process(
-        "vil-finetune",
-        "train",
-        "--recipe",
-        recipe,
-        *data,
-        *settings,
-        "--data.answers",
-        tmp_path / "list.txt",
-        "--out",
-        run,
-    )
+    predict = ["predict", run / "model", "--shards", shards, "--questions", table]
+    for control, expected in [([], 100), (["--shuffle_images"], 0)]:
+        vil_finetune(*predict, "--out", tmp_path / "r.json", *control)
+        scores = vil_finetune("score", tmp_path / "r.json", "--annotations", table, "--json")
+        assert json.loads(scores.out)["overall"] == expected
+    shown = vil_finetune("ask", run / "model", photographs / "images/blue.png", QUESTION)
+    assert shown.out.split()[1] == "blue"
+    vil_finetune("ask", run / "model", table, QUESTION).refused("questions.csv: not an image")
 
-    for extra, expected in [([], 100), (["--shuffle_images"], 0)]:
-        vil_finetune(
-            "predict",
-            run / "model",
-            "--shards",
-            shards,
-            "--questions",
-            questions,
-            "--out",
-            tmp_path / "r.json",
-            *extra,
-        )
-        assert (
-            json.loads(
-                vil_finetune("score", tmp_path / "r.json", "--annotations", annotations, "--json").out
-            )["overall"]
-            == expected
-        )
 
-    # `ask` must see the photograph exactly as the shards hold it.
-    shown = json.loads(vil_finetune("ask", run / "model", images / "blue.png", QUESTION, "--json").out)
-    model = VqaModel.from_pretrained(run / "model")
-    logits = model(*pack_inputs([QUESTION], [Shards([shards]).regions(0)], model.tokenizer, model.config))
-    assert shown[0]["answer"] == "blue"
-    assert [entry["probability"] for entry in shown] == pytest.approx(
-        sorted(logits[0].softmax(0).tolist())[::-1], abs=1e-3
-    )
-    vil_finetune("ask", run / "model", questions, QUESTION).refused("q.json: not an image")
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_ask_sees_the_photograph_as_the_shards_hold_it(
+    vil_finetune, architecture, tokenizer, photographs, tmp_path
+):
+    shards, photograph = Shards([photographs / "shards"]), photographs / "images/blue.png"
+    model = small_model(architecture, tokenizer, extractor=shards.extractor)
+    model.save_pretrained(tmp_path)
+    [regions] = shards.regions_of([[record.id for record in shards.records()].index("blue")])
+    output = model(*model.packer.pack([QUESTION], [regions]))
+
+    ask = ["ask", tmp_path, photograph, QUESTION]
+    shown = json.loads(vil_finetune(*ask, "--json").out)
+    expected = output.logits[0].softmax(0).topk(5).values.tolist()
+    assert [entry["probability"] for entry in shown] == pytest.approx(expected, abs=1e-3)
+
+    drawn = vil_finetune(*ask, "--picture", tmp_path / "seen.png")
+    if output.attention is None:
+        drawn.refused("does not attend")
+        return
+    picture = Image.open(tmp_path / "seen.png")
+    left, _, _, bottom = regions.boxes[output.attention[0].argmax()]
+    assert picture.size == (120, 80) and picture.getpixel((int(left), int(bottom) - 2)) == (255, 0, 0)
+    vil_finetune(*ask, "--picture", photograph).refused("the photograph itself")

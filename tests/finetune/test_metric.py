@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from finetune.answers import frequent_answers, read_answers, soft_targets
 from finetune.metric import accuracy
 from finetune.normalise import normalise
-from finetune.questions import Annotation, _Answer
+from finetune.question_files import Annotation
 from pretrain.errors import InputError
 from tests.support import shared, write_json
 
 
 def annotation(*answers):
-    return Annotation(0, [_Answer(answer) for answer in answers])
+    return Annotation(0, list(answers))
 
 
 @pytest.fixture

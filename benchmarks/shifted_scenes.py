@@ -1,0 +1,83 @@
+"""Generated scenes whose likeliest answer to each question differs between training and evaluation."""
+
+import csv
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from pretrain.corpora.records import Record
+from pretrain.corpora.scene_texts import SceneQuestion, questions_of
+from pretrain.corpora.scenes import COLOURS, RADII, SHAPES, SIDE, Thing, draw_scene, random_scene
+from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.shards.writer import Sample, write_shards
+
+SCENES = {"train": 3000, "val": 1000, "test": 1000}
+CLASSES = [*SHAPES, "background"]
+REGIONS = 10
+FAVOURED_SHARE = 0.85
+# A region's features are the pixels around its centre, made hard enough to read that a prior is worth having.
+WINDOW, CELLS, NOISE = 88, 8, 0.5
+
+_ANSWERS = {"what colour": list(COLOURS), "what shape": list(SHAPES), "what size": list(RADII)}
+
+
+def _regions(things: list[Thing], rng: random.Random) -> Regions:
+    picture = Image.new("RGB", (SIDE + WINDOW,) * 2, "white")
+    picture.paste(draw_scene(things, rng), (WINDOW // 2,) * 2)
+    places = [(thing.x, thing.y, thing.radius, CLASSES.index(thing.shape)) for thing in things]
+    while len(places) < REGIONS:
+        places.append((rng.uniform(20, SIDE - 20), rng.uniform(20, SIDE - 20), 20, len(SHAPES)))
+    rng.shuffle(places)
+    crops = [
+        picture.resize((CELLS, CELLS), Image.Resampling.BOX, (x, y, x + WINDOW, y + WINDOW))
+        for x, y, *_ in places
+    ]
+    ink = 1 - np.stack(crops).reshape(REGIONS, -1) / 255
+    return Regions(
+        image_size=np.array([SIDE, SIDE], np.int32),
+        boxes=np.array([(x - r, y - r, x + r, y + r) for x, y, r, _ in places], np.float32),
+        features=np.random.default_rng(rng.getrandbits(32)).normal(ink, NOISE).astype(np.float16),
+        class_ids=np.array([[name] for *_, name in places], np.int32),
+        class_probabilities=np.ones((REGIONS, 1), np.float16),
+    )
+
+
+def _is_kept(question: SceneQuestion, split: str, rng: random.Random) -> bool:
+    """As in VQA-CP, the priors come from the choice of questions. The scenes themselves are unbiased."""
+    if question.question_type not in _ANSWERS:
+        return False
+    answers = _ANSWERS[question.question_type]
+    favoured = answers[(random.Random(question.text).randrange(60) + (split != "train")) % len(answers)]
+    others_kept = (1 - FAVOURED_SHARE) / FAVOURED_SHARE / (len(answers) - 1)
+    return question.answer == favoured or rng.random() < others_kept
+
+
+def _samples(folder: Path) -> Iterator[Sample]:
+    for split, count in SCENES.items():
+        with (folder / f"{split}.csv").open("w", newline="") as file:
+            table = csv.writer(file)
+            table.writerow(["image", "question", "answer", "question_type"])
+            for name in (f"{split}-{number}" for number in range(count)):
+                rng = random.Random(name)
+                things = random_scene(rng)
+                asked = [question for question in questions_of(things, rng) if _is_kept(question, split, rng)]
+                table.writerows([name, question.text, question.answer, question.text] for question in asked)
+                yield Sample(Record(name), _regions(things, rng), [])
+
+
+def write_shifted_scenes(folder: Path) -> None:
+    """`shards`, a table of questions for each split, and `vectors.txt`, in which no two words are near."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = (
+        " ".join([name, *map(str, row)]) for name, row in zip(CLASSES, np.eye(len(CLASSES)), strict=True)
+    )
+    (folder / "vectors.txt").write_text("\n".join(lines))
+    extractor = ExtractorInfo(
+        "imported", "noisy pixels", 3 * CELLS**2, len(CLASSES), "label", class_names=CLASSES
+    )
+    write_shards(
+        folder / "shards", _samples(folder), corpus="shifted scenes", extractor=extractor, skipped={}
+    )

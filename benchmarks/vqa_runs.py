@@ -1,0 +1,37 @@
+"""Many small VQA runs in one process, which spares each the start of torch and DeepSpeed."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from finetune.batches import VqaBatches
+from finetune.examples import ImageFinder, read_examples
+from finetune.inference import best_answers
+from finetune.metric import score
+from finetune.models.base import VqaModel
+from finetune.recipes.reader import read_vqa_recipe
+from finetune.task import vqa_task
+from pretrain.engine.loop import train
+from pretrain.engine.ranks import Ranks
+from pretrain.engine.run import METRICS_FILE, Run
+from pretrain.shards.reader import Shards
+
+
+def trained(ranks: Ranks, *flags: object) -> Path:
+    """The exported model of `vil-finetune train` with these flags. A finished run is not repeated."""
+    recipe = read_vqa_recipe("benchmark", "", [str(flag) for flag in flags])
+    run = Run(recipe)
+    return train(vqa_task(recipe, run), run, ranks)
+
+
+def metrics_of(model: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in model.with_name(METRICS_FILE).read_text().splitlines()]
+
+
+def accuracy(folder: Path, shards: Path, questions: Path, annotations: Sequence[Path] = ()) -> float:
+    model, stored = VqaModel.from_pretrained(folder), Shards([shards])
+    examples = read_examples([questions], annotations, ImageFinder(stored), "utf-8")
+    batches = VqaBatches(stored, model.packer, examples.texts, examples.images)
+    answers = best_answers(model, batches, Ranks.alone(), batch_size=256)
+    return score(list(zip(answers, examples.annotations, strict=True)))["overall"]
