@@ -170,7 +170,7 @@ def _extractor(options: Namespace) -> "Extractor":
 def _report(outcome: Manifest | Unmerged) -> dict[str, Any]:
     if isinstance(outcome, Unmerged):
         return {**outcome.counts, "skipped": dict(outcome.skipped), "missing_parts": outcome.missing_parts}
-    largest = {group.first_ids[0]: group.count for group in outcome.most_identical}
+    largest = {group.examples[0]: group.count for group in outcome.most_identical}
     return {
         **outcome.counts,
         "read": outcome.read,

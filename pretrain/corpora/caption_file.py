@@ -3,7 +3,7 @@
 import hashlib
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Formatter
@@ -11,7 +11,6 @@ from urllib.parse import unquote
 
 from pretrain.corpora.account import Account
 from pretrain.corpora.records import Record, coco_id_at, image_id
-from pretrain.corpora.text import read_lines
 from pretrain.errors import InputError
 
 URL = re.compile(r"(?:https?|ftp)://", re.IGNORECASE)
@@ -51,12 +50,6 @@ class CaptionFile:
     companion: Path | None = None
     """The second file of a layout that has one, if the user named it."""
     account: Account = field(default_factory=Account)
-
-    def lines(self) -> Iterator[tuple[str, str]]:
-        """Each line that is not empty, after its place."""
-        for number, line in enumerate(read_lines(self.path, self.encoding), 1):
-            if line.strip():
-                yield f"{self.path}: line {number}", line.rstrip("\n")
 
     def record_of_url(self, place: str, url: str, row: int, caption: str) -> Record:
         if self.image_name:

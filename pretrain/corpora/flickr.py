@@ -5,14 +5,20 @@ from collections.abc import Iterator
 
 from pretrain.corpora.caption_file import CaptionFile
 from pretrain.corpora.records import Record, coco_id_in, image_id
+from pretrain.corpora.tables import read_headless
 
-LINE = re.compile(r"([^\t]+)#\d+ *\t(.*)")
+_NUMBERED_NAME = re.compile(r"([^\t]+)#\d+")
+
+
+def is_row(cells: list[str]) -> bool:
+    return len(cells) > 1 and bool(_NUMBERED_NAME.fullmatch(cells[0]))
 
 
 def read_flickr(file: CaptionFile) -> Iterator[Record]:
-    for place, line in file.lines():
-        if match := LINE.fullmatch(line):
-            name, caption = map(str.strip, match.groups())
-            yield Record(image_id(name), name, [caption], coco_id_in(name), place=place)
+    for line, cells in read_headless(file.path, file.encoding, is_row):
+        place = f"{file.path}: line {line}"
+        if cells:
+            name = cells[0].rpartition("#")[0]
+            yield Record(image_id(name), name, [cells[1]], coco_id_in(name), place=place)
         else:
-            file.account.skip("bad_lines", f"{place}: is not name.jpg#0, a tab and a caption")
+            file.account.skip("bad_lines", f"{place}: is not name.jpg#0 and a caption")

@@ -104,7 +104,7 @@ def _members(file: Any, size: int) -> Iterator[tuple[tarfile.TarInfo, int]]:
     """Each member that is there in full, with the offset of the next."""
     try:
         with tarfile.open(fileobj=file, mode="r:") as tar:
-            while (member := tar.next()) and member.offset_data + member.size <= size:
+            while (member := tar.next()) and 0 <= member.size <= size - member.offset_data:
                 yield member, tar.offset
     except tarfile.TarError:
         return

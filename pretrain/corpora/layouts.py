@@ -9,7 +9,7 @@ from pretrain.corpora import coco, conceptual, flickr, karpathy, own_table, sbu,
 from pretrain.corpora.caption_file import URL, CaptionFile
 from pretrain.corpora.json_stream import json_events
 from pretrain.corpora.records import Record
-from pretrain.corpora.tables import has_header
+from pretrain.corpora.tables import DELIMITERS, cells_of, has_header
 from pretrain.corpora.text import opened
 from pretrain.errors import InputError
 
@@ -45,15 +45,21 @@ def layout_of(file: CaptionFile) -> str:
     lines = [line for line in head.split("\n") if line.strip()][:10]
     if not lines:
         raise InputError(f"{file.path}: is empty")
-    if has_header(head, own_table.columns_of(file), optional=["id", "split"]):
-        return "table"
-    if any(map(flickr.LINE.fullmatch, lines)):
-        return "flickr"
-    if any(map(conceptual.url_and_caption, lines)):
-        return "conceptual"
     if all(URL.match(line) and len(line.split()) == 1 for line in lines):
         return "urls"
-    return "sbu-lines" if sbu.urls_beside(file.path) else "table"
+    if layout := _headless_layout(lines[:1]):
+        return layout
+    if has_header(head, own_table.columns_of(file), optional=["id", "split"]):
+        return "table"
+    return "sbu-lines" if sbu.urls_beside(file.path) else _headless_layout(lines) or "table"
+
+
+def _headless_layout(lines: list[str]) -> str | None:
+    for delimiter in DELIMITERS:
+        for layout, is_row in (("flickr", flickr.is_row), ("conceptual", conceptual.is_row)):
+            if any(is_row(cells_of(line, delimiter)) for line in lines):
+                return layout
+    return None
 
 
 def _json_layout(file: CaptionFile) -> str:
@@ -101,7 +107,7 @@ def _checked(files: Sequence[CaptionFile], layouts: Sequence[str]) -> Iterator[R
                 )
             if file.image_name and not record.url:
                 raise InputError(f"{record.place}: --image_name is for URLs, but this names its image itself")
-            captions += len(record.captions)
+            captions += sum(bool(caption.strip()) for caption in record.captions)
             yield record
         if captions == before:
             raise InputError(f"{file.path}: holds no captions in the layout {layout}")

@@ -3,7 +3,8 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from pretrain.corpora.text import read_lines
 from pretrain.errors import InputError
 
 MAX_LINES_ABOVE_HEADER = 100
+DELIMITERS = "\t,;"
 
 Columns = Mapping[str, Sequence[str]]
 
@@ -64,6 +66,29 @@ def has_header(head: str, columns: Columns, optional: Collection[str] = ()) -> b
     except InputError as error:
         return not isinstance(error, MissingColumns)
     return True
+
+
+def cells_of(line: str, delimiter: str) -> list[str]:
+    """A first look at one line, which never fails."""
+    if delimiter == "\t":
+        return [cell.strip().strip('"') for cell in line.split("\t")]
+    cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def read_headless(
+    path: Path, encoding: str, fits: Callable[[list[str]], object]
+) -> Iterator[tuple[int, list[str] | None]]:
+    """The line number and cells of each row of a table without a header; None for a row out of shape.
+
+    The first rows that `fits` accepts give the delimiter and the number of columns.
+    """
+    top = list(islice(read_lines(path, encoding), MAX_LINES_ABOVE_HEADER))
+    fitting = {mark: [*filter(fits, (cells_of(line, mark) for line in top))] for mark in DELIMITERS}
+    delimiter = next((mark for mark in DELIMITERS if fitting[mark]), "\t")
+    [(width, _)] = Counter(map(len, fitting[delimiter])).most_common(1) or [(2, 0)]
+    for line, cells in _cells(path, encoding, delimiter, skipped_lines=0):
+        yield line, cells if fits(cells) and not any(cells[width:]) else None
 
 
 def values_of_object(
@@ -120,53 +145,58 @@ def _find_header(path: Path, top: list[str], columns: Columns, optional: Collect
     """The first line that names the columns; the delimiter is the one that makes it so."""
     missing = required = [column for column in columns if column not in optional]
     for number, line in enumerate(top, 1):
-        for delimiter in sorted("\t,;", key=line.count, reverse=True):
-            text = line[: csv.field_size_limit()]
-            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+            cells = cells_of(line, delimiter)
             positions = _positions(cells, columns)
             if not (lacking := [column for column in required if column not in positions]):
                 names = [_plain(cell) for cell in cells]
                 if twice := [cells[at] for at in positions.values() if names.count(names[at]) > 1]:
                     raise InputError(f"{path}: line {number}: two columns are named {twice[0]}")
-                return _Header(number, delimiter, [cell.strip() for cell in cells])
+                return _Header(number, delimiter, cells)
             missing = min(missing, lacking, key=len)
     raise MissingColumns(f"{path}: no header names {_wanted(missing, columns)}")
-
-
-def _quotes_cells(path: Path, encoding: str, header: _Header) -> bool:
-    """Spreadsheets quote a TSV's cells as they do a CSV's. In most other TSVs a quote is just text."""
-    if any(map(_LONE_QUOTE.search, islice(read_lines(path, encoding), header.line, None))):
-        return False
-    rows = csv.reader(islice(read_lines(path, encoding), header.line, None), delimiter="\t", strict=True)
-    try:
-        return not any("\n" in cell and "\t" in cell for cells in rows for cell in cells)
-    except csv.Error:
-        return False
 
 
 def _delimited_rows(path: Path, columns: Columns, encoding: str, header: _Header) -> Iterator[Row]:
     positions = _positions(header.cells, columns)
     width = 1 + max(position for position, name in enumerate(header.cells) if name)
-    quoted = header.delimiter != "\t" or _quotes_cells(path, encoding, header)
-    reader = csv.reader(
-        islice(read_lines(path, encoding), header.line, None),
-        delimiter=header.delimiter,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
-    line = header.line + 1
+    for line, cells in _cells(path, encoding, header.delimiter, header.line):
+        cells += [""] * (width - len(cells))
+        if any(cells[width:]):
+            raise InputError(
+                f"{path}: line {line}: has more cells than the header's {width};"
+                f" put quotes around a cell that holds {header.delimiter!r}"
+            )
+        if cells[:width] != header.cells[:width]:  # joined files repeat their header
+            yield Row(line, {column: cells[position] for column, position in positions.items()})
+
+
+def _cells(path: Path, encoding: str, delimiter: str, skipped_lines: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, after the number of its first line."""
+
+    def lines() -> Iterator[str]:
+        return islice(read_lines(path, encoding), skipped_lines, None)
+
+    quoted = delimiter != "\t" or _quotes_cells(lines)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    line = skipped_lines + 1
     try:
         for cells in reader:
-            cells = [cell.strip() for cell in cells] + [""] * (width - len(cells))
-            if any(cells[width:]):
-                raise InputError(
-                    f"{path}: line {line}: has more cells than the header's {width};"
-                    f" put quotes around a cell that holds {header.delimiter!r}"
-                )
-            if any(cells) and cells[:width] != header.cells[:width]:  # joined files repeat their header
-                yield Row(line, {column: cells[position] for column, position in positions.items()})
-            line = header.line + reader.line_num + 1
+            if any(cells := [cell.strip() for cell in cells]):
+                yield line, cells
+            line = skipped_lines + reader.line_num + 1
     except csv.Error as error:
         advice = "; a cell that opens with a quote must end with one, and double any inside" * quoted
         raise InputError(f"{path}: line {line}: {error}{advice}") from error
+
+
+def _quotes_cells(lines: Callable[[], Iterator[str]]) -> bool:
+    """Spreadsheets quote a TSV's cells as they do a CSV's. In most other TSVs a quote is just text."""
+    if any('"' in line and _LONE_QUOTE.search(line) for line in lines()):
+        return False
+    rows = csv.reader(lines(), delimiter="\t", strict=True)
+    try:
+        return not any("\n" in cell and "\t" in cell for cells in rows for cell in cells)
+    except csv.Error:
+        return False

@@ -76,6 +76,9 @@ def read_row(line: bytes, place: str) -> FeatureRow:
         raise InputError(f"{place}: {len(cells)} tab-separated columns; a feature TSV has 6, 7, 10 or 13")
     fields = dict(zip(_LAYOUTS[len(cells)], cells, strict=True))
 
+    if not name_in(line):
+        raise InputError(f"{place}: names no image")
+
     def number(column: str) -> int:
         text = fields[column].strip()[:20]
         if not text.isdigit() or not 0 < int(text) < 2**31:

@@ -63,7 +63,8 @@ class IdenticalImages:
     """Images of the same bytes, such as a dead link's placeholder."""
 
     count: int
-    first_ids: list[str]
+    examples: list[str]
+    """Their files, or their ids where they have none."""
 
 
 @dataclass

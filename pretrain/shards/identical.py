@@ -7,7 +7,7 @@ import numpy as np
 
 from pretrain.shards.format import IdenticalImages, Shard, index_path
 
-_GROUPS_LISTED, _IDS_LISTED = 10, 5
+_GROUPS_LISTED, _EXAMPLES_LISTED = 10, 5
 
 
 def find_identical(folder: Path, shards: Sequence[Shard]) -> tuple[int, list[IdenticalImages]]:
@@ -22,9 +22,10 @@ def find_identical(folder: Path, shards: Sequence[Shard]) -> tuple[int, list[Ide
     values, counts = values[counts > 1], counts[counts > 1]
     groups = []
     for group in np.argsort(-counts, kind="stable")[:_GROUPS_LISTED]:
-        ids: list[str] = []
+        examples: list[str] = []
         for shard, own in zip(shards, digests, strict=True):
-            if len(ids) < _IDS_LISTED and values[group] in own:
-                ids += column(shard, "ids")[own == values[group]].tolist()
-        groups.append(IdenticalImages(int(counts[group]), ids[:_IDS_LISTED]))
+            if len(examples) < _EXAMPLES_LISTED and values[group] in own:
+                files, ids = (column(shard, name)[own == values[group]] for name in ("files", "ids"))
+                examples += np.where(files == "", ids, files).tolist()
+        groups.append(IdenticalImages(int(counts[group]), examples[:_EXAMPLES_LISTED]))
     return int(counts.sum()), groups

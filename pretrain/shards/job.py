@@ -56,6 +56,7 @@ class ShardingJob:
                 if manifest := self.workspace.manifest():
                     log.info("%s: is finished already", self.workspace.folder)
                     return manifest
+                log.info("planned %s images in %d shards", f"{len(plan):,}", len(shards))
                 receipts = self._write_part(plan, shards)
                 with self.workspace.exclusive():
                     self.workspace.finish_part()
@@ -85,7 +86,7 @@ class ShardingJob:
             "parser version": sgparse.PARSER_VERSION,
             "extractor": str(info),
             "class scores": f"{info.class_scores} of {info.class_count}",
-            "class names of hash": digest_of(ascii([info.class_names, info.attribute_names]).encode()),
+            "class names' hash": digest_of(ascii([info.class_names, info.attribute_names]).encode()),
             # The extractor's identity tells the weights, wherever each machine keeps them.
             **{key: value for key, value in info.settings.items() if key != "weights"},
         }

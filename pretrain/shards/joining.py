@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import count
 
 from tqdm import tqdm
 
 import sgparse
 from pretrain.corpora.account import Account
-from pretrain.corpora.records import Record, coco_id_at, coco_id_in, image_id, without_image_suffix
+from pretrain.corpora.records import Record, coco_id_at, coco_id_in, image_id
 from pretrain.errors import InputError, first_few
 from pretrain.shards.plan import Plan
 from pretrain.shards.sources import Item, Source
@@ -61,7 +60,7 @@ def take_every_item(plan: Plan, source: Source, items: Iterable[Item], account: 
         file = item.name if source.holds_photographs else ""
         record = Record(image_id(item.name), file, [], coco_id, place=item.place)
         if source.holds_photographs and item.length is not None:
-            record = _record_of_member(plan, replace(record, url=item.url))
+            record = _record_of_member(plan, replace(record, url=item.url), account.read["images"])
         record.captions = [] if item.caption is None else [item.caption]
         if len(item.caption or "") > sgparse.MAX_CHARACTERS:  # nobody can mend a caption inside a tar
             account.read["captions"] += 1
@@ -75,12 +74,13 @@ def take_every_item(plan: Plan, source: Source, items: Iterable[Item], account: 
         raise InputError(f"{source}: holds no images")
 
 
-def _record_of_member(plan: Plan, record: Record) -> Record:
+def _record_of_member(plan: Plan, record: Record, ordinal: int) -> Record:
     """In tars, one URL is one image, and one key need not be: every download numbers its own from 0."""
     if same := plan.record_at(record.url):
         return same
-    spellings = (f"{record.id}~{number}" if number > 1 else record.id for number in count(1))
-    return replace(record, id=next(spelling for spelling in spellings if not plan.has_id(spelling)))
+    while plan.has_id(record.id):
+        record.id += f"~{ordinal}"
+    return record
 
 
 def _add_record(plan: Plan, record: Record, account: Account) -> int:
@@ -94,18 +94,17 @@ def _add_record(plan: Plan, record: Record, account: Account) -> int:
 def _items_of(plan: Plan, record: Record, source: Source) -> dict[int, Item]:
     """All are the same image. The closest match wins: by URL, by path, by COCO id, by bare id."""
     if record.url and not record.file:
-        return plan.items_at(record.url) or (plan.items_of_coco(record.coco_id) if record.coco_id else {})
+        return plan.items_at(record.url) or plan.items_of_coco(record.coco_id)
     name = record.file or record.id
-    found = _items_by_path(plan, name)
-    if not source.holds_photographs and record.id != without_image_suffix(name):
-        by_id = plan.items_named(record.id)
-        if found and by_id and record.id not in (str(record.coco_id), image_id(name)):
-            raise _ambiguous(record, found | by_id)
-        found = found or by_id
     # Ids are scoped to their corpus, so a number is taken for COCO's only if nothing else names the image.
     coco_id = int(name) if name.isdecimal() and len(name) <= 12 else record.coco_id
-    if not found and coco_id is not None:
-        return plan.items_of_coco(coco_id)
+    found = _items_by_path(plan, name) or plan.items_of_coco(coco_id)
+    if not source.holds_photographs:
+        found = found or plan.items_named(image_id(name))  # the bare number of a COCO file
+        by_id = plan.items_named(record.id) if record.id != image_id(name) else {}
+        if found and by_id and found != by_id:
+            raise _ambiguous(record, found | by_id)
+        found = found or by_id
     if len({coco_id_in(item.name) or item.name for item in found.values()}) > 1:
         raise _ambiguous(record, found)
     return found

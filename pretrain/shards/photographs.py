@@ -1,5 +1,6 @@
 """Sources whose regions we extract: a folder of photographs, and webdataset tars."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
@@ -19,6 +20,8 @@ from pretrain.shards.workers import Workers
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
 
+
+log = logging.getLogger(__name__)
 
 # Downloaders name images after URLs, with any suffix or none, and leave these among them.
 _OTHER_SUFFIXES = frozenset(
@@ -113,6 +116,8 @@ class Webdataset(_Photographs):
             for name, *rest in samples:
                 yield Item(name, f"{tar}: {name}", str(tar), *rest)
         account.check_damage(self, "truncated_tars", len(self.tars))
+        if self.encoding and account.read["images"] and not account.read["captions"]:
+            log.warning("%s: holds no captions; without --captions, its shards will serve VQA only", self)
 
 
 def _scan_tar(encoding: str | None, stretch: Stretch) -> tuple[list[Any], int | None]:

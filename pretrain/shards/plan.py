@@ -106,7 +106,7 @@ class Plan:
     def items_at(self, url: str) -> dict[int, Item]:
         return self._items("url = ? AND url != ''", url)
 
-    def items_of_coco(self, coco_id: int) -> dict[int, Item]:
+    def items_of_coco(self, coco_id: int | None) -> dict[int, Item]:
         return self._items("coco_id = ?", coco_id)
 
     def items_named(self, name: str) -> dict[int, Item]:

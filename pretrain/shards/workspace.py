@@ -101,6 +101,8 @@ class Workspace:
                 f"{self.folder}: holds a job that was begun with {_difference(earlier, job)};"
                 " repeat its command, or choose another --out"
             )
+        # Or another part could merge, and clear the receipts, while we are looking at them.
+        part_path(self.folder, self.part.number).unlink(missing_ok=True)
 
     def receipt(self, name: str) -> Receipt | None:
         """None unless the shard is there as it was written."""

@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 import logging
 import zlib
@@ -85,6 +87,15 @@ def test_a_rule_names_the_download_of_a_url(saved, rule, name):
     assert read(saved(f"first\thttp://127.0.0.1/1\n\nsecond\t{URL}\n"), image_name=rule)[1].file == name
 
 
+@pytest.mark.parametrize("delimiter", "\t,;")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("row", [lambda n, text: (text, f"{URL}{n}"), lambda n, text: (f"{n}.jpg#0", text)])
+def test_a_file_without_a_header_survives_a_spreadsheet(saved, delimiter, quoting, row):
+    captions, content = ['a 12" pizza', "photo, text; image, title"], io.StringIO()
+    csv.writer(content, delimiter=delimiter, quoting=quoting).writerows(map(row, range(2), captions))
+    assert [record.captions[0] for record in read(saved(content.getvalue()))] == captions
+
+
 def test_a_stray_line_is_counted_unless_rows_are_numbered(saved):
     file = CaptionFile(saved(f"A title\na dog\t{URL}\n"))
     assert [record.captions for record in read_captions([file])] == [["a dog"]]
@@ -168,10 +179,11 @@ def test_a_named_layout_wins(saved):
         ({"image_urls": [URL], "captions": ["a", "b"]}, r"captions\[1\]: has no URL"),
         ('{"images": [\n{', "line 2: is not valid JSON"),
         ('{"images": [{"id": 1}],\n"x": ' + "[" * 10**6, "line 2: is nested more than 64 deep"),
+        ("image,caption\na.jpg,\n", "holds no captions"),
         (" \n", "is empty"),
         ("just some words\n", "no header names .* --format"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_faults_are_named_with_their_place(saved, content, message):
     with pytest.raises(InputError, match=f"captions: .*{message}"):

@@ -107,6 +107,12 @@ def test_a_row_that_is_one_images_id_and_anothers_file_stops_the_job(shard, tmp_
     shard(map(row, names), *coco_captions(tmp_path, images)).refused("line 1", "is ambiguous")
 
 
+def test_a_renumbered_coco_subset_is_not_joined_to_the_rows_of_its_new_ids(shard, tmp_path):
+    captions = coco_captions(tmp_path, [{"id": 1, "file_name": "000000000042.jpg"}])
+    shard([row(1), row(42)], *captions).refused("000000000042.jpg is ambiguous")
+    assert shard([row(2), row(42)], *captions).status == 0
+
+
 def test_a_file_of_another_kind_is_refused(shard):
     shard(["a caption\thttp://127.0.0.1/1.jpg"]).refused("features.tsv: line 1", "2 tab-separated")
 
