@@ -41,12 +41,13 @@ def read_own_list(file: CaptionFile) -> Iterator[Record]:
 
 
 def _records(file: CaptionFile, rows: Iterable[tuple[str, dict[str, str]]]) -> Iterator[Record]:
-    row, last_place, splits = -1, "", set()
+    row, last_place = -1, ""
+    wanted, seen = {split.casefold() for split in file.splits}, set()
     try:
         for place, values in rows:
             row, last_place = row + (place != last_place), place  # a list of captions is one row
-            splits.add(values.get("split", ""))
-            if file.splits and values["split"] not in file.splits:
+            seen.add(split := values.get("split", "").casefold())
+            if wanted and split not in wanted:
                 file.account.skipped["rows_of_other_splits"] += 1
             elif not values["image"]:
                 file.account.skip("bad_lines", f"{place}: names no image")
@@ -60,5 +61,5 @@ def _records(file: CaptionFile, rows: Iterable[tuple[str, dict[str, str]]]) -> I
         raise InputError(
             f"{error}; name yours with --image_column and --caption_column, or the layout with --format"
         ) from error
-    if absent := set(file.splits) - splits:
+    if absent := wanted - seen:
         raise InputError(f"{file.path}: no row is of the split {min(absent)}")

@@ -13,7 +13,7 @@ from pretrain.corpora.text import read_lines
 from pretrain.errors import InputError
 
 MAX_LINES_ABOVE_HEADER = 100
-DELIMITERS = "\t,;"
+DELIMITERS = "\t;,"  # the rarest in text first, which wins a tie
 
 Columns = Mapping[str, Sequence[str]]
 
@@ -85,7 +85,7 @@ def read_headless(
     """
     top = list(islice(read_lines(path, encoding), MAX_LINES_ABOVE_HEADER))
     fitting = {mark: [*filter(fits, (cells_of(line, mark) for line in top))] for mark in DELIMITERS}
-    delimiter = next((mark for mark in DELIMITERS if fitting[mark]), "\t")
+    delimiter = max(DELIMITERS, key=lambda mark: len(fitting[mark]))
     [(width, _)] = Counter(map(len, fitting[delimiter])).most_common(1) or [(2, 0)]
     for line, cells in _cells(path, encoding, delimiter, skipped_lines=0):
         yield line, cells if fits(cells) and not any(cells[width:]) else None

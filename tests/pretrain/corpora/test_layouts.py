@@ -89,7 +89,14 @@ def test_a_rule_names_the_download_of_a_url(saved, rule, name):
 
 @pytest.mark.parametrize("delimiter", "\t,;")
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-@pytest.mark.parametrize("row", [lambda n, text: (text, f"{URL}{n}"), lambda n, text: (f"{n}.jpg#0", text)])
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n, text: (text, f"{URL}{n}"),
+        lambda n, text: (f"{URL}{n}", text),
+        lambda n, text: (f"{n}.jpg#0", text),
+    ],
+)
 def test_a_file_without_a_header_survives_a_spreadsheet(saved, delimiter, quoting, row):
     captions, content = ['a 12" pizza', "photo, text; image, title"], io.StringIO()
     csv.writer(content, delimiter=delimiter, quoting=quoting).writerows(map(row, range(2), captions))
@@ -132,7 +139,7 @@ def test_karpathys_evaluation_splits_are_taken_only_when_named(saved):
 
 
 def test_a_table_may_have_other_columns_and_splits(saved):
-    path = saved("Bild,Text2,split\na.jpg,x,train\nb.jpg,y,val\n")
+    path = saved("Bild,Text2,split\na.jpg,x,train\nb.jpg,y,Val\n")
     with pytest.raises(InputError, match="--image_column"):
         read(path)
     assert read(path, image_column="bild", caption_column="Text2", splits=["val"]) == [
