@@ -16,6 +16,7 @@ from pretrain.shards.image_lists import read_image_list
 from pretrain.shards.location import Location
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
+from pretrain.shards.storage import Extent, ExtentReader
 
 log = logging.getLogger(__name__)
 
@@ -107,13 +108,27 @@ def _matches_in_set(
             numbered[number, first:][listed.numbered_rows(ids, stems)] = True
         first += len(ids)
 
-    if (coco_ids >= 0).any():
-        for number, listed in enumerate(lists):
-            by_coco_id = np.isin(coco_ids, listed.coco_ids)
-            if by_coco_id.sum() < len(listed.numbers) <= numbered[number].sum():
+    for number, listed in enumerate(lists):
+        all_are_own = numbered[number].sum() >= len(listed.numbers)
+        if (coco_ids >= 0).any():
+            numbered[number] = np.isin(coco_ids, listed.coco_ids)
+            if all_are_own and numbered[number].sum() < len(listed.numbers):
                 log.warning(
                     f"{listed.file}: its numbers are taken for COCO ids, though all are also ids that"
                     f" {folder} has of its own; if those are meant, list the images by their file names"
                 )
-            numbered[number] = by_coco_id
+        elif numbered[number].any():
+            if not all_are_own and _was_downloaded_by_url(shards):
+                numbered[number] = False
+            else:
+                log.info(f"{folder}: has no COCO ids, so the numbers in {listed.file} are taken for its own")
     return coco_ids, named | numbered
+
+
+def _was_downloaded_by_url(shards: list[StoredShard]) -> bool:
+    """CC's and SBU's images are often named by row, and thousands of rows have a COCO image's number."""
+    shard = next(shard for shard in shards if shard.about.images)
+    (index,) = indexes_of([shard])
+    # The first sample's KEY.json is all that comes before its regions.
+    (start,) = ExtentReader().read([Extent(shard.tar, 0, index["images"]["offset"].item(0))])
+    return b'"url":' in start

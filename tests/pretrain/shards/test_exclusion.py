@@ -101,6 +101,13 @@ def test_other_names(dropped, name, expected):
     assert dropped(name) == expected
 
 
+def test_row_numbers_of_downloads_count_only_for_a_list_of_nothing_else(tmp_path, file_of):
+    records = [Record(str(row), str(row), url=f"http://photos.invalid/{row}.jpg") for row in range(9)]
+    shards = make_shards(tmp_path / "sbu", [[]] * 9, records=records)
+    assert excluded_images(shards, [file_of([3, 8, 391895])]).tolist() == []
+    assert excluded_images(shards, [file_of([3, 8])]).tolist() == [3, 8]
+
+
 def test_the_log_has_the_counts_and_the_doubts(dropped, messages):
     dropped("73")
     assert "vg: data.exclude drops 1 of 3 images" in messages() and "WARNING" not in messages()
