@@ -9,7 +9,12 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_FEISTEL_ROUNDS = 6
+_FEISTEL_ROUNDS = np.arange(6, dtype=np.uint64)[:, None]
+_INCREMENT, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
+_MIXING_STEPS = [
+    (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)),
+    (np.uint64(27), np.uint64(0x94D049BB133111EB)),
+]
 
 
 class Purpose(IntEnum):
@@ -37,10 +42,16 @@ def hash_keys(*keys: ArrayLike) -> NDArray[np.uint64]:
     """64 random bits for each element of the broadcast keys, by SplitMix64's mixing steps."""
     state = np.zeros(1, np.uint64)
     for key in keys:
-        state = (state ^ np.asarray(key).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
+        state = _mixed(state, np.asarray(key).astype(np.uint64))
+    return state
+
+
+def _mixed(state: NDArray[np.uint64], key: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    state = (state ^ key) + _INCREMENT
+    for shift, factor in _MIXING_STEPS:
+        state ^= state >> shift
+        state *= factor
+    state ^= state >> _LAST_SHIFT
     return state
 
 
@@ -63,13 +74,13 @@ def permute(indices: ArrayLike, size: ArrayLike, *keys: ArrayLike) -> NDArray[np
         array.astype(np.uint64) for array in np.broadcast_arrays(indices, size, hash_keys(*keys))
     )
     half_bits = np.maximum(1, np.ceil(np.log2(sizes) / 2)).astype(np.uint64)
-    pending = np.arange(len(values))
+    round_keys, pending = hash_keys(key + _FEISTEL_ROUNDS), np.arange(len(values))
     while len(pending):
         bits = half_bits[pending]
         low_bits = (np.uint64(1) << bits) - np.uint64(1)
         left, right = values[pending] >> bits, values[pending] & low_bits
-        for round_number in range(_FEISTEL_ROUNDS):
-            left, right = right, left ^ (hash_keys(key[pending] + np.uint64(round_number), right) & low_bits)
+        for round_key in round_keys[:, pending]:
+            left, right = right, left ^ (_mixed(round_key, right) & low_bits)
         values[pending] = (left << bits) | right
         pending = pending[values[pending] >= sizes[pending]]
     return values.astype(np.int64)

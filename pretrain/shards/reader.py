@@ -7,7 +7,7 @@ import zlib
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -128,17 +128,18 @@ class Shards:
         return [_regions(_intact(content)) for content in self._read(self._regions_wanted(images))]
 
     def graphs_of(self, captions: Numbers) -> list[GraphJson]:
-        return [json.loads(_intact(content)) for content in self._read(self._graphs_wanted(captions))]
+        return _graphs(map(_intact, self._read(self._graphs_wanted(captions))))
 
     def regions_or_none(self, images: Numbers) -> list[Regions | None]:
         contents = self._read_or_skip(self._regions_wanted(images))
         return [None if content is None else _regions(content) for content in contents]
 
     def pairs_or_none(self, images: Numbers, captions: Numbers) -> list[tuple[Regions, GraphJson] | None]:
-        contents = self._read_or_skip(self._regions_wanted(images) + self._graphs_wanted(captions))
+        contents = self._read_or_skip(self._graphs_wanted(captions) + self._regions_wanted(images))
+        graphs = _graphs(islice(contents, len(captions)))
         return [
-            None if regions is None or graph is None else (_regions(regions), json.loads(graph))
-            for regions, graph in zip(contents[: len(images)], contents[len(images) :], strict=True)
+            None if regions is None or graph is None else (_regions(regions), graph)
+            for regions, graph in zip(contents, graphs, strict=True)
         ]
 
     def images_of(self, captions: Numbers) -> list[int]:
@@ -209,7 +210,7 @@ class Shards:
             wanted.append(_Wanted(Extent(shard.stored.tar, offset, length), crc32, shard, image_row))
         return wanted
 
-    def _read(self, wanted: list[_Wanted]) -> Iterable[bytes | Damage]:
+    def _read(self, wanted: list[_Wanted]) -> Iterator[bytes | Damage]:
         for each, content in zip(wanted, self._extents.read([each.extent for each in wanted]), strict=True):
             if zlib.crc32(content) == each.crc32:
                 yield content
@@ -217,15 +218,13 @@ class Shards:
                 (content,) = self._extents.read([each.extent])
                 yield content if zlib.crc32(content) == each.crc32 else self._damage(each)
 
-    def _read_or_skip(self, wanted: list[_Wanted]) -> list[bytes | None]:
-        contents: list[bytes | None] = []
+    def _read_or_skip(self, wanted: list[_Wanted]) -> Iterator[bytes | None]:
         for content in self._read(wanted):
             if isinstance(content, Damage) and self.allowance:
                 self.allowance.spend(content)
-                contents.append(None)
+                yield None
             else:
-                contents.append(_intact(content))
-        return contents
+                yield _intact(content)
 
     def _damage(self, wanted: _Wanted) -> Damage:
         stored, row = wanted.shard.stored, wanted.image_row
@@ -240,6 +239,11 @@ def _intact(content: bytes | Damage) -> bytes:
     if isinstance(content, Damage):
         raise InputError(content.message)
     return content
+
+
+def _graphs(contents: Iterable[bytes | None]) -> list[Any]:
+    """As one list, which parses faster than its elements."""
+    return json.loads(b"[%b]" % b",".join(content or b"null" for content in contents))
 
 
 def _regions(content: bytes) -> Regions:

@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class ExtentReader:
     """Keeps the local files open that it read last."""
 
     def __init__(self) -> None:
-        self._descriptors: OrderedDict[Path, int] = OrderedDict()
+        self._descriptors: OrderedDict[str, int] = OrderedDict()
 
     def __del__(self) -> None:
         for descriptor in self._descriptors.values():
@@ -43,22 +43,21 @@ class ExtentReader:
         """Descriptors do not survive the way into a spawned worker."""
         return ExtentReader, ()
 
-    def read(self, extents: Sequence[Extent]) -> list[bytes]:
+    def read(self, extents: Sequence[Extent]) -> Iterator[bytes]:
+        """A local one is read only when asked for, and so is used while the processor has it cached."""
         remote = iter(_fetch("extent_of", [extent for extent in extents if isinstance(extent.file, Url)]))
-        return [
-            next(remote) if isinstance(file, Url) else self._read_local(file, offset, length)
-            for file, offset, length in extents
-        ]
+        for file, offset, length in extents:
+            yield next(remote) if isinstance(file, Url) else self._read_local(file, offset, length)
 
     def _read_local(self, path: Path, offset: int, length: int) -> bytes:
         try:
-            if path not in self._descriptors:
+            if (descriptor := self._descriptors.get(name := str(path))) is None:
                 if len(self._descriptors) == MAX_OPEN_FILES:
                     os.close(self._descriptors.popitem(last=False)[1])
-                self._descriptors[path] = os.open(path, os.O_RDONLY)
-            self._descriptors.move_to_end(path)
+                descriptor = self._descriptors[name] = os.open(path, os.O_RDONLY)
+            self._descriptors.move_to_end(name)
             # pread keeps no file position, so forked loader workers can share the descriptor.
-            return os.pread(self._descriptors[path], length, offset)
+            return os.pread(descriptor, length, offset)
         except OSError:
             with reading(path):  # entered only now, since it costs as much as the read
                 raise

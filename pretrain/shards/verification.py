@@ -62,7 +62,7 @@ class _Verifier:
             for number, (piece, content) in enumerate(zip(some, self._reader.read(some), strict=True), first):
                 # A second reading tells damage in storage from damage on the way.
                 if self._fault_in(number, piece.offset, content) and (
-                    fault := self._fault_in(number, piece.offset, self._reader.read([piece])[0])
+                    fault := self._fault_in(number, piece.offset, next(self._reader.read([piece])))
                 ):
                     yield fault
 
