@@ -136,6 +136,16 @@ def test_bad_lists_are_refused(file_of, content, message):
         read_image_list(file_of(content))
 
 
+def test_json_lines_and_compressed_lists(tmp_path):
+    (tmp_path / "list.jsonl").write_text('{"image_id": 42}\n{"image_id": "dog.jpg"}\n')
+    (tmp_path / "list.txt.gz").write_bytes(gzip.compress(b"42\ndog.jpg\n"))
+    assert (
+        read_image_list(tmp_path / "list.jsonl")
+        == read_image_list(tmp_path / "list.txt.gz")
+        == {"42", "dog.jpg"}
+    )
+
+
 def test_a_compressed_list_that_is_cut_short_is_refused(tmp_path):
     (tmp_path / "list.gz").write_bytes(gzip.compress(b"1\n2\n")[:-9])
     with pytest.raises(InputError, match=r"list\.gz: .*ended"):

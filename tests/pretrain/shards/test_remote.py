@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 
 from pretrain.errors import CommandError, InputError
+from pretrain.recipes.schema import ShardsConfig
 from pretrain.shards import remote
 from pretrain.shards.location import location
 from pretrain.shards.reader import Shards
 from tests import servers
 from tests.support import damage_image, losses_of, run_forked
 
+LOGIN = f"Basic {base64.b64encode(b'me:hunter2').decode()}"
 SECRETS = ("hunter2", "t0ken", "dummy-secret", "dummy-key-id")
 
 
@@ -120,15 +122,33 @@ def test_damage_is_named_without_the_credentials(store, vil_pretrain, name, mess
 
 @only_http
 def test_the_server_gets_the_credentials(store, vil_pretrain, pretrained, shards):
-    login = f"Basic {base64.b64encode(b'me:hunter2').decode()}"
     store.proxy.plan = lambda request: (
-        None if request.headers["Authorization"] == login and request.path.endswith("?sig=t0ken") else 401
+        None if request.headers["Authorization"] == LOGIN and request.path.endswith("?sig=t0ken") else 401
     )
     evaluate = ["evaluate", pretrained / "model", "--json", "--shards"]
     assert json.loads(vil_pretrain(*evaluate, store.url()).out) == json.loads(
         vil_pretrain(*evaluate, shards).out
     )
     vil_pretrain(*evaluate, store.url().replace("hunter2", "wrong")).refused("access is denied")
+
+
+@only_http
+def test_a_login_may_come_from_netrc(store, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password hunter2\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    store.proxy.plan = lambda request: None if request.headers["Authorization"] == LOGIN else 401
+    assert Shards([str(location(store.url()))]).graph(0)["text"]
+
+
+@only_http
+def test_the_ranks_divide_the_search_for_missing_shards(store, tmp_path, monkeypatch):
+    data = ShardsConfig(shards=[location(store.url("missing"))])
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    assert data.open(tmp_path).image_count == 20
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(InputError, match=r"shard-00001\.tar: no such file"):
+        data.open(tmp_path)
 
 
 def test_a_refusal_is_not_retried(store):
