@@ -84,6 +84,13 @@ def _start_logging() -> None:
         logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
+def report(program: str, failure: object) -> None:
+    """In one write, so that the lines of several ranks do not run into each other."""
+    with suppress(OSError):
+        sys.stderr.write(f"{program}: {' '.join(str(failure).splitlines())}\n")
+        sys.stderr.flush()
+
+
 def dispatch(program: str, package: str, commands: Mapping[str, str], arguments: Sequence[str] | None) -> int:
     """Call `main` in the command's module of `package`. Only that one is imported, as torch is slow to."""
     _start_logging()
@@ -103,9 +110,9 @@ def dispatch(program: str, package: str, commands: Mapping[str, str], arguments:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (CommandError, OSError) as error:
-        print(f"{program}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        report(program, error)
         return getattr(error, "exit_status", 1)
     except KeyboardInterrupt:
-        print(f"{program}: interrupted", file=sys.stderr)
+        report(program, "interrupted")
         return INTERRUPTED
     return 0

@@ -14,7 +14,7 @@ import filelock
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from pretrain.errors import InputError
+from pretrain.errors import CommandError, InputError
 
 T = TypeVar("T")
 
@@ -30,6 +30,15 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {error.strerror or error}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in a failure to write it: a full disk's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise CommandError(f"{path}: could not be written: {error.strerror or error}") from error
 
 
 def read_text(path: Path) -> str:

@@ -1,127 +1,178 @@
-"""Checkpoints: a loadable model plus the optimizer's state, independent of the ranks and the ZeRO stage."""
+"""A checkpoint on disk: a loadable model plus the optimizer's state, whatever the ranks and the stage."""
 
+import functools
+import hashlib
+import json
 import re
 import shutil
-from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 from pretrain.engine.best import Best
-from pretrain.engine.ranks import Ranks
-from pretrain.engine.task import Task
+from pretrain.engine.config import Precision
 from pretrain.errors import InputError
-from pretrain.files import published, read_versioned_json, remove, sha256_of, write_json
-from pretrain.tensor_files import WEIGHTS_FILE, load_tensors, save_tensors
-
-if TYPE_CHECKING:
-    from pretrain.engine.zero_state import ZeroState
+from pretrain.files import published, read_versioned_json, reading, write_json, writing
 
 FORMAT_VERSION = 1
+CHECKPOINTS_FOLDER = "checkpoints"
 STATE_FILE = "state.json"
+RECIPE_FILE = "recipe.yaml"
+
+
+@dataclass
+class Progress:
+    """The learning rate, the samples and every random draw of the next step follow from this."""
+
+    step: int = 0
+    position: int = 0
+    """In the stream of samples."""
+    updates: int = 0
+    """The steps that were not skipped."""
+    skipped_in_a_row: int = 0
+    best: Best | None = None
+
+
+@dataclass
+class LossScale:
+    scale: float
+    steps_since_overflow: int
+    hysteresis: int | None
+
+
+@dataclass
+class Origin:
+    """A model that the run started from."""
+
+    path: str
+    sha256: str
 
 
 @dataclass
 class TrainingState:
-    """The data position, the learning rate and every random draw follow from `step`."""
-
     format_version: int
-    step: int
+    progress: Progress
+    milestone: bool
     fingerprints: dict[str, str]
+    origins: dict[str, Origin]
+    precision: Precision
+    loss_scale: LossScale | None
+    optimizer: str
     optimizer_keys: list[str]
     optimizer_counters: dict[str, float]
-    loss_scale: float | None
     sha256: dict[str, str]
-    best: Best | None = None
 
 
-def _optimizer_file(key: str) -> str:
+class Survey(NamedTuple):
+    newest_whole: Path | None
+    damaged: dict[Path, str]
+    """Those that are newer still, each with what is wrong."""
+
+
+def optimizer_file(key: str) -> str:
     return f"optimizer.{key}.safetensors"
 
 
-def _checkpoint_of(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step-{step:08d}"
+def checkpoint_of(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS_FOLDER / f"step-{step:08d}"
 
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first."""
-    folders = [path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
+    folders = [path for path in run.glob(f"{CHECKPOINTS_FOLDER}/*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
-
-
-def newest_checkpoint(run: Path) -> Path | None:
-    return next(reversed(list_checkpoints(run)), None)
 
 
 def read_state(checkpoint: Path) -> TrainingState:
     return read_versioned_json(checkpoint / STATE_FILE, TrainingState, FORMAT_VERSION)
 
 
-def chosen_checkpoint(run: Path) -> Path:
-    """The one with the best validation, or else the last."""
-    last = list_checkpoints(run)[-1]
-    best = read_state(last).best
-    return _checkpoint_of(run, best.step) if best else last
+def write_state(draft: Path, state: TrainingState) -> None:
+    """Last of all, with the checksums of the other files and of itself."""
+    content = asdict(state) | {"sha256": {path.name: _checksum(path) for path in sorted(draft.iterdir())}}
+    write_json(draft / STATE_FILE, content | {"own_sha256": _checksum_of_json(content)})
 
 
-def verify_checkpoint(checkpoint: Path, fingerprints: Mapping[str, str]) -> None:
-    state = read_state(checkpoint)
-    for key, fingerprint in fingerprints.items():
-        if state.fingerprints.get(key) != fingerprint:
-            raise InputError(
-                f"{checkpoint}: was trained on other data than {key} holds now; choose another --out"
-            )
-    for name, checksum in state.sha256.items():
-        if sha256_of(checkpoint / name) != checksum:
-            raise InputError(
-                f"{checkpoint / name}: is damaged; move {checkpoint.name} away to resume before it"
-            )
+def damage_in(checkpoint: Path, *, model_only: bool = False) -> str | None:
+    """The first file that is not as it was written, and why."""
+    path = checkpoint / STATE_FILE
+    with reading(checkpoint):
+        try:
+            content = json.loads(path.read_bytes())
+            if not isinstance(content, dict) or content.pop("own_sha256", "") != _checksum_of_json(content):
+                return f"{path}: is damaged: bad checksum"
+        except PermissionError:
+            raise
+        except (OSError, ValueError) as error:
+            return _unreadable(path, error)
+        for name, checksum in read_state(checkpoint).sha256.items():
+            try:
+                if (_is_model_file(name) or not model_only) and _checksum(checkpoint / name) != checksum:
+                    return f"{checkpoint / name}: is damaged: bad checksum"
+            except PermissionError:
+                raise
+            except OSError as error:
+                return _unreadable(checkpoint / name, error)
+    return None
 
 
-def save_checkpoint(
-    run: Path, step: int, best: Best | None, task: Task, state: "ZeroState", ranks: Ranks, keep: int
-) -> None:
-    keys, counters = state.optimizer_keys()
-    with ExitStack() as publication:
-
-        def begin() -> Path:
-            (run / "checkpoints").mkdir(exist_ok=True)
-            draft = publication.enter_context(published(_checkpoint_of(run, step)))
-            draft.mkdir()
-            task.describe(draft)
-            return draft
-
-        def finish() -> None:
-            checksums = {path.name: sha256_of(path) for path in sorted(draft.iterdir())}
-            summary = TrainingState(
-                FORMAT_VERSION, step, task.fingerprints, keys, counters, state.loss_scale, checksums, best
-            )
-            write_json(draft / STATE_FILE, asdict(summary))
-            publication.close()
-            for old in [*list_checkpoints(run)[:-keep], *run.glob("checkpoints/.step-*")]:
-                if not (best and old == _checkpoint_of(run, best.step)):
-                    remove(old)
-
-        # One file at a time, so that the main rank never holds more than one copy of the model.
-        draft = ranks.on_main(begin)
-        ranks.on_main(partial(save_tensors, draft / WEIGHTS_FILE, state.weights()))
-        for key in keys:
-            ranks.on_main(partial(save_tensors, draft / _optimizer_file(key), state.optimizer_state(key)))
-        ranks.on_main(finish)
+def survey(run: Path) -> Survey:
+    damaged: dict[Path, str] = {}
+    for checkpoint in reversed(list_checkpoints(run)):
+        if (damage := damage_in(checkpoint)) is None:
+            return Survey(checkpoint, damaged)
+        damaged[checkpoint] = damage
+    return Survey(None, damaged)
 
 
-def restore_optimizer(checkpoint: Path, state: "ZeroState") -> None:
-    """The weights are not loaded here: the task's module already came from this checkpoint."""
-    saved = read_state(checkpoint)
-    state.create_optimizer_state(saved.optimizer_keys, saved.optimizer_counters)
-    for key in saved.optimizer_keys:
-        state.set_optimizer_state(key, load_tensors(checkpoint / _optimizer_file(key)))
-    if saved.loss_scale is not None:
-        state.loss_scale = saved.loss_scale
+def newest_checkpoint(run: Path) -> Path | None:
+    """The newest that is whole. None only if there is no checkpoint at all."""
+    whole, damaged = survey(run)
+    if damaged and not whole:
+        raise InputError(
+            f"{run}: every checkpoint is damaged ({'; '.join(damaged.values())});"
+            " restore one, or start again with another --out"
+        )
+    return whole
+
+
+def find_checkpoint(path: Path, *, model_only: bool = False) -> Path:
+    """A checkpoint that a user has named. It must be whole."""
+    if not (path / STATE_FILE).exists():
+        others = ", ".join(map(str, list_checkpoints(path) or list_checkpoints(path.parent.parent)))
+        raise InputError(f"{path}: is not a checkpoint" + (f"; choose among {others}" if others else ""))
+    if damage := damage_in(path, model_only=model_only):
+        raise InputError(damage)
+    return path
 
 
 def export_model(checkpoint: Path, folder: Path) -> None:
-    with published(folder) as draft:
-        shutil.copytree(checkpoint, draft, ignore=shutil.ignore_patterns(STATE_FILE, _optimizer_file("*")))
+    names = filter(_is_model_file, read_state(checkpoint).sha256)
+    with writing(folder), published(folder) as draft:
+        draft.mkdir(parents=True)
+        for name in names:
+            shutil.copyfile(checkpoint / name, draft / name)
+
+
+def _is_model_file(name: str) -> bool:
+    return name != RECIPE_FILE and not name.startswith("optimizer.")
+
+
+def _unreadable(path: Path, error: Exception) -> str:
+    return f"{path}: is damaged: {getattr(error, 'strerror', 'not JSON')}"
+
+
+def _checksum_of_json(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _checksum(path: Path) -> str:
+    stat = path.stat()
+    return _checksum_once(path, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=64)
+def _checksum_once(path: Path, _version: tuple[int, int, int]) -> str:
+    """A start asks several times for the same gigabytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

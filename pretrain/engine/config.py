@@ -1,18 +1,51 @@
 """The parts of a recipe that every run has."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from pretrain.engine.optimizer_config import OptimizerConfig
+from pretrain.errors import InputError
 
 RECIPE_VERSION = 1
 _MAX_SECTION_DEPTH = 3  # YAML's aliases can nest without end
 
 Precision = Literal["fp32", "bf16", "fp16"]
+
+# DeepSpeed's keys that cannot be passed through, under the recipe's key that sets them.
+_OWNED_BY = {
+    "train.batch_size": ["train_batch_size", "gradient_accumulation_steps", "data_efficiency*"],
+    "train.micro_batch_size": ["train_micro_batch_size_per_gpu"],
+    "train.precision": [
+        "bf16*",
+        "bfloat16*",
+        "fp16",
+        "fp16.enabled",
+        "fp16.loss_scale",
+        "torch_autocast*",
+        "amp*",
+    ],
+    "train.zero_stage": ["zero_optimization", "zero_optimization.stage"],
+    "train.offload_optimizer": [
+        *("zero_optimization.offload_optimizer", "zero_optimization.offload_optimizer.device"),
+        *("zero_optimization.offload_optimizer.ratio", "zero_optimization.cpu_offload"),
+    ],
+    "train.activation_checkpointing": ["activation_checkpointing*"],
+    "train.checkpoint_every": ["checkpoint*"],
+    "train.wandb_project": ["wandb*"],
+    "optimizer.clip_norm": ["gradient_clipping", "zero_optimization.compute_grad_norm"],
+    "optimizer.name": ["optimizer*"],
+    "optimizer.schedule": ["scheduler*"],
+    "the engine itself": [
+        *("managed_gradient_accumulation", "gradient_allreduce_op", "sequence_parallel_size"),
+        *("tensor_parallel*", "expert_parallel*", "pipeline*"),
+    ],
+}
 
 
 @dataclass
@@ -32,17 +65,40 @@ class TrainConfig:
     """Loader processes per rank; by default up to 4 on a GPU and none on a CPU."""
     log_every: PositiveInt = 50
     checkpoint_every: PositiveInt = 2000
+    checkpoint_minutes: PositiveFloat = 30
+    """Also save when this long has passed since the last checkpoint."""
     keep_checkpoints: PositiveInt = 2
+    milestone_every: PositiveInt | None = None
+    """Steps between checkpoints that are kept for good."""
     validate_every: PositiveInt | None = None
     """Steps between passes over the validation data, if there is any; by default an epoch."""
     patience: PositiveInt | None = None
     """Where the best model is kept: stop after this many validations in a row that did not beat it."""
     max_skipped_steps: PositiveInt = 10
-    """The run stops after this many steps in a row with a gradient that is not finite."""
+    """The run stops after this many steps in a row with a loss or a gradient that is not finite."""
+    time_limit_minutes: PositiveFloat | None = None
+    """Save and stop this long after the command began."""
+    timeout_seconds: PositiveInt = 480
+    """All ranks end when one has made no progress for this long."""
+    max_barren_lives: PositiveInt = 3
+    """A Slurm job is not requeued after this many lives in a row without a new checkpoint."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass, instead of keeping its activations."""
+    offload_optimizer: bool = False
+    """Keep and update the fp32 weights and the optimizer's state in the host's memory."""
+    peak_tflops: PositiveFloat | None = None
+    """What MFU is a share of. By default a known GPU's figure, or else a measured matrix product."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
 
     def __post_init__(self) -> None:
         if self.steps is None and self.epochs is None:
             raise ValueError("give the length of the run, as steps or as epochs")
+        if self.offload_optimizer and self.zero_stage == 0:
+            raise ValueError("offload_optimizer needs a zero_stage of 1, 2 or 3")
+
+    def last_step(self, samples_per_epoch: int) -> int:
+        return self.steps or math.ceil((self.epochs or 0) * samples_per_epoch / self.batch_size)
 
 
 @dataclass(kw_only=True)
@@ -50,20 +106,44 @@ class RunRecipe:
     format_version: PositiveInt = RECIPE_VERSION
     out: Path
     """The run's folder. The same command with the same folder resumes."""
+    branch_from: Path | None = None
+    """Another run's checkpoint. This run takes its step, weights, optimizer state and place in the data."""
+    skip_steps: NonNegativeInt = 0
+    """For a branch: leave out the samples of this many steps."""
     train: TrainConfig
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+    """Further keys of DeepSpeed's configuration, such as --deepspeed.zero_optimization.overlap_comm true."""
 
     __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(allow_inf_nan=False)
 
     free_keys: ClassVar[frozenset[str]] = frozenset(
         {
-            *("format_version", "out", "train.steps", "train.epochs", "train.micro_batch_size"),
-            *("train.zero_stage", "train.workers", "train.log_every", "train.checkpoint_every"),
-            *("train.keep_checkpoints", "train.validate_every", "train.max_skipped_steps"),
-            "train.patience",
+            *("format_version", "out", "train.steps", "train.epochs", "train.patience"),
+            *("train.micro_batch_size", "train.zero_stage", "train.workers"),
+            *("train.activation_checkpointing", "train.offload_optimizer"),
+            *("train.checkpoint_*", "train.keep_checkpoints", "train.milestone_every"),
+            *("train.log_every", "train.validate_every", "train.peak_tflops", "train.wandb_project"),
+            *("train.max_skipped_steps", "train.max_barren_lives"),
+            *("train.time_limit_minutes", "train.timeout_seconds"),
+            *("deepspeed.*_bucket_size", "deepspeed.*.overlap_comm", "deepspeed.*.contiguous_gradients"),
+            *("deepspeed.*.reduce_scatter", "deepspeed.*.stage3_*", "deepspeed.*.offload_*"),
+            *("deepspeed.comms_logger.*", "deepspeed.flops_profiler.*", "deepspeed.timers.*"),
+            *("deepspeed.*_breakdown", "deepspeed.steps_per_print"),
         }
     )
-    """May differ on a resume. The paths of data belong here, as its content is compared instead."""
+    """Patterns for what may differ on a resume. Paths of data belong here, as its content is compared."""
+    origin_keys: ClassVar[tuple[str, ...]] = ("init", "branch_from")
+    """Folders that only the start reads, where a recipe has them. They are compared by their weights."""
+
+    def check(self) -> None:
+        """Not in `__post_init__`, which a subclass may well replace."""
+        if self.skip_steps and not self.branch_from:
+            raise InputError("skip_steps needs branch_from, the checkpoint after which to skip")
+        for key, _ in dotted(self.deepspeed):
+            for owner, patterns in _OWNED_BY.items():
+                if any(fnmatchcase(key, pattern) for pattern in patterns):
+                    raise InputError(f"deepspeed.{key}: cannot be passed through, as {owner} decides it")
 
 
 def dotted(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,9 +1,9 @@
 """Each rank's share of each step's samples, built ahead by workers."""
 
 import math
-import os
 import resource
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,11 +11,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from pretrain.engine.layout import accumulation_steps, worker_count
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.signals import obey_only_the_rank, signals_blocked
 from pretrain.engine.task import BatchSource
-from pretrain.errors import InputError
+from pretrain.errors import CommandError
 
-_DEFAULT_GPU_WORKERS = 4
+PREFETCHED_STEPS = 2
+"""By each worker."""
 
 
 class MicroBatch(NamedTuple):
@@ -24,12 +27,8 @@ class MicroBatch(NamedTuple):
     """False for a stand-in where a rank's share is empty: ZeRO needs equally many passes on every rank."""
 
 
-def accumulation_steps(batch_size: int, micro_batch_size: int, rank_count: int) -> int:
-    return math.ceil(batch_size / (micro_batch_size * rank_count))
-
-
 @dataclass
-class _Steps(Dataset[list[MicroBatch] | InputError]):
+class _Steps(Dataset[list[MicroBatch] | CommandError]):
     source: BatchSource
     samples: range
     batch_size: int
@@ -39,7 +38,7 @@ class _Steps(Dataset[list[MicroBatch] | InputError]):
     def __len__(self) -> int:
         return math.ceil(len(self.samples) / self.batch_size)
 
-    def __getitem__(self, step: int) -> list[MicroBatch] | InputError:
+    def __getitem__(self, step: int) -> list[MicroBatch] | CommandError:
         positions = np.array(self.samples[step * self.batch_size : (step + 1) * self.batch_size])
         shares = np.array_split(positions, self.accumulation * self.ranks.count)
         try:
@@ -47,7 +46,7 @@ class _Steps(Dataset[list[MicroBatch] | InputError]):
                 MicroBatch(self.source[share if len(share) else positions[:1]], counted=len(share) > 0)
                 for share in shares[self.ranks.rank :: self.ranks.count]
             ]
-        except InputError as error:  # raised in a worker, it would arrive wrapped in a traceback
+        except CommandError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
 
 
@@ -70,11 +69,10 @@ def load_steps(
     micro_batch_size: int,
     ranks: Ranks,
     workers: int | None = None,
-) -> Iterator[list[MicroBatch]]:
+) -> Generator[list[MicroBatch], None, None]:
     """Cut `samples` into global batches, and yield this rank's part of each, on its device."""
     on_gpu = ranks.device.type == "cuda"
-    if workers is None:
-        workers = min(_DEFAULT_GPU_WORKERS, os.cpu_count() or 1) if on_gpu else 0
+    workers = worker_count(workers, on_gpu)
     if workers:
         # Each tensor from a worker holds a descriptor, and a step with accumulation has hundreds.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -82,9 +80,51 @@ def load_steps(
     steps = _Steps(
         source, samples, batch_size, accumulation_steps(batch_size, micro_batch_size, ranks.count), ranks
     )
-    for step in DataLoader(
-        steps, batch_size=None, collate_fn=_unchanged, num_workers=workers, pin_memory=on_gpu
-    ):
-        if isinstance(step, InputError):
-            raise step
-        yield [to_device(micro_batch, ranks.device) for micro_batch in step]
+    loader = DataLoader(
+        steps,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        prefetch_factor=PREFETCHED_STEPS if workers else None,
+        worker_init_fn=obey_only_the_rank,
+        pin_memory=on_gpu,
+    )
+    with signals_blocked():
+        loaded = iter(loader)
+    try:
+        for step in loaded:
+            if isinstance(step, CommandError):
+                raise step
+            yield [to_device(micro_batch, ranks.device) for micro_batch in step]
+    finally:
+        del loaded  # ends the workers now, though a traceback may hold on to this frame
+
+
+class Feed:
+    """Stays one step ahead, so that the ranks can still save when the next step cannot be read."""
+
+    def __init__(
+        self, steps: Generator[list[MicroBatch], None, None], on_wait: Callable[[float], None]
+    ) -> None:
+        self._steps, self._on_wait = steps, on_wait
+        self.failure: CommandError | None = None
+        """Why no step will follow the one at hand."""
+
+    def __iter__(self) -> Iterator[list[MicroBatch]]:
+        upcoming = self._fetch()
+        while upcoming:
+            current = upcoming
+            try:
+                upcoming = self._fetch()
+            except CommandError as error:
+                self.failure, upcoming = error, None
+            yield current
+
+    def close(self) -> None:
+        self._steps.close()
+
+    def _fetch(self) -> list[MicroBatch] | None:
+        start = time.perf_counter()
+        step = next(self._steps, None)
+        self._on_wait(time.perf_counter() - start)
+        return step

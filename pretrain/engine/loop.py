@@ -1,137 +1,127 @@
-"""The training loop."""
+"""One life of a run: check, take the folder, restore, loop over the steps, and export."""
 
 import logging
-import math
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
-
-from pretrain.draws import Purpose, hash_keys
-from pretrain.engine.best import Best, after_validation, out_of_patience
+from pretrain.engine.agreement import check_same_folder, check_same_view
+from pretrain.engine.best import out_of_patience
 from pretrain.engine.checkpoints import (
-    chosen_checkpoint,
+    checkpoint_of,
     export_model,
-    newest_checkpoint,
+    find_checkpoint,
+    list_checkpoints,
     read_state,
-    restore_optimizer,
-    save_checkpoint,
-    verify_checkpoint,
 )
-from pretrain.engine.epochs import Epochs
 from pretrain.engine.launcher import joined_ranks
-from pretrain.engine.loader import load_steps
 from pretrain.engine.metrics import Metrics
+from pretrain.engine.ownership import Claim, owned
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.resuming import check_branch_fits, load_branch_weights, restore_optimizer
 from pretrain.engine.run import MODEL_FOLDER, Run
+from pretrain.engine.saving import Saver
+from pretrain.engine.signals import noting_signals
+from pretrain.engine.status import write_status
+from pretrain.engine.stopping import STOP_FILE, Poll, Stopped
 from pretrain.engine.task import Task
+from pretrain.engine.trainer import Trainer
+from pretrain.engine.watchdog import note_progress
 from pretrain.engine.zero import ZeroEngine
-from pretrain.errors import CommandError, InputError
-from pretrain.files import locked
+from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
-def launch(task: Task, run: Run) -> None:
-    """Join the other ranks, train, and print where the model is."""
-    with joined_ranks() as ranks:
-        model = train(task, run, ranks)
+def launch(task: Task, run: Run) -> int:
+    """Join the other ranks, train, and print where the model is. Returns the exit status."""
+    with joined_ranks(run.recipe.train.timeout_seconds) as ranks:
+        try:
+            model = train(task, run, ranks)
+        except Stopped as stopped:
+            log.info("%s; the same command resumes", stopped)
+            return stopped.exit_status
         if ranks.is_main:
             print(model)
+    return 0
 
 
 def train(task: Task, run: Run, ranks: Ranks) -> Path:
     """Take `run` from its checkpoint, or from the start, to its last step. Returns the exported model."""
     config = run.recipe.train
-    last_step = config.steps or math.ceil((config.epochs or 0) * len(task.batches) / config.batch_size)
-    if run.first_step > last_step + 1:
-        raise InputError(
-            f"{run.folder}: is already at step {run.first_step - 1}, past the {last_step} asked for"
-        )
-    if len(set(ranks.gather((run.first_step, *task.fingerprints.values())))) > 1:
-        raise InputError(
-            f"{run.folder}: the ranks see different checkpoints or data; they need one file system"
-        )
+    note_progress()
+    check_same_view(_view(task, run), ranks)
+    check_task_fits(task, run)
+    last_step = config.last_step(len(task.batches))
 
-    with ExitStack() as ownership:
-        ranks.on_main(lambda: _claim(run, task, ownership))
-        best = read_state(run.checkpoint).best if run.checkpoint else None
-        if run.first_step <= last_step and not out_of_patience(best, config.patience):
-            engine = ZeroEngine(task, config, run.recipe.optimizer.clip_norm, ranks)
-            if run.checkpoint:
-                restore_optimizer(run.checkpoint, engine.state)
-                log.info("resuming from %s", run.checkpoint)
-            ranks.on_main(run.save_recipe)
-            _log_plan(engine, run, last_step)
-            with Metrics(run, task, last_step, ranks) as metrics:
-                _take_steps(engine, run, last_step, best, metrics)
+    with noting_signals() as signals, ExitStack() as ownership:
+        claim = ranks.on_main(lambda: ownership.enter_context(owned(run.folder)))
+        check_same_folder(claim, config.timeout_seconds, ranks)
+        ranks.on_main(run.check_unchanged)
+        if run.first_step <= last_step and not out_of_patience(run.progress.best, config.patience):
+            _take_steps(task, run, claim, signals, ranks)
         else:
-            log.info("%s has already taken its %d steps", run.folder, run.first_step - 1)
-        ranks.on_main(lambda: export_model(chosen_checkpoint(run.folder), run.folder / MODEL_FOLDER))
+            log.info("%s has already taken its %d steps", run.folder, run.progress.step)
+            ranks.on_main(run.tidy)
+        ranks.on_main(lambda: _finish(run))
     return run.folder / MODEL_FOLDER
 
 
-def _take_steps(engine: ZeroEngine, run: Run, last_step: int, best: Best | None, metrics: Metrics) -> None:
-    task, ranks, config = engine.task, engine.ranks, run.recipe.train
-    epochs = Epochs(len(task.batches), config.batch_size)
-    samples = range((run.first_step - 1) * config.batch_size, last_step * config.batch_size)
-    loader = load_steps(
-        task.batches, samples, config.batch_size, config.micro_batch_size, ranks, config.workers
-    )
-    skipped_in_a_row = 0
-
-    for step, micro_batches in enumerate(loader, run.first_step):
-        torch.manual_seed(hash_keys(config.seed, Purpose.DROPOUT, step, ranks.rank).item())
-        result = engine.step(micro_batches, task.schedule(step))
-        metrics.add(step, result)
-
-        skipped_in_a_row = skipped_in_a_row + 1 if result.skipped else 0
-        # While fp16 can still lower its loss scale, an overflow is part of finding it.
-        hopeless = skipped_in_a_row >= config.max_skipped_steps and (engine.state.loss_scale or 1) <= 1
-        if hopeless or skipped_in_a_row == last_step:
-            metrics.flush()
-            raise CommandError(
-                f"step {step}: the gradient was not finite in {skipped_in_a_row} steps in a row"
+def check_task_fits(task: Task, run: Run) -> None:
+    run.check_data(task.fingerprints)
+    step, last_step = run.progress.step, run.recipe.train.last_step(len(task.batches))
+    if run.branch_point:
+        check_branch_fits(run.branch_point, task)
+        if step >= last_step:
+            raise InputError(
+                f"{run.branch_point}: is at step {step}, which leaves none of the {last_step} steps"
             )
-
-        due = step % config.validate_every == 0 if config.validate_every else epochs.ends_at(step)
-        validation = _validate(engine) if task.validate and (due or step == last_step) else None
-        if validation and task.maximised:
-            best = after_validation(best, step, validation[task.maximised])
-        ends = step == last_step or out_of_patience(best, config.patience)
-        saves = ends or step % config.checkpoint_every == 0 or (best and best.step == step)
-        if validation or saves or step % config.log_every == 0:
-            metrics.flush(validation)
-        if saves:
-            metrics.sync()
-            save_checkpoint(run.folder, step, best, task, engine.state, ranks, config.keep_checkpoints)
-        if ends:
-            break
-    if best:
-        log.info("the best validation %s was %.4f, at step %d", task.maximised, best.value, best.step)
+    if step > last_step:
+        raise InputError(f"{run.folder}: is already at step {step}, past the {last_step} asked for")
 
 
-def _claim(run: Run, task: Task, ownership: ExitStack) -> None:
-    ownership.enter_context(locked(run.folder))
-    if newest_checkpoint(run.folder) != run.checkpoint:
-        raise InputError(f"{run.folder}: another job wrote a checkpoint while this one was starting")
-    if run.checkpoint:
-        verify_checkpoint(run.checkpoint, task.fingerprints)
+def _view(task: Task, run: Run) -> dict[str, object]:
+    return {
+        **{f"the content of {key}": fingerprint for key, fingerprint in task.fingerprints.items()},
+        **{f"the model of {key}": origin.sha256 for key, origin in run.origins.items()},
+        f"the newest whole checkpoint in {run.folder}": run.checkpoint and read_state(run.checkpoint).sha256,
+        **{f"the setting {key}": value for key, value in run.fixed_settings().items()},
+        "the train section of the recipe": run.settings["train"],
+    }
 
 
-def _validate(engine: ZeroEngine) -> dict[str, float]:
-    assert engine.task.validate
-    engine.model.eval()
-    values = engine.task.validate(engine.model, engine.ranks)
-    engine.model.train()
-    return values
+def _take_steps(task: Task, run: Run, claim: Claim, signals: Collection[int], ranks: Ranks) -> None:
+    recipe = run.recipe
+    load_branch_weights(run, task)
+    engine = ZeroEngine(task, recipe.train, recipe.optimizer.clip_norm, ranks, recipe.deepspeed)
+    restore_optimizer(run, engine)
+    task.module.register_forward_pre_hook(note_progress)
+    ranks.on_main(run.tidy)
+    _log_plan(engine, run)
+
+    with Saver(run, engine, claim) as saver, Metrics(run, engine, claim) as metrics:
+        ranks.on_main(lambda: write_status(run.folder, "running", saver.published_step))
+        if run.branch_point:  # the other run may soon delete it
+            saver.save(run.progress)
+        poll = Poll(run.folder, recipe.train.time_limit_minutes, signals, ranks)
+        Trainer(run, engine, saver, metrics, poll).run()
 
 
-def _log_plan(engine: ZeroEngine, run: Run, last_step: int) -> None:
-    ranks, batch_size = engine.ranks, run.recipe.train.batch_size
+def _finish(run: Run) -> None:
+    last = list_checkpoints(run.folder)[-1]
+    progress = read_state(last).progress
+    best = run.surviving(progress.best)
+    chosen = checkpoint_of(run.folder, best.step) if best else find_checkpoint(last, model_only=True)
+    export_model(chosen, run.folder / MODEL_FOLDER)
+    write_status(run.folder, "finished", progress.step)
+    (run.folder / STOP_FILE).unlink(missing_ok=True)
+
+
+def _log_plan(engine: ZeroEngine, run: Run) -> None:
+    ranks, config, samples = engine.ranks, run.recipe.train, len(engine.task.batches)
+    steps = config.last_step(samples)
     log.info(
         f"{engine.parameter_count:,} parameters in {engine.precision} on {ranks.count} x {ranks.device.type},"
-        f" ZeRO stage {engine.stage}; {last_step:,} steps of {batch_size} samples"
-        f" ({last_step * batch_size / len(engine.task.batches):.1f} epochs),"
-        f" accumulation {engine.accumulation}"
+        f" ZeRO stage {engine.stage}; {steps:,} steps of {config.batch_size} samples"
+        f" ({steps * config.batch_size / samples:.1f} epochs), accumulation {engine.accumulation}"
     )

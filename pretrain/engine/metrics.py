@@ -1,24 +1,25 @@
-"""The record of a run: a line of metrics.jsonl per step, TensorBoard, and progress on standard error."""
+"""The record of a run: a line of metrics.jsonl per step, dashboards, and progress on standard error."""
 
 import json
 import logging
 import math
 import re
-import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from pretrain.engine.dashboards import dashboards
 from pretrain.engine.epochs import Epochs, EpochTallies
-from pretrain.engine.ranks import Ranks
+from pretrain.engine.health import Health, HealthMeter
+from pretrain.engine.ownership import Claim
 from pretrain.engine.run import METRICS_FILE, Run
-from pretrain.engine.task import Task
 from pretrain.engine.totals import figures
-from pretrain.engine.zero import StepResult
-from pretrain.files import sync
+from pretrain.engine.zero import StepResult, ZeroEngine
+from pretrain.errors import first_few
+from pretrain.files import sync, writing
 
 log = logging.getLogger(__name__)
 
@@ -61,36 +62,37 @@ def _shown(values: dict[str, float]) -> str:
 class Metrics:
     """Steps wait on the device until `flush`, which every rank must call at the same step."""
 
-    def __init__(self, run: Run, task: Task, last_step: int, ranks: Ranks) -> None:
-        self._task, self._ranks, self._last_step = task, ranks, last_step
-        self._batch_size = run.recipe.train.batch_size
+    def __init__(self, run: Run, engine: ZeroEngine, claim: Claim) -> None:
+        self._task, self._ranks, self._claim = engine.task, engine.ranks, claim
+        epochs = Epochs(len(self._task.batches), run.recipe.train.batch_size)
+        self._last_step = run.recipe.train.last_step(epochs.samples)
         self._path = run.folder / METRICS_FILE
         self._pending: dict[int, StepResult] = {}
-        self._since = time.perf_counter()
-        hidden = None if ranks.is_main else True  # None hides it unless on a terminal
-        self._bar = tqdm(total=last_step, initial=run.first_step - 1, unit="step", disable=hidden)
-        if ranks.is_main:
+        self._opened = ExitStack()
+        if self._ranks.is_main:
             truncate_metrics(self._path, run.first_step)
-            self._tallies = EpochTallies(
-                task.tallies, Epochs(len(task.batches), self._batch_size), self._path
-            )
-            self._board = SummaryWriter(run.folder / "tensorboard", purge_step=run.first_step)
+            self._tallies = EpochTallies(self._task.tallies, epochs, self._path)
+            self._show = self._opened.enter_context(dashboards(run))
+        self.health = HealthMeter(engine, run.recipe.train)
+        hidden = None if self._ranks.is_main else True  # None hides it unless on a terminal
+        self._bar = tqdm(total=self._last_step, initial=run.progress.step, unit="step", disable=hidden)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
-        if self._ranks.is_main:
-            self._board.close()
+        self._opened.close()
 
     def add(self, step: int, result: StepResult) -> None:
         self._pending[step] = result
         self._bar.update()
 
-    def flush(self, validation: dict[str, float] | None = None) -> None:
+    def flush(self, validation: dict[str, float] | None = None, *, durably: bool = False) -> None:
+        """`durably` before a checkpoint, whose steps will not be logged again."""
         pending, self._pending = self._pending, {}
         totals = self._ranks.sum(torch.stack([result.totals for result in pending.values()])).cpu()
+        health = self.health.read(len(pending), steps_left=self._last_step - max(pending))
         if not self._ranks.is_main:
             return
         norms = torch.stack([result.gradient_norm for result in pending.values()]).tolist()
@@ -106,35 +108,30 @@ class Metrics:
         ]
         for record in records:
             self._tallies.add(record)
-        now = time.perf_counter()
-        seconds_per_step, self._since = (now - self._since) / len(records), now
         last = records[-1]
-        last["samples_per_second"] = self._batch_size / seconds_per_step
-        last |= {f"validation_{key}": value for key, value in (validation or {}).items()}
+        last |= health._asdict() | {f"validation_{key}": value for key, value in (validation or {}).items()}
 
+        self._claim.check()
         means = figures(totals.sum(0).tolist(), self._task.weights, self._task.tallies)
-        for key, value in (last | means).items():
-            if key not in ("step", "skipped"):
-                self._board.add_scalar(key, value, last["step"])
-        self._report(last["step"], means, seconds_per_step, validation)
-        with self._path.open("a", encoding="utf-8") as file:
-            file.writelines(map(_json_line, records))
-
-    def sync(self) -> None:
-        """Before a checkpoint, whose steps will not be logged again."""
-        if self._ranks.is_main:
-            sync(self._path)
+        scalars = {key: value for key, value in (last | means).items() if key not in ("step", "skipped")}
+        with writing(self._path):
+            with self._path.open("a", encoding="utf-8") as file:
+                file.writelines(map(_json_line, records))
+            if durably:
+                sync(self._path)
+        self._show(last["step"], scalars)
+        self._report(last["step"], means, health, validation)
+        if skipped := [
+            step for step, result in pending.items() if result.skipped and not result.finding_loss_scale
+        ]:
+            log.warning("skipped for a loss or a gradient that was not finite: step %s", first_few(skipped))
 
     def _report(
-        self, step: int, means: dict[str, float], seconds_per_step: float, validation: dict[str, float] | None
+        self, step: int, means: dict[str, float], health: Health, validation: dict[str, float] | None
     ) -> None:
         if self._bar.disable:
-            left = tqdm.format_interval(seconds_per_step * (self._last_step - step))
-            speed = self._batch_size / seconds_per_step
-            log.info(
-                "step %d/%d  %s  %.1f samples/s  %s left", step, self._last_step, _shown(means), speed, left
-            )
+            log.info("step %d/%d  %s  %s", step, self._last_step, _shown(means), health)
         else:
-            self._bar.set_postfix_str(f"loss {means['loss']:.4f}", refresh=False)
+            self._bar.set_postfix_str(f"loss {means['loss']:.4f}, MFU {health.mfu:.0%}", refresh=False)
         if validation:
             log.info("step %d validation  %s", step, _shown(validation))

@@ -1,12 +1,36 @@
 """A run's folder: whose it is, and where it goes on from."""
 
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
 import yaml
 from pydantic import TypeAdapter
 
-from pretrain.engine.checkpoints import newest_checkpoint, read_state
+from pretrain.engine.best import Best
+from pretrain.engine.checkpoints import (
+    CHECKPOINTS_FOLDER,
+    Origin,
+    Progress,
+    checkpoint_of,
+    damage_in,
+    find_checkpoint,
+    list_checkpoints,
+    newest_checkpoint,
+    read_state,
+    survey,
+)
 from pretrain.engine.config import RECIPE_VERSION, RunRecipe, dotted
+from pretrain.engine.status import read_status
+from pretrain.engine.stopping import STOP_FILE
 from pretrain.errors import InputError
-from pretrain.files import check_version, published, read_yaml, visible_entries
+from pretrain.files import check_version, published, read_yaml, remove, sha256_of, visible_entries, writing
+from pretrain.tensor_files import WEIGHTS_FILE
+
+log = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
@@ -18,18 +42,90 @@ class Run:
 
     def __init__(self, recipe: RunRecipe) -> None:
         self.recipe, self.folder = recipe, recipe.out
-        self._settings = TypeAdapter(type(recipe)).dump_python(recipe, mode="json")
+        self.settings: dict[str, Any] = TypeAdapter(type(recipe)).dump_python(recipe, mode="json")
+        self._published = list_checkpoints(self.folder)
         self.checkpoint = newest_checkpoint(self.folder)
         self._check_folder()
-        self.first_step = 1 + (read_state(self.checkpoint).step if self.checkpoint else 0)
+        self._damaged = survey(self.folder).damaged
+        for damage in self._damaged.values():
+            log.warning("%s; going back to %s", damage, self.checkpoint)
 
-    def save_recipe(self) -> None:
-        with published(self.folder / CONFIG_FILE) as draft:
-            draft.write_text(yaml.safe_dump(self._settings, sort_keys=False), encoding="utf-8")
+        self.branch_point: Path | None = None
+        """Another run's checkpoint, until this run has one of its own."""
+        if self.checkpoint:
+            state = read_state(self.checkpoint)
+            self.origins = state.origins
+            self._check_origins()
+            self.progress = replace(state.progress, best=self.surviving(state.progress.best))
+        else:
+            self.branch_point = recipe.branch_from and find_checkpoint(recipe.branch_from)
+            self.origins = {key: _origin(path) for key, path in self._origin_paths().items() if path}
+            self.progress = self._start()
+
+    @property
+    def first_step(self) -> int:
+        return self.progress.step + 1
+
+    def fixed_settings(self) -> dict[str, Any]:
+        return self._without_free_keys(self.settings)
+
+    def check_data(self, fingerprints: Mapping[str, str]) -> None:
+        saved = read_state(self.checkpoint).fingerprints if self.checkpoint else fingerprints
+        for key in dict.fromkeys([*fingerprints, *saved]):
+            if saved.get(key) != fingerprints.get(key):
+                raise InputError(
+                    f"{self.checkpoint}: was trained on other data than {key} holds now; choose another --out"
+                )
+
+    def check_unchanged(self) -> None:
+        """Once the folder is ours."""
+        if list_checkpoints(self.folder) != self._published:
+            raise InputError(f"{self.folder}: another job wrote a checkpoint while this one was starting")
+
+    def surviving(self, best: Best | None) -> Best | None:
+        if best and (damage := damage_in(checkpoint_of(self.folder, best.step), model_only=True)):
+            log.warning("%s; the best model so far is lost, so the choice is among the later ones", damage)
+            return None
+        return best
+
+    def tidy(self) -> None:
+        """Drop what a kill left unfinished, set damaged checkpoints aside, and record the recipe."""
+        for leftover in self.folder.glob(f"{CHECKPOINTS_FOLDER}/.step-*"):
+            remove(leftover)
+        for checkpoint in self._damaged:
+            aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
+            remove(aside)
+            checkpoint.rename(aside)
+        with writing(self.folder / CONFIG_FILE), published(self.folder / CONFIG_FILE) as draft:
+            self.write_recipe(draft)
+
+    def write_recipe(self, path: Path) -> None:
+        path.write_text(yaml.safe_dump(self.settings, sort_keys=False), encoding="utf-8")
+
+    def _start(self) -> Progress:
+        if not self.branch_point:
+            return Progress()
+        theirs = read_state(self.branch_point).progress
+        skipped = self.recipe.skip_steps * self.recipe.train.batch_size
+        return Progress(theirs.step, theirs.position + skipped, theirs.updates)
+
+    def _origin_paths(self) -> dict[str, Path | None]:
+        return {key: getattr(self.recipe, key, None) for key in self.recipe.origin_keys}
+
+    def _check_origins(self) -> None:
+        """A resume does not read the start model, so that may have moved or gone, but not be another."""
+        for key, path in self._origin_paths().items():
+            before, now = self.origins.get(key), _origin(path) if path else None
+            if before and now and now.sha256 == before.sha256:
+                self.origins[key] = now
+            elif (before and before.path) != (now and now.path):
+                raise self._changed(key, before and before.path, path)
+            elif now and now.sha256:
+                log.warning("%s has changed since this run started from it, and is not read again", path)
 
     def _check_folder(self) -> None:
         config, metrics = self.folder / CONFIG_FILE, self.folder / METRICS_FILE
-        entries = visible_entries(self.folder)
+        entries = [entry for entry in visible_entries(self.folder) if entry.name != STOP_FILE]
         if not entries:
             return
         earlier = read_yaml(config) if config in entries else {}
@@ -38,17 +134,40 @@ class Run:
                 f"{self.folder}: is not empty (it holds {entries[0].name}); choose another --out"
             )
         check_version(config, earlier["format_version"], RECIPE_VERSION)
-        if not self.checkpoint and self.folder / MODEL_FOLDER in entries:
-            raise InputError(
-                f"{self.folder}: holds a model but no checkpoint to resume; choose another --out"
-            )
-        if not self.checkpoint and not (metrics.exists() and metrics.stat().st_size):
-            return  # an attempt that never took a step, so other settings lose nothing
-
-        before, now = dict(dotted(earlier)), dict(dotted(self._settings))
-        for key, value in before.items():
-            if key not in self.recipe.free_keys and now.get(key) != value:
+        if not self.checkpoint:
+            if self.folder / MODEL_FOLDER in entries:
                 raise InputError(
-                    f"{self.folder}: holds a run with {key} = {value}, not {now.get(key)};"
-                    " resume with the same settings or choose another --out"
+                    f"{self.folder}: holds a model but no checkpoint to resume; choose another --out"
                 )
+            if (status := read_status(self.folder)) and status.checkpoint_step is not None:
+                raise InputError(
+                    f"{self.folder}: had reached step {status.checkpoint_step}, but its checkpoints are gone;"
+                    " restore one, or start again with another --out"
+                )
+            if not (metrics.exists() and metrics.stat().st_size):
+                return  # an attempt that never took a step, so other settings lose nothing
+
+        before, now = self._without_free_keys(earlier), self.fixed_settings()
+        # Any other key that is new comes from a later release, whose default keeps the behaviour.
+        for key in [*before, *(key for key in now if key.startswith("deepspeed."))]:
+            if now.get(key) != before.get(key):
+                raise self._changed(key, before.get(key), now.get(key))
+
+    def _without_free_keys(self, settings: dict[str, Any]) -> dict[str, Any]:
+        free = self.recipe.free_keys | set(self.recipe.origin_keys)
+        return {
+            key: value
+            for key, value in dotted(settings)
+            if not any(fnmatchcase(key, pattern) for pattern in free)
+        }
+
+    def _changed(self, key: str, before: object, now: object) -> InputError:
+        return InputError(
+            f"{self.folder}: holds a run with {key} = {before}, not {now};"
+            " resume with the same settings, or choose another --out and perhaps --branch_from"
+        )
+
+
+def _origin(folder: Path) -> Origin:
+    weights = folder / WEIGHTS_FILE
+    return Origin(str(folder), sha256_of(weights) if weights.exists() else "")  # the task names a missing one

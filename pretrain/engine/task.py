@@ -21,7 +21,7 @@ class Term(NamedTuple):
 
     loss: Tensor
     correct: Tensor | None = None
-    count: Tensor | None = None
+    count: Tensor | None = None  # type: ignore[assignment]
     """Only where the forward pass decides the targets, so that the batch's `counts` cannot name them."""
 
 
@@ -65,3 +65,5 @@ class Task:
     """A figure of `validate`. The model with the highest is exported, instead of the last."""
     tallies: Sequence[str] = ()
     """Counts that are no losses. Each is logged for every step, and summed over every epoch."""
+    adjustable: Sequence[str] = ("*dropout*", "*max_tokens")
+    """Patterns for the keys in `describe`'s JSON that a branch may change: the weights keep their meaning."""

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pretrain.engine.checkpoints import LossScale
 from pretrain.engine.quiet_deepspeed import deepspeed
 from pretrain.engine.ranks import Ranks
 
 
 class ZeroState:
-    """Every rank must make the same calls. Whole tensors come back on the main rank only."""
+    """Every rank must make the same calls. Copies of whole tensors come back on the main rank only."""
 
     def __init__(self, engine: Any, optimizer: Optimizer, ranks: Ranks) -> None:
         self._engine, self._optimizer, self._ranks = engine, optimizer, ranks
@@ -56,18 +57,30 @@ class ZeroState:
         self._scatter(key, values)
 
     @property
-    def loss_scale(self) -> float | None:
-        """Only fp16 has one."""
+    def loss_scale(self) -> LossScale | None:
+        """Only fp16 has one. Stage 0 scales through torch, and the others through DeepSpeed."""
         if scaler := self._engine.torch_autocast_z0_gradscaler:
-            return scaler.get_scale()
-        return float(self._engine.optimizer.loss_scale) if self._engine.fp16_enabled() else None
+            return LossScale(scaler.get_scale(), scaler.state_dict()["_growth_tracker"], hysteresis=None)
+        if not self._engine.fp16_enabled():
+            return None
+        scaler = self._engine.optimizer.loss_scaler
+        steps = scaler.cur_iter - scaler.last_overflow_iter - 1
+        return LossScale(float(scaler.cur_scale), steps, scaler.cur_hysteresis)
 
     @loss_scale.setter
-    def loss_scale(self, scale: float) -> None:
+    def loss_scale(self, saved: LossScale) -> None:
         if scaler := self._engine.torch_autocast_z0_gradscaler:
-            scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
+            steps = saved.steps_since_overflow % scaler.get_growth_interval()
+            scaler.load_state_dict({**scaler.state_dict(), "scale": saved.scale, "_growth_tracker": steps})
         elif self._engine.fp16_enabled():
-            self._engine.optimizer.loss_scale = scale
+            scaler = self._engine.optimizer.loss_scaler
+            scaler.cur_scale, scaler.cur_hysteresis = saved.scale, saved.hysteresis or scaler.delayed_shift
+            scaler.last_overflow_iter = scaler.cur_iter - saved.steps_since_overflow - 1
+
+    def can_lower_loss_scale(self) -> bool:
+        if not (scaling := self.loss_scale):
+            return False
+        return scaling.scale > (self._engine.optimizer.loss_scaler.min_scale if self._stage else 1)
 
     def _link_optimizer_state(self) -> None:
         """DeepSpeed ties parameters to their state just once, when only the first group has any."""
@@ -85,7 +98,7 @@ class ZeroState:
             else:
                 whole = deepspeed.utils.safe_get_full_fp32_param(parameter)
             if self._ranks.is_main:
-                tensors[name] = whole.detach().cpu()
+                tensors[name] = whole.detach().to("cpu", copy=True)
         return tensors
 
     @torch.no_grad()

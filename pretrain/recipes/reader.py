@@ -4,20 +4,25 @@ import argparse
 import dataclasses
 import importlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
 import docstring_parser
+import yaml
 from jsonargparse import Namespace
 from pydantic import TypeAdapter
 
 from pretrain.commandline import Parser
+from pretrain.engine.command import add_mode_flags
 from pretrain.engine.config import RECIPE_VERSION, RunRecipe, dotted
 from pretrain.errors import InputError, did_you_mean
 from pretrain.files import check_version, read_yaml, validating
 
 Recipe = TypeVar("Recipe", bound=RunRecipe)
+
+_OPEN_SECTION = "deepspeed"  # its keys are DeepSpeed's to know
 
 
 class _Key(NamedTuple):
@@ -58,7 +63,7 @@ def shipped_recipes(package: str) -> dict[str, Path]:
 
 def read_recipe(schema: type[Recipe], package: str, program: str, about: str, arguments: list[str]) -> Recipe:
     """`package` holds the shipped YAML files. Relative paths count from the working directory."""
-    keys = list(_keys(schema))
+    keys = [key for key in _keys(schema) if key.name != _OPEN_SECTION]
     shipped = shipped_recipes(package)
     parser = Parser(program, about, usage="%(prog)s --recipe RECIPE --out RUN [--KEY VALUE ...]")
     parser.add_argument("--recipe", help=f"A YAML file, or one of: {', '.join(shipped)}.")
@@ -72,6 +77,13 @@ def read_recipe(schema: type[Recipe], package: str, program: str, about: str, ar
             metavar="PATH" if key.is_path else "VALUE",
             help=key.help,
         )
+    passed_through = {
+        flag[2:].partition("=")[0] for flag in arguments if flag.startswith(f"--{_OPEN_SECTION}.")
+    }
+    for name in sorted(passed_through):
+        parser.add_argument(f"--{name}", help=argparse.SUPPRESS)
+    add_mode_flags(parser)
+    parser.epilog = f"--{_OPEN_SECTION}.KEY VALUE passes a further key to DeepSpeed's configuration."
     flags = parser.parse_args(arguments)
     if flags.recipe is None:
         parser.error(f"--recipe is required: a YAML file, or one of {', '.join(shipped)}")
@@ -89,8 +101,33 @@ def read_recipe(schema: type[Recipe], package: str, program: str, about: str, ar
                 settings[key.name] = _normalised(source[key.name], key)
         if key.required and not settings.get(key.name):
             parser.error(f"--{key.name} is required")
+    further = {name: value for name, value in from_file.items() if name.startswith(f"{_OPEN_SECTION}.")}
+    further |= {name: _scalar(name, flags[name]) for name in sorted(passed_through)}
     with validating(f"recipe {flags.recipe}"):
-        return TypeAdapter(schema).validate_python(settings.as_dict())
+        recipe = TypeAdapter(schema).validate_python(settings.as_dict() | _nested(further))
+    recipe.check()
+    return recipe
+
+
+def _scalar(name: str, text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        raise InputError(f"--{name}: {text!r} is not a YAML value") from None
+
+
+def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for name, value in settings.items():
+        *sections, last = name.split(".")
+        section = root
+        for part in sections:
+            if not isinstance(section := section.setdefault(part, {}), dict):
+                raise InputError(f"{name}: {part} is given both as a value and as a section")
+        if isinstance(value, str) and re.fullmatch(r"[\d.]+e[+-]?\d+", value):  # YAML takes 5e8 for text
+            value = float(value)
+        section[last] = value
+    return root
 
 
 def _read_file(path: Path, known: list[str]) -> dict[str, Any]:
@@ -98,8 +135,8 @@ def _read_file(path: Path, known: list[str]) -> dict[str, Any]:
     if isinstance(version := settings.get("format_version"), int):
         check_version(path, version, RECIPE_VERSION)
     for name, value in settings.items():
-        is_empty_section = value is None and any(key.startswith(f"{name}.") for key in known)
-        if name not in known and not is_empty_section:
+        is_section = name == _OPEN_SECTION or any(key.startswith(f"{name}.") for key in known)
+        if not (name in known or name.startswith(f"{_OPEN_SECTION}.") or (is_section and value is None)):
             raise InputError(f"{path}: unknown recipe key {name}{did_you_mean(name, known)}")
     return settings
 

@@ -1,28 +1,40 @@
 """Run under `deepspeed`: many short trainings in one launch, which takes far longer than they do."""
 
 import json
+import math
 import os
 import sys
 from pathlib import Path
 
-from pretrain.engine import zero
 from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.loop import train
 from pretrain.engine.quiet_deepspeed import deepspeed
+from pretrain.engine.run import Run
 from pretrain.errors import CommandError
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe
-from pretrain.task import open_run, pretraining_task
+from pretrain.task import pretraining_task
+
+# So that the micro model, like a real one, takes several buckets and has ZeRO-3 release its weights.
+SMALL_BUFFERS = [
+    "--deepspeed.zero_optimization.reduce_bucket_size=3e3",
+    "--deepspeed.zero_optimization.allgather_bucket_size=6000",
+    "--deepspeed.zero_optimization.stage3_param_persistence_threshold=0",
+    "--deepspeed.zero_optimization.stage3_max_reuse_distance=0",
+]
 
 
-def poison(task, passes):
-    """Make the loss NaN in these forward passes, on the last rank only."""
+def poison(task, nan_passes, infinite_passes):
+    """Spoil the loss in these forward passes, on the last rank only. An infinite one keeps its gradient."""
     healthy, count = task.losses, iter(range(1, 10**6))
 
     def losses(model, batch):
-        terms = healthy(model, batch)
-        if next(count) in passes and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-            terms["matching"] = terms["matching"]._replace(loss=terms["matching"].loss * float("nan"))
+        terms, number = healthy(model, batch), next(count)
+        if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+            loss = terms["matching"].loss
+            loss = loss * math.nan if number in nan_passes else loss
+            loss = loss + math.inf if number in infinite_passes else loss
+            terms["matching"] = terms["matching"]._replace(loss=loss)
         return terms
 
     task.losses = losses
@@ -31,25 +43,13 @@ def poison(task, passes):
 if __name__ == "__main__":
     # torch can emulate fp16 on any CPU, which is enough to test loss scaling.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    # So that the micro model, like a real one, takes several buckets and has ZeRO-3 release its weights.
-    zero._BUCKET_ELEMENTS = 3000
-    usual_config = zero.deepspeed_config
-
-    def config_that_keeps_nothing(*arguments):
-        config = usual_config(*arguments)
-        config["zero_optimization"] |= {
-            "stage3_param_persistence_threshold": 0,
-            "stage3_max_reuse_distance": 0,
-        }
-        return config
-
-    zero.deepspeed_config = config_that_keeps_nothing
     with joined_ranks() as ranks:
         for case in json.loads(Path(sys.argv[-1]).read_text()):
-            recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", "case", "", case["flags"])
-            run = open_run(recipe)
+            flags = [*case["flags"], *SMALL_BUFFERS]
+            recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", "case", "", flags)
+            run = Run(recipe)
             task = pretraining_task(recipe, run)
-            poison(task, case["nan_passes"])
+            poison(task, case["nan_passes"], case["infinite_passes"])
             try:
                 train(task, run, ranks)
             except CommandError as error:

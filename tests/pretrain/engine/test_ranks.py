@@ -9,6 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from pretrain.engine.checkpoints import checkpoint_of, list_checkpoints, read_state
+from pretrain.engine.status import read_status
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe
 from pretrain.task import open_run, pretraining_task
@@ -52,9 +54,13 @@ def reference(common, tmp_path_factory):
 def runs(common, shards, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
 
-    def case(name, stage, *flags, nan_passes=()):
+    def case(name, stage, *flags, nan_passes=(), infinite_passes=()):
         own = [f"--out={folder / f'{name}-{stage}'}", f"--train.zero_stage={stage}"]
-        return {"flags": [*common, *own, *flags], "nan_passes": nan_passes}
+        return {
+            "flags": [*common, *own, *flags],
+            "nan_passes": nan_passes,
+            "infinite_passes": infinite_passes,
+        }
 
     validated = [f"--data.validation_shards={shards}", "--train.validate_every=4"]
     first = [
@@ -64,16 +70,17 @@ def runs(common, shards, tmp_path_factory):
             case("whole", stage, *validated),
             # Seven samples in eight slices: one is empty, and many have no masked target.
             case("accumulated", stage, "--train.micro_batch_size=1", f"--train.workers={stage % 2}"),
-            case("moved", stage, "--train.steps=3"),
+            case("moved", stage, "--train.steps=3", f"--train.offload_optimizer={stage in (1, 3)}"),
             case("dropout", stage, "--model.dropout=0.2"),
             case("dropout-resumed", stage, "--model.dropout=0.2", "--train.steps=3"),
-            case("dropout-resumed", stage, "--model.dropout=0.2"),
+            case("dropout-resumed", stage, "--model.dropout=0.2", "--train.activation_checkpointing=true"),
             case("bf16", stage, "--train.precision=bf16"),
             case("bf16-resumed", stage, "--train.precision=bf16", "--train.steps=3"),
             case("bf16-resumed", stage, "--train.precision=bf16"),
-            case("fp16", stage, "--train.precision=fp16", "--train.steps=12"),
+            case("fp16", stage, "--train.precision=fp16", "--train.steps=12", "--train.max_skipped_steps=1"),
             case("fp16", stage, "--train.precision=fp16", "--train.steps=16"),
             case("nan-fp32", stage, "--train.checkpoint_every=1", "--train.steps=3", nan_passes=[3]),
+            case("nan-infinite", stage, "--train.checkpoint_every=1", "--train.steps=3", infinite_passes=[3]),
             case(
                 "nan-bf16",
                 stage,
@@ -84,9 +91,9 @@ def runs(common, shards, tmp_path_factory):
             ),
         ]
     ]
-    first.append(
-        case("diverged", 2, "--train.max_skipped_steps=3", "--train.checkpoint_every=1", nan_passes=[3, 4, 5])
-    )
+    diverging = ["--train.max_skipped_steps=3", "--train.checkpoint_every=1"]
+    first.append(case("diverged", 2, *diverging, "--train.steps=4", nan_passes=[3, 4]))
+    first.append(case("diverged", 2, *diverging, nan_passes=[1]))
     for name, steps in [("diverged-fp16", 40), ("untrained-fp16", 3)]:
         first.append(
             case(name, 1, "--train.precision=fp16", f"--train.steps={steps}", nan_passes=list(range(41)))
@@ -95,7 +102,11 @@ def runs(common, shards, tmp_path_factory):
 
     for stage in STAGES:
         shutil.move(folder / f"moved-{stage}", folder / f"arrived-{(stage + 1) % 4}")
-    run_on_ranks(3, CASES, write_json(folder / "second.json", [case("arrived", stage) for stage in STAGES]))
+    second = [case("arrived", stage, f"--train.offload_optimizer={stage > 1}") for stage in STAGES]
+    for stage in STAGES:  # a branch saves what it has loaded, before it takes a step
+        origin = checkpoint_of(folder / f"bf16-resumed-{(stage + 1) % 4}", 3)
+        second.append(case("bf16-moved", stage, "--train.precision=bf16", f"--branch_from={origin}"))
+    run_on_ranks(3, CASES, write_json(folder / "second.json", second))
     return folder
 
 
@@ -121,11 +132,31 @@ def test_validation_counts_each_pair_once_at_every_stage(runs, shards, vil_pretr
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("name", ["dropout", "bf16"])
 def test_a_resume_in_the_same_layout_is_exact(runs, reference, name, stage):
+    """With dropout it also turns activation checkpointing on, which must draw the same masks twice."""
     unbroken, resumed = runs / f"{name}-{stage}", runs / f"{name}-resumed-{stage}"
     assert losses_of(resumed) == losses_of(unbroken)
     assert losses_of(resumed) != pytest.approx(reference[:, 0], abs=1e-4)
     weights = [load_file(run / "model/model.safetensors") for run in (unbroken, resumed)]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_in_bf16_masters_and_optimizer_state_survive_another_layout_exactly(runs, stage):
+    before = checkpoint_of(runs / f"bf16-resumed-{(stage + 1) % 4}", 3)
+    after = checkpoint_of(runs / f"bf16-moved-{stage}", 3)
+    for name in ("model", "optimizer.exp_avg", "optimizer.exp_avg_sq"):
+        saved, reloaded = (load_file(path / f"{name}.safetensors") for path in (before, after))
+        torch.testing.assert_close(saved, reloaded, atol=0, rtol=0)
+        assert any(not tensor.equal(tensor.bfloat16().float()) for tensor in saved.values())
+    assert read_state(after).optimizer_counters == {"step": 3}
+    unbroken = losses_of(runs / f"bf16-{stage}")
+    np.testing.assert_allclose(losses_of(runs / f"bf16-moved-{stage}"), unbroken[3:], rtol=5e-3)
+
+
+def test_the_same_work_is_counted_at_every_stage(runs):
+    last = [metrics_of(runs / f"whole-{stage}")[-1] for stage in STAGES]
+    per_sample = [record["tflops_per_rank"] / record["samples_per_second"] for record in last]
+    assert per_sample[0] > 0 and per_sample == pytest.approx([per_sample[0]] * 4, rel=1e-4, abs=0)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -137,15 +168,18 @@ def test_bf16_stays_near_fp32(runs, reference, stage):
 def test_fp16_finds_its_loss_scale_and_keeps_it_over_a_resume(runs, reference, stage):
     records = metrics_of(runs / f"fp16-{stage}")
     assert records[0]["skipped"] and records[0]["loss"] == pytest.approx(reference[0, 0], rel=1e-3)
-    assert not records[12].get("skipped")
+    assert not records[12].get("skipped") and not (runs / f"fp16-{stage}/error-0.txt").exists()
+    last_overflow = max(record["step"] for record in records if "skipped" in record)
+    scaling = read_state(checkpoint_of(runs / f"fp16-{stage}", 16)).loss_scale
+    assert scaling.steps_since_overflow == 16 - last_overflow
     assert 0.2 < records[12]["gradient_norm"] / reference[:, 1].mean() < 5
     assert records[-1]["token_loss"] < records[0]["token_loss"]
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_nan_on_one_rank_skips_the_step_on_all(runs, precision, stage):
-    run = runs / f"nan-{precision}-{stage}"
+@pytest.mark.parametrize("kind", ["fp32", "bf16", "infinite"])
+def test_a_nan_on_one_rank_skips_the_step_on_all(runs, kind, stage):
+    run = runs / f"nan-{kind}-{stage}"
     assert [(record["loss"] is None, "skipped" in record) for record in metrics_of(run)][1:] == [
         (False, False),
         (True, True),
@@ -154,10 +188,12 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(runs, precision, stage):
     torch.testing.assert_close(before, after, atol=0, rtol=0)
 
 
-def test_too_many_skipped_steps_stop_every_rank_and_export_nothing(runs):
+def test_too_many_skipped_steps_stop_every_rank_and_keep_the_last_sound_checkpoints(runs):
+    """The count goes on over a resume."""
     run = runs / "diverged-2"
     assert all("3 steps in a row" in (run / f"error-{rank}.txt").read_text() for rank in (0, 1))
-    assert not (run / "model").exists() and (run / "checkpoints/step-00000004").exists()
+    assert list_checkpoints(run) == [checkpoint_of(run, step) for step in (1, 2, 3, 4)]
+    assert read_status(run).state == "diverged"
 
 
 @pytest.mark.parametrize("name", ["diverged-fp16-1", "untrained-fp16-1"])

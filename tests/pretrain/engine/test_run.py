@@ -8,31 +8,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from pretrain.engine.optimizer import Schedule
 from pretrain.engine.optimizer_config import OptimizerConfig
-from pretrain.files import locked
+from tests.pretrain.engine.helpers import contents
 from tests.support import losses_of, make_shards, metrics_of, run_on_ranks, run_process, scene_captions
 
 OBJECTIVES = ["object", "attribute", "relationship", "token", "region", "matching"]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
-
-
-@pytest.fixture
-def train(recipe, shards):
-    def run(out, *flags, data=shards):
-        arguments = ["--recipe", recipe, "--data.shards", data, "--out", out, *flags]
-        return run_process("vil-pretrain", "train", *arguments, check=False)
-
-    return run
-
-
-@pytest.fixture
-def train_here(vil_pretrain, recipe, shards):
-    """In this process, for what is refused before the ranks are joined."""
-    return lambda out, *flags, data=shards: vil_pretrain(
-        "train", "--recipe", recipe, "--data.shards", data, "--out", out, *flags
-    )
 
 
 def test_the_literal_launch_command_draws_the_single_process_curve(pretrained, recipe, shards, tmp_path):
@@ -82,15 +61,28 @@ def test_another_runs_folder_is_refused_untouched(train, train_here, copied_run,
     assert contents(copied_run) == before
 
 
-def test_a_live_runs_folder_is_refused(train, copied_run):
-    with locked(copied_run):
-        train(copied_run, "--train.steps", 8).refused("another job")
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--optimizer.learning_rate=0.02", "optimizer.learning_rate = 0.01, not 0.02"),
+        ("--train.batch_size=8", "train.batch_size = 7, not 8"),
+        ("--deepspeed.communication_data_type=bf16", "deepspeed.communication_data_type = None, not bf16"),
+        ("--branch_from=/elsewhere", "branch_from = None, not /elsewhere"),
+    ],
+)
+def test_a_setting_that_would_alter_the_curve_is_named(train_here, copied_run, flag, message):
+    train_here(copied_run, flag).refused(message)
 
 
-def test_a_damaged_checkpoint_is_named(train, copied_run):
-    path = copied_run / "checkpoints/step-00000006/optimizer.exp_avg.safetensors"
-    path.write_bytes(path.read_bytes()[:-1] + b"\x7f")
-    train(copied_run, "--train.steps", 8).refused(f"{path}: is damaged")
+def test_the_start_model_may_move_but_not_be_another(train, train_here, pretrained, tmp_path):
+    run, model = tmp_path / "run", shutil.copytree(pretrained / "model", tmp_path / "model")
+    assert train(run, "--init", model, "--train.steps", 1).status == 0
+    moved = model.rename(tmp_path / "moved")
+    assert "resuming" in train(run, "--init", moved, "--train.steps", 2).err
+    shutil.rmtree(moved)
+    assert "resuming" in train(run, "--init", moved, "--train.steps", 3).err
+    train_here(run, "--init", pretrained / "checkpoints/step-00000003").refused(f"init = {moved}, not")
+    train_here(run).refused("init", "not None")
 
 
 def test_a_damaged_sample_met_by_a_worker_ends_the_run_with_one_line(train, shards, tmp_path):

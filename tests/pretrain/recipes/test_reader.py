@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.recipes.schema import VqaRecipe
+from finetune.recipes.reader import read_vqa_recipe
 from pretrain.errors import InputError
 from pretrain.recipes.reader import read_recipe, shipped_recipes
 from pretrain.recipes.schema import PretrainingRecipe
@@ -20,6 +20,16 @@ def test_flags_override_the_file_which_overrides_the_defaults():
     assert recipe.data.shards == [Path.cwd() / "a", Path.cwd() / "007"]
 
 
+def test_further_deepspeed_keys_come_from_the_file_and_from_flags(tmp_path):
+    text = "train: {steps: 1}\ndeepspeed: {zero_optimization: {overlap_comm: false, reduce_bucket_size: 5e7}}"
+    (tmp_path / "mine.yaml").write_text(text)
+    flags = ["--deepspeed.zero_optimization.overlap_comm", "true", "--deepspeed.steps_per_print=9"]
+    assert read(tmp_path / "mine.yaml", *flags).deepspeed == {
+        "zero_optimization": {"overlap_comm": True, "reduce_bucket_size": 50_000_000},
+        "steps_per_print": 9,
+    }
+
+
 def test_epochs_on_the_command_line_replace_the_recipes_steps():
     assert read("base", "--train.epochs", "2").train.steps is None
     assert read("base", "--train.epochs", "2", "--train.steps", "9").train.steps == 9
@@ -28,7 +38,7 @@ def test_epochs_on_the_command_line_replace_the_recipes_steps():
 @pytest.mark.parametrize("size", shipped_recipes("pretrain.recipes"))
 def test_each_size_has_a_vqa_recipe_of_the_same_architecture(size):
     flags = ["--out=o", "--data.shards=s", "--data.questions=q", "--data.annotations=a"]
-    vqa = read_recipe(VqaRecipe, "finetune.recipes", "train", "", [f"--recipe=ernie-vil-{size}", *flags])
+    vqa = read_vqa_recipe("train", "", [f"--recipe=ernie-vil-{size}", *flags])
     assert vqa.model == read(size).model
 
 
@@ -44,6 +54,13 @@ def test_a_runs_saved_recipe_can_be_used_again(pretrained):
         (["--train.zero_stage", "4"], "train.zero_stage"),
         (["--optimizer.learning_rate", "inf"], "optimizer.learning_rate"),
         (["--model.text_heads", "5"], "not a multiple of text_heads"),
+        (["--skip_steps", "3"], "skip_steps needs branch_from"),
+        (["--train.offload_optimizer=true", "--train.zero_stage=0"], "offload_optimizer needs a zero_stage"),
+        (
+            ["--deepspeed.zero_optimization.stage", "2"],
+            "zero_optimization.stage: .* train.zero_stage decides",
+        ),
+        (["--deepspeed.optimizer", "{type: Lamb}"], "deepspeed.optimizer.type: .* optimizer.name decides"),
     ],
 )
 def test_bad_flags(flags, message):

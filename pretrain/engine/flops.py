@@ -1,0 +1,73 @@
+"""The arithmetic that a forward pass does, and the most that the processor could do."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pretrain.engine.config import Precision
+
+# Dense 16-bit tensor-core TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
+_PEAKS = {
+    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989,
+    "A100": 312, "V100-SXM": 125, "L40S": 362, "Tesla T4": 65,
+}  # fmt: skip
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _product(result: Tensor, left: Tensor, *_: Any) -> int:
+    return 2 * result.numel() * left.shape[-1]
+
+
+def _attention(result: Tensor, queries: Tensor, keys: Tensor, *_: Any) -> int:
+    return 2 * (queries.numel() + result.numel()) * keys.shape[-2]
+
+
+def _recurrence(_: Any, inputs: Tensor, *rest: Any) -> int:
+    *_, weights = (argument for argument in rest if isinstance(argument, list | tuple))
+    return 2 * inputs.shape[:-1].numel() * sum(weight.numel() for weight in weights if weight.ndim == 2)
+
+
+_FORMULAS: dict[Callable[..., Any], Callable[..., int]] = {
+    **dict.fromkeys([F.linear, torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.bmm], _product),
+    torch.addmm: lambda result, _bias, left, *_: _product(result, left),  # ZeRO-3's form of F.linear
+    F.scaled_dot_product_attention: _attention,
+    torch.gru: _recurrence,
+    torch.lstm: _recurrence,
+}
+
+
+class FlopCount(TorchFunctionMode):
+    """Only watches calls. torch's own counter decomposes operators, which could change the result."""
+
+    forward = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if len(args) > 1 and func in _FORMULAS:
+            self.forward += _FORMULAS[func](result, *args)
+        return result
+
+
+def published_peak(device: torch.device, precision: Precision) -> float | None:
+    """In TFLOP/s."""
+    if device.type != "cuda" or precision == "fp32":
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((peak for model, peak in _PEAKS.items() if model in name), None)
+
+
+def measured_peak(device: torch.device, precision: Precision) -> float:
+    """The TFLOP/s of a large matrix product, at the best of a few tries."""
+    size = 8192 if device.type == "cuda" else 512 if precision == "fp32" else 256
+    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(_DTYPES[precision])
+    seconds = []
+    for _ in range(5):
+        start = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds) / 1e12

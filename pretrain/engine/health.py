@@ -1,0 +1,85 @@
+"""How fast a run goes, what holds it back, and when it will end."""
+
+import logging
+import resource
+import sys
+import time
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from pretrain.engine.config import TrainConfig
+from pretrain.engine.flops import measured_peak, published_peak
+from pretrain.engine.zero import ZeroEngine
+
+log = logging.getLogger(__name__)
+
+_PASSES_PER_FORWARD = 3  # a backward pass costs two forward ones
+
+
+class Health(NamedTuple):
+    """Over one logging interval, saving and validation included."""
+
+    samples_per_second: float
+    tflops_per_rank: float
+    mfu: float
+    data_wait: float
+    """The share of the time that the worst-fed rank waited for its batches."""
+    peak_memory_gib: float
+    """Of the fullest GPU, or on a CPU of the largest rank."""
+    seconds_left: float
+
+    def __str__(self) -> str:
+        end = datetime.now() + timedelta(seconds=min(self.seconds_left, 1e10))
+        return (
+            f"{self.samples_per_second:.1f} samples/s  MFU {self.mfu:.1%}  data wait {self.data_wait:.0%}"
+            f"  memory {self.peak_memory_gib:.1f} GiB  {tqdm.format_interval(self.seconds_left)} left,"
+            f" ends {end:%Y-%m-%d %H:%M}"
+        )
+
+
+class HealthMeter:
+    def __init__(self, engine: ZeroEngine, config: TrainConfig) -> None:
+        self._engine, self._ranks, self._batch_size = engine, engine.ranks, config.batch_size
+        known = config.peak_tflops or published_peak(self._ranks.device, engine.precision)
+        self._peak = known or measured_peak(self._ranks.device, engine.precision)
+        log.info("MFU is against %s%.3g TFLOP/s per rank", "" if known else "a measured ", self._peak)
+        self._since = time.perf_counter()
+        self._waited = 0.0
+        self._warm_since: float | None = None
+        self._warm_steps = 0
+
+    def add_wait(self, seconds: float) -> None:
+        self._waited += seconds
+
+    def read(self, steps: int, steps_left: int) -> Health:
+        """Every rank must call this, `steps` after the last call."""
+        own = [self._waited, _peak_memory(self._ranks.device) / 2**30, self._engine.forward_flops / 1e12]
+        table = torch.zeros(self._ranks.count, len(own))
+        table[self._ranks.rank] = torch.tensor(own)
+        waits, memories, teraflops = self._ranks.sum(table.to(self._ranks.device)).T.tolist()
+        now = time.perf_counter()
+        seconds, self._since, self._waited = now - self._since, now, 0.0
+
+        if self._warm_since is None:  # the first interval holds the start-up
+            self._warm_since, usual_step = now, seconds / steps
+        else:
+            self._warm_steps += steps
+            usual_step = (now - self._warm_since) / self._warm_steps
+        tflops = _PASSES_PER_FORWARD * sum(teraflops) / self._ranks.count * steps / seconds
+        return Health(
+            samples_per_second=self._batch_size * steps / seconds,
+            tflops_per_rank=tflops,
+            mfu=tflops / self._peak,
+            data_wait=min(1.0, max(waits) / seconds),
+            peak_memory_gib=max(memories),
+            seconds_left=usual_step * steps_left,
+        )
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,38 @@
+"""How a recipe is laid out on the ranks at hand."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from pretrain.engine.config import Precision, TrainConfig
+
+_DEFAULT_GPU_WORKERS = 4
+
+
+def accumulation_steps(batch_size: int, micro_batch_size: int, rank_count: int) -> int:
+    return math.ceil(batch_size / (micro_batch_size * rank_count))
+
+
+def worker_count(wanted: int | None, on_gpu: bool) -> int:
+    if wanted is not None:
+        return wanted
+    return min(_DEFAULT_GPU_WORKERS, os.cpu_count() or 1) if on_gpu else 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    stage: int
+    precision: Precision
+    accumulation: int
+    offload: bool
+
+    @classmethod
+    def of(cls, config: TrainConfig, rank_count: int, on_gpu: bool, best_precision: Precision) -> Self:
+        nothing_to_gain = rank_count == 1 and not on_gpu and not config.offload_optimizer
+        return cls(
+            stage=(0 if nothing_to_gain else 1) if config.zero_stage == "auto" else config.zero_stage,
+            precision=best_precision if config.precision == "auto" else config.precision,
+            accumulation=accumulation_steps(config.batch_size, config.micro_batch_size, rank_count),
+            offload=config.offload_optimizer,
+        )

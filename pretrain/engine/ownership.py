@@ -1,0 +1,164 @@
+"""One job at a time in a run's folder.
+
+File locks will not do: cluster file systems may lack them, keep them to one node, or hold a dead node's
+for ever. So the owner keeps touching a numbered file, and a successor takes the next number.
+"""
+
+import functools
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import psutil  # type: ignore[import-untyped]
+
+from pretrain.errors import CommandError, InputError
+from pretrain.files import read_versioned_json, reading, writing
+
+FORMAT_VERSION = 1
+LEASE_SECONDS = 30.0
+"""An owner on another machine is dead once it has not touched its file for this long."""
+
+_RENEWAL_SECONDS = 1.0
+_CLOCK_SKEW_SECONDS = 600.0
+_PREFIX = ".owner-"
+
+
+@dataclass(frozen=True)
+class _Owner:
+    format_version: int
+    host: str
+    process_space: str
+    pid: int
+    started: float
+    token: str
+
+
+@dataclass(frozen=True)
+class Claim:
+    path: Path
+    token: str
+
+    def is_visible(self) -> bool:
+        # Listing the folder also makes NFS forget that the file was missing.
+        owner = _read_owner(self.path) if _owner_files(self.path.parent)[-1:] == [self.path] else None
+        return owner is not None and owner.token == self.token
+
+    def check(self) -> None:
+        """Before a write: a job that was frozen for long may have been succeeded."""
+        if not self.is_visible():
+            raise CommandError(f"{self.path.parent}: was removed, or another job has taken it over")
+
+
+def refuse_if_owned(folder: Path) -> None:
+    """Touches nothing."""
+    for path in _owner_files(folder)[-1:]:
+        _refuse_if_alive(path)
+
+
+@contextmanager
+def owned(folder: Path) -> Iterator[Claim]:
+    """Create `folder` and be its only writer."""
+    with reading(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    earlier = _owner_files(folder)
+    for path in earlier[-1:]:
+        _refuse_if_alive(path)
+    claim = Claim(folder / f"{_PREFIX}{_number(earlier[-1]) + 1 if earlier else 1}", secrets.token_hex(8))
+    started = psutil.Process().create_time()
+    owner = _Owner(FORMAT_VERSION, socket.gethostname(), _process_space(), os.getpid(), started, claim.token)
+    with writing(folder):
+        try:
+            claim.path.touch(exist_ok=False)
+        except FileExistsError:
+            raise InputError(f"{folder}: another job is starting in this folder") from None
+
+    released = threading.Event()
+    threading.Thread(target=_renew, args=(claim.path, released), daemon=True).start()
+    try:
+        with writing(claim.path):
+            claim.path.write_text(json.dumps(asdict(owner)), encoding="utf-8")
+        claim.check()
+        for path in earlier:
+            path.unlink(missing_ok=True)
+        yield claim
+    finally:
+        released.set()
+        if _read_owner(claim.path) in (owner, None):
+            claim.path.unlink(missing_ok=True)
+
+
+def _renew(path: Path, released: threading.Event) -> None:
+    while not released.wait(_RENEWAL_SECONDS):
+        with suppress(OSError):
+            os.utime(path)
+
+
+def _number(path: Path) -> int:
+    return int(path.name.removeprefix(_PREFIX))
+
+
+def _owner_files(folder: Path) -> list[Path]:
+    paths = [path for path in folder.glob(f"{_PREFIX}*") if path.name.removeprefix(_PREFIX).isdecimal()]
+    return sorted(paths, key=_number)
+
+
+def _read_owner(path: Path) -> _Owner | None:
+    try:
+        return read_versioned_json(path, _Owner, FORMAT_VERSION)
+    except InputError:
+        return None
+
+
+def _process_space() -> str:
+    """Equal where a process id means the same process: not across machines, boots or containers."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
+        return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _refuse_if_alive(path: Path) -> None:
+    owner = _read_owner(path)
+    if _is_alive(path, owner):
+        who = f" (process {owner.pid} on {owner.host})" if owner else ""
+        raise InputError(f"{path.parent}: another job is writing to this folder{who}")
+
+
+def _is_alive(path: Path, owner: _Owner | None) -> bool:
+    if owner and owner.process_space == _process_space():
+        try:
+            process = psutil.Process(owner.pid)
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return False
+            if abs(process.create_time() - owner.started) < 2:
+                return True
+        except psutil.NoSuchProcess:
+            return False
+        except psutil.AccessDenied:
+            pass
+    touched = _last_touched(path)
+    return touched is not None and time.time() - touched < _CLOCK_SKEW_SECONDS and _is_renewed(path, touched)
+
+
+@functools.cache
+def _is_renewed(path: Path, touched: float) -> bool:
+    deadline = time.monotonic() + LEASE_SECONDS
+    while (latest := _last_touched(path)) == touched and time.monotonic() < deadline:
+        time.sleep(_RENEWAL_SECONDS / 4)
+    return latest not in (touched, None)
+
+
+def _last_touched(path: Path) -> float | None:
+    try:
+        with path.open("rb") as file:  # opening makes NFS ask the server, where `stat` would use its cache
+            return os.fstat(file.fileno()).st_mtime
+    except OSError:
+        return None

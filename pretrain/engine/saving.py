@@ -1,0 +1,130 @@
+"""Writing checkpoints behind the training's back, and clearing old ones away."""
+
+import logging
+import tempfile
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor
+
+from pretrain.engine import checkpoints
+from pretrain.engine.checkpoints import Progress, TrainingState, checkpoint_of, list_checkpoints, read_state
+from pretrain.engine.ownership import Claim
+from pretrain.engine.run import Run
+from pretrain.engine.status import write_status
+from pretrain.engine.watchdog import note_progress
+from pretrain.engine.zero import ZeroEngine
+from pretrain.errors import CommandError, InputError
+from pretrain.files import published, remove
+from pretrain.tensor_files import WEIGHTS_FILE, save_tensors
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    """Training pauses only to copy the state into the main rank's memory. All ranks make the same calls."""
+
+    def __init__(self, run: Run, engine: ZeroEngine, claim: Claim) -> None:
+        self._run, self._engine, self._claim = run, engine, claim
+        self._config, self._ranks = run.recipe.train, engine.ranks
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._last_time = time.monotonic()
+        self.published_step = run.progress.step if run.checkpoint else None
+        with tempfile.TemporaryDirectory() as folder:  # now, as a task need not be safe to call from a thread
+            engine.task.describe(Path(folder))
+            run.write_recipe(Path(folder) / checkpoints.RECIPE_FILE)
+            self._small_files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writer.shutdown()
+
+    def is_due(self, progress: Progress) -> bool:
+        is_best = progress.best is not None and progress.best.step == progress.step
+        return is_best or progress.step % self._config.checkpoint_every == 0 or self._is_milestone(progress)
+
+    def wishes_to_save(self) -> bool:
+        """For a vote, as only this rank knows. After a failed write, the next save tells the others."""
+        if self._writing and self._writing.done() and self._writing.exception():
+            return True
+        overdue = time.monotonic() - self._last_time >= 60 * self._config.checkpoint_minutes
+        return self._ranks.is_main and overdue
+
+    def save(self, progress: Progress) -> None:
+        self.wait()
+        task, state = self._engine.task, self._engine.state
+        keys, counters = state.optimizer_keys()
+        tensors = {WEIGHTS_FILE: state.weights()}
+        tensors |= {checkpoints.optimizer_file(key): state.optimizer_state(key) for key in keys}
+        summary = TrainingState(
+            format_version=checkpoints.FORMAT_VERSION,
+            progress=replace(progress),
+            milestone=self._is_milestone(progress),
+            fingerprints=task.fingerprints,
+            origins=self._run.origins,
+            precision=self._engine.precision,
+            loss_scale=state.loss_scale,
+            optimizer=type(task.optimizer).__name__,
+            optimizer_keys=keys,
+            optimizer_counters=counters,
+            sha256={},
+        )
+        if self._ranks.is_main:
+            self._writing = self._writer.submit(self._write, summary, tensors)
+        self._last_time = time.monotonic()
+
+    def wait(self) -> None:
+        """Until the last checkpoint is published. Its failure is raised on every rank."""
+        note_progress()
+        self._ranks.on_main(lambda: self._writing.result() if self._writing else None)
+        note_progress()
+
+    def _is_milestone(self, progress: Progress) -> bool:
+        return self._config.milestone_every is not None and progress.step % self._config.milestone_every == 0
+
+    def _write(self, summary: TrainingState, tensors: dict[str, dict[str, Tensor]]) -> None:
+        folder, step = self._run.folder, summary.progress.step
+        checkpoint = checkpoint_of(folder, step)
+        self._claim.check()
+        try:
+            with published(checkpoint) as draft:
+                draft.mkdir(parents=True)
+                for name, content in self._small_files.items():
+                    (draft / name).write_bytes(content)
+                for name in list(tensors):
+                    save_tensors(draft / name, tensors.pop(name))
+                checkpoints.write_state(draft, summary)
+                self._claim.check()
+        except (CommandError, OSError) as error:
+            cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2]
+            earlier = "the start" if self.published_step is None else f"step {self.published_step}"
+            raise CommandError(
+                f"{checkpoint}: could not be saved: {cause}; the same command resumes from {earlier}"
+            ) from error
+        self.published_step = step
+        write_status(folder, "running", step)
+        log.info("saved %s", checkpoint)
+        if not summary.progress.skipped_in_a_row:  # or a diverged run would push out its last sound state
+            _prune(folder, self._config.keep_checkpoints)
+
+
+def _prune(run: Path, keep: int) -> None:
+    states = {}
+    for checkpoint in list_checkpoints(run):
+        try:
+            states[checkpoint] = read_state(checkpoint)
+        except InputError:  # it may have been a milestone, and it is no fallback
+            continue
+    recent = list(states)[-keep:]
+    # A resume may fall back on any of the recent ones, and then needs what was best at that time.
+    bests = [checkpoint_of(run, best.step) for path in recent if (best := states[path].progress.best)]
+    for checkpoint, state in states.items():
+        if not state.milestone and checkpoint not in (*recent, *bests):
+            # Renamed first, or a kill would leave half a checkpoint under a published name.
+            remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))

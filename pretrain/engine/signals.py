@@ -1,0 +1,94 @@
+"""Signals: a rank notes them, its loader workers ignore them, and neither outlives what started it."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import psutil  # type: ignore[import-untyped]
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+
+_POLL_SECONDS = 0.5
+
+
+@contextmanager
+def noting_signals() -> Iterator[set[int]]:
+    """Yield the set of the stop signals received. A second Ctrl-C ends the process at once."""
+    received: set[int] = set()
+
+    def note(number: int, _: FrameType | None) -> None:
+        received.add(number)
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
+
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    wanted = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    earlier = {number: signal.signal(number, note) for number in wanted}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """Workers started inside are born deaf, before torch can give them a handler that kills."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def obey_only_the_rank(_worker: int) -> None:
+    """Launchers signal a rank's workers along with it, but the rank needs them until it has saved."""
+    rank, parent = multiprocessing.parent_process(), os.getppid()
+    assert rank
+
+    def listen() -> None:
+        while os.getppid() == parent and rank.is_alive():
+            received = signal.sigtimedwait(STOP_SIGNALS, _POLL_SECONDS)
+            if received and received.si_pid == rank.pid:
+                break
+        os._exit(0)
+
+    if hasattr(signal, "sigtimedwait"):
+        threading.Thread(target=listen, daemon=True).start()
+    else:  # macOS
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def end_with_launcher() -> None:
+    """Take the launcher's death for a SIGTERM. `deepspeed` dies of most signals without passing them on."""
+    if not {"CROSS_RANK", "TORCHELASTIC_RUN_ID"} & os.environ.keys():  # set by deepspeed, and by torchrun
+        return  # a shell may well exit before its job
+    children = [psutil.Process()]
+    parent = children[0].parent()
+    if parent and "deepspeed.launcher.launch" in _command_line(parent):
+        children.append(parent)  # its own parent is the `deepspeed` command, or that command's ssh session
+    parents = [child.parent() for child in children]
+    # The command may have died while the node's launcher was still importing torch.
+    adopted = len(parents) > 1 and parents[1].pid == 1 and "deepspeed" not in _command_line(parents[1])
+
+    def watch() -> None:
+        try:
+            while not adopted and [child.parent() for child in children] == parents:
+                time.sleep(_POLL_SECONDS)
+        except psutil.NoSuchProcess:
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _command_line(process: psutil.Process) -> str:
+    try:
+        return " ".join(process.cmdline())
+    except psutil.Error:
+        return ""

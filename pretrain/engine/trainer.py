@@ -1,0 +1,117 @@
+"""The steps of a run, and what falls due between them."""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+
+import torch
+
+from pretrain.draws import Purpose, hash_keys
+from pretrain.engine.best import after_validation, out_of_patience
+from pretrain.engine.epochs import Epochs
+from pretrain.engine.loader import Feed, MicroBatch, load_steps
+from pretrain.engine.metrics import Metrics
+from pretrain.engine.run import Run
+from pretrain.engine.saving import Saver
+from pretrain.engine.status import State, write_status
+from pretrain.engine.stopping import STOP_FILE, Poll, Stop, Stopped
+from pretrain.engine.zero import ZeroEngine
+from pretrain.errors import CommandError
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(self, run: Run, engine: ZeroEngine, saver: Saver, metrics: Metrics, poll: Poll) -> None:
+        self.engine, self.saver, self.metrics, self.poll = engine, saver, metrics, poll
+        self.folder, self.config, self.progress = run.folder, run.recipe.train, replace(run.progress)
+        self.task, self.ranks = engine.task, engine.ranks
+        self.epochs = Epochs(len(self.task.batches), self.config.batch_size)
+        self.last_step = self.config.last_step(self.epochs.samples)
+
+    def run(self) -> None:
+        """Returns at the run's end, with its last step saved. Raises `Stopped` if asked to stop before."""
+        progress, config = self.progress, self.config
+        with closing(self._feed()) as feed:
+            for micro_batches in feed:
+                count_votes = self.poll.vote(saves=self.saver.wishes_to_save(), fails=bool(feed.failure))
+                self._step(micro_batches)
+                decision = count_votes()
+                validation = self._validate_if_due()
+
+                ends = progress.step == self.last_step or out_of_patience(progress.best, config.patience)
+                saves = ends or decision.saves or self.saver.is_due(progress)
+                if saves or validation or progress.step % config.log_every == 0:
+                    self.metrics.flush(validation, durably=saves)
+                if saves:
+                    self.saver.save(progress)
+                if ends:
+                    break
+                if decision.fails:
+                    self._fail(feed.failure)
+                if decision.stop:
+                    self._stop(decision.stop)
+        self.saver.wait()
+        if best := progress.best:
+            log.info(
+                "the best validation %s was %.4f, at step %d", self.task.maximised, best.value, best.step
+            )
+
+    def _feed(self) -> Feed:
+        config, start = self.config, self.progress.position
+        samples = range(start, start + (self.last_step - self.progress.step) * config.batch_size)
+        steps = load_steps(
+            self.task.batches, samples, config.batch_size, config.micro_batch_size, self.ranks, config.workers
+        )
+        return Feed(steps, on_wait=self.metrics.health.add_wait)
+
+    def _step(self, micro_batches: list[MicroBatch]) -> None:
+        progress, config = self.progress, self.config
+        progress.step += 1
+        progress.position += config.batch_size
+        torch.manual_seed(hash_keys(config.seed, Purpose.DROPOUT, progress.step, self.ranks.rank).item())
+        result = self.engine.step(micro_batches, self.task.schedule(progress.step))
+        self.metrics.add(progress.step, result)
+
+        if not result.skipped:
+            progress.updates, progress.skipped_in_a_row = progress.updates + 1, 0
+        elif not result.finding_loss_scale:
+            progress.skipped_in_a_row += 1
+        if progress.skipped_in_a_row >= config.max_skipped_steps:
+            self._give_up(progress.skipped_in_a_row)
+        if progress.step == self.last_step and not progress.updates:
+            self._give_up(progress.step)
+
+    def _validate_if_due(self) -> dict[str, float] | None:
+        step, every = self.progress.step, self.config.validate_every
+        due = step % every == 0 if every else self.epochs.ends_at(step)
+        if not self.task.validate or not (due or step == self.last_step):
+            return None
+        self.engine.model.eval()
+        values = self.task.validate(self.engine.model, self.ranks)
+        self.engine.model.train()
+        if self.task.maximised:
+            self.progress.best = after_validation(self.progress.best, step, values[self.task.maximised])
+        return values
+
+    def _stop(self, stop: Stop) -> None:
+        self._record(stop.state)
+        if stop.state == "stopped":
+            self.ranks.on_main(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
+        raise Stopped(stop, self.progress.step)
+
+    def _fail(self, own_failure: CommandError | None) -> None:
+        self.saver.wait()
+        raise next(filter(None, self.ranks.gather(own_failure)))
+
+    def _give_up(self, skipped: int) -> None:
+        self.metrics.flush()
+        self._record("diverged")
+        raise CommandError(
+            f"step {self.progress.step}: the loss or the gradient was not finite in {skipped} steps in a row;"
+            " go on from a checkpoint with --branch_from, and --skip_steps or a lower learning rate"
+        )
+
+    def _record(self, state: State) -> None:
+        self.saver.wait()
+        self.ranks.on_main(lambda: write_status(self.folder, state, self.saver.published_step))
