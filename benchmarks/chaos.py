@@ -1,0 +1,136 @@
+"""Kill a run again and again with SIGKILL, and compare its curve with an unbroken run's.
+
+One run changes its ranks and ZeRO stage between lives. Another keeps its layout, and has dropout.
+"""
+
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.jobs import Job
+from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.engine.checkpoints import list_checkpoints, read_state
+from tests.support import make_shards, metrics_of, scene_captions, write_recipe, write_text_checkpoint
+
+TOLERANCE = 1e-3
+
+_ENDLESS = 10**6
+_MOMENTS = ("saving", "training", "saving", "training", "starting")
+
+
+class Layout(NamedTuple):
+    ranks: int
+    stage: int
+
+
+Start = Callable[[Path, Layout, int], Job]
+
+
+def _starter(folder: Path, dropout: float) -> Start:
+    flags = [
+        "--recipe",
+        folder / "recipe.yaml",
+        "--data.shards",
+        folder / "shards",
+        "--model.dropout",
+        dropout,
+    ]
+    flags += ["--train.batch_size", 16, "--train.micro_batch_size", 8, "--optimizer.learning_rate", 0.003]
+    flags += ["--train.checkpoint_every", 3, "--train.log_every", 1, "--model.text_init", "none"]
+    return lambda run, layout, steps: Job(
+        ["train", *flags, "--out", run, "--train.zero_stage", layout.stage, "--train.steps", steps],
+        layout.ranks,
+    )
+
+
+def _drafts(run: Path) -> set[tuple[Path, int]]:
+    try:
+        return {(path, path.stat().st_ctime_ns) for path in run.glob("checkpoints/.step-*.draft")}
+    except FileNotFoundError:  # published just now
+        return set()
+
+
+def _kill(job: Job, run: Path, moment: str, rng: random.Random) -> str:
+    """Returns the moment that was in fact hit, judged by what the life left behind."""
+    earlier_drafts = _drafts(run)
+    if moment == "starting":
+        job.wait_until(lambda: "captions of" in job.err())
+    else:
+        steps = rng.randint(1, 8)
+        job.wait_until(lambda: job.err().count("samples/s") >= steps)
+    if moment == "saving":
+        job.wait_until(lambda: _drafts(run), pause=0.0005)
+    time.sleep(rng.uniform(0, 0.01 if moment == "saving" else 0.3))
+    job.kill()
+    if _drafts(run) - earlier_drafts:
+        return "inside_a_save"
+    return "between_saves" if "samples/s" in job.err() else "before_a_step"
+
+
+def _trial(
+    start: Start, folder: Path, layouts: list[Layout], plain: Layout, rng: random.Random
+) -> dict[str, Any]:
+    """A life for each layout. All but the last are killed."""
+    broken, unbroken, kills = folder / "broken", folder / "unbroken", Counter[str]()
+    for life, layout in enumerate(layouts[:-1]):
+        with start(broken, layout, _ENDLESS) as job:
+            hit = _kill(job, broken, _MOMENTS[life % len(_MOMENTS)], rng)
+        kills[hit] += 1
+        print(f"life {life + 1}: {layout} killed {hit.replace('_', ' ')}", file=sys.stderr)
+    steps = 10 + max((read_state(path).progress.step for path in list_checkpoints(broken)), default=0)
+    start(broken, layouts[-1], steps).finish()
+    start(unbroken, plain, steps).finish()
+
+    ours, theirs = metrics_of(broken), metrics_of(unbroken)
+    models = [(run / "model/model.safetensors").read_bytes() for run in (broken, unbroken)]
+    return {
+        "kills": dict(kills),
+        "layouts": len(set(layouts)),
+        "steps": steps,
+        "each_step_once": [record["step"] for record in ours] == list(range(1, steps + 1)),
+        "largest_loss_difference": max(
+            abs(a["loss"] - b["loss"]) for a, b in zip(ours, theirs, strict=False)
+        ),
+        "identical_model": models[0] == models[1],
+    }
+
+
+def measure(folder: Path, kills: int, most_ranks: int, seed: int) -> dict[str, Any]:
+    rng = random.Random(seed)
+    write_recipe(folder / "recipe.yaml", write_text_checkpoint(folder / "bert"))
+    make_shards(folder / "shards", scene_captions(200))
+
+    choices = [Layout(*layout) for layout in product(range(1, most_ranks + 1), range(4))]
+    layouts = [rng.choice(choices)]
+    while len(layouts) <= kills:
+        layouts.append(rng.choice([layout for layout in choices if layout != layouts[-1]]))
+    changing = _trial(_starter(folder, dropout=0), folder / "changing", layouts, Layout(1, 0), rng)
+    kept = Layout(min(2, most_ranks), 2)
+    fixed = _trial(_starter(folder, dropout=0.1), folder / "fixed", [kept] * (kills + 1), kept, rng)
+
+    passed = changing["each_step_once"] and changing["largest_loss_difference"] <= TOLERANCE
+    passed &= fixed["each_step_once"] and fixed["largest_loss_difference"] == 0 and fixed["identical_model"]
+    return {"changing_layout": changing, "fixed_with_dropout": fixed, "passed": passed}
+
+
+def main() -> None:
+    parser = Parser("python -m benchmarks.chaos", __doc__)
+    parser.add_argument("--kills", type=positive_int, default=20, help="of each of the two runs")
+    parser.add_argument("--most_ranks", type=positive_int, default=4)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        result = measure(Path(folder), options.kills, options.most_ranks, options.seed)
+    print_result(result, options.json)
+    sys.exit(0 if result["passed"] else 1)
+
+
+if __name__ == "__main__":
+    main()
