@@ -70,8 +70,17 @@ def scan_lines(path: Path, start: int, end: int) -> Iterator[Line]:
             offset += len(line)
 
 
+def _cells(line: bytes) -> Iterator[bytes]:
+    """`split` looks at one byte at a time, which is slow on cells this long."""
+    start = 0
+    while (end := line.find(b"\t", start)) >= 0:
+        yield line[start:end]
+        start = end + 1
+    yield line[start:]
+
+
 def read_row(line: bytes, place: str) -> FeatureRow:
-    cells = line.rstrip().split(b"\t")
+    cells = list(_cells(line.rstrip()))
     if len(cells) not in _LAYOUTS:
         raise InputError(f"{place}: {len(cells)} tab-separated columns; a feature TSV has 6, 7, 10 or 13")
     fields = dict(zip(_LAYOUTS[len(cells)], cells, strict=True))
