@@ -17,7 +17,7 @@ from pretrain.model.start import inherited_config, start_model
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
 from pretrain.recipes.schema import ModelRecipe, PretrainingRecipe
-from pretrain.shards.exclusion import excluded_images, exclusion_fingerprint
+from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         weights=asdict(recipe.objectives.weights),
         optimizer=build_optimizer(model, recipe.optimizer),
         schedule=Schedule(recipe.optimizer, len(batches) / train.batch_size),
-        fingerprints={"data.shards": shards.fingerprint, "data.exclude": exclusion_fingerprint(excluded)},
+        fingerprints={"data.shards": shards.fingerprint, **exclusion_fingerprints(excluded)},
         describe=model.describe,
         tallies=batches.tallies,
     )

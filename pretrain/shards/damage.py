@@ -11,6 +11,7 @@ import numpy as np
 
 from pretrain.draws import Purpose, below
 from pretrain.errors import InputError
+from pretrain.files import visible_entries
 from pretrain.shards.order import Indices
 
 log = logging.getLogger(__name__)
@@ -48,9 +49,11 @@ class SkipAllowance:
     def spend(self, damage: Damage) -> None:
         if damage.key in self._skipped:
             return
-        self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / f"{damage.key}.txt").write_text(f"{damage.message}\n", encoding="utf-8")
-        count = len(list(self.folder.glob("*.txt")))
+        # A dry run must not be the first to write there, or the real one would find the folder taken.
+        if visible_entries(self.folder.parent):
+            self.folder.mkdir(exist_ok=True)
+            (self.folder / f"{damage.key}.txt").write_text(f"{damage.message}\n", encoding="utf-8")
+        count = len({damage.key, *self._skipped, *(path.stem for path in self.folder.glob("*.txt"))})
         if count > self.limit:
             raise InputError(
                 f"{damage.message}; that makes {count} damaged images, listed in {self.folder},"

@@ -88,9 +88,10 @@ def excluded_images(shards: Shards, files: Sequence[Path]) -> Indices:
     return np.flatnonzero(excluded)
 
 
-def exclusion_fingerprint(excluded: Indices) -> str:
+def exclusion_fingerprints(excluded: Indices) -> dict[str, str]:
     """Lists may move or be rewritten between the lives of a run, so long as they drop the same images."""
-    return hashlib.sha256(excluded.astype("<i8").tobytes()).hexdigest()
+    fingerprint = hashlib.sha256(excluded.astype("<i8").tobytes()).hexdigest()
+    return {"data.exclude": fingerprint} if len(excluded) else {}
 
 
 def _matches_in_set(

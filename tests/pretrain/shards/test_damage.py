@@ -66,6 +66,10 @@ def test_only_damaged_pairs_are_replaced_and_alike_in_any_batch(folder, shards, 
 def test_all_processes_and_lives_of_a_run_share_one_allowance(folder):
     for image in (1, 9, 16):
         damage_image(folder, image)
+    assert opened(folder, 2).regions_or_none([1]) == [None]  # as in a dry run
+    assert not (folder.parent / "run").exists()
+    (folder.parent / "run").mkdir()
+    (folder.parent / "run" / "config.yaml").touch()
     first = opened(folder, 2)
     second = pickle.loads(pickle.dumps(first))
     assert [regions is None for regions in first.regions_or_none([0, 1, 1])] == [False, True, True]
