@@ -5,18 +5,25 @@ The libraries' own messages quote URLs and keys, so none is passed on: a failure
 
 import asyncio
 import logging
+import netrc
 import os
+import random
+import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import fsspec.asyn  # type: ignore[import-untyped]
-import tenacity
 from fsspec.implementations.http import HTTPFileSystem  # type: ignore[import-untyped]
 
 from pretrain.errors import CommandError, InputError
+from pretrain.files import reading
 from pretrain.shards.location import Url
 
 log = logging.getLogger(__name__)
@@ -51,14 +58,16 @@ def fetch_all(
 
 
 async def size_of(url: Url) -> int:
-    size = (await _file_system(url.scheme)._info(url.with_credentials()))["size"]
+    address, options = _route_to(url)
+    size = (await _file_system(url.scheme)._info(address, **options))["size"]
     if size is None:
         raise InputError(f"{url}: the server does not tell its size")
     return size
 
 
 async def content_of(url: Url) -> bytes:
-    return await _file_system(url.scheme)._cat_file(url.with_credentials())
+    address, options = _route_to(url)
+    return await _file_system(url.scheme)._cat_file(address, **options)
 
 
 async def extent_of(url: Url, offset: int, length: int) -> bytes:
@@ -69,14 +78,33 @@ async def extent_of(url: Url, offset: int, length: int) -> bytes:
             response.close()
             raise InputError(f"{url}: the server ignores range requests, which reading shards depends on")
 
-    options = {} if url.scheme == "s3" else {"raise_for_status": demand_range}
-    file_system = _file_system(url.scheme)
-    content = await file_system._cat_file(
-        url.with_credentials(), start=offset, end=offset + length, **options
-    )
+    address, options = _route_to(url)
+    if url.scheme != "s3":
+        options["raise_for_status"] = demand_range
+    content = await _file_system(url.scheme)._cat_file(address, start=offset, end=offset + length, **options)
     if len(content) != length:
         raise _Passing(f"a reply of {len(content)} bytes instead of {length}")
     return content
+
+
+def _route_to(url: Url) -> tuple[str, dict[str, Any]]:
+    if url.scheme == "s3":
+        return str(url), {}
+    login, proxy = _login_and_proxy(url.scheme, url.host)
+    return replace(url, login=url.login or login).with_credentials(), {"proxy": proxy}
+
+
+@cache
+def _login_and_proxy(scheme: str, host: str) -> tuple[str, str | None]:
+    """aiohttp can look these up itself, but does so for every request, each time in another thread."""
+    path = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
+    try:
+        with reading(path):
+            entry = path.exists() and netrc.netrc(path).authenticators(urlsplit(f"//{host}").hostname or "")
+    except netrc.NetrcParseError as error:
+        raise InputError(f"{path}: line {error.lineno} is malformed") from None
+    login = f"{quote(entry[0], safe='')}:{quote(entry[2], safe='')}" if entry else ""
+    return login, None if proxy_bypass(host) else getproxies().get(scheme)
 
 
 class _Fetch:
@@ -100,44 +128,30 @@ class _Fetch:
         return results
 
     async def _persist(self, url: Url, others: list[Any]) -> Any:
-        timeout = FIRST_TIMEOUT_SECONDS
-
-        async def attempt() -> Any:
-            nonlocal timeout
+        start, timeout, wait = time.monotonic(), FIRST_TIMEOUT_SECONDS, FIRST_WAIT_SECONDS
+        failures = 0
+        while True:
             try:
-                result = await asyncio.wait_for(self._request(url, *others), timeout)
-            except (CommandError, _Passing):
-                raise
+                async with asyncio.timeout(timeout):
+                    result = await self._request(url, *others)
+                _hosts_heard.add(url.host)
+                return result
             except TimeoutError:
+                failure: Exception = _Passing("no reply in time")
                 timeout = min(2 * timeout, LONGEST_TIMEOUT_SECONDS)
-                raise _Passing("no reply in time") from None
             except Exception as error:
-                raise _diagnosis(url, error) from None
-            _hosts_heard.add(url.host)
-            return result
-
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_Passing),
-            wait=tenacity.wait_random_exponential(FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS),
-            stop=lambda state: (state.seconds_since_start or 0) > _patience_with(url),
-            before_sleep=lambda state: self._warn(url, state),
-            reraise=True,
-        )
-        try:
-            return await retrying(attempt)
-        except _Passing as failure:
-            raise CommandError(
-                f"{url}: {failure}, still after {_patience_with(url):.0f} s of trying"
-            ) from None
-
-    def _warn(self, url: Url, state: tenacity.RetryCallState) -> None:
-        if state.attempt_number >= _QUIET_ATTEMPTS and state.outcome and not self._warned:
-            self._warned = True
-            log.error("%s: %s; trying again", url, state.outcome.exception())  # heard from every rank
-
-
-def _patience_with(url: Url) -> float:
-    return PATIENCE_SECONDS if url.host in _hosts_heard else FIRST_CONTACT_PATIENCE_SECONDS
+                failure = error if isinstance(error, CommandError | _Passing) else _diagnosis(url, error)
+            if not isinstance(failure, _Passing):
+                raise failure
+            patience = PATIENCE_SECONDS if url.host in _hosts_heard else FIRST_CONTACT_PATIENCE_SECONDS
+            if time.monotonic() - start > patience:
+                raise CommandError(f"{url}: {failure}, still after {patience:.0f} s of trying")
+            failures += 1
+            if failures >= _QUIET_ATTEMPTS and not self._warned:
+                self._warned = True
+                log.error("%s: %s; trying again", url, failure)  # the level at which every rank is heard
+            await asyncio.sleep(random.SystemRandom().uniform(0, wait))  # so that ranks do not return at once
+            wait = min(2 * wait, LONGEST_WAIT_SECONDS)
 
 
 def _diagnosis(url: Url, error: BaseException) -> Exception:
@@ -179,8 +193,7 @@ def _file_system(scheme: str) -> Any:
 def _file_system_of_process(is_s3: bool, process: int) -> Any:
     """A forked worker needs its own, and must keep its parent's: freeing that would close shared sockets."""
     if not is_s3:
-        # trust_env: proxies, and logins in ~/.netrc.
-        return HTTPFileSystem(client_kwargs={"trust_env": True}, skip_instance_cache=True)
+        return HTTPFileSystem(skip_instance_cache=True)
     try:
         import s3fs  # type: ignore[import-untyped]
     except ImportError:

@@ -65,6 +65,7 @@ def stores(sets):
 def store(request, stores, monkeypatch):
     monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.01)
     store = stores[request.param]
+    remote._login_and_proxy.cache_clear()
     yield store
     store.proxy.plan = lambda request: None
     store.proxy.injected.clear()
@@ -138,6 +139,15 @@ def test_a_login_may_come_from_netrc(store, tmp_path, monkeypatch):
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     store.proxy.plan = lambda request: None if request.headers["Authorization"] == LOGIN else 401
     assert Shards([str(location(store.url()))]).graph(0)["text"]
+
+
+@only_http
+def test_the_environment_may_name_a_proxy(store, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://{store.proxy.address}")
+    monkeypatch.setenv("no_proxy", "")
+    store.proxy.plan = lambda request: 418 if request.path.startswith("http://127.0.0.1") else None
+    with pytest.raises(InputError, match="HTTP status 418"):
+        Shards([store.url()])
 
 
 @only_http
