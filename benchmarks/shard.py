@@ -61,14 +61,10 @@ def _shard(images: int, per_image: int, links: int, regions: int, width: int, wo
     with tempfile.TemporaryDirectory() as name:
         rows, captions, out = (Path(name) / part for part in ("rows.tsv", "captions.json", "shards"))
         _write_rows(rows, images, regions, width)
-        _write_captions(captions, images, per_image, links)
-        flags = [
-            f"--features={rows}",
-            f"--captions={captions}",
-            f"--out={out}",
-            f"--workers={workers}",
-            "--json",
-        ]
+        flags = [f"--features={rows}", f"--out={out}", f"--workers={workers}", "--json"]
+        if per_image:
+            _write_captions(captions, images, per_image, links)
+            flags.append(f"--captions={captions}")
         start = time.perf_counter()
         with subprocess.Popen(
             [sys.executable, "-m", "pretrain", "shard", *flags],
@@ -78,7 +74,8 @@ def _shard(images: int, per_image: int, links: int, regions: int, width: int, wo
             output = process.stdout.read() if process.stdout else b""
             _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
-    if status or (account := json.loads(output))["captions"] != images * per_image:
+    account = {} if status else json.loads(output)
+    if (account.get("images"), account.get("captions")) != (images, images * per_image):
         raise RuntimeError("the command did not write every sample")
     return {
         "images": account["images"],
@@ -96,7 +93,9 @@ def _megabytes(usage: resource.struct_rusage) -> int:
 
 def main() -> None:
     parser = Parser("python -m benchmarks.shard", __doc__)
-    parser.add_argument("--rows", type=positive_int, default=2000, help="of 36 x 2048, with a caption each")
+    parser.add_argument(
+        "--rows", type=positive_int, default=2000, help="of 36 x 2048, alone and with a caption each"
+    )
     parser.add_argument(
         "--captions", type=positive_int, default=100_000, help="five an image, small features"
     )
@@ -108,13 +107,18 @@ def main() -> None:
     def many_captions(count: int) -> dict[str, Any]:
         return _shard(-(-count // 5), per_image=5, links=1, regions=4, width=16, workers=options.workers)
 
-    rows = _shard(options.rows, per_image=1, links=2, regions=36, width=2048, workers=options.workers)
+    rows_alone, rows = (
+        _shard(options.rows, per_image, links=2, regions=36, width=2048, workers=options.workers)
+        for per_image in (0, 1)
+    )
     usual = many_captions(options.captions)
     result = {
         "images_per_cpu_second": round(rows["images"] / rows["cpu_seconds"], 1),
+        "images_per_cpu_second_without_captions": round(rows_alone["images"] / rows_alone["cpu_seconds"], 1),
         "captions_per_cpu_second": round(usual["captions"] / usual["cpu_seconds"], 1),
         "workers": options.workers,
         "rows": rows,
+        "rows_alone": rows_alone,
         "usual": usual,
     }
     if options.growth:
