@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from pretrain.engine.checkpoints import list_checkpoints
 from pretrain.engine.config import RunRecipe
 from pretrain.engine.status import read_status
 from pretrain.errors import CommandError, InputError
@@ -29,7 +30,7 @@ class _Lives:
     """Counted as they begin, since a life that ends with its node has no chance to."""
 
     format_version: int
-    checkpoint_step: int | None
+    checkpoint: str | None
     begun_there: int
 
 
@@ -62,17 +63,16 @@ def _own_id() -> str:
 
 
 def _next_life(lives_file: Path, recipe: RunRecipe) -> _Lives:
-    status = read_status(recipe.out)
-    step = status.checkpoint_step if status else None
+    newest = next((path.name for path in reversed(list_checkpoints(recipe.out))), None)
     earlier = read_versioned_json(lives_file, _Lives, FORMAT_VERSION) if lives_file.exists() else None
-    barren = earlier.begun_there if earlier and earlier.checkpoint_step == step else 0
+    barren = earlier.begun_there if earlier and earlier.checkpoint == newest else 0
     if barren >= recipe.train.max_barren_lives:
         lives_file.unlink()
         raise CommandError(
             f"{recipe.out}: {barren} lives in a row saved no new checkpoint, so the job is not requeued"
             " (train.max_barren_lives)"
         )
-    return _Lives(FORMAT_VERSION, step, barren + 1)
+    return _Lives(FORMAT_VERSION, newest, barren + 1)
 
 
 def _srun(command: Sequence[str]) -> int:
