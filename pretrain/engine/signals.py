@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 import psutil  # type: ignore[import-untyped]
@@ -68,27 +68,39 @@ def end_with_launcher() -> None:
     """Take the launcher's death for a SIGTERM. `deepspeed` dies of most signals without passing them on."""
     if not {"CROSS_RANK", "TORCHELASTIC_RUN_ID"} & os.environ.keys():  # set by deepspeed, and by torchrun
         return  # a shell may well exit before its job
-    children = [psutil.Process()]
-    parent = children[0].parent()
-    if parent and "deepspeed.launcher.launch" in _command_line(parent):
-        children.append(parent)  # its own parent is the `deepspeed` command, or that command's ssh session
-    parents = [child.parent() for child in children]
+    rank = psutil.Process()
+    go_betweens = _deepspeeds_go_betweens(rank.parent())
+    parents = {child: child.parent() for child in (rank, *go_betweens)}
     # The command may have died while the node's launcher was still importing torch.
-    adopted = len(parents) > 1 and parents[1].pid == 1 and "deepspeed" not in _command_line(parents[1])
+    adopted = any(_is_init(parents[child]) for child in go_betweens)
 
     def watch() -> None:
-        try:
-            while not adopted and [child.parent() for child in children] == parents:
+        with suppress(psutil.NoSuchProcess):
+            while not adopted and all(child.parent() == parent for child, parent in parents.items()):
                 time.sleep(_POLL_SECONDS)
-        except psutil.NoSuchProcess:
-            pass
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _command_line(process: psutil.Process) -> str:
+def _deepspeeds_go_betweens(launcher: psutil.Process | None) -> list[psutil.Process]:
+    """The node's launcher, and pdsh if that runs here. Each is left running when its own parent dies."""
+    arguments = _command_line(launcher)
+    if "deepspeed.launcher.launch" not in arguments:
+        return []
+    marks = {argument for argument in arguments if argument.startswith(("--world_info=", "--master_"))}
+    pdshs = [process for process in psutil.process_iter(["name"]) if "pdsh" in str(process.info["name"])]
+    ours = [process for process in pdshs if marks <= set(_command_line(process))]
+    return [launcher, *ours] if len(ours) == 1 else [launcher]
+
+
+def _is_init(process: psutil.Process | None) -> bool:
+    """In a container, process 1 may be the `deepspeed` command itself."""
+    return process is not None and process.pid == 1 and "deepspeed" not in " ".join(_command_line(process))
+
+
+def _command_line(process: psutil.Process | None) -> list[str]:
     try:
-        return " ".join(process.cmdline())
+        return process.cmdline() if process else []
     except psutil.Error:
-        return ""
+        return []
