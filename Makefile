@@ -1,13 +1,17 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test lint cluster-test
 
 demo: .venv/installed
 	sh launch/demo.sh demo
 
 test: lint
 	.venv/bin/pytest
+
+# As root, with Debian's iproute2, openssh-server, pdsh, slurm-wlm and munge. It starts its own daemons.
+cluster-test: .venv/installed
+	.venv/bin/pytest -s tests/cluster/check_nodes.py tests/cluster/check_slurm.py
 
 lint: .venv/installed
 	.venv/bin/ruff check .
