@@ -19,7 +19,7 @@ CLASSES = [*SHAPES, "background"]
 REGIONS = 10
 FAVOURED_SHARE = 0.85
 # A region's features are the pixels around its centre, made hard enough to read that a prior is worth having.
-WINDOW, CELLS, NOISE = 88, 8, 0.5
+WINDOW, CELLS, NOISE = 88, 8, 0.15
 
 _ANSWERS = {"what colour": list(COLOURS), "what shape": list(SHAPES), "what size": list(RADII)}
 

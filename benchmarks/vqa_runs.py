@@ -1,6 +1,8 @@
 """Many small VQA runs in one process, which spares each the start of torch and DeepSpeed."""
 
+import gc
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ from pretrain.shards.reader import Shards
 def trained(ranks: Ranks, *flags: object) -> Path:
     """The exported model of `vil-finetune train` with these flags. A finished run is not repeated."""
     recipe = read_vqa_recipe("benchmark", "", [str(flag) for flag in flags])
+    print(recipe.out, file=sys.stderr)
+    gc.freeze()  # DeepSpeed collects garbage often as it starts, which then takes no time
     run = Run(recipe)
     return train(vqa_task(recipe, run), run, ranks)
 

@@ -1,6 +1,6 @@
 """Annotated questions joined to their images in the shards."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -43,8 +43,8 @@ class Examples:
             list(compress(self.questions, kept)), list(compress(self.annotations, kept)), self.images[kept]
         )
 
-    def without_images(self, images: Iterable[int]) -> Self:
-        return self.where(~np.isin(self.images, list(images)))
+    def without_images(self, images: Indices) -> Self:
+        return self.where(~np.isin(self.images, images))
 
 
 class ImageFinder:

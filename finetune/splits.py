@@ -14,7 +14,8 @@ from finetune.recipes.schema import DEFAULT_MIN_ANSWER_COUNT, VqaData
 from finetune.visual_genome import read_visual_genome
 from pretrain.draws import Purpose, hash_keys
 from pretrain.errors import InputError
-from pretrain.shards.exclusion import excluded_images
+from pretrain.model.packing import Indices
+from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -25,13 +26,14 @@ class Splits:
     training: Examples
     validation: Examples | None
     answers: list[str]
+    excluded_images: Indices
 
 
 def read_splits(data: VqaData, shards: Shards, inherited_answers: list[str] | None) -> Splits:
     """Everything that is learnt or counted, the answer list included, comes from `training` alone."""
     finder = ImageFinder(shards)
     asked = read_examples(data.questions, data.annotations, finder, data.encoding)
-    excluded = set(excluded_images(shards, data.exclude).tolist())
+    excluded = excluded_images(shards, data.exclude)
     training = asked.without_images(excluded)
     if data.exclude:
         log.info(f"data.exclude drops {len(asked) - len(training):,} of {len(asked):,} training questions")
@@ -49,7 +51,7 @@ def read_splits(data: VqaData, shards: Shards, inherited_answers: list[str] | No
 
     if data.visual_genome:
         further = read_visual_genome(data.visual_genome, _coco_images(finder, asked), answers)
-        further = further.without_images(excluded.union(validation.images.tolist() if validation else ()))
+        further = further.without_images(np.union1d(excluded, validation.images) if validation else excluded)
         if strangers := len(np.setdiff1d(further.images, training.images)):
             log.warning(
                 f"Visual Genome adds {strangers:,} images that no training question is about;"
@@ -57,7 +59,7 @@ def read_splits(data: VqaData, shards: Shards, inherited_answers: list[str] | No
             )
         log.info(f"Visual Genome adds {len(further):,} questions outside validation and excluded images")
         training = Examples.joined([training, further])
-    return Splits(training, validation, answers)
+    return Splits(training, validation, answers, excluded)
 
 
 def _hold_out(examples: Examples, share: float) -> tuple[Examples, Examples]:
@@ -107,6 +109,7 @@ def fingerprints_of(splits: Splits) -> dict[str, str]:
 
     validation = splits.validation
     return {
+        **exclusion_fingerprints(splits.excluded_images),
         "data.questions": questions(splits.training),
         "data.annotations": annotations(splits.training),
         "data.answers": fingerprint(splits.answers),

@@ -1,5 +1,6 @@
 """Bottom-up and top-down attention in the paper's form (Anderson et al., CVPR 2018)."""
 
+import math
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -15,8 +16,8 @@ from pretrain.model.packing import RegionInput, TextInput
 @dataclass
 class ButdConfig(WordModelConfig):
     width: PositiveInt = 512
-    unit_features: bool = True
-    """Scale each region's features to length 1."""
+    normalise_features: bool = True
+    """Scale each region's features to one length, at which their mean square is 1."""
 
 
 def gated_tanh(both_halves: Tensor) -> Tensor:
@@ -37,11 +38,22 @@ class Butd(WordModel):
         self.fuse_question = nn.Linear(width, 2 * width)
         self.fuse_image = nn.Linear(features, 2 * width)
         self.classifier = nn.Linear(width, 2 * width)
+        for layer in (
+            self.attention_region,
+            self.attention_question,
+            self.fuse_question,
+            self.fuse_image,
+            self.classifier,
+        ):
+            # A half-open gate halves the signal. At torch's smaller scale, the product of two starts near zero.
+            nn.init.normal_(layer.weight, std=2 / math.sqrt(layer.in_features))
         return width, width
 
     def encode(self, text: TextInput, regions: RegionInput) -> Encoded:
         question, grid = self.read_to_end(text), regions.layout.grid
-        features = F.normalize(regions.features.float()) if self.config.unit_features else regions.features
+        features = regions.features.float()
+        if self.config.normalise_features:
+            features = F.normalize(features) * math.sqrt(features.shape[1])
         features = features.to(question.dtype)
         joint = self.attention_region(features) + for_each_row(self.attention_question(question), grid)
         image, attention = pooled(features, self.attention_score(gated_tanh(joint)), grid)

@@ -13,7 +13,7 @@ def butd(model, words, features):
         return gated_tanh(layer.weight, layer.bias, x)
 
     q = model.reader(model.words(words))[0][-1]
-    v = features / features.norm(dim=1, keepdim=True)
+    v = features / features.square().mean(1, keepdim=True).sqrt()
     weight = torch.cat([model.attention_region.weight, model.attention_question.weight], 1)
     joint = gated_tanh(weight, model.attention_region.bias, torch.cat([v, q.expand(len(v), -1)], 1))
     alpha = (joint @ model.attention_score[1].weight[0]).softmax(0)
