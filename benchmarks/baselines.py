@@ -12,10 +12,12 @@ from pretrain.engine.launcher import joined_ranks
 COMMON = "--data.min_answer_count 1 --train.batch_size 64 --train.log_every 1000 --model.word_width 128"
 RECIPES = {
     "question-only": "--model.width 256 --train.epochs 15",
-    "butd": "--model.width 256 --train.epochs 20",
+    "butd": "--model.width 256 --head_dropout 0.5 --train.epochs 20 --train.patience 20"
+    " --optimizer.name adamax --optimizer.learning_rate 2e-3 --optimizer.beta2 0.999",
     "updn": "--model.width 256 --train.epochs 15",
     "mcan-small": "--model.layers 2 --model.width 128 --model.heads 4 --model.ffn 256"
-    " --model.reduction_width 128 --model.fused_width 512 --optimizer.learning_rate 1e-3",
+    " --model.reduction_width 128 --model.fused_width 512 --head_dropout 0.5 --train.epochs 9"
+    " --optimizer.learning_rate 7e-4 --optimizer.warmup_epochs 1 --optimizer.decay_epochs 6 8",
 }
 
 

@@ -41,6 +41,7 @@ def _models(ranks: Ranks, scenes: Path, out: Path, seed: int) -> dict[str, Path]
             "--train.epochs",
             FURTHER_EPOCHS,
         ]
+        further += ["--optimizer.learning_rate", 2e-4]  # these few steps would leave no trace at 2e-5
         # The control takes the same further steps, and counts ignored key objects without a loss on them.
         models[f"{base}-control"] = run(f"{base}-control", f"{base}-attreg", *further, "--attreg.weight", 0)
         models[f"{base}-attreg"] = run(f"{base}-attreg", f"{base}-attreg", *further)

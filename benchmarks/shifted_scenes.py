@@ -10,35 +10,32 @@ from PIL import Image
 
 from pretrain.corpora.records import Record
 from pretrain.corpora.scene_texts import SceneQuestion, questions_of
-from pretrain.corpora.scenes import COLOURS, RADII, SHAPES, SIDE, Thing, draw_scene, random_scene
+from pretrain.corpora.scenes import COLOURS, SHAPES, SIDE, Thing, draw_scene, random_scene
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.writer import Sample, write_shards
 
 SCENES = {"train": 3000, "val": 1000, "test": 1000}
 CLASSES = [*SHAPES, "background"]
 REGIONS = 10
-FAVOURED_SHARE = 0.85
-# A region's features are the pixels around its centre, made hard enough to read that a prior is worth having.
-WINDOW, CELLS, NOISE = 88, 8, 0.15
+FAVOURED_SHARE = 0.95
+# A region's features are the pixels of its box, coarse and noisy enough that a prior is worth having.
+CELLS, NOISE = 8, 0.15
 
-_ANSWERS = {"what colour": list(COLOURS), "what shape": list(SHAPES), "what size": list(RADII)}
+_ANSWERS = {"what colour": list(COLOURS), "what shape": list(SHAPES)}
 
 
 def _regions(things: list[Thing], rng: random.Random) -> Regions:
-    picture = Image.new("RGB", (SIDE + WINDOW,) * 2, "white")
-    picture.paste(draw_scene(things, rng), (WINDOW // 2,) * 2)
+    picture = draw_scene(things, rng)
     places = [(thing.x, thing.y, thing.radius, CLASSES.index(thing.shape)) for thing in things]
     while len(places) < REGIONS:
         places.append((rng.uniform(20, SIDE - 20), rng.uniform(20, SIDE - 20), 20, len(SHAPES)))
     rng.shuffle(places)
-    crops = [
-        picture.resize((CELLS, CELLS), Image.Resampling.BOX, (x, y, x + WINDOW, y + WINDOW))
-        for x, y, *_ in places
-    ]
+    boxes = [(x - radius, y - radius, x + radius, y + radius) for x, y, radius, _ in places]
+    crops = [picture.resize((CELLS, CELLS), Image.Resampling.BOX, box) for box in boxes]
     ink = 1 - np.stack(crops).reshape(REGIONS, -1) / 255
     return Regions(
         image_size=np.array([SIDE, SIDE], np.int32),
-        boxes=np.array([(x - r, y - r, x + r, y + r) for x, y, r, _ in places], np.float32),
+        boxes=np.array(boxes, np.float32),
         features=np.random.default_rng(rng.getrandbits(32)).normal(ink, NOISE).astype(np.float16),
         class_ids=np.array([[name] for *_, name in places], np.int32),
         class_probabilities=np.ones((REGIONS, 1), np.float16),
