@@ -9,7 +9,6 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jsonargparse
@@ -34,12 +33,33 @@ class Parser(jsonargparse.ArgumentParser):
             prog=prog, description=description, usage=usage, allow_abbrev=False, formatter_class=_Help
         )
 
+    def parse_args(self, arguments: Sequence[str]) -> Any:  # type: ignore[override]
+        """A list flag that is repeated adds to its values, where argparse would drop the earlier ones."""
+        groups: list[list[str]] = [[]]
+        for argument in arguments:
+            if argument.startswith("--"):
+                groups.append([])
+            groups[-1].append(argument)
+        merged, first_of = groups[:1], dict[str, list[str]]()
+        for group in groups[1:]:
+            flag, *attached = group[0].split("=", 1)
+            action = self._option_string_actions.get(flag)
+            if (
+                action
+                and action.nargs in ("*", "+")
+                and (first := first_of.setdefault(flag, group)) is not group
+            ):
+                first[:] = [*first[0].split("=", 1), *first[1:], *attached, *group[1:]]
+            else:
+                merged.append(group)
+        return super().parse_args([argument for group in merged for argument in group])
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: (--[^\s=]+)", message, re.IGNORECASE):
             raise InputError(
                 f"unknown key {unknown[1]}{did_you_mean(unknown[1], self._option_string_actions)}"
             )
-        message = " ".join(message.split())
+        message = re.sub(r"://\S+", "://...", " ".join(message.split()))  # a URL may hold a password
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
@@ -47,16 +67,6 @@ def positive_int(text: str | int) -> int:
     if not str(text).isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
-
-
-def add_model_and_shards(parser: Parser) -> None:
-    """The arguments of a command that runs a model over shards."""
-    parser.add_argument("model", type=Path, help="an exported model, such as RUN/model")
-    parser.add_argument("--shards", type=Path, nargs="+", required=True, help="one shard set or several")
-    parser.add_argument("--batch_size", type=positive_int, default=128, metavar="N")
-    parser.add_argument(
-        "--allow_other_extractor", action="store_true", help="accept shards that the model was not made for"
-    )
 
 
 def print_result(result: Mapping[str, Any], as_json: bool) -> None:

@@ -13,11 +13,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """A second-stage recipe is no size, so it has no VQA recipe to compare with."""
-    items[:] = [item for item in items if not ("each_size" in item.name and "in-domain" in item.name)]
-
-
 def _command(main, capsys):
     def run(*arguments):
         capsys.readouterr()

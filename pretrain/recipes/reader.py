@@ -72,7 +72,6 @@ def read_recipe(schema: type[Recipe], package: str, program: str, about: str, ar
         parser.add_argument(
             f"--{key.name}",
             nargs="*" if key.is_list else None,
-            action="extend" if key.is_list else "store",
             default=argparse.SUPPRESS,
             metavar="PATH" if key.is_path else "VALUE",
             help=key.help,

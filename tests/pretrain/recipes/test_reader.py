@@ -4,7 +4,7 @@ import pytest
 
 from finetune.recipes.reader import read_vqa_recipe
 from pretrain.errors import InputError
-from pretrain.recipes.reader import read_recipe, shipped_recipes
+from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe
 
 
@@ -30,12 +30,24 @@ def test_further_deepspeed_keys_come_from_the_file_and_from_flags(tmp_path):
     }
 
 
+def test_a_repeated_list_flag_adds_to_its_values():
+    data = read("base", "--data.exclude=x", "--data.shards", "b", "--data.exclude", "y", "z").data
+    assert [path.name for path in data.exclude] == ["x", "y", "z"]
+    assert [path.name for path in data.shards] == ["a", "007", "b"]
+
+
+def test_a_misplaced_url_is_not_echoed():
+    with pytest.raises(InputError, match="nrecognized") as refusal:
+        read("base", "--train.seed", "1", "https://me:secret@127.0.0.1/shards")
+    assert "secret" not in str(refusal.value)
+
+
 def test_epochs_on_the_command_line_replace_the_recipes_steps():
     assert read("base", "--train.epochs", "2").train.steps is None
     assert read("base", "--train.epochs", "2", "--train.steps", "9").train.steps == 9
 
 
-@pytest.mark.parametrize("size", shipped_recipes("pretrain.recipes"))
+@pytest.mark.parametrize("size", ["base", "large", "small", "tiny"])
 def test_each_size_has_a_vqa_recipe_of_the_same_architecture(size):
     flags = ["--out=o", "--data.shards=s", "--data.questions=q", "--data.annotations=a"]
     vqa = read_vqa_recipe("train", "", [f"--recipe=ernie-vil-{size}", *flags])
