@@ -45,7 +45,7 @@ class Butd(WordModel):
             self.fuse_image,
             self.classifier,
         ):
-            # A half-open gate halves the signal. At torch's smaller scale, the product of two starts near zero.
+            # A half-open gate halves the signal. At torch's own scale, two layers' product is near zero.
             nn.init.normal_(layer.weight, std=2 / math.sqrt(layer.in_features))
         return width, width
 

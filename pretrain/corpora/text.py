@@ -33,7 +33,8 @@ def opened(path: Path, encoding: str) -> Iterator[TextIO]:
             line = _line_of(path, file, error) if isinstance(error, UnicodeDecodeError) else 1
             raise InputError(
                 f"{path}: line {line} is not {encoding.upper()};"
-                " name the file's encoding, such as cp1252 or utf-16, with --encoding (in a recipe, data.encoding)"
+                " name the file's encoding with --encoding, such as cp1252 or utf-16"
+                " (in a recipe, data.encoding)"
             ) from error
 
 
