@@ -11,7 +11,7 @@ from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.ranks import Ranks
 
 COMMON = "--model.width 64 --model.word_width 32 --train.batch_size 128 --train.log_every 1000"
-EPOCHS, FURTHER_EPOCHS = 15, 5
+EPOCHS, FURTHER_EPOCHS = 15, 25
 COUNTED = "epoch_ignored_key_objects"
 
 
@@ -41,7 +41,7 @@ def _models(ranks: Ranks, scenes: Path, out: Path, seed: int) -> dict[str, Path]
             "--train.epochs",
             FURTHER_EPOCHS,
         ]
-        further += ["--optimizer.learning_rate", 2e-4]  # these few steps would leave no trace at 2e-5
+        further += ["--optimizer.learning_rate", 2e-3]  # an epoch here has 28 steps, and VQA-CP's 856
         # The control takes the same further steps, and counts ignored key objects without a loss on them.
         models[f"{base}-control"] = run(f"{base}-control", f"{base}-attreg", *further, "--attreg.weight", 0)
         models[f"{base}-attreg"] = run(f"{base}-attreg", f"{base}-attreg", *further)
