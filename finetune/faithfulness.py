@@ -50,6 +50,7 @@ def faithfulness(
     batch_size: int,
 ) -> dict[str, Any]:
     """Accuracies: with `all` regions, and for each ranking with only such parts as `top_10`."""
+    model.packer.warn_if_hiding_leaks()
     model.to(ranks.device).requires_grad_(False)
     packer, cases = model.packer, list(product(rankings, ENDS, percents))
 

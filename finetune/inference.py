@@ -12,7 +12,7 @@ from finetune.losses import cross_entropies
 from finetune.metric import score
 from finetune.models.base import VqaModel
 from finetune.question_files import Annotation
-from pretrain.engine.loader import load_steps
+from pretrain.engine.loader import load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
 from pretrain.errors import CommandError
@@ -28,11 +28,10 @@ def for_each_question(
 ) -> Tensor:
     """The rows [B, n] that `measure` gives, as [questions, n] on every rank. The ranks share the work."""
     results = None
-    steps = load_steps(batches, range(len(batches)), batch_size * ranks.count, batch_size, ranks, workers)
     with tqdm(
         total=len(batches), unit="question", leave=False, disable=None if ranks.is_main else True
     ) as bar:
-        for ((batch, counted),) in steps:
+        for batch, counted in load_epoch(batches, batch_size, ranks, workers):
             rows = measure(batch).double()
             if results is None:
                 results = rows.new_zeros(len(batches), rows.shape[1])

@@ -9,24 +9,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from pretrain.corpora.tables import read_table
 from pretrain.errors import InputError
 from pretrain.files import reading, validating
+from pretrain.shards.image_lists import IMAGE_COLUMNS
 
 T = TypeVar("T")
 QuestionId = int | str
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 _COLUMNS = {
-    "image": ("image", "image_id", "image_name", "image_path", "file_name", "filename", "file", "photo"),
+    "image": IMAGE_COLUMNS,
     "question": ("question",),
     "answer": ("answer",),
     "question_id": ("question_id",),
     "question_type": ("question_type",),
     "answer_type": ("answer_type",),
 }
+
+
+def without_surrogates(text: str) -> str:
+    """The tokenizer refuses them: half an emoji in JSON, or bytes that a shell could not decode."""
+    return text.encode(errors="replace").decode()
 
 
 def _whole_number_as_text(value: object) -> object:
@@ -37,7 +43,7 @@ def _whole_number_as_text(value: object) -> object:
 class Question:
     question_id: QuestionId
     image_id: int | str
-    question: str
+    question: Annotated[str, AfterValidator(without_surrogates)]
 
 
 @dataclass(slots=True)
@@ -46,6 +52,7 @@ class Annotation:
     answers: Annotated[list[str], Field(min_length=1)]
     question_type: str | None = None
     answer_type: str | None = None
+    image_id: int | str | None = None
 
 
 @dataclass(slots=True)

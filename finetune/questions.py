@@ -13,6 +13,7 @@ from finetune.question_files import (
     is_table,
     questions_in,
 )
+from pretrain.corpora.records import image_id
 from pretrain.errors import InputError, first_few
 from pretrain.files import read_json
 
@@ -59,7 +60,15 @@ def read_annotated_questions(
     annotations_path = annotations_path or path
     annotations = _by_id(annotations_path, annotations_in(annotations_path, encoding))
     _require(annotations_path, annotations, [question.question_id for question in questions], path)
-    return questions, [annotations[question.question_id] for question in questions]
+    joined = [annotations[question.question_id] for question in questions]
+    for question, annotation in zip(questions, joined, strict=True):
+        theirs, ours = annotation.image_id, question.image_id
+        if theirs is not None and theirs != ours and image_id(theirs) != image_id(ours):
+            raise InputError(
+                f"{annotations_path}: question_id {question.question_id!r} is about image {theirs},"
+                f" but in {path} about {ours}; the two files do not belong together"
+            )
+    return questions, joined
 
 
 def read_annotated_results(

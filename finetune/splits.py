@@ -29,7 +29,7 @@ class Splits:
     excluded_images: Indices
 
 
-def read_splits(data: VqaData, shards: Shards, inherited_answers: list[str] | None) -> Splits:
+def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -> Splits:
     """Everything that is learnt or counted, the answer list included, comes from `training` alone."""
     finder = ImageFinder(shards)
     asked = read_examples(data.questions, data.annotations, finder, data.encoding)
@@ -47,11 +47,12 @@ def read_splits(data: VqaData, shards: Shards, inherited_answers: list[str] | No
         training, validation = _hold_out(training, data.hold_out)
     if not training:
         raise InputError(f"{data.questions[0]}: data.exclude and data.hold_out leave no question to train on")
-    answers = _answer_list(data, training, inherited_answers)
+    answers = _answer_list(data, training, kept_answers)
 
     if data.visual_genome:
         further = read_visual_genome(data.visual_genome, _coco_images(finder, asked), answers)
-        further = further.without_images(np.union1d(excluded, validation.images) if validation else excluded)
+        barred = np.union1d(excluded, validation.images) if validation else excluded
+        further = further.without_images(_with_copies(barred, finder))
         if strangers := len(np.setdiff1d(further.images, training.images)):
             log.warning(
                 f"Visual Genome adds {strangers:,} images that no training question is about;"
@@ -71,11 +72,11 @@ def _hold_out(examples: Examples, share: float) -> tuple[Examples, Examples]:
     return examples.where(~is_held), examples.where(is_held)
 
 
-def _answer_list(data: VqaData, training: Examples, inherited: list[str] | None) -> list[str]:
+def _answer_list(data: VqaData, training: Examples, kept: list[str] | None) -> list[str]:
     if data.answers:
         return read_answers(data.answers)
-    if inherited and data.min_answer_count is None:
-        return inherited
+    if kept:
+        return kept
     min_count = data.min_answer_count or DEFAULT_MIN_ANSWER_COUNT
     if answers := frequent_answers(training.annotations, min_count):
         return answers
@@ -86,12 +87,21 @@ def _answer_list(data: VqaData, training: Examples, inherited: list[str] | None)
 def _coco_images(finder: ImageFinder, asked: Examples) -> dict[int, int]:
     """Imported features may not say that their ids are COCO's. VQA's questions, which name them so, do."""
     records = finder.lookup.records
-    known = {record.coco_id: number for number, record in enumerate(records) if record.coco_id is not None}
+    numbered = reversed(list(enumerate(records)))  # of two copies the first wins, as it does for questions
+    known = {record.coco_id: number for number, record in numbered if record.coco_id is not None}
     return known | {
         question.image_id: image
         for question, image in zip(asked.questions, asked.images.tolist(), strict=True)
         if isinstance(question.image_id, int) and records[image].coco_id is None
     }
+
+
+def _with_copies(images: Indices, finder: ImageFinder) -> Indices:
+    """Two shard sets may each hold the same COCO image."""
+    coco_ids = np.array(
+        [-1 if record.coco_id is None else record.coco_id for record in finder.lookup.records]
+    )
+    return np.union1d(images, np.flatnonzero(np.isin(coco_ids, coco_ids[images]) & (coco_ids >= 0)))
 
 
 def fingerprint(*columns: object) -> str:

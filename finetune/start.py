@@ -6,7 +6,9 @@ from pathlib import Path
 
 from finetune.models import model_class
 from finetune.models.base import VqaModel
+from finetune.models.words import UNKNOWN, WordModel
 from finetune.recipes.schema import VqaRecipe
+from pretrain.engine.run import Run
 from pretrain.model.start import check_shards_fit
 from pretrain.model.stored import read_description
 from pretrain.model.tokenizer import Tokenizer
@@ -18,22 +20,33 @@ log = logging.getLogger(__name__)
 
 def start_model(
     recipe: VqaRecipe,
-    checkpoint: Path | None,
+    run: Run,
     extractor: ExtractorInfo,
     questions: Sequence[str],
     answers: list[str],
 ) -> VqaModel:
     check_shards_fit(recipe.model, extractor)
-    if checkpoint:
-        return VqaModel.from_pretrained(checkpoint)
-    model_type, init = model_class(recipe.architecture), recipe.init
+    if run.checkpoint:
+        return VqaModel.from_pretrained(run.checkpoint)
+    model_type, init = model_class(recipe.architecture), run.branch_point or recipe.init
     tokenizer = Tokenizer.load(init) if init else model_type.new_tokenizer(recipe.model, questions)
     model = model_type(recipe.model, tokenizer, extractor, answers, recipe.head_dropout, recipe.lmh.enabled)
     if init:
         _take_weights(model, init, recipe.data.allow_other_extractor)
+        _warn_of_unknown_words(model, questions, init)
     else:
         model.start_text(recipe.data.glove)
     return model
+
+
+def _warn_of_unknown_words(model: VqaModel, questions: Sequence[str], init: Path) -> None:
+    if isinstance(model, WordModel):
+        sample = questions[:: 1 + len(questions) // 10_000]
+        unknown = (
+            model.tokenizer.encode(sample, model.config.max_tokens).ids == model.tokenizer.vocabulary[UNKNOWN]
+        )
+        if unknown.any():
+            log.warning(f"{init} keeps its vocabulary, which lacks {unknown.mean():.1%} of the words asked")
 
 
 def _take_weights(model: VqaModel, init: Path, allow_other_extractor: bool) -> None:

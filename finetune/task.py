@@ -31,18 +31,19 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     shards = data.open(run.folder)
     if recipe.attreg.enabled:
         _check_fit_for_attreg(recipe, shards)
-    earlier = recipe.init and read_description(run.checkpoint or recipe.init)
-    splits = read_splits(data, shards, earlier.head.get("answers") if earlier else None)
+    splits = read_splits(data, shards, _kept_answers(recipe, run))
     training, validation, answers = splits.training, splits.validation, splits.answers
     targets = soft_targets(training.annotations, answers)
     if not targets.coverage:
-        raise InputError(f"{data.answers or recipe.init}: holds none of the answers to {data.questions[0]}")
+        raise InputError(
+            f"{data.answers or recipe.branch_from or recipe.init}: holds none of the answers to {data.questions[0]}"
+        )
     log.info(
         f"{len(training):,} questions; the {len(answers):,} answers cover {targets.coverage:.1%} of them"
     )
 
     torch.manual_seed(train.seed)
-    model = start_model(recipe, run.checkpoint, shards.extractor, training.texts, answers)
+    model = start_model(recipe, run, shards.extractor, training.texts, answers)
     batches = VqaBatches(shards, model.packer, training.texts, training.images, targets, train.seed)
     fingerprints = {"data.shards": shards.fingerprint, **fingerprints_of(splits)}
     if recipe.lmh.enabled:
@@ -50,6 +51,7 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
         batches.priors = Priors(types, answer_priors(types, targets, len(answers)))
         log.info("LMH: the bias comes from %d types of training question", types.max() + 1)
     if recipe.attreg.enabled and data.glove:
+        model.packer.warn_if_hiding_leaks()
         batches.key_objects = KeyObjects(training, shards.extractor.class_names, data.glove, recipe.attreg)
         fingerprints["data.glove"] = batches.key_objects.fingerprint
 
@@ -79,6 +81,14 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     else:
         log.info("no validation questions and no --data.hold_out: no early stop, and the last model is kept")
     return task
+
+
+def _kept_answers(recipe: VqaRecipe, run: Run) -> list[str] | None:
+    """A branch keeps its model's list, and so does a run from `init` that does not ask for a new one."""
+    if recipe.branch_from or (recipe.init and recipe.data.min_answer_count is None):
+        folder = run.checkpoint or run.branch_point or recipe.init
+        return read_description(folder).head.get("answers") if folder else None
+    return None
 
 
 def _check_fit_for_attreg(recipe: VqaRecipe, shards: Shards) -> None:

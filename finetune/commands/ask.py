@@ -6,6 +6,7 @@ from pathlib import Path
 from finetune.inference import reply
 from finetune.models.base import VqaModel
 from finetune.pictures import attention_picture
+from finetune.question_files import without_surrogates
 from pretrain.commandline import Parser, positive_int
 from pretrain.errors import InputError
 from pretrain.files import reading
@@ -26,8 +27,7 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("--picture", type=Path, metavar="FILE", help="draw the attended boxes into this file")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
-    # Bytes that the shell could not decode arrive as surrogates, which the tokenizer refuses.
-    question = options.question.encode(errors="replace").decode()
+    question = without_surrogates(options.question)
     if not question.strip():
         raise InputError("the question is empty")
 

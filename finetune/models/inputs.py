@@ -1,5 +1,6 @@
 """Questions and regions as a model's packed inputs, and the ways between packed rows and [B, K] grids."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from torch import Tensor
 from pretrain.model.packing import Grid, RegionInput, TextInput, pack_regions, pack_text, starts_of
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import Regions
+
+log = logging.getLogger(__name__)
 
 
 def spread(rows: Tensor, grid: Grid) -> Tensor:
@@ -55,6 +58,10 @@ class Packer:
 
     def present(self, regions: RegionInput) -> Tensor:
         return self.regions_in(regions.layout.grid.occupied)
+
+    def warn_if_hiding_leaks(self) -> None:
+        if self.image_token == "pooled":
+            log.warning("this model's [IMG] is the pooled whole image, which still shows any zeroed region")
 
     def zeroed(self, regions: RegionInput, hidden: Tensor) -> RegionInput:
         """Zero the features of the regions that `hidden` [B, K] marks. They can still be attended to."""

@@ -21,7 +21,7 @@ from pretrain.model.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_UNKNOWN = "[UNK]"
+UNKNOWN = "[UNK]"
 _GLOVE_STD = 0.4
 
 
@@ -46,10 +46,10 @@ class WordModel(VqaModel):
         # Spelling never reaches across a blank, so each distinct piece is normalised just once.
         pieces = {piece for question in questions for piece in question.split()}
         words = sorted({word for piece in pieces for word in normalizer.normalize_str(piece).split()})
-        vocabulary = {word: number for number, word in enumerate([_UNKNOWN, *words])}
-        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, _UNKNOWN))
+        vocabulary = {word: number for number, word in enumerate([UNKNOWN, *words])}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, UNKNOWN))
         backend.normalizer, backend.pre_tokenizer = normalizer, tokenizers.pre_tokenizers.WhitespaceSplit()
-        return Tokenizer(backend, mask_token=_UNKNOWN)
+        return Tokenizer(backend, mask_token=UNKNOWN)
 
     def build_reader(self, recurrence: type[nn.GRU | nn.LSTM], width: int) -> None:
         self.words = nn.Embedding(self.tokenizer.size, self.config.word_width)
@@ -59,7 +59,7 @@ class WordModel(VqaModel):
     def start_text(self, glove: Path | None) -> None:
         weight, vocabulary = self.words.weight, self.tokenizer.vocabulary
         if glove is None:
-            weight.normal_(std=_GLOVE_STD)[vocabulary[_UNKNOWN]] = 0
+            weight.normal_(std=_GLOVE_STD)[vocabulary[UNKNOWN]] = 0
             log.info("no --data.glove: the %d word embeddings start at random", len(vocabulary))
             return
         vectors = read_glove(glove, vocabulary)

@@ -57,11 +57,13 @@ def read_vqa_recipe(program: str, about: str, arguments: list[str]) -> VqaRecipe
 
 def _with_model_of(folder: Path, recipe: VqaRecipe, arguments: list[str]) -> VqaRecipe:
     earlier = read_description(folder)
-    if earlier.architecture == recipe.architecture or not (recipe.lmh.enabled or recipe.attreg.enabled):
+    takes_any_model = recipe.lmh.enabled or recipe.attreg.enabled
+    regularises = recipe.attreg.enabled and "answers" in earlier.head
+    if not (regularises or (takes_any_model and earlier.architecture != recipe.architecture)):
         return replace(recipe, model=inherited_config(recipe.model, folder, recipe.architecture))
 
-    # Such a recipe is about its loss. Its dropout rates and length limit were meant for another model.
-    log.info("keeping the architecture of --init, %s", earlier.architecture)
+    # Such a recipe is about its loss. Its dropout rates and length limit are for a model made from scratch.
+    log.info("keeping the %s model of --init, with its dropout", earlier.architecture)
     flagged = {argument.partition("=")[0] for argument in arguments}
     model = earlier.config(folder, model_class(earlier.architecture).config_type)
     free = {

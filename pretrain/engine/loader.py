@@ -4,6 +4,7 @@ import math
 import resource
 import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,6 +99,27 @@ def load_steps(
             yield [to_device(micro_batch, ranks.device) for micro_batch in step]
     finally:
         del loaded  # ends the workers now, though a traceback may hold on to this frame
+
+
+def load_epoch(
+    source: BatchSource, micro_batch_size: int, ranks: Ranks, workers: int | None
+) -> Iterator[MicroBatch]:
+    """Each sample once, for an evaluation. If one rank cannot read its part, all raise that error."""
+    steps = load_steps(
+        source, range(len(source)), micro_batch_size * ranks.count, micro_batch_size, ranks, workers
+    )
+    with closing(steps):
+        while True:
+            step, failure = [], None
+            try:
+                step = next(steps, [])
+            except CommandError as error:
+                failure = error
+            if ranks.sum(torch.tensor(float(failure is not None), device=ranks.device)):
+                raise next(filter(None, ranks.gather(failure)))
+            if not step:
+                return
+            yield from step
 
 
 class Feed:

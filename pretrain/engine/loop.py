@@ -18,7 +18,13 @@ from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.metrics import Metrics
 from pretrain.engine.ownership import Claim, owned
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.resuming import check_branch_fits, load_branch_weights, restore_optimizer
+from pretrain.engine.recompute import repeated_layers
+from pretrain.engine.resuming import (
+    check_branch_fits,
+    check_branch_keeps_epochs,
+    load_branch_weights,
+    restore_optimizer,
+)
 from pretrain.engine.run import MODEL_FOLDER, Run
 from pretrain.engine.saving import Saver
 from pretrain.engine.signals import noting_signals
@@ -70,8 +76,11 @@ def train(task: Task, run: Run, ranks: Ranks) -> Path:
 def check_task_fits(task: Task, run: Run) -> None:
     run.check_data(task.fingerprints)
     step, last_step = run.progress.step, run.recipe.train.last_step(len(task.batches))
+    if run.recipe.train.activation_checkpointing and not list(repeated_layers(task.module)):
+        raise InputError("train.activation_checkpointing: this model has no repeated layers")
     if run.branch_point:
         check_branch_fits(run.branch_point, task)
+        check_branch_keeps_epochs(run.branch_point, run.recipe)
         if step >= last_step:
             raise InputError(
                 f"{run.branch_point}: is at step {step}, which leaves none of the {last_step} steps"

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
-from pretrain.engine.checkpoints import optimizer_file, read_state
-from pretrain.engine.config import dotted
+from pretrain.engine.checkpoints import RECIPE_FILE, optimizer_file, read_state
+from pretrain.engine.config import RunRecipe, dotted
 from pretrain.engine.run import Run
 from pretrain.engine.task import Task
 from pretrain.engine.zero import ZeroEngine
 from pretrain.errors import InputError
+from pretrain.files import read_yaml
 from pretrain.tensor_files import WEIGHTS_FILE, load_tensors
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,17 @@ def check_branch_fits(checkpoint: Path, task: Task) -> None:
             raise InputError(
                 f"{checkpoint}: has {key} = {theirs!s:.60}, not {ours!s:.60}, and a branch cannot change that"
             )
+
+
+def check_branch_keeps_epochs(checkpoint: Path, recipe: RunRecipe) -> None:
+    """Epochs are counted as steps times the batch size, so another size would move them all."""
+    theirs, ours = read_yaml(checkpoint / RECIPE_FILE)["train"]["batch_size"], recipe.train.batch_size
+    in_epochs = not recipe.train.steps or recipe.optimizer.decay_epochs or recipe.optimizer.warmup_epochs
+    if in_epochs and theirs != ours:
+        raise InputError(
+            f"{checkpoint}: has train.batch_size = {theirs}, not {ours}; a branch can change that only if"
+            " its length and its schedule are in steps, not in epochs"
+        )
 
 
 def _differences(checkpoint: Path, task: Task) -> Iterator[tuple[str, object, object]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from pretrain.engine.loader import MicroBatch, load_steps
+from pretrain.engine.loader import MicroBatch, load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import BatchSource, Forward, Losses, Term
 
@@ -64,10 +64,7 @@ def evaluate(
 ) -> dict[str, float]:
     """The figures over one epoch of `source`, each sample counted once."""
     totals = torch.zeros(len(weights), 3, dtype=torch.float64, device=ranks.device)
-    batch_size = micro_batch_size * ranks.count
-    for (micro_batch,) in load_steps(
-        source, range(len(source)), batch_size, micro_batch_size, ranks, workers
-    ):
+    for micro_batch in load_epoch(source, micro_batch_size, ranks, workers):
         totals += loss_sums(losses, model, micro_batch, weights)
         totals[:, COUNT] += target_counts([micro_batch], weights, ranks.device)
     return figures(ranks.sum(totals).tolist(), weights)

@@ -88,7 +88,13 @@ class Trainer:
         if not self.task.validate or not (due or step == self.last_step):
             return None
         self.engine.model.eval()
-        values = self.task.validate(self.engine.model, self.ranks)
+        try:
+            values = self.task.validate(self.engine.model, self.ranks)
+        except CommandError as error:  # on every rank, so the steps before it can still be saved
+            self.metrics.flush(durably=True)
+            self.saver.save(self.progress)
+            self.saver.wait()
+            raise type(error)(f"{error}; that was in validation, and step {step} is saved") from error
         self.engine.model.train()
         if self.task.maximised:
             self.progress.best = after_validation(self.progress.best, step, values[self.task.maximised])

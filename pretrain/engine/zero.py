@@ -50,10 +50,7 @@ class ZeroEngine:
         if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError("train.precision: this processor has no fp16; use auto, bf16 or fp32")
         if config.activation_checkpointing:
-            layers = list(repeated_layers(task.module))
-            if not layers:
-                raise InputError("train.activation_checkpointing: this model has no repeated layers")
-            for layer in layers:
+            for layer in repeated_layers(task.module):
                 recompute_in_backward(layer)
 
         weights = {name: parameter.detach() for name, parameter in task.module.named_parameters()}

@@ -16,7 +16,17 @@ from pretrain.files import reading
 
 _LISTS = ("questions", "images", "annotations")
 # The best first. A plain `id` is left out, as it may be a question's or a renumbering.
-_NAME_KEYS = ("file_name", "filename", "image_id", "img_id")
+IMAGE_COLUMNS = (
+    "file_name",
+    "filename",
+    "image",
+    "image_name",
+    "image_path",
+    "file",
+    "photo",
+    "image_id",
+    "img_id",
+)
 _TRAINING_SPLITS = ("train", "restval")
 
 _JSON_LINE = re.compile(r"^[ \t]*[{\[]", re.MULTILINE)
@@ -70,14 +80,16 @@ def _names_in_json(path: Path, text: str) -> Iterator[str]:
 
 def _name_of_entry(entry: Any, place: str) -> str:
     name = (
-        next((entry[key] for key in _NAME_KEYS if entry.get(key) is not None), None)
+        next((entry[key] for key in IMAGE_COLUMNS if entry.get(key) is not None), None)
         if isinstance(entry, dict)
         else entry
     )
     if type(name) is float and name.is_integer():
         name = int(name)
     if type(name) not in (int, str) or not str(name).strip():
-        raise InputError(f"{place}: names no image; expected a number or a text in {', '.join(_NAME_KEYS)}")
+        raise InputError(
+            f"{place}: names no image; expected a number or a text in {', '.join(IMAGE_COLUMNS)}"
+        )
     return str(name).strip()
 
 
@@ -85,7 +97,7 @@ def _rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
     """Each line's number, and the cells that may name its image: one column, where a header tells which."""
     if path.suffix != ".gz":
         try:
-            return [(row.line, [row.values["image"]]) for row in read_table(path, {"image": _NAME_KEYS})]
+            return [(row.line, [row.values["image"]]) for row in read_table(path, {"image": IMAGE_COLUMNS})]
         except MissingColumns:
             if path.suffix == ".jsonl":
                 raise

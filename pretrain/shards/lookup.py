@@ -32,6 +32,9 @@ class ImageLookup:
     def find_all(self, names: Sequence[Name]) -> list[int]:
         """Bare names must all be of one kind, or a renumbered COCO subset would be matched half right."""
         readings = [[self._matches(name, scheme) for name in names] for scheme in self._schemes]
+        by_id, _, by_coco_id = readings
+        if all(set(own) & set(coco) for own, coco in zip(by_id, by_coco_id, strict=True)):
+            readings = [by_coco_id]  # COCO itself is here, so these are not Visual Genome's colliding ids
         if complete := [reading for reading in readings if all(reading)]:
             return [
                 self._only(name, list(chain(*found))) for name, *found in zip(names, *complete, strict=True)

@@ -10,6 +10,7 @@ from finetune.task import vqa_task
 from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.loop import train
 from pretrain.engine.run import Run
+from pretrain.errors import InputError
 
 if __name__ == "__main__":
     with joined_ranks() as ranks:
@@ -17,5 +18,8 @@ if __name__ == "__main__":
             recipe = read_vqa_recipe("case", "", flags)
             gc.freeze()  # DeepSpeed collects garbage often as it starts, which then takes no time
             run = Run(recipe)
-            train(vqa_task(recipe, run), run, ranks)
+            try:
+                train(vqa_task(recipe, run), run, ranks)
+            except InputError as error:
+                run.folder.with_name(f"{run.folder.name}-error-{ranks.rank}").write_text(str(error))
             ranks.gather(None)

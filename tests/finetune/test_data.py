@@ -146,3 +146,36 @@ def test_bad_input(vil_finetune, data_flags, named_shards, questions, glove, pre
 def test_results_must_answer_each_question_once(vil_finetune, questions, tmp_path, ids, cause):
     results = write_json(tmp_path / "results.json", [{"question_id": n, "answer": "red"} for n in ids])
     vil_finetune("score", results, "--annotations", questions[1]).refused("results.json", cause)
+
+
+def test_a_second_copy_of_a_validation_image_does_not_let_visual_genome_in(updn, tmp_path):
+    coco = small.named_shards(tmp_path / "coco", [Record(str(n), coco_id=n) for n in (1, 2)])
+    genome = small.named_shards(tmp_path / "vg", [Record(str(n), f"{n}.jpg", coco_id=3 - n) for n in (1, 2)])
+    pairs = [{"qas": [{"qa_id": n, "image_id": n, "question": f"vg{n}", "answer": "No."}]} for n in (1, 2)]
+    write_json(tmp_path / "question_answers.json", pairs)
+    write_json(tmp_path / "image_data.json", [{"id": n, "coco_id": 3 - n} for n in (1, 2)])
+    flags = [
+        "--data.questions",
+        table(tmp_path / "q.csv", [(1, "Why?", "no")]),
+        "--data.visual_genome",
+        tmp_path,
+    ]
+    flags += ["--data.validation_questions", table(tmp_path / "v.csv", [(2, "Why?", "no")])]
+    for sets in [(coco, genome), (genome, coco)]:
+        assert updn("--data.shards", *sets, *flags).batches.texts == ["Why?", "vg2"]
+
+
+def test_a_table_of_questions_excludes_its_images(updn, data_flags, tmp_path):
+    task = updn(
+        *data_flags, "--data.exclude", table(tmp_path / "test.csv", [(3, "How many?", 2), (5, "Why?", "no")])
+    )
+    assert set(range(20)) - set(task.batches.images) == {3, 5}
+
+
+def test_half_an_emoji_is_no_obstacle_but_another_files_annotations_are(tmp_path):
+    asked = write_json(tmp_path / "q.json", [{"question_id": 0, "image_id": 7, "question": "Why \ud83d"}])
+    annotation = {"question_id": 0, "image_id": "7.jpg", "answers": ["no"]}
+    [question], _ = read_annotated_questions(asked, write_json(tmp_path / "a.json", [annotation]))
+    assert question.question == "Why ?"
+    with pytest.raises(ValueError, match="about image 8"):
+        read_annotated_questions(asked, write_json(tmp_path / "a.json", [annotation | {"image_id": 8}]))

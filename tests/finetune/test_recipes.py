@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from itertools import cycle
 
 import pytest
@@ -9,8 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 from finetune import VqaModel
+from pretrain.corpora.records import Record
 from pretrain.files import read_yaml
 from pretrain.recipes.reader import shipped_recipes
+from pretrain.shards.reader import Shards
+from tests.finetune import small
 from tests.finetune.small import MCAN_FORMS, SIZES, model_flags, small_model, train_all
 from tests.support import losses_of, metrics_of, run_on_ranks
 
@@ -65,8 +69,24 @@ def runs(flags_of, data_flags, questions, glove, tmp_path_factory):
         flags_of("butd", folder / "stopped", *STOPPING, "--train.steps", steps) for steps in (4, 200, 300)
     ]
     cases += [flags_of("updn", folder / "bf16", "--train.precision", "bf16", "--lmh.enabled", "true")]
+    cases += [flags_of("updn", folder / "damaged", *_damaged_validation(folder), "--train.zero_stage", 3)]
+    (folder / "excluded.txt").write_text("0\n1\n2\n3\n")
+    branching = ["--branch_from", folder / "stopped", "--data.exclude", folder / "excluded.txt"]
+    cases += [flags_of("butd", folder / "branch", *branching, "--train.steps", steps) for steps in (40, 41)]
+    branching = ["--branch_from", folder / "mcan-small", "--train.batch_size", 4, "--train.steps", 9]
+    cases += [flags_of("mcan-small", folder / "resized", *branching)]
     train_all(2, cases, folder)
     return folder
+
+
+def _damaged_validation(folder):
+    """Two validation questions, of which the second rank's has a damaged image."""
+    shards = small.named_shards(folder / "more", [Record("whole"), Record("broken")])
+    [regions] = Shards([shards]).regions_of([1])
+    [tar] = shards.glob("*.tar")
+    tar.write_bytes(tar.read_bytes().replace(regions.features.tobytes(), bytes(regions.features.nbytes)))
+    (folder / "val.csv").write_text("image,question,answer\nwhole,Why?,no\nbroken,Why?,no\n")
+    return ["--data.shards", shards, "--data.validation_questions", folder / "val.csv"]
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +173,22 @@ def test_early_stopping_exports_the_best_model_and_stays_stopped(runs):
     exported, of_best, of_last = (load_file(p / "model.safetensors") for p in (runs / "stopped/model", *kept))
     assert all(exported[name].equal(of_best[name]) for name in exported)
     assert not exported["classifier.weight"].equal(of_last["classifier.weight"])
+
+
+def test_a_validation_that_fails_on_one_rank_saves_the_steps_before_it(runs):
+    for rank in (0, 1):
+        assert re.search(
+            "image broken is damaged.*step 3 is saved", (runs / f"damaged-error-{rank}").read_text()
+        )
+    assert len(metrics_of(runs / "damaged")) == 3 and (runs / "damaged/checkpoints/step-00000003").is_dir()
+
+
+def test_a_branch_takes_other_data_but_no_batch_size_that_would_move_its_epochs(runs):
+    before, after = (VqaModel.from_pretrained(runs / name / "model") for name in ("stopped", "branch"))
+    assert (after.answers, after.tokenizer.vocabulary) == (before.answers, before.tokenizer.vocabulary)
+    assert metrics_of(runs / "branch")[-1]["step"] == 41
+    assert "train.batch_size = 23, not 4" in (runs / "resized-error-0").read_text()
+    assert {path.name.partition("-")[0] for path in runs.glob("*-error-*")} == {"damaged", "resized"}
 
 
 def test_a_baseline_trains_in_bf16(runs):
