@@ -35,9 +35,8 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     training, validation, answers = splits.training, splits.validation, splits.answers
     targets = soft_targets(training.annotations, answers)
     if not targets.coverage:
-        raise InputError(
-            f"{data.answers or recipe.branch_from or recipe.init}: holds none of the answers to {data.questions[0]}"
-        )
+        source = data.answers or recipe.branch_from or recipe.init
+        raise InputError(f"{source}: holds none of the answers to {data.questions[0]}")
     log.info(
         f"{len(training):,} questions; the {len(answers):,} answers cover {targets.coverage:.1%} of them"
     )
