@@ -33,10 +33,10 @@ class Parser(jsonargparse.ArgumentParser):
             prog=prog, description=description, usage=usage, allow_abbrev=False, formatter_class=_Help
         )
 
-    def parse_args(self, arguments: Sequence[str]) -> Any:  # type: ignore[override]
+    def parse_args(self, arguments: Sequence[str] | None = None) -> Any:  # type: ignore[override]
         """A list flag that is repeated adds to its values, where argparse would drop the earlier ones."""
         groups: list[list[str]] = [[]]
-        for argument in arguments:
+        for argument in sys.argv[1:] if arguments is None else arguments:
             if argument.startswith("--"):
                 groups.append([])
             groups[-1].append(argument)
