@@ -3,7 +3,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: demo test lint cluster-test
 
-demo: .venv/installed
+demo: .venv/runnable
 	sh launch/demo.sh demo
 
 test: lint
@@ -19,7 +19,14 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
 
-.venv/installed: pyproject.toml setup.py
+.venv/runnable: pyproject.toml setup.py
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --editable ".[dev]"
+	.venv/bin/pip install --editable .
+	touch $@
+
+# s3fs pins botocore, and moto needs the boto3 of the same number. pip would search for that pair endlessly.
+.venv/installed: .venv/runnable
+	.venv/bin/pip install --editable ".[s3]"
+	.venv/bin/pip install --editable ".[dev]" \
+		"boto3==$$(.venv/bin/python -c 'import botocore; print(botocore.__version__)')"
 	touch $@
