@@ -82,7 +82,9 @@ def test_bad_input(vil_finetune, tuned, pretrained, flags, shards, questions, tm
         tmp_path / "lacking.json", {"annotations": [{"question_id": 0, "answers": [{"answer": 2}]}]}
     )
     train = ["train", *flags, "--out", tmp_path / "run"]
-    vil_finetune(*(lacking if flag == questions[1] else flag for flag in train)).refused("lacking.json: lacks 59")
+    vil_finetune(*(lacking if flag == questions[1] else flag for flag in train)).refused(
+        "lacking.json: lacks 59"
+    )
     vil_finetune(*train, "--data.min_answer_count", 99).refused("min_answer_count")
     vil_finetune("train", *flags, "--out", pretrained).refused("choose another --out")
     assert not (tmp_path / "run").exists() and not (tmp_path / "results.json").exists()
