@@ -64,7 +64,8 @@ def pretrained(tmp_path_factory, recipe, shards):
     """A finished run of the micro recipe in one plain process, with a checkpoint at steps 3 and 6."""
     run = tmp_path_factory.mktemp("pretrained") / "run"
     flags = ["--recipe", recipe, "--data.shards", shards, "--train.checkpoint_every", 3, "--out", run]
-    done = support.run_process("vil-pretrain", "train", *flags)
+    # One thread, like the jobs that are compared with it bit for bit.
+    done = support.run_process("vil-pretrain", "train", *flags, OMP_NUM_THREADS="1")
     assert done.out == f"{run / 'model'}\n"
     return run
 

@@ -22,6 +22,7 @@ RECIPES = {
     name: read_yaml(path).get("architecture") for name, path in shipped_recipes("finetune.recipes").items()
 }
 HAS_SPACY = importlib.util.find_spec("en_core_web_sm")
+LAST = "checkpoints/step-00000005"
 EXACT = ["--model.dropout", 0, "--head_dropout", 0]
 STOPPING = ["--data.hold_out", 0.3, "--train.validate_every", 2, "--train.keep_checkpoints", 1]
 
@@ -71,9 +72,9 @@ def runs(flags_of, data_flags, questions, glove, tmp_path_factory):
     cases += [flags_of("updn", folder / "bf16", "--train.precision", "bf16", "--lmh.enabled", "true")]
     cases += [flags_of("updn", folder / "damaged", *_damaged_validation(folder), "--train.zero_stage", 3)]
     (folder / "excluded.txt").write_text("0\n1\n2\n3\n")
-    branching = ["--branch_from", folder / "stopped", "--data.exclude", folder / "excluded.txt"]
-    cases += [flags_of("butd", folder / "branch", *branching, "--train.steps", steps) for steps in (40, 41)]
-    branching = ["--branch_from", folder / "mcan-small", "--train.batch_size", 4, "--train.steps", 9]
+    branching = ["--branch_from", folder / "butd" / LAST, "--data.exclude", folder / "excluded.txt"]
+    cases += [flags_of("butd", folder / "branch", *branching, "--train.steps", steps) for steps in (6, 7)]
+    branching = ["--branch_from", folder / "mcan-small" / LAST, "--train.batch_size", 4, "--train.steps", 9]
     cases += [flags_of("mcan-small", folder / "resized", *branching)]
     train_all(2, cases, folder)
     return folder
@@ -184,9 +185,9 @@ def test_a_validation_that_fails_on_one_rank_saves_the_steps_before_it(runs):
 
 
 def test_a_branch_takes_other_data_but_no_batch_size_that_would_move_its_epochs(runs):
-    before, after = (VqaModel.from_pretrained(runs / name / "model") for name in ("stopped", "branch"))
+    before, after = (VqaModel.from_pretrained(runs / name / "model") for name in ("butd", "branch"))
     assert (after.answers, after.tokenizer.vocabulary) == (before.answers, before.tokenizer.vocabulary)
-    assert metrics_of(runs / "branch")[-1]["step"] == 41
+    assert metrics_of(runs / "branch")[-1]["step"] == 7
     assert "train.batch_size = 23, not 4" in (runs / "resized-error-0").read_text()
     assert {path.name.partition("-")[0] for path in runs.glob("*-error-*")} == {"damaged", "resized"}
 
