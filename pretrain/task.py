@@ -12,7 +12,6 @@ from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.run import Run
 from pretrain.engine.task import Task
 from pretrain.engine.totals import evaluate
-from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.start import inherited_config, start_model
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
@@ -40,7 +39,6 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
 
     torch.manual_seed(train.seed)
     model = start_model(
-        PretrainingModel,
         recipe.model,
         shards.extractor,
         checkpoint=run.checkpoint,

@@ -43,7 +43,8 @@ class PretrainingModel(StoredModel):
         )
 
     def can_take_head(self, other: Description) -> bool:
-        return super().can_take_head(other) and other.extractor.class_count == self.extractor.class_count
+        """Whether the outputs of `other`'s head mean the same as ours."""
+        return other.kind == self.kind and other.extractor.class_count == self.extractor.class_count
 
     def forward(self, text: TextInput, regions: RegionInput) -> Predictions:
         # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.

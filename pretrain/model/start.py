@@ -54,7 +54,6 @@ def load_model_for(
 
 
 def start_model(
-    model_class: type[PretrainingModel],
     config: ModelConfig,
     extractor: ExtractorInfo,
     *,
@@ -64,16 +63,16 @@ def start_model(
 ) -> PretrainingModel:
     check_shards_fit(config, extractor)
     if checkpoint:
-        return model_class.from_pretrained(checkpoint)
+        return PretrainingModel.from_pretrained(checkpoint)
     if init is None:
-        model = model_class(config, Tokenizer.of_checkpoint(config.text_checkpoint), extractor)
+        model = PretrainingModel(config, Tokenizer.of_checkpoint(config.text_checkpoint), extractor)
         start_text_stream(model.backbone, config)
         return model
 
     earlier = read_description(init)
     flag = "--data.allow_other_extractor true"
     check_extractor(init, earlier.extractor, extractor, allow_other=allow_other_extractor, flag=flag)
-    model = model_class(config, Tokenizer.load(init), extractor)
+    model = PretrainingModel(config, Tokenizer.load(init), extractor)
     keeps_head = model.can_take_head(earlier)
     model.load_weights(init, load_tensors(init / WEIGHTS_FILE), prefix="" if keeps_head else "backbone.")
     log.info("starting from %s, %s", init, "heads included" if keeps_head else "with new heads")

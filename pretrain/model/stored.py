@@ -68,10 +68,6 @@ class StoredModel(nn.Module):
         """The subclass's further constructor arguments, as JSON values."""
         return {}
 
-    def can_take_head(self, other: Description) -> bool:
-        """Whether the outputs of `other`'s head mean the same as ours."""
-        return other.kind == self.kind
-
     @classmethod
     def from_pretrained(cls, folder: str | Path) -> Self:
         """Load an exported model or a checkpoint, on the CPU and in evaluation mode."""
