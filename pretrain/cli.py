@@ -9,6 +9,7 @@ COMMANDS = {
     "shard": "turn photographs or features, and their captions, into shards",
     "inspect": "count what shards hold",
     "train": "pretrain a model, or resume",
+    "train-detector": "train the bottom-up detector, or resume",
     "export": "copy the model out of any checkpoint",
     "evaluate": "measure each objective on other shards",
 }

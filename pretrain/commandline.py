@@ -114,7 +114,8 @@ def dispatch(program: str, package: str, commands: Mapping[str, str], arguments:
     arguments = [argument for argument in given if not argument.startswith("--local_rank=")]
     try:
         command = parser.parse_args(arguments[:1]).command
-        importlib.import_module(f"{package}.{command}").main(f"{program} {command}", arguments[1:])
+        module = importlib.import_module(f"{package}.{command.replace('-', '_')}")
+        module.main(f"{program} {command}", arguments[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # quietly, and without a second failure when Python flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _CAPTION_SETTINGS = ("format", "split", "image_name", "image_column", "caption_column")
 _EXTRACTOR_SETTINGS = ("weights", "image_size", "min_boxes", "max_boxes")
-_IMPORT_SETTINGS = ("features_name", "class_names", "attribute_names")
+_NAME_FILES = ("class_names", "attribute_names")
 
 
 def _share(text: str | float) -> float:
@@ -86,16 +86,17 @@ def _parser(program: str) -> Parser:
     images.add_argument(
         "--extractor", choices=list(EXTRACTORS), help="detr by default; grid is cheap on a CPU"
     )
-    images.add_argument("--weights", help="other weights for it, by hub name or folder")
-    images.add_argument("--image_size", type=positive_int, help="the short side: detr 800, grid 224")
-    images.add_argument("--min_boxes", type=positive_int, help="for detr; 10 by default")
-    images.add_argument("--max_boxes", type=positive_int, help="for detr; 36 by default")
+    images.add_argument("--weights", help="other weights for it, by hub name, folder or file")
+    images.add_argument(
+        "--image_size", type=positive_int, help="the short side: detr 800, bottom-up 600, grid 224"
+    )
+    images.add_argument("--min_boxes", type=positive_int, help="for a detector; 10 by default")
+    images.add_argument("--max_boxes", type=positive_int, help="for a detector; 36 by default")
     features = parser.add_argument_group("with --features")
     features.add_argument("--features_name", metavar="NAME", help="the detector; bottom-up by default")
-    features.add_argument(
-        "--class_names", type=Path, metavar="FILE", help="one a line, without the background"
-    )
-    features.add_argument("--attribute_names", type=Path, metavar="FILE", help="likewise")
+    names = parser.add_argument_group("with --features or --extractor bottom-up")
+    names.add_argument("--class_names", type=Path, metavar="FILE", help="one a line, without the background")
+    names.add_argument("--attribute_names", type=Path, metavar="FILE", help="likewise")
     return parser
 
 
@@ -105,7 +106,7 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
     for names, is_allowed, needed in (
         (_CAPTION_SETTINGS, options.captions, "--captions"),
         (("extractor", *_EXTRACTOR_SETTINGS), not options.features, "--images or --webdataset"),
-        (_IMPORT_SETTINGS, options.features, "--features"),
+        (("features_name",), options.features, "--features"),
     ):
         if not is_allowed and (given := [name for name in names if options[name] is not None]):
             parser.error(f"--{given[0]} goes only with {needed}")
@@ -160,8 +161,8 @@ def _source(options: Namespace) -> Source:
 
 
 def _extractor(options: Namespace) -> "Extractor":
-    settings = {name: options[name] for name in _EXTRACTOR_SETTINGS if options[name]}
-    if options.weights and Path(options.weights).is_dir():
+    settings = {name: options[name] for name in (*_EXTRACTOR_SETTINGS, *_NAME_FILES) if options[name]}
+    if options.weights and Path(options.weights).exists():
         settings["weights"] = str(Path(options.weights).resolve())  # `ask` may run from anywhere
     keep_freed_memory()
     return build_extractor(options.extractor or "detr", settings)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # Named rather than imported: each brings libraries that take seconds to load.
 EXTRACTORS = {
+    "bottom-up": "pretrain.regions.bottom_up.extractor:BottomUpExtractor",
     "detr": "pretrain.regions.detr:DetrExtractor",
     "grid": "pretrain.regions.grid:GridExtractor",
 }

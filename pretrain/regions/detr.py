@@ -1,36 +1,39 @@
 """The default extractor: DETR's boxes, with features pooled from its ResNet's last map."""
 
-import numpy as np
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.ops import box_convert, generalized_box_iou
 
 from pretrain.errors import InputError
 from pretrain.files import sha256_of
 from pretrain.hub import loading, quiet_transformers
 from pretrain.regions.extractor import Extractor, weights_folder
-from pretrain.regions.types import ExtractorInfo, Regions, top_classes
+from pretrain.regions.folding import fold_batch_norms
+from pretrain.regions.pooling import pooled_regions
+from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.tensor_files import WEIGHTS_FILE
 
 MIN_CONFIDENCE = 0.2
 LONG_SIDE_RATIO = 1333 / 800
 
 
-def pool_boxes(feature_map: Tensor, boxes: Tensor) -> Tensor:
-    """The mean of a [D, H, W] map under each box in [0, 1], a cell counting by its area inside the box."""
+class _Detections(NamedTuple):
+    """Of one image, with Q queries."""
 
-    def shares(start: Tensor, end: Tensor, cells: int) -> Tensor:
-        edges = torch.linspace(0, 1, cells + 1, device=boxes.device)
-        # A box without extent reads the cell that it lies in.
-        start = start.clamp(max=1 - 1e-4)
-        end = torch.maximum(end, start + 1e-4)
-        overlap = (torch.minimum(end[:, None], edges[1:]) - torch.maximum(start[:, None], edges[:-1])).relu()
-        return overlap / overlap.sum(1, keepdim=True)
+    image_size: tuple[int, int]
+    feature_map: Tensor  # [D, H, W]
+    logits: Tensor  # [Q, classes + 1]
+    boxes: Tensor  # [Q, 4], in [0, 1]
 
-    _, height, width = feature_map.shape
-    x1, y1, x2, y2 = boxes.unbind(1)
-    weights = shares(y1, y2, height)[:, :, None] * shares(x1, x2, width)[:, None, :]
-    return weights.flatten(1) @ feature_map.flatten(1).T
+    def regions(self, boxes: Tensor, queries: Tensor) -> Regions:
+        # The last class is "no object". It lowers a box's confidence, but is left out of the
+        # distribution: it is the top class of most boxes, and would teach nothing.
+        probabilities = self.logits[queries, :-1].softmax(-1)
+        return pooled_regions(self.feature_map, boxes, probabilities, self.image_size)
 
 
 class DetrExtractor(Extractor):
@@ -51,6 +54,7 @@ class DetrExtractor(Extractor):
             )
         if report["missing_keys"]:
             raise InputError(f"{weights}: not a DETR detector: it lacks {min(report['missing_keys'])}")
+        fold_batch_norms(network)
         self.network = network.eval().to(self.device, memory_format=torch.channels_last)
         self.image_size, self.min_boxes, self.max_boxes = image_size, min_boxes, max_boxes
         self.batch_size = 8 if self.device.type == "cuda" else 1
@@ -76,26 +80,29 @@ class DetrExtractor(Extractor):
         return image.resize((width, height), Image.Resampling.BILINEAR)
 
     def regions_of(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> list[Regions]:
+        results = []
+        for found in self._detect(pixels, original_sizes):
+            confidence = found.logits.softmax(-1)[:, :-1].amax(-1)
+            count = int((confidence > MIN_CONFIDENCE).sum().clamp(self.min_boxes, self.max_boxes))
+            kept = confidence.argsort(descending=True, stable=True)[:count]
+            results.append(found.regions(found.boxes[kept], kept))
+        return results
+
+    def regions_at(
+        self, pixels: Tensor, original_sizes: list[tuple[int, int]], boxes: list[Tensor]
+    ) -> list[Regions]:
+        """DETR classifies only its own boxes, so each given one has the classes of the closest."""
+        return [
+            found.regions(given, generalized_box_iou(given, found.boxes).argmax(1))
+            for found, given in zip(self._detect(pixels, original_sizes), boxes, strict=True)
+        ]
+
+    def _detect(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> Iterator[_Detections]:
         # DETR does not return its backbone's map, so it is caught on its way into the Transformer.
         maps: list[Tensor] = []
         with self.network.model.input_projection.register_forward_pre_hook(
-            lambda _, inputs: maps.extend(inputs[0])
+            lambda _, inputs: maps.extend(inputs[0].float())
         ):
             output = self.network(pixel_values=pixels)
-        return list(map(self._select, maps, output.logits, output.pred_boxes, original_sizes))
-
-    def _select(self, feature_map: Tensor, logits: Tensor, boxes: Tensor, size: tuple[int, int]) -> Regions:
-        # The last class is "no object". It lowers a box's confidence, but is left out of the
-        # distribution: it is the top class of most boxes, and would teach nothing.
-        confidence = logits.softmax(-1)[:, :-1].amax(-1)
-        count = int((confidence > MIN_CONFIDENCE).sum().clamp(self.min_boxes, self.max_boxes))
-        kept = confidence.argsort(descending=True, stable=True)[:count]
-        centres, extents = boxes[kept].chunk(2, dim=1)
-        corners = torch.cat([centres - extents / 2, centres + extents / 2], dim=1).clamp(0, 1)
-        return Regions(
-            np.array(size, np.int32),
-            (corners.cpu().numpy() * (*size, *size)).astype(np.float32),
-            pool_boxes(feature_map, corners).half().cpu().numpy(),
-            *top_classes(logits[kept, :-1].softmax(-1).cpu().numpy()),
-            pooled=feature_map.mean((1, 2)).half().cpu().numpy(),
-        )
+        boxes = box_convert(output.pred_boxes.float(), "cxcywh", "xyxy").clamp(0, 1)
+        return map(_Detections, original_sizes, maps, output.logits.float(), boxes)

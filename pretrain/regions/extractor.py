@@ -1,11 +1,14 @@
 """What all extractors share: their weights, their input, and running over many photographs."""
 
+import logging
+import os
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,23 +16,30 @@ from huggingface_hub import snapshot_download
 from PIL import Image
 from torch import Tensor
 
-from pretrain.errors import InputError
+from pretrain.errors import CommandError, InputError
 from pretrain.regions.images import load_image
-from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes
 from pretrain.tensor_files import WEIGHTS_FILE
+
+log = logging.getLogger(__name__)
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
-_CHUNK_IMAGES = 64
+# In batches: how far an image looks for others of its shape, and how far the decoders run ahead.
+_SEARCHED, _DECODED = 6, 8
+_LARGEST_QUIET_ENLARGEMENT = 2.5
 
 # A file, or a function that decodes a photograph from elsewhere, such as a tar.
 Photograph = Path | Callable[[], Image.Image]
 
 
-class _Resized(NamedTuple):
+@dataclass
+class _Pending:
     pixels: np.ndarray  # [H, W, 3], uint8
     original_size: tuple[int, int]
+    boxes: RelativeBoxes | None
+    regions: Regions | None = None
 
 
 def weights_folder(weights: str) -> Path:
@@ -38,14 +48,26 @@ def weights_folder(weights: str) -> Path:
     return Path(snapshot_download(weights, allow_patterns=["config.json", WEIGHTS_FILE]))
 
 
+def _own_device() -> torch.device:
+    """A launcher starts one process for each GPU, and tells it which."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    return torch.device("cuda", index)
+
+
 class Extractor(ABC):
+    """On a GPU, a subclass's networks run under fp16 autocast: call `float()` on what they return."""
+
     info: ExtractorInfo
     batch_size: int
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
 
     def __init__(self) -> None:
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = _own_device()
+        self.half_precision = self.device.type == "cuda"
+        self._has_warned_of_size = False
 
     @abstractmethod
     def resize(self, image: Image.Image) -> Image.Image: ...
@@ -54,40 +76,90 @@ class Extractor(ABC):
     def regions_of(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> list[Regions]:
         """Run the network on normalised pixels, [images, 3, height, width]."""
 
-    def extract(self, photographs: Sequence[Photograph]) -> Iterator[Regions | InputError]:
-        """For each photograph in order, its regions or the reason why it cannot be read."""
-        with ThreadPoolExecutor() as decoders:
-            upcoming = decoders.map(self._load, photographs[:_CHUNK_IMAGES])
-            for end in range(_CHUNK_IMAGES, len(photographs) + _CHUNK_IMAGES, _CHUNK_IMAGES):
-                chunk = list(upcoming)
-                upcoming = decoders.map(self._load, photographs[end : end + _CHUNK_IMAGES])
-                yield from self._extract_chunk(chunk)
+    @abstractmethod
+    def regions_at(
+        self, pixels: Tensor, original_sizes: list[tuple[int, int]], boxes: list[Tensor]
+    ) -> list[Regions]:
+        """Likewise, but a region for each given box, in order: x1, y1, x2, y2 in [0, 1], [N, 4] an image."""
 
-    def _load(self, photograph: Photograph) -> _Resized | InputError:
+    def extract(
+        self, photographs: Sequence[Photograph], boxes: Sequence[RelativeBoxes] | None = None
+    ) -> Iterator[Regions | InputError]:
+        """For each photograph in order, its regions or the reason why it cannot be read."""
+        # Threads will do, as Pillow decodes and resizes without the interpreter's lock.
+        with ThreadPoolExecutor() as decoders:
+            upcoming = (
+                decoders.submit(self._load, photograph, boxes[number] if boxes else None)
+                for number, photograph in enumerate(photographs)
+            )
+            window = deque(islice(upcoming, _DECODED * self.batch_size))
+            while window:
+                first = window[0].result()
+                yield first if isinstance(first, InputError) else self._finish(first, window)
+                window.popleft()
+                window.extend(islice(upcoming, 1))
+
+    def _load(self, photograph: Photograph, boxes: RelativeBoxes | None) -> _Pending | InputError:
         try:
             image = load_image(photograph) if isinstance(photograph, Path) else photograph()
         except InputError as error:
             return error
-        return _Resized(np.asarray(self.resize(image)), image.size)
+        return _Pending(np.asarray(self.resize(image)), image.size, boxes)
 
-    def _extract_chunk(self, chunk: list[_Resized | InputError]) -> list[Regions | InputError]:
-        results: dict[int, Regions | InputError] = {}
-        # Padding would make an image's regions depend on its batch mates, so only equal shapes meet.
-        by_shape = defaultdict(list)
-        for number, item in enumerate(chunk):
-            if isinstance(item, InputError):
-                results[number] = item
-            else:
-                by_shape[item.pixels.shape].append((number, item))
-        for group in by_shape.values():
-            for start in range(0, len(group), self.batch_size):
-                numbers, images = zip(*group[start : start + self.batch_size], strict=True)
-                results.update(zip(numbers, self._extract_batch(images), strict=True))
-        return [results[number] for number in range(len(chunk))]
+    def _finish(self, first: _Pending, window: deque[Future[_Pending | InputError]]) -> Regions:
+        while first.regions is None:
+            nearby = (future.result() for future in islice(window, _SEARCHED * self.batch_size))
+            self._attempt(list(islice(_waiting_like(first, nearby), self.batch_size)))
+        return first.regions
+
+    def _attempt(self, batch: list[_Pending]) -> None:
+        """Give the images their regions, or leave them waiting and change what kept them from it."""
+        try:
+            found = self._run(batch)
+        except torch.OutOfMemoryError as error:
+            if len(batch) == 1:
+                raise CommandError(
+                    f"{self.device} has too little free memory for one image;"
+                    " free some and run again to resume, or start over with a smaller --image_size"
+                ) from error
+            self.batch_size = len(batch) // 2
+            log.warning("%s ran out of memory; going on in batches of %d", self.device, self.batch_size)
+            return
+        if all(np.isfinite(regions.features).all() for regions in found):
+            for image, regions in zip(batch, found, strict=True):
+                image.regions = regions
+                self._warn_if_small(image)
+        elif self.half_precision:
+            self.half_precision = False
+            log.warning("%s overflows in half precision; going on in fp32", self.info)
+        else:
+            raise InputError(f"the weights of {self.info} give features that are not finite in fp16")
 
     @torch.inference_mode()
-    def _extract_batch(self, images: Sequence[_Resized]) -> list[Regions]:
-        pixels = torch.from_numpy(np.stack([image.pixels for image in images])).to(self.device)
+    def _run(self, batch: list[_Pending]) -> list[Regions]:
+        stacked = torch.from_numpy(np.stack([image.pixels for image in batch])).to(self.device)
         mean, std = torch.tensor([self.mean, self.std], device=self.device)
-        channels_last = ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
-        return self.regions_of(channels_last, [image.original_size for image in images])
+        pixels = ((stacked / 255 - mean) / std).permute(0, 3, 1, 2)  # stays channels-last in memory
+        sizes = [image.original_size for image in batch]
+        # Not bf16, whose 8 bits would move a box by several pixels.
+        with torch.autocast(self.device.type, torch.float16, enabled=self.half_precision):
+            if batch[0].boxes is None:
+                return self.regions_of(pixels, sizes)
+            return self.regions_at(pixels, sizes, [pixels.new_tensor(image.boxes) for image in batch])
+
+    def _warn_if_small(self, image: _Pending) -> None:
+        (width, height), (new_height, new_width, _) = image.original_size, image.pixels.shape
+        enlargement = min(new_width / width, new_height / height)
+        if enlargement > _LARGEST_QUIET_ENLARGEMENT and not self._has_warned_of_size:
+            self._has_warned_of_size = True
+            log.warning(
+                f"an image of {width} x {height} pixels was enlarged to the {new_width} x {new_height} that"
+                f" {self.info.name} expects, so its regions may be poor; others like it will not be reported"
+            )
+
+
+def _waiting_like(first: _Pending, images: Iterator[_Pending | InputError]) -> Iterator[_Pending]:
+    """Padding would make an image's regions depend on its batch mates, so only equal shapes meet."""
+    for image in images:
+        if isinstance(image, _Pending) and image.regions is None and image.pixels.shape == first.pixels.shape:
+            yield image

@@ -11,6 +11,8 @@ from torch import Tensor
 from pretrain.files import sha256_of
 from pretrain.hub import loading
 from pretrain.regions.extractor import Extractor, weights_folder
+from pretrain.regions.folding import fold_batch_norms
+from pretrain.regions.pooling import pool_boxes, pooled_regions
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.tensor_files import WEIGHTS_FILE
 
@@ -27,6 +29,7 @@ class GridExtractor(Extractor):
         with loading(weights):
             folder = weights_folder(weights)
             network = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        fold_batch_norms(network)
         self.network = network.eval().to(self.device, memory_format=torch.channels_last)
         self.mean, self.std = network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
         self.image_size = image_size
@@ -48,9 +51,9 @@ class GridExtractor(Extractor):
         return image.resize((self.image_size, self.image_size), Image.Resampling.BICUBIC)
 
     def regions_of(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> list[Regions]:
-        maps = self.network.forward_features(pixels)
+        maps = self.network.forward_features(pixels).float()
         cells = F.adaptive_avg_pool2d(maps, SIDE).flatten(2).transpose(1, 2)
-        probabilities = self.network.get_classifier()(cells).softmax(-1).cpu().numpy()
+        probabilities = self._classify(cells).cpu().numpy()
         features, pooled = (tensor.half().cpu().numpy() for tensor in (cells, maps.mean((2, 3))))
         return [
             Regions(
@@ -62,3 +65,15 @@ class GridExtractor(Extractor):
             )
             for number, size in enumerate(original_sizes)
         ]
+
+    def regions_at(
+        self, pixels: Tensor, original_sizes: list[tuple[int, int]], boxes: list[Tensor]
+    ) -> list[Regions]:
+        maps = self.network.forward_features(pixels).float()
+        return [
+            pooled_regions(feature_map, given, self._classify(pool_boxes(feature_map, given)), size)
+            for feature_map, given, size in zip(maps, boxes, original_sizes, strict=True)
+        ]
+
+    def _classify(self, features: Tensor) -> Tensor:
+        return self.network.get_classifier()(features).float().softmax(-1)

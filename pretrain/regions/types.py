@@ -1,6 +1,7 @@
 """The regions of one image, and the description of what produced them."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,6 +14,9 @@ log = logging.getLogger(__name__)
 
 # A dense row of 1,601 probabilities would nearly double a corpus.
 TOP_CLASSES = 16
+
+RelativeBoxes = Sequence[Sequence[float]]
+"""x1, y1, x2, y2 of each, as shares of the image's width and height."""
 
 
 @dataclass

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pretrain.errors import InputError
-from pretrain.regions.detr import DetrExtractor, pool_boxes
+from pretrain.regions.detr import DetrExtractor
 from pretrain.regions.grid import GridExtractor
 from pretrain.regions.images import load_image
+from pretrain.regions.pooling import pool_boxes
 from tests.support import shared
 
 
