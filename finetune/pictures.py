@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from pretrain.regions.drawing import Outline, draw_outlines
 
 _OUTLINED = 3
 _DIMMEST = 0.3
@@ -21,11 +23,11 @@ def attention_picture(
         ImageDraw.Draw(brightness).rectangle(boxes[region].tolist(), fill=round(255 * level))
     picture = Image.composite(photograph, Image.new("RGB", photograph.size), brightness)
 
-    line = max(1, min(photograph.size) // 150)
-    canvas, font = ImageDraw.Draw(picture), ImageFont.load_default(8 + 4 * line)
-    for region in order[-_OUTLINED:]:
-        left, top, *_ = box = boxes[region].tolist()
-        canvas.rectangle(box, outline="red" if region == order[-1] else "yellow", width=line)
-        corner = (left + 2 * line, top + line)
-        canvas.text(corner, f"{attention[region]:.0%}", "white", font, stroke_width=1, stroke_fill="black")
+    outlines = (
+        Outline(
+            boxes[region].tolist(), f"{attention[region]:.0%}", "red" if region == order[-1] else "yellow"
+        )
+        for region in order[-_OUTLINED:]
+    )
+    draw_outlines(picture, outlines)
     return picture

@@ -6,7 +6,7 @@ from pretrain.commandline import dispatch
 
 COMMANDS = {
     "scenes": "draw a corpus of shapes, with captions and questions",
-    "shard": "turn photographs or features, and their captions, into shards",
+    "shard": "turn photographs, features or older shards, and their captions, into shards",
     "inspect": "count what shards hold",
     "train": "pretrain a model, or resume",
     "train-detector": "train the bottom-up detector, or resume",

@@ -10,7 +10,7 @@ from finetune.question_files import without_surrogates
 from pretrain.commandline import Parser, positive_int
 from pretrain.errors import InputError
 from pretrain.files import reading
-from pretrain.regions.catalog import extractor_of_model
+from pretrain.regions.catalog import check_can_extract, extractor_of_model
 from pretrain.regions.images import load_image
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
@@ -25,6 +25,7 @@ def main(program: str, arguments: list[str]) -> None:
         "--top", type=positive_int, default=5, metavar="N", help="answers to show; 5 by default"
     )
     parser.add_argument("--picture", type=Path, metavar="FILE", help="draw the attended boxes into this file")
+    parser.add_argument("--weights", help="those of the model's extractor, if they have moved")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
     question = without_surrogates(options.question)
@@ -34,7 +35,9 @@ def main(program: str, arguments: list[str]) -> None:
     model = VqaModel.from_pretrained(options.model)
     if options.picture:
         _check_picture(options.picture, options.photograph, model)
-    [regions] = extractor_of_model(options.model, model.extractor).extract([options.photograph])
+    check_can_extract(options.model, model.extractor)
+    changes = {"weights": options.weights} if options.weights else {}
+    [regions] = extractor_of_model(options.model, model.extractor, changes).extract([options.photograph])
     if isinstance(regions, InputError):
         raise regions
     answers, attention = reply(model, regions, question, options.top)

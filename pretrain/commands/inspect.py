@@ -3,7 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+from jsonargparse import Namespace
 
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.errors import InputError
@@ -13,6 +16,8 @@ from pretrain.objectives import survey
 from pretrain.shards.arguments import SHARDS_HELP
 from pretrain.shards.catalog import manifest_at, shards_at
 from pretrain.shards.location import Location, location_argument
+from pretrain.shards.photographs import ImageFolder, Photographs, Webdataset
+from pretrain.shards.pictures import draw_samples
 from pretrain.shards.reader import Shards
 from pretrain.shards.verification import find_damage
 
@@ -23,7 +28,7 @@ _EXAMPLES = 5
 _FEWEST_TOKENS = 3
 
 
-def main(program: str, arguments: list[str]) -> None:
+def _read_options(program: str, arguments: list[str]) -> Namespace:
     parser = Parser(program, __doc__)
     parser.add_argument("shards", type=location_argument, nargs="+", help=SHARDS_HELP)
     parser.add_argument("--verify", action="store_true", help="first read every byte, and name all damage")
@@ -34,13 +39,27 @@ def main(program: str, arguments: list[str]) -> None:
     )
     parser.add_argument("--max_tokens", type=positive_int, default=ModelConfig.max_tokens, metavar="N")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--pictures", type=Path, metavar="DIR", help="draw a few samples into this folder")
+    pictures = parser.add_argument_group("with --pictures")
+    pictures.add_argument("--images", type=Path, metavar="DIR", help="some or all of the photographs")
+    pictures.add_argument("--webdataset", nargs="+", metavar="TARS", help="or tars that hold them")
+    pictures.add_argument("--samples", type=positive_int, default=8, metavar="N", help="8 by default")
     options = parser.parse_args(arguments)
+    if bool(options.pictures) != bool(options.images) + bool(options.webdataset):
+        parser.error("shards hold no pixels, so --pictures goes with either --images or --webdataset")
     if options.max_tokens < _FEWEST_TOKENS:
         parser.error(f"--max_tokens must be at least {_FEWEST_TOKENS}, as it counts [CLS] and [SEP]")
+    return options
 
+
+def main(program: str, arguments: list[str]) -> None:
+    options = _read_options(program, arguments)
     verified = {"verified_bytes": _verify(options.shards)} if options.verify else {}
     shards = Shards(options.shards)
     result = _contents(shards) | verified | (survey.region_figures(shards) if shards.image_count else {})
+    if options.pictures:
+        paths = draw_samples(shards, _photographs(options), options.pictures, options.samples)
+        result["pictures"] = len(paths)
     examples = []
     if graphs := survey.sample_graphs(shards):
         result |= survey.graph_figures(graphs)
@@ -54,6 +73,12 @@ def main(program: str, arguments: list[str]) -> None:
         print_result(result, as_json=False)
         for example in examples:
             _print_example(example)
+
+
+def _photographs(options: Namespace) -> Photographs:
+    if options.images:
+        return ImageFolder(options.images, any_name=True)
+    return Webdataset(options.webdataset, encoding=None)
 
 
 def _verify(folders: Sequence[Location]) -> int:
@@ -80,7 +105,7 @@ def _contents(shards: Shards) -> dict[str, Any]:
         "corpus": ", ".join(manifest.corpus for manifest in shards.manifests),
         "extractor": extractor.name,
         "extractor_identity": extractor.identity,
-        "extractor_settings": extractor.settings,
+        "extractor_settings": extractor.settings | ({"boxes": "given"} if extractor.given_boxes else {}),
         "feature_width": extractor.feature_width,
         "class_count": extractor.class_count,
         "class_scores": extractor.class_scores,

@@ -1,9 +1,10 @@
-"""Turn photographs or ready-made region features, with or without captions, into shards."""
+"""Turn photographs, ready-made region features or older shards, with or without captions, into shards."""
 
 import argparse
+import logging
 import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,16 +15,25 @@ from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.corpora.account import MAX_DAMAGED_SHARE, Account
 from pretrain.corpora.caption_file import CaptionFile, check_image_name
+from pretrain.corpora.coco_boxes import read_boxes
 from pretrain.corpora.layouts import LAYOUTS, read_captions
 from pretrain.corpora.records import Record
 from pretrain.corpora.text import codec_of
 from pretrain.errors import CommandError
 from pretrain.files import read_text
-from pretrain.regions.catalog import EXTRACTORS, build_extractor
+from pretrain.regions.catalog import (
+    EXTRACTORS,
+    NAME_SETTINGS,
+    build_extractor,
+    check_can_extract,
+    extractor_of_model,
+)
 from pretrain.shards.features import Features
+from pretrain.shards.finished import FinishedShards
 from pretrain.shards.format import Manifest
 from pretrain.shards.job import ShardingJob, Unmerged
-from pretrain.shards.photographs import ImageFolder, Webdataset
+from pretrain.shards.launch import Launch
+from pretrain.shards.photographs import Extraction, ImageFolder, Webdataset
 from pretrain.shards.sources import Source
 from pretrain.shards.workers import Workers, usable_cores
 from pretrain.shards.workspace import Part, Workspace
@@ -32,10 +42,8 @@ from pretrain.shards.writer import IMAGES_PER_SHARD
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
 
-
 _CAPTION_SETTINGS = ("format", "split", "image_name", "image_column", "caption_column")
 _EXTRACTOR_SETTINGS = ("weights", "image_size", "min_boxes", "max_boxes")
-_NAME_FILES = ("class_names", "attribute_names")
 
 
 def _share(text: str | float) -> float:
@@ -52,12 +60,20 @@ def _parser(program: str) -> Parser:
     source.add_argument(
         "--features", nargs="+", metavar="PATH", help="bottom-up TSVs or npz files, or their folder"
     )
+    source.add_argument(
+        "--shards",
+        type=Path,
+        metavar="DIR",
+        help="finished shards: keep the regions, parse the captions again",
+    )
     parser.add_argument("--captions", type=Path, nargs="+", metavar="FILE", help="in any known layout")
     parser.add_argument(
         "--encoding", default="utf-8", metavar="NAME", help="of the captions; UTF-8 by default"
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="new, empty or to be resumed")
-    parser.add_argument("--corpus", metavar="NAME", help="the corpus's name; by default that of --out")
+    parser.add_argument(
+        "--corpus", metavar="NAME", help="the corpus's name; by default that of --shards or --out"
+    )
     parser.add_argument("--images_per_shard", type=positive_int, default=IMAGES_PER_SHARD, metavar="N")
     parser.add_argument(
         "--part", default="1/1", metavar="K/N", help="one of N jobs with the same --out, from 1"
@@ -83,6 +99,10 @@ def _parser(program: str) -> Parser:
     captions.add_argument("--image_column", metavar="NAME", help="in a table")
     captions.add_argument("--caption_column", metavar="NAME", help="in a table")
     images = parser.add_argument_group("with --images or --webdataset")
+    images.add_argument("--like", type=Path, metavar="MODEL", help="extract as for this model's training")
+    images.add_argument(
+        "--boxes", type=Path, metavar="FILE", help="COCO's instances.json, in place of detection"
+    )
     images.add_argument(
         "--extractor", choices=list(EXTRACTORS), help="detr by default; grid is cheap on a CPU"
     )
@@ -103,13 +123,21 @@ def _parser(program: str) -> Parser:
 def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
     parser = _parser(program)
     options = parser.parse_args(arguments)
-    for names, is_allowed, needed in (
-        (_CAPTION_SETTINGS, options.captions, "--captions"),
-        (("extractor", *_EXTRACTOR_SETTINGS), not options.features, "--images or --webdataset"),
-        (("features_name",), options.features, "--features"),
+    has_photographs = options.images or options.webdataset
+    for names, is_allowed, rule in (
+        (_CAPTION_SETTINGS, options.captions, "goes only with --captions"),
+        (
+            ("like", "boxes", "extractor", *_EXTRACTOR_SETTINGS),
+            has_photographs,
+            "goes only with --images or --webdataset",
+        ),
+        (("features_name",), options.features, "goes only with --features"),
+        (NAME_SETTINGS, not options.shards, "does not go with --shards"),
+        (("extractor", "image_size", *NAME_SETTINGS), not options.like, "is set by --like"),
+        (("min_boxes", "max_boxes"), not options.boxes, "does not go with --boxes, which are all kept"),
     ):
         if not is_allowed and (given := [name for name in names if options[name] is not None]):
-            parser.error(f"--{given[0]} goes only with {needed}")
+            parser.error(f"--{given[0]} {rule}")
     part = re.fullmatch(r"(\d{1,6})/(\d{1,6})", options.part)
     if not part or not 1 <= int(part[1]) <= int(part[2]):
         parser.error(f"--part {options.part} is not one of 1/N to N/N")
@@ -121,18 +149,26 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
 
 def main(program: str, arguments: list[str]) -> None:
     options, part = _read_options(program, arguments)
-    workspace, account = Workspace(options.out, part), Account(options.max_damaged)
+    launch = Launch.from_environment()
+    if launch.rank:  # it must still name the images that it skips
+        logging.getLogger("pretrain").setLevel(logging.WARNING)
+    workspace, account = Workspace(options.out, launch.share_of(part)), Account(options.max_damaged)
     records = _records(options, account) if options.captions else None
-    corpus = options.corpus or options.out.resolve().name
-    with Workers(options.workers or usable_cores()) as workers:
-        job = ShardingJob(_source(options), workspace, workers, account, corpus, options.images_per_shard)
+    boxes = read_boxes(options.boxes, options.encoding) if options.boxes else None
+    source = _source(options)
+    default_corpus = source.corpus if isinstance(source, FinishedShards) else options.out.resolve().name
+    corpus = options.corpus or default_corpus
+    with Workers(options.workers or max(1, usable_cores() // launch.on_this_machine)) as workers:
+        job = ShardingJob(source, workspace, workers, account, corpus, options.images_per_shard, boxes)
         try:
             outcome = job.run(records)
         except sqlite3.OperationalError as error:
             raise CommandError(
                 f"the temporary list of the corpus: {error}; set TMPDIR to a larger disk"
             ) from error
-    print_result(_report(outcome), options.json)
+    # If one launcher runs all the parts, the last to finish speaks for them.
+    if isinstance(outcome, Manifest) or part.total > 1:
+        print_result(_report(outcome), options.json)
 
 
 def _records(options: Namespace, account: Account) -> Iterator[Record]:
@@ -148,24 +184,29 @@ def _records(options: Namespace, account: Account) -> Iterator[Record]:
 
 
 def _source(options: Namespace) -> Source:
+    if options.shards:
+        return FinishedShards(options.shards)
     if options.images:
-        return ImageFolder(options.images, partial(_extractor, options), any_name=bool(options.captions))
+        return Extraction(ImageFolder(options.images, any_name=bool(options.captions)), _builder(options))
     if options.webdataset:
         encoding = None if options.captions else options.encoding
-        return Webdataset(options.webdataset, partial(_extractor, options), encoding)
-    names = [
-        read_text(path).strip().splitlines() if path else []
-        for path in (options.class_names, options.attribute_names)
-    ]
+        return Extraction(Webdataset(options.webdataset, encoding), _builder(options))
+    names = [read_text(options[name]).strip().splitlines() if options[name] else [] for name in NAME_SETTINGS]
     return Features(options.features, options.features_name or "bottom-up", *names)
 
 
-def _extractor(options: Namespace) -> "Extractor":
-    settings = {name: options[name] for name in (*_EXTRACTOR_SETTINGS, *_NAME_FILES) if options[name]}
+def _builder(options: Namespace) -> Callable[[], "Extractor"]:
+    settings = {name: options[name] for name in (*_EXTRACTOR_SETTINGS, *NAME_SETTINGS) if options[name]}
     if options.weights and Path(options.weights).exists():
         settings["weights"] = str(Path(options.weights).resolve())  # `ask` may run from anywhere
     keep_freed_memory()
-    return build_extractor(options.extractor or "detr", settings)
+    if not options.like:
+        return partial(build_extractor, options.extractor or "detr", settings)
+    from pretrain.model.stored import read_description  # brings torch, which importing features does without
+
+    info = read_description(options.like).extractor
+    check_can_extract(options.like, info, with_boxes=bool(options.boxes))
+    return partial(extractor_of_model, options.like, info, settings)
 
 
 def _report(outcome: Manifest | Unmerged) -> dict[str, Any]:

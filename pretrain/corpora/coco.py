@@ -10,10 +10,14 @@ from pretrain.errors import InputError
 
 
 @dataclass(slots=True)
-class _Image:
+class CocoImage:
     id: int | str
     file_name: str = ""
     coco_url: str | None = None
+
+    def record(self, place: str) -> Record:
+        coco_id = coco_id_in(self.file_name) or coco_id_at(self.coco_url or "")
+        return Record(image_id(self.id), self.file_name, coco_id=coco_id, place=place)
 
 
 @dataclass(slots=True)
@@ -24,10 +28,9 @@ class _Annotation:
 
 def read_coco(file: CaptionFile) -> Iterator[Record]:
     files = {}
-    for place, image in read_list(file.path, file.encoding, "images", _Image):
-        coco_id = coco_id_in(image.file_name) or coco_id_at(image.coco_url or "")
+    for place, image in read_list(file.path, file.encoding, "images", CocoImage):
         files[image_id(image.id)] = image.file_name
-        yield Record(image_id(image.id), image.file_name, coco_id=coco_id, place=place)
+        yield image.record(place)
     for place, annotation in read_list(file.path, file.encoding, "annotations", _Annotation):
         owner = image_id(annotation.image_id)
         if owner not in files:

@@ -52,6 +52,8 @@ def _own_device() -> torch.device:
     """A launcher starts one process for each GPU, and tells it which."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
+    if torch.cuda.device_count() > 1 and "LOCAL_RANK" not in os.environ:
+        log.info("using one GPU; `torchrun --nproc_per_node gpu -m pretrain shard ...` extracts on them all")
     torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     return torch.device("cuda", index)
 
@@ -83,7 +85,7 @@ class Extractor(ABC):
         """Likewise, but a region for each given box, in order: x1, y1, x2, y2 in [0, 1], [N, 4] an image."""
 
     def extract(
-        self, photographs: Sequence[Photograph], boxes: Sequence[RelativeBoxes] | None = None
+        self, photographs: Sequence[Photograph], boxes: Sequence[RelativeBoxes] = ()
     ) -> Iterator[Regions | InputError]:
         """For each photograph in order, its regions or the reason why it cannot be read."""
         # Threads will do, as Pillow decodes and resizes without the interpreter's lock.

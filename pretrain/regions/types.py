@@ -1,6 +1,7 @@
 """The regions of one image, and the description of what produced them."""
 
 import logging
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -56,6 +57,8 @@ class ExtractorInfo:
     settings: dict[str, Any] = field(default_factory=dict)
     class_names: list[str] = field(default_factory=list)
     attribute_names: list[str] = field(default_factory=list)
+    given_boxes: bool = False
+    """Whether the user's boxes took the place of detection."""
 
     def __str__(self) -> str:
         identity = repr(self.identity) if self.name == "imported" else self.identity[:12]
@@ -70,14 +73,23 @@ def check_extractor(
     model: object, trained_on: ExtractorInfo, given: ExtractorInfo, *, allow_other: bool, flag: str
 ) -> None:
     """Refuse shards whose features would mean nothing to `model`, unless the user insists by `flag`."""
+    advice = f"make shards that fit with `vil-pretrain shard {_flags_like(model, trained_on)} --out SHARDS`"
     if trained_on.is_same(given):
         sizes = [info.settings.get("image_size") for info in (trained_on, given)]
         if sizes[0] != sizes[1]:
-            log.warning("%s was trained at image size %s, but the shards were made at %s", model, *sizes)
+            log.warning(
+                "%s was trained at image size %s, but the shards were made at %s; %s", model, *sizes, advice
+            )
         return
     mismatch = f"{model} was trained on the extractor {trained_on}, but the shards come from {given}"
     if trained_on.feature_width != given.feature_width:
-        raise InputError(mismatch)
+        raise InputError(f"{mismatch}; {advice}")
     if not allow_other:
-        raise InputError(f"{mismatch}; pass {flag} to use them all the same")
+        raise InputError(f"{mismatch}; {advice}, or pass {flag} to use these all the same")
     log.warning(mismatch)
+
+
+def _flags_like(model: object, info: ExtractorInfo) -> str:
+    if info.name == "imported":
+        return f"--features PATH --features_name {shlex.quote(info.identity)}"
+    return f"--like {shlex.quote(str(model))} --images DIR" + " --boxes FILE" * info.given_boxes

@@ -4,18 +4,22 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 
 from tqdm import tqdm
 
 import sgparse
 from pretrain.corpora.account import Account
+from pretrain.corpora.coco_boxes import GivenBoxes
 from pretrain.corpora.records import Record, coco_id_in
 from pretrain.errors import InputError
+from pretrain.regions.catalog import FILE_SETTINGS
+from pretrain.regions.types import ExtractorInfo
+from pretrain.shards.finished import FinishedShards
 from pretrain.shards.format import FORMAT_VERSION, Job, Manifest
 from pretrain.shards.identical import find_identical
-from pretrain.shards.joining import join_captions, take_every_item
+from pretrain.shards.joining import join_boxes, join_captions, take_every_item, take_samples
 from pretrain.shards.plan import Entry, Plan
 from pretrain.shards.sources import Scanner, Source, digest_of
 from pretrain.shards.workers import Workers
@@ -45,6 +49,8 @@ class ShardingJob:
     """Of planning, which every part repeats. Each shard has its own."""
     corpus: str
     images_per_shard: int
+    boxes: Iterable[tuple[Record, GivenBoxes]] | None = None
+    """In place of detection."""
 
     def run(self, records: Iterable[Record] | None) -> Manifest | Unmerged:
         """Without `records`, every image of the source is taken."""
@@ -72,14 +78,22 @@ class ShardingJob:
         part = self.workspace.part
         scanner = Scanner(self.workspace.work, self.workers, (part.number - 1) / part.total)
         items = self.source.items(scanner, self.account)
-        if records is None:
-            take_every_item(plan, self.source, items, self.account)
-        else:
+        if records is not None:
             join_captions(plan, records, self.source, items, self.account)
+        elif isinstance(self.source, FinishedShards):
+            take_samples(plan, self.source.samples(self.account), self.account)
+        else:
+            take_every_item(plan, self.source, items, self.account)
+        if self.boxes:
+            join_boxes(plan, self.boxes, self.source, self.account)
         plan.shuffle()
 
-    def _settings(self) -> dict[str, object]:
+    def _extractor(self) -> ExtractorInfo:
         info = self.source.describe()
+        return replace(info, given_boxes=True) if self.boxes else info
+
+    def _settings(self) -> dict[str, object]:
+        info = self._extractor()
         return {
             "corpus": self.corpus,
             "images_per_shard": self.images_per_shard,
@@ -87,8 +101,8 @@ class ShardingJob:
             "extractor": str(info),
             "class scores": f"{info.class_scores} of {info.class_count}",
             "class names' hash": digest_of(ascii([info.class_names, info.attribute_names]).encode()),
-            # The extractor's identity tells the weights, wherever each machine keeps them.
-            **{key: value for key, value in info.settings.items() if key != "weights"},
+            # The identity and the hash tell what these files hold, wherever each machine keeps them.
+            **{key: value for key, value in info.settings.items() if key not in FILE_SETTINGS},
         }
 
     def _cut(self, images: int) -> dict[str, range]:
@@ -160,7 +174,7 @@ class ShardingJob:
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             corpus=self.corpus,
-            extractor=self.source.describe(),
+            extractor=self._extractor(),
             parser_version=sgparse.PARSER_VERSION,
             counts=dict(counts),
             skipped=dict(sorted((+account.skipped).items())),

@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 import sgparse
 from pretrain.corpora.account import Account
+from pretrain.corpora.coco_boxes import GivenBoxes
 from pretrain.corpora.records import Record, coco_id_at, coco_id_in, image_id
 from pretrain.errors import InputError, first_few
 from pretrain.shards.plan import Plan
@@ -34,7 +35,7 @@ def join_captions(
         account.read["captioned_images"] += 1
         if is_ambiguous:
             account.skip("ambiguous_images", f"{record.file}: --image_name gives several URLs this name")
-        elif found := _items_of(plan, record, source):
+        elif found := items_of(plan, record, source.holds_photographs):
             _check_unclaimed(plan, record, found)
             plan.link(number, found)
         else:
@@ -74,6 +75,29 @@ def take_every_item(plan: Plan, source: Source, items: Iterable[Item], account: 
         raise InputError(f"{source}: holds no images")
 
 
+def take_samples(plan: Plan, samples: Iterable[tuple[Record, Item]], account: Account) -> None:
+    """Those that were joined once before."""
+    for record, item in tqdm(samples, "reading captions", leave=False, disable=None):
+        plan.link(_add_record(plan, record, account), [plan.add_item(item)])
+
+
+def join_boxes(
+    plan: Plan, listed: Iterable[tuple[Record, GivenBoxes]], source: Source, account: Account
+) -> None:
+    """Of the images in the plan, only the listed ones stay."""
+    plan.index_items()
+    planned = len(plan)
+    for record, boxes in tqdm(listed, "reading boxes", leave=False, disable=None):
+        for number, item in items_of(plan, record, are_photographs=True).items():
+            if item.boxes:
+                raise InputError(f"{record.place}: {item.place} is listed for a second time")
+            plan.set_boxes(number, boxes)
+    plan.unlink_items_without_boxes()
+    if not len(plan):
+        raise InputError(f"{source}: none of its {planned:,} images is among those of --boxes")
+    account.skipped["images_not_in_boxes"] += planned - len(plan)
+
+
 def _record_of_member(plan: Plan, record: Record, ordinal: int) -> Record:
     """In tars, one URL is one image, and one key need not be: every download numbers its own from 0."""
     if same := plan.record_at(record.url):
@@ -91,7 +115,7 @@ def _add_record(plan: Plan, record: Record, account: Account) -> int:
     return plan.add_record(record)
 
 
-def _items_of(plan: Plan, record: Record, source: Source) -> dict[int, Item]:
+def items_of(plan: Plan, record: Record, are_photographs: bool) -> dict[int, Item]:
     """All are the same image. The closest match wins: by URL, by path, by COCO id, by bare id."""
     if record.url and not record.file:
         return plan.items_at(record.url) or plan.items_of_coco(record.coco_id)
@@ -99,7 +123,7 @@ def _items_of(plan: Plan, record: Record, source: Source) -> dict[int, Item]:
     # Ids are scoped to their corpus, so a number is taken for COCO's only if nothing else names the image.
     coco_id = int(name) if name.isdecimal() and len(name) <= 12 else record.coco_id
     found = _items_by_path(plan, name) or plan.items_of_coco(coco_id)
-    if not source.holds_photographs:
+    if not are_photographs:
         found = found or plan.items_named(image_id(name))  # the bare number of a COCO file
         by_id = plan.items_named(record.id) if record.id != image_id(name) else {}
         if found and by_id and found != by_id:

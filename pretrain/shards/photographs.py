@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from PIL import Image
 
@@ -30,11 +30,26 @@ _OTHER_SUFFIXES = frozenset(
 _NOTES_PER_BATCH = 2048
 
 
-class _Photographs:
+class Photographs(Protocol):
+    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]: ...
+
+
+def decode_item(item: Item, content: bytes) -> Image.Image:
+    return decode_image(content, item.place, *item.details)
+
+
+class Extraction:
     holds_photographs = True
 
-    def __init__(self, build_extractor: Callable[[], "Extractor"]) -> None:
+    def __init__(self, photographs: Photographs, build_extractor: Callable[[], "Extractor"]) -> None:
+        self.photographs = photographs
         self._extractor = cache(build_extractor)  # late, so that bad input does not wait for the network
+
+    def __str__(self) -> str:
+        return str(self.photographs)
+
+    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
+        return self.photographs.items(scanner, account)
 
     def describe(self) -> ExtractorInfo:
         return self._extractor().info
@@ -43,19 +58,23 @@ class _Photographs:
         digests = {}
 
         def load(number: int) -> Image.Image:
-            content = items[number].content()
+            item = items[number]
+            content = item.content()
             digests[number] = digest_of(content)
-            return decode_image(content, items[number].place, *items[number].details)
+            image = decode_item(item, content)
+            if item.boxes and image.width == item.boxes.height != item.boxes.width == image.height:
+                raise InputError(f"{item.place}: its boxes were drawn on it lying on its side")
+            return image
 
-        results = self._extractor().extract([partial(load, number) for number in range(len(items))])
+        boxes = [item.boxes.corners for item in items if item.boxes]
+        results = self._extractor().extract([partial(load, number) for number in range(len(items))], boxes)
         for number, result in enumerate(results):
             yield result if isinstance(result, InputError) else Found(result, digests[number])
 
 
-class ImageFolder(_Photographs):
-    def __init__(self, folder: Path, build_extractor: Callable[[], "Extractor"], any_name: bool) -> None:
+class ImageFolder:
+    def __init__(self, folder: Path, any_name: bool) -> None:
         """With `any_name`, a file needs no image's suffix, as the captions will tell which ones count."""
-        super().__init__(build_extractor)
         if not folder.is_dir():
             raise InputError(f"{folder}: no such folder of images")
         self.folder, self.any_name = folder, any_name
@@ -85,12 +104,9 @@ def _read_notes(paths: Sequence[str]) -> list[Note]:
     return [read_note(read_bytes(Path(path), 0, MAX_NOTE_BYTES)) for path in paths]
 
 
-class Webdataset(_Photographs):
-    def __init__(
-        self, patterns: Sequence[str], build_extractor: Callable[[], "Extractor"], encoding: str | None
-    ) -> None:
+class Webdataset:
+    def __init__(self, patterns: Sequence[str], encoding: str | None) -> None:
         """`encoding` is that of the captions inside. Without one, they are not read."""
-        super().__init__(build_extractor)
         self.patterns, self.encoding = patterns, encoding
         self.tars = [
             tar

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from pretrain.corpora.coco_boxes import GivenBoxes
 from pretrain.corpora.records import Record, coco_id_in, without_image_suffix
 from pretrain.errors import InputError
 from pretrain.shards.sources import Item, digest_of
@@ -20,15 +21,15 @@ _SCHEMA = """
     PRAGMA cache_size = -131072;
     CREATE TABLE records (number INTEGER PRIMARY KEY, id UNIQUE, file, coco_id, url, ambiguous DEFAULT 0);
     CREATE TABLE captions (record, text);
-    CREATE TABLE items (number INTEGER PRIMARY KEY, path TEXT, coco_id, url, item);
+    CREATE TABLE items (number INTEGER PRIMARY KEY, path TEXT, coco_id, url, item, boxes);
     CREATE TABLE links (record, item);
     CREATE INDEX records_by_url ON records (url) WHERE url != '';
     CREATE INDEX links_by_item ON links (item);
 """
 _ITEM_INDEXES = """
-    CREATE INDEX items_by_path ON items (path);
-    CREATE INDEX items_by_coco_id ON items (coco_id) WHERE coco_id IS NOT NULL;
-    CREATE INDEX items_by_url ON items (url) WHERE url != '';
+    CREATE INDEX IF NOT EXISTS items_by_path ON items (path);
+    CREATE INDEX IF NOT EXISTS items_by_coco_id ON items (coco_id) WHERE coco_id IS NOT NULL;
+    CREATE INDEX IF NOT EXISTS items_by_url ON items (url) WHERE url != '';
 """
 
 
@@ -89,6 +90,12 @@ class Plan:
     def link(self, record: int, items: Iterable[int]) -> None:
         self._db.executemany("INSERT INTO links VALUES (?, ?)", ((record, item) for item in items))
 
+    def set_boxes(self, item: int, boxes: GivenBoxes) -> None:
+        self._db.execute("UPDATE items SET boxes = ? WHERE number = ?", [json.dumps(boxes), item])
+
+    def unlink_items_without_boxes(self) -> None:
+        self._db.execute("DELETE FROM links WHERE item IN (SELECT number FROM items WHERE boxes IS NULL)")
+
     def records(self) -> Iterator[tuple[int, Record, bool]]:
         """Each record's number, its names without captions, and whether several URLs share them."""
         for number, identifier, file, coco_id, url, ambiguous in self._db.execute("SELECT * FROM records"):
@@ -148,7 +155,7 @@ class Plan:
         """Of all names and captions and of a few images' bytes, but not of where the files are kept."""
         digest = hashlib.sha256()
         for position, (record, items) in enumerate(self.entries(range(len(self)))):
-            extents = [(item.name, item.offset, item.length, item.details) for item in items]
+            extents = [(item.name, item.offset, item.length, item.details, item.boxes) for item in items]
             digest.update(
                 json.dumps([record.id, record.file, record.coco_id, record.captions, extents]).encode()
             )
@@ -170,5 +177,8 @@ class Plan:
         return Record(row[0], row[1], [], row[2], row[3]) if row else None
 
     def _items(self, condition: str, *values: Any) -> dict[int, Item]:
-        rows = self._db.execute(f"SELECT number, item FROM items WHERE {condition}", values)
-        return {number: Item(*json.loads(item)) for number, item in sorted(rows)}
+        rows = self._db.execute(f"SELECT number, item, boxes FROM items WHERE {condition}", values)
+        return {
+            number: Item(*json.loads(item))._replace(boxes=boxes and GivenBoxes(*json.loads(boxes)))
+            for number, item, boxes in sorted(rows)
+        }

@@ -19,6 +19,7 @@ from braceexpand import braceexpand
 from tqdm import tqdm
 
 from pretrain.corpora.account import Account
+from pretrain.corpora.coco_boxes import GivenBoxes
 from pretrain.errors import InputError
 from pretrain.files import published, reading
 from pretrain.regions.images import read_bytes
@@ -40,6 +41,7 @@ class Item(NamedTuple):
     caption: str | None = None
     details: Any = None
     """Whatever else the source wants back, as JSON."""
+    boxes: GivenBoxes | None = None
 
     def content(self) -> bytes:
         return read_bytes(Path(self.file), self.offset, self.length)

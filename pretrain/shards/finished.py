@@ -1,0 +1,84 @@
+"""Finished shards as a source: their regions are copied, and their captions parsed again."""
+
+import json
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pretrain.corpora.account import Account
+from pretrain.corpora.records import Record
+from pretrain.errors import InputError
+from pretrain.regions.types import ExtractorInfo
+from pretrain.shards.catalog import StoredShard, indexes_of
+from pretrain.shards.reader import Shards
+from pretrain.shards.sources import Found, Item, Scanner
+from pretrain.shards.workers import Workers
+
+_NOTE = re.compile(r"\d+\.json")
+
+
+def digests_of(shards: Shards) -> Iterator[int]:
+    """For each image, that of the bytes which its regions came from; 0 if they are unknown."""
+    for stored in shards.sets:
+        for index in indexes_of(stored):
+            yield from index["digests"].tolist()
+
+
+class FinishedShards:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.shards = folder, Shards([folder])
+        self.corpus = self.shards.manifests[0].corpus
+        self.holds_photographs = self.shards.extractor.name != "imported"
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def describe(self) -> ExtractorInfo:
+        return self.shards.extractor
+
+    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
+        return (item for _, item in self._images())
+
+    def samples(self, account: Account) -> Iterator[tuple[Record, Item]]:
+        """Each image with the captions that it has here."""
+        for image, (record, item) in enumerate(self._images()):
+            account.read["images"] += 1
+            try:
+                graphs = self.shards.graphs_of(*self.shards.captions_of([image]))
+            except InputError as error:
+                account.skip("damaged_captions", error)
+                account.check_damage(self, "damaged_captions", self.shards.image_count)
+            else:
+                yield replace(record, captions=[graph["text"] for graph in graphs]), item
+
+    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[Found | InputError]:
+        for item in items:
+            image, digest, _ = item.details
+            try:
+                yield Found(self.shards.regions(image), digest)
+            except InputError as error:
+                yield error
+
+    def _images(self) -> Iterator[tuple[Record, Item]]:
+        fingerprint = self.shards.fingerprint[:16]  # so that a resume notices other regions
+        urls = (url for shard in self.shards.sets[0] for url in _urls_in(shard))
+        columns = zip(self.shards.records(), urls, digests_of(self.shards), strict=True)
+        for image, (record, url, digest) in enumerate(columns):
+            name, details = record.file or record.id, (image, digest, fingerprint)
+            item = Item(name, f"{self}: image {name}", file="", url=url, details=details)
+            yield replace(record, url=url, place=item.place), item
+
+
+def _urls_in(shard: StoredShard) -> list[str]:
+    """The one thing that the index lacks."""
+    try:
+        with tarfile.open(str(shard.tar), "r:") as archive:
+            notes = (archive.extractfile(member) for member in archive if _NOTE.fullmatch(member.name))
+            urls = [json.load(note).get("url", "") for note in notes if note]
+    except (tarfile.TarError, ValueError) as error:
+        raise InputError(f"{shard.tar}: is damaged ({error}); copy it again") from error
+    if len(urls) != shard.about.images:
+        raise InputError(f"{shard.tar}: is damaged after {len(urls):,} samples; copy it again")
+    return urls

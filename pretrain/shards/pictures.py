@@ -1,0 +1,97 @@
+"""A few samples drawn on their photographs, to see that boxes, labels and captions belong together."""
+
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import cycle, islice
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+from pretrain.corpora.account import Account
+from pretrain.errors import InputError
+from pretrain.files import published, reading, writing
+from pretrain.regions.drawing import Outline, draw_outlines
+from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.shards.finished import digests_of
+from pretrain.shards.joining import items_of
+from pretrain.shards.photographs import Photographs, decode_item
+from pretrain.shards.plan import Plan
+from pretrain.shards.reader import Shards
+from pretrain.shards.sources import Scanner, digest_of
+from pretrain.shards.workers import Workers, usable_cores
+
+_LONG_SIDE, _NARROWEST = 900, 600
+_COLOURS = ("yellow", "cyan", "lime", "orange", "violet", "tomato", "white", "deepskyblue")
+_CAPTIONS_SHOWN = 5
+_FONT_SIZE, _MARGIN = 16, 8
+
+
+def draw_samples(shards: Shards, source: Photographs, folder: Path, count: int) -> list[Path]:
+    """The first samples whose photographs `source` has. Shards are shuffled, so that is a fair choice."""
+    paths = []
+    for image, name, photograph in islice(_photographs(shards, source), count):
+        graphs = shards.graphs_of(shards.captions_of([image])[0][:_CAPTIONS_SHOWN])
+        picture = _with_regions(photograph, shards.regions(image), shards.extractor)
+        with reading(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        paths.append(path := folder / f"sample-{image:06d}.png")
+        with writing(path), published(path) as draft:
+            _with_text(picture, [name, *(graph["text"] for graph in graphs)]).save(draft, "PNG")
+    if not paths:
+        raise InputError(f"{source}: holds none of the photographs of {shards}")
+    return paths
+
+
+def _photographs(shards: Shards, source: Photographs) -> Iterator[tuple[int, str, Image.Image]]:
+    with closing(Plan()) as plan:
+        with tempfile.TemporaryDirectory() as findings, Workers(usable_cores()) as workers:
+            for item in source.items(Scanner(Path(findings), workers), Account(max_damaged=1)):
+                plan.add_item(item)
+        plan.index_items()
+        is_extracted = shards.extractor.name != "imported"
+        for image, (record, digest) in enumerate(zip(shards.records(), digests_of(shards), strict=True)):
+            with suppress(InputError):  # an ambiguous or unreadable one gives way to the next
+                for item in items_of(plan, record, are_photographs=True).values():
+                    content = item.content()
+                    # Every download numbers its keys from 0, so in a tar a name proves nothing.
+                    if item.length is None or not is_extracted or digest_of(content) == digest:
+                        yield image, record.file or record.id, decode_item(item, content)
+                        break
+
+
+def _with_regions(photograph: Image.Image, regions: Regions, extractor: ExtractorInfo) -> Image.Image:
+    scale = _LONG_SIDE / max(regions.image_size)
+    width, height = (max(1, round(side * scale)) for side in regions.image_size)
+    picture = photograph.resize((width, height), Image.Resampling.BICUBIC)
+    labels = (_label(regions, number, extractor) for number in range(len(regions.boxes)))
+    outlines = map(Outline, (regions.boxes * scale).tolist(), labels, cycle(_COLOURS))
+    draw_outlines(picture, reversed(list(outlines)))  # a detector's surest boxes tend to come first
+    return picture
+
+
+def _label(regions: Regions, number: int, extractor: ExtractorInfo) -> str:
+    words = []
+    if regions.attribute_ids is not None and extractor.attribute_names and regions.attribute_ids[number]:
+        words.append(_name(extractor.attribute_names, regions.attribute_ids[number]))
+    if regions.class_ids is not None and regions.class_probabilities is not None:
+        words.append(_name(extractor.class_names, regions.class_ids[number, 0]))
+        words.append(f"{regions.class_probabilities[number, 0]:.0%}")
+    return " ".join(words)
+
+
+def _name(names: list[str], index: int) -> str:
+    """The first of its synonyms."""
+    return " ".join(names[index].partition(",")[0].split()) if index < len(names) else f"#{index}"
+
+
+def _with_text(picture: Image.Image, paragraphs: list[str]) -> Image.Image:
+    width, font = max(picture.width, _NARROWEST), ImageFont.load_default(_FONT_SIZE)
+    columns = round(1.8 * width / _FONT_SIZE)
+    text = "\n".join(textwrap.fill(paragraph, columns, max_lines=3) for paragraph in paragraphs)
+    *_, text_height = ImageDraw.Draw(picture).textbbox((0, 0), text, font)
+    sheet = Image.new("RGB", (width, picture.height + round(text_height) + 2 * _MARGIN), "white")
+    sheet.paste(picture)
+    ImageDraw.Draw(sheet).text((_MARGIN, picture.height + _MARGIN), text, "black", font)
+    return sheet
