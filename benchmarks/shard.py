@@ -2,18 +2,14 @@
 
 import base64
 import json
-import os
 import random
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.measuring import run_module
 from pretrain.commandline import Parser, positive_int, print_result
 
 GROWTH = 10
@@ -65,30 +61,11 @@ def _shard(images: int, per_image: int, links: int, regions: int, width: int, wo
         if per_image:
             _write_captions(captions, images, per_image, links)
             flags.append(f"--captions={captions}")
-        start = time.perf_counter()
-        with subprocess.Popen(
-            [sys.executable, "-m", "pretrain", "shard", *flags],
-            stdout=subprocess.PIPE,
-            env={**os.environ, "OMP_NUM_THREADS": "1"},
-        ) as process:
-            output = process.stdout.read() if process.stdout else b""
-            _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-    account = {} if status else json.loads(output)
+        output, cost = run_module("pretrain", "shard", *flags)
+    account = json.loads(output)
     if (account.get("images"), account.get("captions")) != (images, images * per_image):
         raise RuntimeError("the command did not write every sample")
-    return {
-        "images": account["images"],
-        "captions": account["captions"],
-        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 2),
-        "wall_seconds": round(seconds, 2),
-        "peak_megabytes": _megabytes(usage),
-    }
-
-
-def _megabytes(usage: resource.struct_rusage) -> int:
-    """Of the largest process. Linux counts in KiB, and macOS in bytes."""
-    return round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    return {"images": account["images"], "captions": account["captions"], **cost}
 
 
 def main() -> None:

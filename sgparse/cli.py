@@ -1,39 +1,80 @@
 """The `sgparse` command."""
 
 import argparse
-import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
-from sgparse import files
-from sgparse.parser import PARSER_VERSION, parse_many
+import sgparse
+from sgparse import captions, files
+from sgparse.formats import FORMATS
+from sgparse.stream import batches_of
+from sgparse.workers import Workers, one_thread
+
+_DOT_SUFFIXES = (".dot", ".gv")
+_SECONDS_WITHOUT_BAR = 0.5
 
 
+@one_thread()
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse_arguments(argv)
     try:
         if args.captions:
-            captions = [files.checked(text, f"caption {n}") for n, text in enumerate(args.captions, 1)]
-            _write_graphs(captions, args.output)
+            captions.check_arguments(args.captions)
+            _write_graphs(batches_of(args.captions), args)
         else:
             with files.open_input(args.input) as source:
                 files.refuse_to_overwrite(source, args.output)
-                _write_graphs(files.read_captions(source, args.input), args.output)
+                label = "standard input" if args.input == files.STANDARD_STREAM else args.input
+                texts = captions.read_captions(source, label, args.input_format, args.column)
+                _write_graphs(batches_of(texts, lambda: args.workers == 1 and files.is_paused(source)), args)
     except BrokenPipeError:
         pass  # the reader has all that it wants
     except files.BadInput as error:
         return _fail(str(error), status=2)
     except OSError as error:
         return _fail(str(error), status=1)
+    except BrokenExecutor:
+        return _fail("a worker was killed, perhaps for lack of memory; try fewer --workers", status=1)
     except KeyboardInterrupt:
         return _fail("interrupted", status=1)
     return 0
 
 
-def _write_graphs(captions: Iterable[str], destination: str) -> None:
-    with files.open_output(destination) as output:
-        for graph in parse_many(captions):
-            output.write(json.dumps(graph.to_dict()) + "\n")
+def _write_graphs(batches: Iterator[list[str]], args: argparse.Namespace) -> None:
+    with (
+        files.open_output(args.output) as output,
+        Workers(args.workers) as workers,
+        _progress(args.input, is_wanted=not (args.quiet or output.isatty())) as advance,
+    ):
+        default = "tree" if output.isatty() else "dot" if args.output.endswith(_DOT_SUFFIXES) else "jsonl"
+        for entries in workers.map_batches(partial(_render, args.format or default), batches):
+            for entry in entries:
+                output.write(entry + "\n")
+                advance()
+            output.flush()
+
+
+def _render(output_format: str, texts: list[str]) -> Iterable[str]:
+    return map(FORMATS[output_format], sgparse.parse_many(texts))
+
+
+@contextmanager
+def _progress(name: str | None, is_wanted: bool) -> Iterator[Callable[[], object]]:
+    """Yields what to call after each caption. An install with NumPy alone goes without the bar."""
+    if not (name and is_wanted and sys.stderr.isatty() and find_spec("tqdm")):
+        yield lambda: None
+        return
+    from tqdm import tqdm
+
+    total = files.count_lines(name) if name != files.STANDARD_STREAM and Path(name).is_file() else None
+    with tqdm(total=total, unit=" captions", delay=_SECONDS_WITHOUT_BAR) as bar:
+        yield bar.update
+        bar.total = bar.n  # a table has fewer rows than lines
 
 
 def _fail(message: str, status: int) -> int:
@@ -41,14 +82,20 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
-def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="sgparse",
-        description="Parse English image captions into scene graphs: one line of JSON for each caption.",
+        "sgparse", description="Parse English image captions into scene graphs.", allow_abbrev=False
     )
     parser.add_argument("captions", nargs="*", metavar="CAPTION", help="a caption, in quotes")
+    parser.add_argument("--input", metavar="FILE", help="in UTF-8 (default: standard input)")
     parser.add_argument(
-        "--input", metavar="FILE", help="UTF-8 text, a caption a line (default: standard input)"
+        "--input_format", choices=captions.INPUT_FORMATS, help="default: by the file's suffix, or else text"
+    )
+    parser.add_argument(
+        "--column",
+        metavar="NAME",
+        help="the caption's key or column; in a table without a header, its number from 1"
+        f" (default: {', '.join(captions.COLUMNS)})",
     )
     parser.add_argument(
         "--output",
@@ -56,12 +103,27 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         default=files.STANDARD_STREAM,
         help="replaced only once every caption is parsed (default: standard output)",
     )
-    parser.add_argument("--version", action="version", version=PARSER_VERSION)
-    args = parser.parse_args(argv)
-    if args.captions and args.input is not None:
-        parser.error("give either captions or --input, not both")
+    parser.add_argument(
+        "--format", choices=list(FORMATS), help="default: tree on a terminal, dot for FILE.dot, or else jsonl"
+    )
+    parser.add_argument("--workers", type=int, default=1, metavar="N", help="processes (default: 1)")
+    parser.add_argument("--quiet", action="store_true", help="no progress bar")
+    parser.add_argument("--version", action="version", version=sgparse.PARSER_VERSION)
+    return parser
+
+
+def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    args = parser.parse_intermixed_args(argv)
+    if args.workers < 1:
+        parser.error("--workers must be at least 1")
+    if args.captions and (args.input, args.input_format, args.column) != (None, None, None):
+        parser.error("give either captions or --input and its flags, not both")
     if not args.captions and args.input is None:
         if sys.stdin.isatty():
             parser.error("give a caption, --input FILE, or captions on standard input")
         args.input = files.STANDARD_STREAM
+    args.input_format = args.input_format or captions.format_of(args.input or "")
+    if args.column and args.input_format == "text":
+        parser.error("--column needs a table or JSON Lines; say which with --input_format")
     return args

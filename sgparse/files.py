@@ -1,7 +1,7 @@
-"""Captions from a text file, and an output file that appears whole or not at all."""
+"""The input file, and an output file that appears whole or not at all."""
 
 import os
-import re
+import select
 import shutil
 import stat
 import sys
@@ -11,28 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from sgparse.parser import MAX_CHARACTERS, check_length
-
 STANDARD_STREAM = "-"
-
-# An undecodable byte is read as a lone surrogate, so that its line can be named.
-_UNDECODED = re.compile(r"[\udc80-\udcff]")
 
 
 class BadInput(Exception):
     """A mistake that the user can mend. The message says where and what."""
-
-
-def checked(caption: str, where: str) -> str:
-    if _UNDECODED.search(caption):
-        raise BadInput(f"{where}: not UTF-8 text; convert it to UTF-8")
-    if "\0" in caption:
-        raise BadInput(f"{where}: a NUL character, as in UTF-16 or binary data; give UTF-8 text")
-    try:
-        check_length(caption)
-    except ValueError as error:
-        raise BadInput(f"{where}: {error}") from error
-    return caption
 
 
 def open_input(name: str) -> TextIO:
@@ -43,11 +26,14 @@ def open_input(name: str) -> TextIO:
         raise BadInput(f"cannot read {name}: {error.strerror}") from error
 
 
-def read_captions(file: TextIO, name: str) -> Iterator[str]:
-    label = "standard input" if name == STANDARD_STREAM else name
-    # A line is read only far enough to know that it is too long.
-    for number, line in enumerate(iter(partial(file.readline, MAX_CHARACTERS + 1), ""), 1):
-        yield checked(line.removesuffix("\n"), f"{label}, line {number}")
+def is_paused(file: TextIO) -> bool:
+    """Whether a pipe or a terminal has nothing new to read. Windows cannot tell."""
+    return os.name == "posix" and not select.select([file], [], [], 0)[0]
+
+
+def count_lines(name: str) -> int:
+    with Path(name).open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(partial(file.read, 2**20), b""))
 
 
 def refuse_to_overwrite(source: TextIO, output: str) -> None:

@@ -5,6 +5,7 @@ import logging
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,9 +36,9 @@ from pretrain.shards.job import ShardingJob, Unmerged
 from pretrain.shards.launch import Launch
 from pretrain.shards.photographs import Extraction, ImageFolder, Webdataset
 from pretrain.shards.sources import Source
-from pretrain.shards.workers import Workers, usable_cores
 from pretrain.shards.workspace import Part, Workspace
 from pretrain.shards.writer import IMAGES_PER_SHARD
+from sgparse.workers import Workers, usable_cores
 
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
@@ -165,6 +166,10 @@ def main(program: str, arguments: list[str]) -> None:
         except sqlite3.OperationalError as error:
             raise CommandError(
                 f"the temporary list of the corpus: {error}; set TMPDIR to a larger disk"
+            ) from error
+        except BrokenExecutor as error:
+            raise CommandError(
+                "a worker was killed, perhaps for lack of memory; run again to resume, with fewer --workers"
             ) from error
     # If one launcher runs all the parts, the last to finish speaks for them.
     if isinstance(outcome, Manifest) or part.total > 1:

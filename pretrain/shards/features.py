@@ -13,7 +13,7 @@ from pretrain.regions.imported import FeatureRow, describe_import
 from pretrain.regions.npz import read_npz
 from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
-from pretrain.shards.workers import Workers
+from sgparse.workers import Workers
 
 STRETCH_BYTES = 2**28
 _ROWS_PER_BATCH = 32

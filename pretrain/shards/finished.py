@@ -14,7 +14,7 @@ from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.catalog import StoredShard, indexes_of
 from pretrain.shards.reader import Shards
 from pretrain.shards.sources import Found, Item, Scanner
-from pretrain.shards.workers import Workers
+from sgparse.workers import Workers
 
 _NOTE = re.compile(r"\d+\.json")
 

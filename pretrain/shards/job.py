@@ -22,9 +22,9 @@ from pretrain.shards.identical import find_identical
 from pretrain.shards.joining import join_boxes, join_captions, take_every_item, take_samples
 from pretrain.shards.plan import Entry, Plan
 from pretrain.shards.sources import Scanner, Source, digest_of
-from pretrain.shards.workers import Workers
 from pretrain.shards.workspace import Receipt, Workspace
 from pretrain.shards.writer import COUNTED, StoredGraph, StoredSample, shard_name, write_shard
+from sgparse.workers import Workers
 
 log = logging.getLogger(__name__)
 

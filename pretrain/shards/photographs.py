@@ -15,7 +15,7 @@ from pretrain.errors import InputError
 from pretrain.regions.images import decode_image, read_bytes
 from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
-from pretrain.shards.workers import Workers
+from sgparse.workers import Workers
 
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor

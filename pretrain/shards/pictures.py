@@ -20,7 +20,7 @@ from pretrain.shards.photographs import Photographs, decode_item
 from pretrain.shards.plan import Plan
 from pretrain.shards.reader import Shards
 from pretrain.shards.sources import Scanner, digest_of
-from pretrain.shards.workers import Workers, usable_cores
+from sgparse.workers import Workers, usable_cores
 
 _LONG_SIDE, _NARROWEST = 900, 600
 _COLOURS = ("yellow", "cyan", "lime", "orange", "violet", "tomato", "white", "deepskyblue")

@@ -25,7 +25,7 @@ from pretrain.files import published, reading
 from pretrain.regions.images import read_bytes
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.format import FORMAT_VERSION
-from pretrain.shards.workers import Workers
+from sgparse.workers import Workers
 
 
 class Item(NamedTuple):

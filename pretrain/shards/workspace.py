@@ -153,4 +153,4 @@ def _difference(earlier: Job, job: Job) -> str:
     for key in sorted(earlier.settings | job.settings):
         if earlier.settings.get(key) != job.settings.get(key):
             return f"{key} {earlier.settings.get(key)}, not {job.settings.get(key)}"
-    return "other images or captions"
+    return "other images or captions, or other boxes"

@@ -1,12 +1,16 @@
 import json
 import os
+import pty
+import select
 import subprocess
 import sys
+import termios
+from itertools import cycle, islice
 from pathlib import Path
 
 import pytest
 
-from sgparse import MAX_CHARACTERS, parse
+from sgparse import MAX_CHARACTERS, parse, parse_many
 from sgparse.cli import main
 
 COMMAND = [sys.executable, "-m", "sgparse"]
@@ -24,6 +28,11 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("in.txt").write_text("\n".join(CAPTIONS) + "\n", encoding="utf-8")
     return tmp_path
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr("sgparse.stream._BATCH_CHARACTERS", 10)
 
 
 def test_captions_as_arguments(capfd):
@@ -57,11 +66,11 @@ def test_a_line_of_exactly_the_limit_is_one_caption(folder, capfd):
     [
         (b"a cat\na caf\xe9\n", "in.txt, line 2: not UTF-8"),
         ("a cat".encode("utf-16-le"), "in.txt, line 1: a NUL character"),
-        (b"\n" * 20_000 + b"x" * (MAX_CHARACTERS + 1), "in.txt, line 20001: the caption is longer"),
+        (b"\n" * 20 + b"x" * (MAX_CHARACTERS + 1), "in.txt, line 21: longer than the limit of 10,000"),
     ],
     ids=["latin-1", "utf-16", "too long, after a batch was written"],
 )
-def test_bad_input_is_named_and_the_old_output_survives(folder, capfd, content, message):
+def test_bad_input_is_named_and_the_old_output_survives(folder, capfd, small_batches, content, message):
     Path("in.txt").write_bytes(content)
     Path("out.jsonl").write_text("old")
     assert main(["--input", "in.txt", "--output", "out.jsonl"]) == 2
@@ -100,10 +109,62 @@ def test_appending_to_the_input_is_refused(folder):
     assert b"standard output is the input file" in result.stderr
 
 
-def test_captions_and_input_together_are_a_usage_error(capfd):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["a cat", "--input", "in.txt"], "not both"),
+        (["--input", "in.txt", "--column", "text"], "--input_format"),
+        (["a cat", "--workers", "0"], "at least 1"),
+    ],
+)
+def test_bad_usage(capfd, arguments, message):
     with pytest.raises(SystemExit, match="2"):
-        main(["a cat", "--input", "in.txt"])
-    assert "not both" in capfd.readouterr().err
+        main(arguments)
+    assert message in capfd.readouterr().err
+
+
+def test_flags_choose_the_formats_and_suffixes_are_the_default(folder, capfd):
+    Path("in.CSV").write_text("id,alt\n1,a cat\n2,\n")
+    assert main(["--input", "in.CSV", "--column", "alt", "--format", "triples"]) == 0
+    assert capfd.readouterr().out == "( cat )\n\n"
+    Path("in.txt").write_text('{"text": "a cat"}')
+    assert main(["--input", "in.txt", "--input_format", "jsonl", "--output", "out.dot"]) == 0
+    assert Path("out.dot").read_text().startswith('digraph { label="a cat"')
+
+
+def test_workers_keep_the_order(folder, capfd, small_batches):
+    Path("in.txt").write_text("\n".join(CAPTIONS * 9), encoding="utf-8")
+    assert main(["--input", "in.txt", "--workers", "2"]) == 0
+    assert graphs_in(capfd.readouterr().out) == GRAPHS * 9
+
+
+def test_an_endless_stream_is_parsed_lazily_by_workers(small_batches):
+    graphs = parse_many(cycle(CAPTIONS), workers=2)
+    assert [graph.to_dict() for graph in islice(graphs, 30)] == GRAPHS * 10
+
+
+def test_a_program_gets_each_answer_before_it_sends_the_next_caption():
+    with subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT) as process:
+        for caption, graph in zip(CAPTIONS, GRAPHS, strict=True):
+            process.stdin.write(caption.encode() + b"\n")
+            process.stdin.flush()
+            assert select.select([process.stdout], [], [], 120)[0]
+            assert json.loads(process.stdout.readline()) == graph
+
+
+@pytest.mark.parametrize(
+    ("stream", "arguments", "shown"),
+    [("stdout", ["a cat"], "└── cat"), ("stderr", ["--input=in.txt", "--output=out"], "3/3")],
+)
+def test_a_terminal_shows_a_tree_or_a_progress_bar(folder, monkeypatch, stream, arguments, shown):
+    screen, device = pty.openpty()
+    termios.tcsetwinsize(device, (24, 80))
+    monkeypatch.setattr("sgparse.cli._SECONDS_WITHOUT_BAR", 0)
+    with os.fdopen(screen, "rb", buffering=0) as reader, os.fdopen(device, "w") as terminal:
+        monkeypatch.setattr(sys, stream, terminal)
+        assert main(arguments) == 0
+        print("end", file=terminal, flush=True)
+        assert shown in b"".join(iter(reader.readline, b"end\r\n")).decode()
 
 
 def test_replacing_an_output_keeps_its_link_and_its_permissions(folder):
@@ -129,3 +190,12 @@ def test_a_full_disk_is_one_line_and_status_1():
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert b"No space left" in line
+
+
+def test_the_benchmark_runs(tmp_path):
+    annotations = [{"image_id": 1, "caption": caption} for caption in CAPTIONS]
+    (tmp_path / "coco.json").write_text(json.dumps({"images": [{"id": 1}], "annotations": annotations}))
+    flags = [f"--captions={tmp_path / 'coco.json'}", "--rounds=1", "--per_round=30", "--growth=2", "--json"]
+    result = json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.parse", *flags], cwd=ROOT))
+    assert result["peak_megabytes_by_captions"].keys() == {"2", "20"}
+    assert result["captions_per_cpu_second"]["median"] > 0 and result["weights_megabytes"] > 1

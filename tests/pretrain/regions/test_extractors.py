@@ -41,7 +41,8 @@ def test_detr_finds_what_transformers_own_pipeline_finds(detr):
     size = {"shortest_edge": 320, "longest_edge": 533}
     processor = transformers.AutoImageProcessor.from_pretrained("facebook/detr-resnet-50", size=size)
     with torch.no_grad():
-        output = detr.network(**processor(image, return_tensors="pt").to(detr.device))
+        plain = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+        output = plain(**processor(image, return_tensors="pt"))
     [found] = processor.post_process_object_detection(output, 0.95, [image.size[::-1]])
 
     assert 10 <= len(regions.boxes) <= 36 and regions.features.shape[1] == 2048
@@ -57,6 +58,39 @@ def test_detr_gives_valid_regions_for_odd_images(detr, tmp_path, size):
     [regions] = detr.extract([noise(tmp_path / "odd.png", size)])
     assert len(regions.boxes) >= 10 and np.isfinite(regions.features).all()
     assert (regions.boxes >= 0).all() and (regions.boxes[:, 2:] <= size).all()
+
+
+def test_detr_at_its_own_boxes_gives_its_own_regions_whatever_the_batch_mates(detr, tmp_path, monkeypatch):
+    monkeypatch.setattr(detr, "image_size", 96)
+    monkeypatch.setattr(detr, "batch_size", 3)
+    paths = [noise(tmp_path / f"{n}.png", size, n) for n, size in enumerate([(90, 60), (60, 90), (90, 60)])]
+    [alone] = detr.extract(paths[2:])
+    *_, together = detr.extract(paths)
+    *_, given = detr.extract(
+        paths, [[[0, 0, 1, 1]], [[0, 0, 1, 1]], (alone.boxes / (90, 60, 90, 60)).tolist()]
+    )
+    for regions in (together, given):
+        np.testing.assert_allclose(regions.boxes, alone.boxes, atol=0.1)
+        np.testing.assert_allclose(regions.features, alone.features, atol=0.02, rtol=0.02)
+        np.testing.assert_allclose(regions.class_probabilities, alone.class_probabilities, atol=0.02)
+
+
+def test_the_grid_at_its_own_cells_gives_its_own_regions(tmp_path):
+    grid, path = GridExtractor(image_size=128), noise(tmp_path / "a.png", (100, 100))
+    [cells] = grid.extract([path])
+    [given] = grid.extract([path], [(cells.boxes[::-1] / 100).tolist()])
+    np.testing.assert_allclose(given.features[::-1], cells.features, atol=1e-2)
+    np.testing.assert_allclose(given.class_probabilities[::-1], cells.class_probabilities, atol=1e-2)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_half_precision_on_a_gpu_stays_close_to_full(detr, tmp_path, monkeypatch):
+    arguments = [noise(tmp_path / "a.png", (320, 240))], [[[0.1, 0.2, 0.7, 0.9]]]
+    [half] = detr.extract(*arguments)
+    assert detr.half_precision
+    monkeypatch.setattr(detr, "half_precision", False)
+    [full] = detr.extract(*arguments)
+    np.testing.assert_allclose(half.features, full.features, atol=0.05, rtol=0.05)
 
 
 def test_grid_regions_keep_their_order_and_ignore_batch_mates(tmp_path):
