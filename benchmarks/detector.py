@@ -1,0 +1,143 @@
+"""Train the tiny detector on generated scenes, score it on unseen ones, and pretrain on its regions.
+
+    python -m benchmarks.detector --out DIR [--json] [-- FLAGS OF train-detector]
+
+The same command with the same --out goes on where it stopped.
+"""
+
+import argparse
+import json
+import random
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pretrain import cli
+from pretrain.commandline import print_result
+from pretrain.corpora.scene_texts import captions_of
+from pretrain.corpora.scenes import SIDE, Thing, draw_scene, random_scene
+from pretrain.engine.ranks import Ranks
+from pretrain.engine.run import METRICS_FILE, MODEL_FOLDER
+from pretrain.files import write_json
+from pretrain.regions.bottom_up.stored import load_stored
+from pretrain.regions.bottom_up.training.batches import DetectorBatches
+from pretrain.regions.bottom_up.training.examples import examples_of, photographs_in
+from pretrain.regions.bottom_up.training.validation import validate
+from pretrain.regions.bottom_up.training.visual_genome import read_visual_genome
+
+_TRAINING_SCENES, _TEST_SCENES = range(1, 3001), range(3001, 3501)
+_PRETRAINING_STEPS, _AVERAGED_STEPS = 150, 20
+
+
+def write_scenes(folder: Path, image_ids: range) -> Path:
+    """In Visual Genome's layout. A shape is an object, and its colour and size are its attributes."""
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    files: dict[str, list[Any]] = {
+        "objects": [],
+        "attributes": [],
+        "region_descriptions": [],
+        "image_data": [],
+    }
+    for image_id in image_ids:
+        rng = random.Random(image_id)
+        things = random_scene(rng)
+        image = draw_scene(things, rng)
+        image.save(folder / "images" / f"{image_id}.jpg", quality=95)
+        objects = [
+            {"object_id": number, "names": [thing.shape], "attributes": [thing.colour, thing.size]}
+            | _box_of(thing, image)
+            for number, thing in enumerate(things)
+        ]
+        entries: dict[str, dict[str, Any]] = {
+            "objects": {"objects": objects},
+            "attributes": {"attributes": objects},
+            "region_descriptions": {"regions": [{"phrase": text} for text in captions_of(things, rng)]},
+            "image_data": {"width": SIDE, "height": SIDE, "coco_id": None},
+        }
+        for name, entry in entries.items():
+            files[name].append({"image_id": image_id, **entry})
+    for name, content in files.items():
+        write_json(folder / f"{name}.json", content, indent=None)
+    return folder
+
+
+def _box_of(thing: Thing, image: Image.Image) -> dict[str, int]:
+    """Around its pixels: those near it that differ from the corner's."""
+    pixels, (y, x) = np.asarray(image), np.ogrid[:SIDE, :SIDE]
+    is_near = (x - thing.x) ** 2 + (y - thing.y) ** 2 < (thing.radius + 6) ** 2
+    rows, columns = (is_near & (pixels != pixels[0, 0]).any(2)).nonzero()
+    return {
+        "x": int(columns.min()),
+        "y": int(rows.min()),
+        "w": int(np.ptp(columns)) + 1,
+        "h": int(np.ptp(rows)) + 1,
+    }
+
+
+def _run(*arguments: object) -> None:
+    with redirect_stdout(sys.stderr):
+        if status := cli.main([str(argument) for argument in arguments]):
+            sys.exit(status)
+
+
+def _scores(model: Path, scenes: Path) -> dict[str, float]:
+    (detector, names), ranks = load_stored(model), Ranks.alone()
+    examples = examples_of(read_visual_genome(scenes), photographs_in(scenes), names)
+    batches = DetectorBatches(examples, detector.config.image_size, detector.attribute_count)
+    return validate(detector.to(ranks.device), ranks, batches=batches, micro_batch_size=8)
+
+
+def _pretraining_losses(model: Path, scenes: Path, out: Path) -> dict[str, float]:
+    _run(
+        *("shard", "--captions", scenes / "region_descriptions.json", "--images", scenes / "images"),
+        *("--extractor", "bottom-up", "--weights", model, "--min_boxes", 4, "--workers", 1),
+        *("--out", out / "shards"),
+    )
+    run = out / "pretrained"
+    _run(
+        "train",
+        "--recipe",
+        "tiny",
+        "--data.shards",
+        out / "shards",
+        "--train.steps",
+        _PRETRAINING_STEPS,
+        "--out",
+        run,
+    )
+    losses = [json.loads(line)["loss"] for line in (run / METRICS_FILE).read_text().splitlines()]
+    return {"first": mean(losses[:_AVERAGED_STEPS]), "last": mean(losses[-_AVERAGED_STEPS:])}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("flags", nargs="*")
+    options = parser.parse_args()
+    training, test, run = (options.out / name for name in ("training", "test", "detector"))
+    for folder, image_ids in ((training, _TRAINING_SCENES), (test, _TEST_SCENES)):
+        if not (folder / "image_data.json").exists():
+            write_scenes(folder, image_ids)
+
+    start = time.process_time()
+    data = ("--data.annotations", training, "--data.images", training)
+    _run("train-detector", "--recipe", "tiny", *data, "--out", run, *options.flags)
+    result = {
+        "training_cpu_seconds": round(time.process_time() - start),
+        **_scores(run / MODEL_FOLDER, test),
+        "pretraining_loss": _pretraining_losses(run / MODEL_FOLDER, test, options.out),
+    }
+    print_result(result, options.json)
+
+
+if __name__ == "__main__":
+    main()

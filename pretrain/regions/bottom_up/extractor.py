@@ -1,0 +1,136 @@
+"""The bottom-up detector as an extractor: published weights, or those of `train-detector`."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pretrain.errors import InputError
+from pretrain.files import sha256_of
+from pretrain.regions.bottom_up.boxes import Size, whole_image
+from pretrain.regions.bottom_up.names import Names, read_names
+from pretrain.regions.bottom_up.network import Detector
+from pretrain.regions.bottom_up.pixels import PIXEL_MEAN, PIXEL_STD, resized
+from pretrain.regions.bottom_up.published import load_published
+from pretrain.regions.bottom_up.selection import select
+from pretrain.regions.bottom_up.stored import load_stored
+from pretrain.regions.extractor import Extractor
+from pretrain.regions.types import ExtractorInfo, Regions, top_classes
+from pretrain.tensor_files import WEIGHTS_FILE
+
+log = logging.getLogger(__name__)
+
+_HUB_FILE = "pytorch_model.bin"
+# The last stage holds some 5 MB for each box.
+_BOXES_AT_ONCE = {"cpu": 32, "cuda": 320}
+
+
+class BottomUpExtractor(Extractor):
+    mean, std = PIXEL_MEAN, (PIXEL_STD,) * 3
+
+    def __init__(
+        self,
+        weights: str | None = None,
+        image_size: int | None = None,
+        min_boxes: int = 10,
+        max_boxes: int = 36,
+        class_names: Path | str | None = None,
+        attribute_names: Path | str | None = None,
+    ) -> None:
+        super().__init__()
+        if min_boxes > max_boxes:
+            raise InputError(f"--min_boxes {min_boxes} is more than --max_boxes {max_boxes}")
+        if not weights:
+            raise InputError(
+                "the bottom-up extractor needs --weights: the published faster_rcnn_from_caffe_attr.pkl,"
+                f" the {_HUB_FILE} of unc-nlp/frcnn-vg-finetuned, or a model of train-detector"
+            )
+        network, names, weights_file = _load(Path(weights))
+        self.network = network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.image_size = image_size or network.config.image_size
+        self.min_boxes, self.max_boxes = min_boxes, max_boxes
+        self.batch_size = 8 if self.device.type == "cuda" else 1
+        name_files = {"class_names": class_names, "attribute_names": attribute_names}
+        self.info = ExtractorInfo(
+            name="bottom-up",
+            identity=sha256_of(weights_file),
+            feature_width=network.config.feature_width,
+            class_count=network.class_count,
+            class_scores="distribution",
+            has_pooled=True,
+            settings={
+                "weights": weights,
+                "image_size": self.image_size,
+                "min_boxes": min_boxes,
+                "max_boxes": max_boxes,
+                **{key: str(Path(file).resolve()) for key, file in name_files.items() if file},
+            },
+            class_names=_listed(class_names, network.class_count) or names.classes,
+            attribute_names=_listed(attribute_names, network.attribute_count) or names.attributes,
+        )
+        if not self.info.class_names:
+            log.warning("%s holds no class names, which AttReg needs; give them with --class_names", weights)
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        return resized(image, self.image_size)
+
+    def regions_of(self, pixels: Tensor, original_sizes: list[Size]) -> list[Regions]:
+        size = (pixels.shape[3], pixels.shape[2])
+        maps, inside = self.network.feature_maps(pixels, [size] * len(pixels))
+        proposals = [self.network.proposals(anchors, size) for anchors in self.network.proposer(maps, inside)]
+        return [
+            self._regions(*each, size, selects=True)
+            for each in zip(maps, proposals, original_sizes, strict=True)
+        ]
+
+    def regions_at(self, pixels: Tensor, original_sizes: list[Size], boxes: list[Tensor]) -> list[Regions]:
+        size = (pixels.shape[3], pixels.shape[2])
+        maps, _ = self.network.feature_maps(pixels, [size] * len(pixels))
+        scaled = [given * given.new_tensor(size * 2) for given in boxes]
+        return [
+            self._regions(*each, size, selects=False)
+            for each in zip(maps, scaled, original_sizes, strict=True)
+        ]
+
+    def _regions(
+        self, feature_map: Tensor, boxes: Tensor, original_size: Size, size: Size, *, selects: bool
+    ) -> Regions:
+        """The whole image goes through the head as a last box, for the pooled features."""
+        chunks = torch.cat([boxes, whole_image(size, self.device)]).split(_BOXES_AT_ONCE[self.device.type])
+        parts = zip(*(self.network.head(feature_map[None], [chunk]) for chunk in chunks), strict=True)
+        features, class_logits, _, attribute_logits = map(torch.cat, parts)
+        kept = torch.arange(len(boxes), device=self.device)
+        if selects:
+            kept = select(boxes, class_logits[:-1].softmax(1)[:, :-1], self.min_boxes, self.max_boxes)
+
+        # The background and "none" are left out of what is stored: they would top most regions.
+        attributes = attribute_logits[kept, :-1].softmax(1).max(1)
+        relative_boxes = boxes[kept] / boxes.new_tensor(size * 2)
+        return Regions(
+            np.array(original_size, np.int32),
+            (relative_boxes * boxes.new_tensor(original_size * 2)).cpu().numpy(),
+            features[kept].half().cpu().numpy(),
+            *top_classes(class_logits[kept, :-1].softmax(1).cpu().numpy()),
+            attributes.indices.int().cpu().numpy(),
+            attributes.values.half().cpu().numpy(),
+            pooled=features[-1].half().cpu().numpy(),
+        )
+
+
+def _load(path: Path) -> tuple[Detector, Names, Path]:
+    """The detector, the names that come with it, and the file that identifies it."""
+    if (path / _HUB_FILE).exists():
+        path /= _HUB_FILE
+    if path.is_dir():
+        return *load_stored(path), path / WEIGHTS_FILE
+    return load_published(path), Names([], []), path
+
+
+def _listed(file: Path | str | None, count: int) -> list[str]:
+    names = read_names(Path(file)) if file else []
+    if names and len(names) != count:
+        raise InputError(f"{file}: lists {len(names):,} names, but the detector has {count:,}")
+    return names

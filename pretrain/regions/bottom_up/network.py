@@ -1,0 +1,104 @@
+"""Faster R-CNN with a head for attributes.
+
+B images have R regions in all, with D features each. Of C + 1 classes the last is the background, and of
+A + 1 attributes the last is "none".
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import roi_pool
+
+from pretrain.regions.bottom_up.boxes import Size
+from pretrain.regions.bottom_up.config import DetectorConfig
+from pretrain.regions.bottom_up.proposals import Anchors, Proposer, propose
+from pretrain.regions.bottom_up.resnet import STRIDE, Backbone, stage
+
+OFFSET_UNITS = (0.1, 0.1, 0.2, 0.2)
+"""The head predicts offsets in these, their usual deviations."""
+
+
+class Predictions(NamedTuple):
+    """In fp32."""
+
+    features: Tensor  # [R, D]
+    class_logits: Tensor  # [R, C + 1]
+    offsets: Tensor  # [R, C, 4]
+    attribute_logits: Tensor  # [R, A + 1]
+
+
+class Detected(NamedTuple):
+    """Of one image."""
+
+    anchors: Anchors
+    boxes: Tensor
+    predictions: Predictions
+
+
+Sampler = Callable[[list[Anchors]], tuple[list[Tensor], Tensor]]
+"""From the anchors to each image's boxes to train on, and the true classes of them all."""
+
+
+class RegionHead(nn.Module):
+    def __init__(self, config: DetectorConfig, class_count: int, attribute_count: int) -> None:
+        super().__init__()
+        width, self.pool_size = config.feature_width, config.pool_size
+        self.res5 = stage(config, 3, dilation=2)
+        self.classes = nn.Linear(width, class_count + 1)
+        self.offsets = nn.Linear(width, 4 * class_count)
+        self.class_embedding = nn.Embedding(class_count + 1, width // 8)
+        self.attribute_hidden = nn.Linear(width + width // 8, width // 4)
+        self.attributes = nn.Linear(width // 4, attribute_count + 1)
+        for layer, deviation in ((self.classes, 0.01), (self.offsets, 0.001), (self.class_embedding, 0.01)):
+            nn.init.normal_(layer.weight, std=deviation)
+
+    def forward(self, maps: Tensor, boxes: list[Tensor], true_classes: Tensor | None = None) -> Predictions:
+        """Attributes are predicted for the true class if it is given, and else for the likeliest."""
+        crops = roi_pool(maps.float(), boxes, self.pool_size, 1 / STRIDE)
+        crops = crops.to(maps.dtype, memory_format=torch.channels_last)
+        for block in self.res5:
+            crops = block(crops)
+        features = crops.mean((2, 3))
+        class_logits = self.classes(features)
+        embedded = self.class_embedding(class_logits.argmax(1) if true_classes is None else true_classes)
+        hidden = self.attribute_hidden(torch.cat([features, embedded], 1)).relu()
+        return Predictions(
+            features.float(),
+            class_logits.float(),
+            self.offsets(features).float().unflatten(1, (-1, 4)),
+            self.attributes(hidden).float(),
+        )
+
+
+class Detector(nn.Module):
+    def __init__(self, config: DetectorConfig, class_count: int, attribute_count: int) -> None:
+        super().__init__()
+        self.config, self.class_count, self.attribute_count = config, class_count, attribute_count
+        self.backbone = Backbone(config)
+        self.proposer = Proposer(config)
+        self.head = RegionHead(config, class_count, attribute_count)
+
+    def forward(
+        self, pixels: Tensor, sizes: Sequence[Size], sampler: Sampler | None = None
+    ) -> list[Detected]:
+        """Each layer runs once whatever the batch holds, as ZeRO-3 needs on every rank."""
+        maps, inside = self.feature_maps(pixels, sizes)
+        anchors = self.proposer(maps, inside)
+        boxes, true_classes = (
+            sampler(anchors) if sampler else (list(map(self.proposals, anchors, sizes)), None)
+        )
+        counts = [len(each) for each in boxes]
+        parts = (part.split(counts) for part in self.head(maps, boxes, true_classes))
+        return list(map(Detected, anchors, boxes, map(Predictions, *parts)))
+
+    def feature_maps(self, pixels: Tensor, sizes: Sequence[Size]) -> tuple[Tensor, Tensor]:
+        """`pixels` are normalised, [B, 3, H, W], with each image in the top left corner."""
+        inside = torch.zeros_like(pixels[:, :1], dtype=torch.bool)
+        for image, (width, height) in zip(inside, sizes, strict=True):
+            image[:, :height, :width] = True
+        return self.backbone(pixels.to(self.head.classes.weight.dtype), inside)
+
+    def proposals(self, anchors: Anchors, size: Size) -> Tensor:
+        return propose(anchors, size, self.config.candidates, self.config.proposals)

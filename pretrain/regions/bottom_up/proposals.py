@@ -1,0 +1,64 @@
+"""The region proposal network: which anchors hold an object, and where exactly."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import nms, remove_small_boxes
+
+from pretrain.regions.bottom_up.boxes import Size, moved, whole_image
+from pretrain.regions.bottom_up.config import DetectorConfig
+from pretrain.regions.bottom_up.resnet import STRIDE
+
+_MIN_SIDE = 16
+_NMS_IOU = 0.7
+
+
+class Anchors(NamedTuple):
+    """All A anchors of one image."""
+
+    boxes: Tensor  # [A, 4]
+    logits: Tensor  # [A]
+    offsets: Tensor  # [A, 4]
+
+
+class Proposer(nn.Module):
+    def __init__(self, config: DetectorConfig) -> None:
+        super().__init__()
+        halves = [
+            (side / math.sqrt(ratio) / 2, side * math.sqrt(ratio) / 2)
+            for side in config.anchor_sides
+            for ratio in config.anchor_ratios
+        ]
+        # Not a buffer, which 16-bit training would round.
+        self.cell_anchors = [[-x, -y, x, y] for x, y in halves]
+        self.hidden = nn.Conv2d(config.feature_width // 2, config.proposer_width, 3, padding=1)
+        self.logits = nn.Conv2d(config.proposer_width, len(halves), 1)
+        self.offsets = nn.Conv2d(config.proposer_width, 4 * len(halves), 1)
+        for layer in self.children():
+            nn.init.normal_(layer.get_parameter("weight"), std=0.01)
+            nn.init.zeros_(layer.get_parameter("bias"))
+
+    def forward(self, maps: Tensor, inside: Tensor) -> list[Anchors]:
+        hidden = self.hidden(maps).relu_()
+        logits, offsets = (layer(hidden).float().permute(0, 2, 3, 1) for layer in (self.logits, self.offsets))
+        cell_anchors = torch.tensor(self.cell_anchors, device=maps.device)
+        images = []
+        for number, cells in enumerate(inside[:, 0]):
+            y, x = cells.nonzero().unbind(1)
+            boxes = STRIDE * torch.stack([x, y, x, y], 1)[:, None] + cell_anchors
+            images.append(
+                Anchors(boxes.view(-1, 4), logits[number, y, x].flatten(), offsets[number, y, x].view(-1, 4))
+            )
+        return images
+
+
+@torch.no_grad()
+def propose(anchors: Anchors, size: Size, candidates: int, proposals: int) -> Tensor:
+    """The likeliest first. If all are too small, the whole image is the one proposal."""
+    best = anchors.logits.argsort(descending=True, stable=True)[:candidates]
+    boxes = moved(anchors.boxes[best], anchors.offsets[best], size)
+    large = remove_small_boxes(boxes, _MIN_SIDE)
+    kept = large[nms(boxes[large], anchors.logits[best[large]], _NMS_IOU)[:proposals]]
+    return boxes[kept] if len(kept) else whole_image(size, boxes.device)

@@ -1,0 +1,84 @@
+"""The published detector, as its Detectron2 port and unc-nlp/frcnn-vg-finetuned store it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pretrain.errors import InputError
+from pretrain.files import reading
+from pretrain.regions.bottom_up.array_pickle import PickledArray, load_array_pickle
+from pretrain.regions.bottom_up.config import DetectorConfig
+from pretrain.regions.bottom_up.foreign import Place, check_shapes, shapes_at, take_weights, without_counters
+from pretrain.regions.bottom_up.network import Detector
+from pretrain.regions.bottom_up.pixels import PIXEL_STD
+from pretrain.regions.bottom_up.resnet import FoldedConv
+
+CONFIG = DetectorConfig(caffe_strides=True)
+CLASS_COUNT, ATTRIBUTE_COUNT = 1600, 400
+
+_ANCHORS = "proposal_generator.anchor_generator.cell_anchors.0"
+_PLAIN_LAYERS = {
+    "proposer.hidden": "proposal_generator.rpn_head.conv",
+    "proposer.logits": "proposal_generator.rpn_head.objectness_logits",
+    "proposer.offsets": "proposal_generator.rpn_head.anchor_deltas",
+    "head.classes": "roi_heads.box_predictor.cls_score",
+    "head.offsets": "roi_heads.box_predictor.bbox_pred",
+    "head.class_embedding": "roi_heads.box_predictor.cls_embedding",
+    "head.attribute_hidden": "roi_heads.box_predictor.fc_attr",
+    "head.attributes": "roi_heads.box_predictor.attr_score",
+}
+
+
+def load_published(path: Path) -> Detector:
+    tensors = without_counters(_read_tensors(path))
+    with torch.device("meta"):
+        detector = Detector(CONFIG, CLASS_COUNT, ATTRIBUTE_COUNT)
+    places = _places(detector)
+    shapes = shapes_at(detector, places) | {_ANCHORS: (len(detector.proposer.cell_anchors), 4)}
+    check_shapes(path, "the published bottom-up detector", tensors, shapes)
+    take_weights(detector.to_empty(device="cpu"), places, tensors)
+
+    # These are Caffe's anchors, which differ from computed ones in order, centre and rounding.
+    detector.proposer.cell_anchors = tensors[_ANCHORS].tolist()
+    # It was trained on BGR from 0 to 255.
+    stem = detector.backbone.stem
+    stem.weight.data, stem.scale = stem.weight.data.flip(1), stem.scale * (255 * PIXEL_STD)
+    return detector
+
+
+def _places(detector: Detector) -> dict[str, Place]:
+    places = {ours: Place(theirs) for ours, theirs in _PLAIN_LAYERS.items()}
+    for name, layer in detector.named_modules():
+        if isinstance(layer, FoldedConv):
+            theirs = name.replace("stem", "stem.conv1").replace("head.", "roi_heads.")
+            places[name] = Place(theirs, norm=f"{theirs}.norm")
+    return places
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    with reading(path), path.open("rb") as file:
+        try:
+            if path.suffix.lower() == ".pkl":
+                content = load_array_pickle(file)
+            else:
+                content = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # on damaged bytes, unpickling raises errors of any type
+            # torch's own message is a page of advice on how to run the file's code after all.
+            cause = (
+                error
+                if path.suffix.lower() == ".pkl"
+                else "it is neither a .pkl nor a PyTorch file of tensors"
+            )
+            raise InputError(f"{path}: cannot be read as weights: {cause}") from error
+    if isinstance(content, Mapping):
+        content = content.get("model", content)
+    if not isinstance(content, Mapping):
+        raise InputError(f"{path}: holds no named tensors")
+    tensors = {}
+    for name, value in content.items():
+        tensors[str(name)] = torch.from_numpy(value.values) if isinstance(value, PickledArray) else value
+        if not isinstance(tensors[str(name)], Tensor):
+            raise InputError(f"{path}: {name} is not a tensor")
+    return tensors

@@ -1,0 +1,1 @@
+"""Shipped recipes for the detector, and their keys."""

@@ -1,0 +1,61 @@
+"""Every key of a detector's recipe."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from pretrain.engine.config import RunRecipe
+from pretrain.regions.bottom_up.config import DetectorConfig
+
+
+@dataclass(kw_only=True)
+class DetectorData:
+    annotations: Path
+    """The folder with Visual Genome's image_data.json, objects.json and attributes.json."""
+    images: Path
+    """A folder with the photographs at any depth, each named after its image_id."""
+    exclude: list[Path] = field(default_factory=list)
+    """Lists of the COCO images that you will evaluate on. Without any, every COCO image is left out."""
+    hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """The share of the images to validate on. The model with the best mAP is kept."""
+    class_names: Path | None = None
+    """One class a line, with commas between synonyms. By default the commonest names in training."""
+    attribute_names: Path | None = None
+    """Likewise."""
+    max_classes: PositiveInt = 1600
+    """For a list that is not given."""
+    max_attributes: PositiveInt = 400
+    flip: bool = True
+    """Mirror half of the training images."""
+
+
+@dataclass
+class LossConfig:
+    anchors: PositiveInt = 256
+    """Sampled from each image, at most half of them on objects."""
+    regions: PositiveInt = 64
+    """Likewise, from the proposals and the true boxes."""
+    candidates: PositiveInt = 12_000
+    """In training, for `model.candidates`."""
+    proposals: PositiveInt = 2000
+    """In training, for `model.proposals`."""
+    attribute_weight: NonNegativeFloat = 0.5
+
+
+@dataclass(kw_only=True)
+class DetectorRecipe(RunRecipe):
+    model: DetectorConfig = field(default_factory=DetectorConfig)
+    backbone: str | None = None
+    """A timm ResNet to start from, by hub name or folder. Its stem and first stage stay fixed."""
+    data: DetectorData
+    losses: LossConfig = field(default_factory=LossConfig)
+
+    free_keys = RunRecipe.free_keys | {
+        *("data.annotations", "data.images", "data.exclude", "data.class_names", "data.attribute_names")
+    }
+
+    def __post_init__(self) -> None:
+        if self.backbone and self.model.caffe_strides:
+            raise ValueError("timm's ResNets do not have model.caffe_strides; give --backbone null as well")
