@@ -7,10 +7,10 @@ The same command with the same --out goes on where it stopped.
 
 import argparse
 import json
+import os
 import random
+import subprocess
 import sys
-import time
-from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pretrain import cli
 from pretrain.commandline import print_result
 from pretrain.corpora.scene_texts import captions_of
 from pretrain.corpora.scenes import SIDE, Thing, draw_scene, random_scene
@@ -80,10 +79,12 @@ def _box_of(thing: Thing, image: Image.Image) -> dict[str, int]:
     }
 
 
-def _run(*arguments: object) -> None:
-    with redirect_stdout(sys.stderr):
-        if status := cli.main([str(argument) for argument in arguments]):
-            sys.exit(status)
+def _run(*arguments: object) -> float:
+    """`vil-pretrain`, and the CPU seconds that it took."""
+    before = os.times()
+    subprocess.run([sys.executable, "-m", "pretrain", *map(str, arguments)], stdout=sys.stderr, check=True)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def _scores(model: Path, scenes: Path) -> dict[str, float]:
@@ -100,17 +101,8 @@ def _pretraining_losses(model: Path, scenes: Path, out: Path) -> dict[str, float
         *("--out", out / "shards"),
     )
     run = out / "pretrained"
-    _run(
-        "train",
-        "--recipe",
-        "tiny",
-        "--data.shards",
-        out / "shards",
-        "--train.steps",
-        _PRETRAINING_STEPS,
-        "--out",
-        run,
-    )
+    flags = ("--data.shards", out / "shards", "--train.steps", _PRETRAINING_STEPS, "--out", run)
+    _run("train", "--recipe", "tiny", *flags)
     losses = [json.loads(line)["loss"] for line in (run / METRICS_FILE).read_text().splitlines()]
     return {"first": mean(losses[:_AVERAGED_STEPS]), "last": mean(losses[-_AVERAGED_STEPS:])}
 
@@ -128,11 +120,10 @@ def main() -> None:
         if not (folder / "image_data.json").exists():
             write_scenes(folder, image_ids)
 
-    start = time.process_time()
     data = ("--data.annotations", training, "--data.images", training)
-    _run("train-detector", "--recipe", "tiny", *data, "--out", run, *options.flags)
+    seconds = _run("train-detector", "--recipe", "tiny", *data, "--out", run, *options.flags)
     result = {
-        "training_cpu_seconds": round(time.process_time() - start),
+        "training_cpu_seconds": round(seconds),
         **_scores(run / MODEL_FOLDER, test),
         "pretraining_loss": _pretraining_losses(run / MODEL_FOLDER, test, options.out),
     }
