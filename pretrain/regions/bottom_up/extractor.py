@@ -1,6 +1,7 @@
 """The bottom-up detector as an extractor: published weights, or those of `train-detector`."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,8 @@ from pretrain.regions.bottom_up.pixels import PIXEL_MEAN, PIXEL_STD, resized
 from pretrain.regions.bottom_up.published import load_published
 from pretrain.regions.bottom_up.selection import select
 from pretrain.regions.bottom_up.stored import load_stored
-from pretrain.regions.extractor import Extractor
-from pretrain.regions.types import ExtractorInfo, Regions, top_classes
+from pretrain.regions.extractor import Extractor, Photograph
+from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes, top_classes
 from pretrain.tensor_files import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,8 @@ class BottomUpExtractor(Extractor):
         image_size: int | None = None,
         min_boxes: int = 10,
         max_boxes: int = 36,
-        class_names: Path | str | None = None,
-        attribute_names: Path | str | None = None,
+        class_names: Path | None = None,
+        attribute_names: Path | None = None,
     ) -> None:
         super().__init__()
         if min_boxes > max_boxes:
@@ -53,7 +54,6 @@ class BottomUpExtractor(Extractor):
         self.image_size = image_size or network.config.image_size
         self.min_boxes, self.max_boxes = min_boxes, max_boxes
         self.batch_size = 8 if self.device.type == "cuda" else 1
-        name_files = {"class_names": class_names, "attribute_names": attribute_names}
         self.info = ExtractorInfo(
             name="bottom-up",
             identity=sha256_of(weights_file),
@@ -66,16 +66,23 @@ class BottomUpExtractor(Extractor):
                 "image_size": self.image_size,
                 "min_boxes": min_boxes,
                 "max_boxes": max_boxes,
-                **{key: str(Path(file).resolve()) for key, file in name_files.items() if file},
             },
             class_names=_listed(class_names, network.class_count) or names.classes,
             attribute_names=_listed(attribute_names, network.attribute_count) or names.attributes,
         )
-        if not self.info.class_names:
-            log.warning("%s holds no class names, which AttReg needs; give them with --class_names", weights)
+        self._has_checked_names = False
 
     def resize(self, image: Image.Image) -> Image.Image:
         return resized(image, self.image_size)
+
+    def extract(
+        self, photographs: Sequence[Photograph], boxes: Sequence[RelativeBoxes] | None = None
+    ) -> Iterator[Regions | InputError]:
+        # Not before, as an extractor that is rebuilt for a model is then given that model's names.
+        if not (self.info.class_names or self._has_checked_names):
+            log.warning("the regions will have no class names, which AttReg needs; see --class_names")
+        self._has_checked_names = True
+        return super().extract(photographs, boxes)
 
     def regions_of(self, pixels: Tensor, original_sizes: list[Size]) -> list[Regions]:
         size = (pixels.shape[3], pixels.shape[2])
@@ -129,8 +136,8 @@ def _load(path: Path) -> tuple[Detector, Names, Path]:
     return load_published(path), Names([], []), path
 
 
-def _listed(file: Path | str | None, count: int) -> list[str]:
-    names = read_names(Path(file)) if file else []
+def _listed(file: Path | None, count: int) -> list[str]:
+    names = read_names(file) if file else []
     if names and len(names) != count:
         raise InputError(f"{file}: lists {len(names):,} names, but the detector has {count:,}")
     return names

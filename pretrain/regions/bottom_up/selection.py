@@ -14,7 +14,7 @@ def confidences(boxes: Tensor, probabilities: Tensor) -> Tensor:
     `probabilities` is [N, C], without the background. All classes share the boxes, and so one table of
     overlaps: in each round, every class keeps its best remaining box and drops those that overlap it.
     """
-    overlaps = (box_iou(boxes, boxes) > NMS_IOU).fill_diagonal_(True)
+    overlaps = (box_iou(boxes, boxes) >= NMS_IOU).fill_diagonal_(True)
     remaining = probabilities.T.clone(memory_format=torch.contiguous_format)
     result = probabilities.new_zeros(len(boxes))
     while (best := remaining.max(1)).values.max() > 0:

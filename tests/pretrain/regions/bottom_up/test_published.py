@@ -219,4 +219,4 @@ def test_names_reach_the_shards(weights_file, vil_pretrain, tmp_path):
     info = Shards([tmp_path / "c"]).extractor
     assert info.class_names == ["cat", "dog", "stop sign,stopsign", "sofa", "man"]
     assert info.attribute_names == ["red", "tall", "old"]
-    assert extractor_of_model("a model", info).info == info
+    assert extractor_of_model("a model", info, {}).info == info

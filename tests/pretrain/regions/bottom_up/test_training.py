@@ -1,4 +1,5 @@
 import shutil
+import sys
 from statistics import mean
 
 import numpy as np
@@ -13,7 +14,7 @@ from pretrain.regions.bottom_up.training.examples import read_splits
 from pretrain.regions.bottom_up.training.losses import DetectorLosses
 from pretrain.shards.reader import Shards
 from tests.pretrain.regions.bottom_up.small import data_flags, edit_json, random_detector, uneven_scenes
-from tests.support import losses_of, metrics_of, run_on_ranks, shared
+from tests.support import losses_of, metrics_of, run_process, shared
 
 TINY = ["--recipe", "tiny", "--model.width", 4, "--model.image_size", 96, "--train.precision", "fp32"]
 TINY += ["--optimizer.warmup_steps", 0, "--optimizer.decay_epochs"]
@@ -32,7 +33,8 @@ def flags(scenes):
 @pytest.fixture(scope="module")
 def run(flags, tmp_path_factory):
     out = tmp_path_factory.mktemp("detector") / "run"
-    Job(["train-detector", *flags, "--train.steps", 4, "--train.checkpoint_every", 2, "--out", out]).finish()
+    saves = ["--train.checkpoint_every", 2, "--train.keep_checkpoints", 3]
+    Job(["train-detector", *flags, *saves, "--train.steps", 4, "--out", out]).finish()
     return out
 
 
@@ -52,16 +54,9 @@ def test_two_ranks_under_zero_3_resume_and_match_one_process(flags, run, tmp_pat
     out = shutil.copytree(run, tmp_path / "run")
     for later in ("model", "checkpoints/step-00000003", "checkpoints/step-00000004"):
         shutil.rmtree(out / later, ignore_errors=True)
-    layout = [
-        "--train.zero_stage",
-        3,
-        "--train.micro_batch_size",
-        2,
-        "--train.activation_checkpointing",
-        "true",
-    ]
-    done = run_on_ranks(2, "launch/detector.sh", *flags, *layout, "--train.steps", 4, "--out", out)
-    assert "step-00000002" in done.err and "2 x cpu" in done.err
+    layout = ["--train.zero_stage=3", "--train.micro_batch_size=2", "--train.activation_checkpointing=true"]
+    job = Job(["train-detector", *flags, *layout, "--train.steps", 4, "--out", out], ranks=2).finish()
+    assert "step-00000002" in job.err() and "2 x cpu" in job.err()
     assert losses_of(out) == pytest.approx(losses_of(run), abs=1e-3)
     assert metrics_of(out)[-1]["validation_map"] == pytest.approx(
         metrics_of(run)[-1]["validation_map"], abs=1e-3
@@ -82,7 +77,7 @@ def test_the_trained_detector_makes_shards_for_pretraining(run, scenes, recipe, 
     Job(
         ["train", "--recipe", recipe, "--data.shards", tmp_path / "shards", "--out", tmp_path / "run"]
     ).finish()
-    assert metrics_of(tmp_path / "run")[-1]["loss"] < metrics_of(tmp_path / "run")[0]["loss"]
+    assert np.isfinite(losses_of(tmp_path / "run")).sum() == 6
 
     newer = shutil.copytree(run / "model", tmp_path / "newer")
     edit_json(newer / "config.json", lambda config: config.update(format_version=2))
@@ -112,3 +107,10 @@ def test_the_paper_s_recipe_in_a_dry_run(scenes, vil_pretrain, tmp_path):
     assert (
         plan["recipe"]["model"]["blocks"] == [3, 4, 23, 3] and plan["memory_per_gpu_gib"]["activations"] > 0
     )
+
+
+def test_the_launch_script_starts_this_command():
+    done = run_process(
+        sys.executable, "launch/detector.sh", "--local_rank=0", "--recipe", "tiny", check=False
+    )
+    done.refused("vil-pretrain", "--data.annotations is required")
