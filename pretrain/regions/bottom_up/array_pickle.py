@@ -5,6 +5,7 @@ from collections import OrderedDict
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 _NUMBER_TYPES = ("f2", "f4", "f8", "i4", "i8")
 
@@ -23,7 +24,7 @@ class PickledArray:
     """Stands in for NumPy's own constructors, which would let a file forge pointers to objects."""
 
     def __init__(self, *_: object) -> None:
-        self.values = np.empty(0, np.float32)
+        self.values: NDArray[np.float32] = np.empty(0, np.float32)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, shape, dtype, is_fortran, content = state

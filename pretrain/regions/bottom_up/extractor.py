@@ -76,7 +76,7 @@ class BottomUpExtractor(Extractor):
         return resized(image, self.image_size)
 
     def extract(
-        self, photographs: Sequence[Photograph], boxes: Sequence[RelativeBoxes] | None = None
+        self, photographs: Sequence[Photograph], boxes: Sequence[RelativeBoxes] = ()
     ) -> Iterator[Regions | InputError]:
         # Not before, as an extractor that is rebuilt for a model is then given that model's names.
         if not (self.info.class_names or self._has_checked_names):
@@ -87,7 +87,8 @@ class BottomUpExtractor(Extractor):
     def regions_of(self, pixels: Tensor, original_sizes: list[Size]) -> list[Regions]:
         size = (pixels.shape[3], pixels.shape[2])
         maps, inside = self.network.feature_maps(pixels, [size] * len(pixels))
-        proposals = [self.network.proposals(anchors, size) for anchors in self.network.proposer(maps, inside)]
+        anchors = self.network.proposer(maps, inside).images()
+        proposals = [self.network.proposals(own, size) for own in anchors]
         return [
             self._regions(*each, size, selects=True)
             for each in zip(maps, proposals, original_sizes, strict=True)

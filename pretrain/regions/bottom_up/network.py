@@ -13,7 +13,7 @@ from torchvision.ops import roi_pool
 
 from pretrain.regions.bottom_up.boxes import Size
 from pretrain.regions.bottom_up.config import DetectorConfig
-from pretrain.regions.bottom_up.proposals import Anchors, Proposer, propose
+from pretrain.regions.bottom_up.proposals import AnchorMaps, Anchors, Proposer, propose
 from pretrain.regions.bottom_up.resnet import STRIDE, Backbone, stage
 
 OFFSET_UNITS = (0.1, 0.1, 0.2, 0.2)
@@ -35,6 +35,17 @@ class Detected(NamedTuple):
     anchors: Anchors
     boxes: Tensor
     predictions: Predictions
+
+
+class Output(NamedTuple):
+    anchors: AnchorMaps
+    boxes: Tensor  # [R, 4]
+    box_counts: list[int]
+    predictions: Predictions
+
+    def images(self) -> list[Detected]:
+        boxes, *parts = (part.split(self.box_counts) for part in (self.boxes, *self.predictions))
+        return list(map(Detected, self.anchors.images(), boxes, map(Predictions, *parts)))
 
 
 Sampler = Callable[[list[Anchors]], tuple[list[Tensor], Tensor]]
@@ -80,18 +91,16 @@ class Detector(nn.Module):
         self.proposer = Proposer(config)
         self.head = RegionHead(config, class_count, attribute_count)
 
-    def forward(
-        self, pixels: Tensor, sizes: Sequence[Size], sampler: Sampler | None = None
-    ) -> list[Detected]:
-        """Each layer runs once whatever the batch holds, as ZeRO-3 needs on every rank."""
+    def forward(self, pixels: Tensor, sizes: Sequence[Size], sampler: Sampler | None = None) -> Output:
+        """ZeRO-3 needs each layer to run as often, and to return as many tensors, on every rank."""
         maps, inside = self.feature_maps(pixels, sizes)
         anchors = self.proposer(maps, inside)
-        boxes, true_classes = (
-            sampler(anchors) if sampler else (list(map(self.proposals, anchors, sizes)), None)
-        )
-        counts = [len(each) for each in boxes]
-        parts = (part.split(counts) for part in self.head(maps, boxes, true_classes))
-        return list(map(Detected, anchors, boxes, map(Predictions, *parts)))
+        if sampler:
+            boxes, true_classes = sampler(anchors.images())
+        else:
+            boxes, true_classes = list(map(self.proposals, anchors.images(), sizes)), None
+        predictions = self.head(maps, boxes, true_classes)
+        return Output(anchors, torch.cat(boxes), [len(each) for each in boxes], predictions)
 
     def feature_maps(self, pixels: Tensor, sizes: Sequence[Size]) -> tuple[Tensor, Tensor]:
         """`pixels` are normalised, [B, 3, H, W], with each image in the top left corner."""

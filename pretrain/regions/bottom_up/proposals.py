@@ -23,6 +23,21 @@ class Anchors(NamedTuple):
     offsets: Tensor  # [A, 4]
 
 
+class AnchorMaps(NamedTuple):
+    """Of B images, with K anchors in each cell."""
+
+    boxes: Tensor  # [H, W, K, 4]
+    logits: Tensor  # [B, H, W, K]
+    offsets: Tensor  # [B, H, W, K, 4]
+    inside: Tensor  # [B, H, W]
+
+    def images(self) -> list[Anchors]:
+        return [
+            Anchors(*(part[cells].flatten(0, 1) for part in (self.boxes, logits, offsets)))
+            for logits, offsets, cells in zip(self.logits, self.offsets, self.inside, strict=True)
+        ]
+
+
 class Proposer(nn.Module):
     def __init__(self, config: DetectorConfig) -> None:
         super().__init__()
@@ -40,18 +55,14 @@ class Proposer(nn.Module):
             nn.init.normal_(layer.get_parameter("weight"), std=0.01)
             nn.init.zeros_(layer.get_parameter("bias"))
 
-    def forward(self, maps: Tensor, inside: Tensor) -> list[Anchors]:
+    def forward(self, maps: Tensor, inside: Tensor) -> AnchorMaps:
         hidden = self.hidden(maps).relu_()
         logits, offsets = (layer(hidden).float().permute(0, 2, 3, 1) for layer in (self.logits, self.offsets))
-        cell_anchors = torch.tensor(self.cell_anchors, device=maps.device)
-        images = []
-        for number, cells in enumerate(inside[:, 0]):
-            y, x = cells.nonzero().unbind(1)
-            boxes = STRIDE * torch.stack([x, y, x, y], 1)[:, None] + cell_anchors
-            images.append(
-                Anchors(boxes.view(-1, 4), logits[number, y, x].flatten(), offsets[number, y, x].view(-1, 4))
-            )
-        return images
+        y, x = torch.meshgrid(
+            *(torch.arange(side, device=maps.device) for side in maps.shape[2:]), indexing="ij"
+        )
+        boxes = STRIDE * torch.stack([x, y, x, y], 2)[:, :, None] + logits.new_tensor(self.cell_anchors)
+        return AnchorMaps(boxes, logits, offsets.unflatten(3, (-1, 4)), inside[:, 0])
 
 
 @torch.no_grad()

@@ -32,7 +32,7 @@ class DetectorLosses:
         return dict.fromkeys(LOSSES, 1.0) | {"attribute": self.config.attribute_weight}
 
     def __call__(self, model: Forward, batch: DetectorBatch) -> dict[str, Term]:
-        images: list[Detected] = model(batch.normalised(), batch.sizes, partial(self._sample_regions, batch))
+        images = model(batch.normalised(), batch.sizes, partial(self._sample_regions, batch)).images()
         each_image = [
             self._anchor_losses(image.anchors, truth, key) | self._region_losses(image, truth)
             for image, truth, key in zip(images, batch.truths(), batch.keys, strict=True)

@@ -57,7 +57,7 @@ def validate(
 ) -> dict[str, float]:
     own: dict[int, Scored] = {}
     for batch, counted in load_epoch(batches, micro_batch_size, ranks, workers):
-        found = map(detections_of, model(batch.normalised(), batch.sizes), batch.sizes)
+        found = map(detections_of, model(batch.normalised(), batch.sizes).images(), batch.sizes)
         if counted:
             own.update(zip(batch.keys, map(scored, found, batch.truths()), strict=True))
     # In an order of their own, or tied scores would make the figure depend on the ranks.

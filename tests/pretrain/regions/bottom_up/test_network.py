@@ -21,8 +21,8 @@ SIDES = st.integers(16, 90)
 def test_padding_changes_nothing(sizes, caffe_strides):
     detector = random_detector(caffe_strides=caffe_strides)
     pixels = torch.randn(len(sizes), 3, 90, 90)
-    for image, (width, height), padded in zip(pixels, sizes, detector(pixels, sizes), strict=True):
-        [alone] = detector(image[None, :, :height, :width], [(width, height)])
+    for image, (width, height), padded in zip(pixels, sizes, detector(pixels, sizes).images(), strict=True):
+        [alone] = detector(image[None, :, :height, :width], [(width, height)]).images()
         assert_close(padded, alone, atol=1e-3, rtol=1e-3)
 
 

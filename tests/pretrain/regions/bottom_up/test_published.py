@@ -36,7 +36,7 @@ def photograph(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
 
 
-def regions_of(extractor, *images, boxes=None):
+def regions_of(extractor, *images, boxes=()):
     return list(extractor.extract([image.copy for image in images], boxes))
 
 
@@ -104,7 +104,7 @@ def test_proposals_start_from_the_file_s_anchors(weights, tmp_path):
     weights[f"{RPN}.anchor_deltas.bias"][4 * 7] = 0.5  # half a width to the right
     weights[ANCHORS][7] = torch.tensor([2, 3, 22, 33])
     detector = published.load_published(write_pickle(tmp_path / "weights.pkl", weights))
-    [image] = detector(torch.zeros(1, 3, 64, 64), [(64, 64)])
+    [image] = detector(torch.zeros(1, 3, 64, 64), [(64, 64)]).images()
     assert_close(image.boxes[:2], torch.tensor([[12, 3, 32, 33], [28, 3, 48, 33.0]]))
 
 

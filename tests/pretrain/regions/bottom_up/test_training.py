@@ -113,4 +113,4 @@ def test_the_launch_script_starts_this_command():
     done = run_process(
         sys.executable, "launch/detector.sh", "--local_rank=0", "--recipe", "tiny", check=False
     )
-    done.refused("vil-pretrain", "--data.annotations is required")
+    done.refused("vil-pretrain", "train-detector --help")
