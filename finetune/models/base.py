@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from finetune.models import ARCHITECTURES, model_class
 from finetune.models.inputs import Packer
 from pretrain.errors import InputError
+from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
@@ -66,7 +67,7 @@ class VqaModel(StoredModel):
         super().__init__(config, tokenizer, extractor)
         self.answers = answers
         fused_width, hidden_width = self.build()
-        self.answer_dropout = nn.Dropout(head_dropout)
+        self.answer_dropout = QuickDropout(head_dropout)
         self.answer_decoder = self.new_decoder(hidden_width, len(answers))
         # Start at one right answer in all. From even odds, the first steps only push every logit down.
         nn.init.constant_(self.answer_decoder.bias, -math.log(len(answers)))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from finetune.models.base import Encoded
 from finetune.models.inputs import for_each_row, pooled
 from finetune.models.words import WordModel, WordModelConfig
+from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
 
 
@@ -34,7 +35,9 @@ class Butd(WordModel):
         # One layer over [region; question], in two blocks, so that the question's is computed once.
         self.attention_region = nn.Linear(features, 2 * width)
         self.attention_question = nn.Linear(width, 2 * width, bias=False)
-        self.attention_score = nn.Sequential(nn.Dropout(self.config.dropout), nn.Linear(width, 1, bias=False))
+        self.attention_score = nn.Sequential(
+            QuickDropout(self.config.dropout), nn.Linear(width, 1, bias=False)
+        )
         self.fuse_question = nn.Linear(width, 2 * width)
         self.fuse_image = nn.Linear(features, 2 * width)
         self.classifier = nn.Linear(width, 2 * width)

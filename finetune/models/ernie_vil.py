@@ -1,19 +1,15 @@
 """ERNIE-ViL with an answer head."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from finetune.models.base import Encoded, VqaModel
 from finetune.models.inputs import Packer
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.bert import start_text_stream
 from pretrain.model.config import ModelConfig
-from pretrain.model.layers import CoAttention
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.tokenizer import Tokenizer
 
@@ -45,18 +41,5 @@ class ErnieVilVqa(VqaModel):
         return decoder
 
     def encode(self, text: TextInput, regions: RegionInput) -> Encoded:
-        """The attention is that of [CLS] in the last co-attention block, averaged over the heads."""
-        # Fused attention never forms its weights, so this one row of them is worked out again.
-        block = cast(CoAttention, self.backbone.co_attention[-1])
-        projections: list[tuple[Tensor, ...]] = []
-        with (
-            block.text_qkv.register_forward_hook(lambda _, __, grids: projections.append(grids)),
-            block.visual_qkv.register_forward_hook(lambda _, __, grids: projections.append(grids)),
-        ):
-            fused = self.backbone(text, regions).fused
-        (queries, _, _), (_, keys, _) = projections
-        with torch.no_grad():
-            scores = (queries[:, :, :1] @ keys[:, :, 1:].mT)[:, :, 0].float() / math.sqrt(keys.shape[-1])
-            absent = ~regions.layout.grid.occupied[:, None, 1:]
-            attention = scores.masked_fill(absent, -math.inf).softmax(-1).mean(1)
-        return Encoded(fused, self.answer_hidden(fused).relu(), attention)
+        encoding = self.backbone(text, regions, with_attention=True)
+        return Encoded(encoding.fused, self.answer_hidden(encoding.fused).relu(), encoding.attention)

@@ -3,14 +3,22 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.model.packing import Grid, RegionInput, TextInput, pack_regions, pack_text, starts_of
+from pretrain.model.packing import (
+    Grid,
+    RegionInput,
+    TextInput,
+    pack_regions,
+    pack_text,
+    starts_of,
+    usual_grid_step,
+)
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import Regions
 
@@ -46,11 +54,15 @@ class Packer:
     max_tokens: int
     image_token: Literal["mean", "pooled"] | None
     """How to fill an [IMG] row before each image's regions, if there is to be one."""
+    grid_step: int = field(default_factory=usual_grid_step)
 
     def pack(self, questions: Sequence[str], images: Sequence[Regions]) -> tuple[TextInput, RegionInput]:
         ids, lengths, _ = self.tokenizer.encode(questions, self.max_tokens)
         ids = np.insert(ids, starts_of(lengths)[lengths == 0], 0)  # "?" alone has no word, but needs a row
-        return pack_text(ids, lengths.clip(1)), pack_regions(images, self.image_token)
+        return (
+            pack_text(ids, lengths.clip(1), grid_step=self.grid_step),
+            pack_regions(images, self.image_token, grid_step=self.grid_step),
+        )
 
     def regions_in(self, cells: Tensor) -> Tensor:
         """The [B, K] part of a region grid, without [IMG]."""

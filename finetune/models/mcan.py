@@ -13,6 +13,7 @@ from finetune.models.inputs import packed, pooled
 from finetune.models.words import WordModel, WordModelConfig
 from pretrain.model.attention import attend, to_grid
 from pretrain.model.config import Dropout
+from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Grid, RegionInput, TextInput
 
 
@@ -50,7 +51,7 @@ class AddAndNorm(nn.Module):
     def __init__(self, inner_width: int, config: McanConfig) -> None:
         super().__init__()
         self.project = nn.Linear(inner_width, config.width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = QuickDropout(config.dropout)
         self.norm = Norm(config.width)
 
     def forward(self, inner: Tensor, residual: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ class Attention(nn.Module):
 
 
 def _expansion(inner_width: int, config: McanConfig) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(config.width, inner_width), nn.ReLU(), nn.Dropout(config.dropout))
+    return nn.Sequential(nn.Linear(config.width, inner_width), nn.ReLU(), QuickDropout(config.dropout))
 
 
 class Unit(nn.Module):

@@ -7,6 +7,7 @@ from torch import nn
 
 from finetune.models.base import Encoded
 from finetune.models.words import WordModel, WordModelConfig
+from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
 
 
@@ -22,7 +23,7 @@ class QuestionOnly(WordModel):
     def build(self) -> tuple[int, int]:
         width = self.config.width
         self.build_reader(nn.GRU, width)
-        self.classifier = nn.Sequential(nn.Dropout(self.config.dropout), nn.Linear(width, width), nn.ReLU())
+        self.classifier = nn.Sequential(QuickDropout(self.config.dropout), nn.Linear(width, width), nn.ReLU())
         return width, width
 
     def encode(self, text: TextInput, regions: RegionInput) -> Encoded:

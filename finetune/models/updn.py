@@ -10,6 +10,7 @@ from finetune.models.base import Encoded
 from finetune.models.inputs import for_each_row, pooled
 from finetune.models.words import WordModel, WordModelConfig
 from pretrain.model.config import Dropout
+from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
 
 
@@ -39,7 +40,7 @@ class UpDn(WordModel):
         self.build_reader(nn.GRU, width)
         self.attention_region = NormedLinear(features, width)
         self.attention_question = NormedLinear(width, width)
-        self.attention_score = nn.Sequential(nn.Dropout(self.config.dropout), NormedLinear(width, 1))
+        self.attention_score = nn.Sequential(QuickDropout(self.config.dropout), NormedLinear(width, 1))
         self.fuse_question = NormedLinear(width, width)
         self.fuse_image = NormedLinear(features, width)
         self.classifier = NormedLinear(width, 2 * width)

@@ -1,5 +1,6 @@
 """Attention between packed rows: gather them into a grid, attend, and gather them back."""
 
+import math
 from typing import Any
 
 import torch
@@ -53,3 +54,10 @@ def attend(
     mask = key_grid.occupied[:, None, None, :]
     attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, dropout_p=dropout)
     return _FromGrid.apply(attended.transpose(1, 2).reshape(len(query_grid.row_of_cell), -1), *query_grid)
+
+
+@torch.no_grad()
+def weights_of_first_query(queries: Tensor, keys: Tensor, present: Tensor) -> Tensor:
+    """[B, L], averaged over the heads. Fused attention never forms its weights, so these are redone."""
+    scores = (queries[:, :, :1] @ keys.mT)[:, :, 0].float() / math.sqrt(keys.shape[-1])
+    return scores.masked_fill(~present[:, None], -math.inf).softmax(-1).mean(1)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.model.config import ModelConfig
+from pretrain.model.dropout import QuickDropout
 from pretrain.model.layers import CoAttention, Layer
 from pretrain.model.packing import RegionInput, TextInput
 
@@ -16,6 +17,7 @@ class Encoding(NamedTuple):
     fused: Tensor  # [B, co_width], the product of the pooled [CLS] and [IMG]
     token_targets: Tensor  # [targets, text_width]
     region_targets: Tensor  # [targets, visual_width]
+    attention: Tensor | None  # [B, K], of [CLS] over the regions in the last co-attention block
 
 
 def initialise(config: ModelConfig, *modules: nn.Module) -> None:
@@ -40,7 +42,7 @@ class TextEmbedding(nn.Module):
         self.positions = nn.Embedding(config.positions, config.text_width)
         self.segments = nn.Embedding(config.segments, config.text_width)
         self.norm = nn.LayerNorm(config.text_width, config.norm_epsilon)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = QuickDropout(config.dropout)
 
     def forward(self, text: TextInput) -> Tensor:
         rows = self.words(text.token_ids) + self.positions(text.positions) + self.segments(text.segments)
@@ -53,7 +55,7 @@ class RegionEmbedding(nn.Module):
         self.features = nn.Linear(feature_width, config.visual_width)
         self.boxes = nn.Linear(5, config.visual_width)
         self.norm = nn.LayerNorm(config.visual_width, config.norm_epsilon)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = QuickDropout(config.dropout)
 
     def forward(self, features: Tensor, boxes: Tensor) -> Tensor:
         return self.dropout(self.norm(self.features(features) + self.boxes(boxes)))
@@ -85,15 +87,17 @@ class ErnieVil(nn.Module):
             words = self.text_layers[depth](words, text.layout)
         return words
 
-    def forward(self, text: TextInput, regions: RegionInput) -> Encoding:
+    def forward(self, text: TextInput, regions: RegionInput, *, with_attention: bool = False) -> Encoding:
         words = self.encode_text(text)
         visual = self.region_embedding(regions.features.to(words.dtype), regions.boxes.to(words.dtype))
         for depth, co_attention in enumerate(self.co_attention):
             last = depth == len(self.co_attention) - 1
-            words, visual = co_attention(words, visual, text.layout, regions.layout)
+            words, visual, attention = co_attention(
+                words, visual, text.layout, regions.layout, watched=last and with_attention
+            )
             words = self.text_layers[self.text_only_layers + depth](words, text.layout, last=last)
             visual = self.visual_layers[depth](visual, regions.layout, last=last)
 
         samples = len(text.layout.grid.occupied)
         fused = F.relu(self.text_pooler(words[:samples])) * F.relu(self.visual_pooler(visual[:samples]))
-        return Encoding(fused, words[samples:], visual[samples:])
+        return Encoding(fused, words[samples:], visual[samples:], attention)

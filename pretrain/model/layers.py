@@ -3,8 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.model.attention import attend, to_grid
+from pretrain.model.attention import attend, to_grid, weights_of_first_query
 from pretrain.model.config import ModelConfig
+from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Layout
 
 
@@ -14,7 +15,7 @@ class AddAndNorm(nn.Module):
     def __init__(self, inner_width: int, width: int, config: ModelConfig) -> None:
         super().__init__()
         self.project = nn.Linear(inner_width, width)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = QuickDropout(config.dropout)
         self.norm = nn.LayerNorm(width, config.norm_epsilon)
 
     def forward(self, inner: Tensor, residual: Tensor) -> Tensor:
@@ -86,15 +87,26 @@ class CoAttention(nn.Module):
         self.attention_dropout = config.dropout
 
     def forward(
-        self, text: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        text: Tensor,
+        visual: Tensor,
+        text_layout: Layout,
+        visual_layout: Layout,
+        *,
+        watched: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """If `watched`, the third result is the attention of [CLS] over the regions, without [IMG]."""
         text_queries, text_keys, text_values = self.text_qkv(text, text_layout)
         visual_queries, visual_keys, visual_values = self.visual_qkv(visual, visual_layout)
         text_grid, visual_grid = text_layout.grid, visual_layout.grid
         dropout = self.attention_dropout if self.training else 0.0
         seen = attend(text_queries, visual_keys, visual_values, text_grid, visual_grid, dropout)
         read = attend(visual_queries, text_keys, text_values, visual_grid, text_grid, dropout)
+        weights = None
+        if watched:
+            weights = weights_of_first_query(text_queries, visual_keys[:, :, 1:], visual_grid.occupied[:, 1:])
         return (
             self.text_feed_forward(self.text_output(seen, text)),
             self.visual_feed_forward(self.visual_output(read, visual)),
+            weights,
         )

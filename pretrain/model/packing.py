@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -46,6 +47,11 @@ class RegionInput(NamedTuple):
     layout: Layout
 
 
+def usual_grid_step() -> int:
+    """Grid widths are rounded up to this. A GPU's attention wants aligned masks, and few shapes."""
+    return 8 if torch.cuda.is_available() else 1
+
+
 def starts_of(lengths: Indices) -> Indices:
     return np.cumsum(lengths) - lengths
 
@@ -56,8 +62,8 @@ def places_of(lengths: Indices) -> tuple[Indices, Indices]:
     return samples, np.arange(len(samples)) - starts_of(lengths)[samples]
 
 
-def _grid(samples: Indices, columns: Indices, sample_count: int) -> Grid:
-    width = int(columns.max()) + 1
+def _grid(samples: Indices, columns: Indices, sample_count: int, step: int) -> Grid:
+    width = (int(columns.max()) // step + 1) * step
     cell_of_row = samples * width + columns
     row_of_cell = np.zeros(sample_count * width, np.int64)
     row_of_cell[cell_of_row] = np.arange(len(cell_of_row))
@@ -66,16 +72,16 @@ def _grid(samples: Indices, columns: Indices, sample_count: int) -> Grid:
     return Grid(*map(torch.from_numpy, (row_of_cell, cell_of_row, occupied)))
 
 
-def _layout(lengths: Indices, target_rows: Indices) -> Layout:
+def _layout(lengths: Indices, target_rows: Indices, grid_step: int) -> Layout:
     sample_count = len(lengths)
     samples, columns = places_of(lengths)
     _, target_columns = places_of(np.bincount(samples[target_rows], minlength=sample_count))
     output_rows = np.concatenate([starts_of(lengths), target_rows])
     output_columns = np.concatenate([np.zeros(sample_count, np.int64), 1 + target_columns])
     return Layout(
-        _grid(samples, columns, sample_count),
+        _grid(samples, columns, sample_count, grid_step),
         torch.from_numpy(output_rows),
-        _grid(samples[output_rows], output_columns, sample_count),
+        _grid(samples[output_rows], output_columns, sample_count, grid_step),
     )
 
 
@@ -83,11 +89,13 @@ def _rows_of(marked: NDArray[np.bool_] | None) -> Indices:
     return np.empty(0, np.int64) if marked is None else np.flatnonzero(marked)
 
 
-def pack_text(token_ids: Indices, lengths: Indices, targets: NDArray[np.bool_] | None = None) -> TextInput:
+def pack_text(
+    token_ids: Indices, lengths: Indices, targets: NDArray[np.bool_] | None = None, grid_step: int = 1
+) -> TextInput:
     """`targets` marks the tokens whose outputs a loss reads."""
     _, positions = places_of(lengths)
     ids, places = torch.from_numpy(token_ids), torch.from_numpy(positions)
-    return TextInput(ids, places, torch.zeros_like(places), _layout(lengths, _rows_of(targets)))
+    return TextInput(ids, places, torch.zeros_like(places), _layout(lengths, _rows_of(targets), grid_step))
 
 
 def pack_regions(
@@ -95,6 +103,7 @@ def pack_regions(
     image_token: Literal["mean", "pooled"] | None,
     hidden: NDArray[np.bool_] | None = None,
     targets: NDArray[np.bool_] | None = None,
+    grid_step: int = 1,
 ) -> RegionInput:
     """`hidden` and `targets` mark regions, counted through all `images`: those to zero, and to predict."""
     counts = np.array([len(image.boxes) for image in images])
@@ -112,8 +121,10 @@ def pack_regions(
         features[image_rows] = [image.pooled for image in images]
     elif image_token:
         visible = counts - np.bincount(samples[_rows_of(hidden)], minlength=len(images))
-        for row, count, divisor in zip(image_rows, counts, visible.clip(1), strict=True):
-            packed[row] = packed[row + 1 : row + 1 + count].sum(0, dtype=torch.float32) / divisor
+        # Weighted, since its own "mean" would round the sum to fp16 first, and that can overflow.
+        shares = torch.from_numpy(1 / visible.clip(1)[samples]).half()
+        rows, firsts = torch.from_numpy(region_rows), torch.from_numpy(starts_of(counts))
+        features[image_rows] = F.embedding_bag(rows, packed, firsts, mode="sum", per_sample_weights=shares)
 
     sizes = np.tile([image.image_size for image in images], 2)[samples]
     corners = (np.concatenate([image.boxes for image in images]) / sizes).clip(0, 1)
@@ -121,5 +132,5 @@ def pack_regions(
     boxes[image_rows] = _WHOLE_IMAGE_BOX
     boxes[region_rows] = np.column_stack([corners, (corners[:, 2:] - corners[:, :2]).prod(1)])
     return RegionInput(
-        packed, torch.from_numpy(boxes), _layout(counts + lead, region_rows[_rows_of(targets)])
+        packed, torch.from_numpy(boxes), _layout(counts + lead, region_rows[_rows_of(targets)], grid_step)
     )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
+from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.stored import Description, StoredModel
 from pretrain.model.tokenizer import Tokenizer
@@ -36,7 +37,7 @@ class PretrainingModel(StoredModel):
         self.token_bias = nn.Parameter(torch.zeros(tokenizer.size))
         self.region_transform = _transform(config.visual_width, config)
         self.region_decoder = nn.Linear(config.visual_width, extractor.class_count or extractor.feature_width)
-        self.matching_dropout = nn.Dropout(config.dropout)
+        self.matching_dropout = QuickDropout(config.dropout)
         self.matching_decoder = nn.Linear(config.co_width, 2)
         initialise(
             config, self.token_transform, self.region_transform, self.region_decoder, self.matching_decoder

@@ -114,6 +114,12 @@ def test_the_image_token_is_the_mean_of_the_visible_regions_or_the_pooled_map():
     np.testing.assert_allclose(mean.boxes[[0, 2]], [[0, 0, 1, 1, 1], expected], atol=1e-6)
 
 
+def test_the_mean_of_the_largest_features_does_not_overflow():
+    image = random_regions(np.random.default_rng(0), count=36)
+    image.features[:] = 60_000
+    np.testing.assert_allclose(pack_regions([image], "mean").features[0], 60_000, rtol=1e-3)
+
+
 def test_special_tokens_in_a_caption_stay_text(tokenizer):
     ids = tokenizer.encode(["a [MASK] [SEP] star"], 36).ids
     assert tokenizer.mask_id not in ids and ids[-1] not in ids[:-1]
