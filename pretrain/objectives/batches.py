@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pretrain.draws import Purpose, uniform
 from pretrain.model.config import ModelConfig
-from pretrain.model.packing import Indices, RegionInput, TextInput, pack_regions, pack_text
+from pretrain.model.packing import Indices, RegionInput, TextInput, pack_regions, pack_text, usual_grid_step
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.masking import NO_TARGET, Marks, mask_regions, mask_text
@@ -55,6 +55,7 @@ class PretrainingBatches:
         self.shards, self.tokenizer = shards, tokenizer
         self.model, self.objectives, self.seed = model, objectives, seed
         self.mixture = Mixture(shards, seed, weights, excluded_images)
+        self.grid_step = usual_grid_step()
         self._set_ends = np.cumsum(shards.captions_per_set)
         self._set_tallies = _set_tallies(shards)
 
@@ -80,11 +81,11 @@ class PretrainingBatches:
         region_counts = np.array([len(image.boxes) for image in images])
         chosen, hidden = mask_regions(region_counts, positions, self.seed, self.objectives.rate("region"))
         region_targets = chosen & matches.repeat(region_counts)
-        region_classes, region_values = _region_labels(images, region_counts, region_targets)
+        region_classes, region_values = _region_labels(images, region_targets)
 
         return PretrainingBatch(
-            text=pack_text(masked.ids, tokens.lengths, token_targets),
-            regions=pack_regions(images, self.model.image_token, hidden, region_targets),
+            text=pack_text(masked.ids, tokens.lengths, token_targets, self.grid_step),
+            regions=pack_regions(images, self.model.image_token, hidden, region_targets, self.grid_step),
             token_labels=torch.from_numpy(tokens.ids[token_targets]),
             token_objectives=torch.from_numpy(token_objectives),
             region_classes=region_classes,
@@ -132,14 +133,9 @@ def _set_tallies(shards: Shards) -> list[str]:
     return [f"{name}_pairs" for name in names] if len(names) > 1 else []
 
 
-def _region_labels(
-    images: Sequence[Regions], counts: Indices, targets: Marks
-) -> tuple[Tensor | None, Tensor]:
-    marks = np.split(targets, np.cumsum(counts)[:-1])
-
+def _region_labels(images: Sequence[Regions], targets: Marks) -> tuple[Tensor | None, Tensor]:
     def gather(field: str) -> Tensor:
-        rows = [getattr(image, field)[marked] for image, marked in zip(images, marks, strict=True)]
-        return torch.from_numpy(np.concatenate(rows))
+        return torch.from_numpy(np.concatenate([getattr(image, field) for image in images])[targets])
 
     if images[0].class_ids is None:
         return None, gather("features")

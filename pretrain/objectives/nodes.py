@@ -9,6 +9,7 @@ from pretrain.model.packing import Indices, places_of
 from pretrain.model.tokenizer import Tokens
 
 OBJECT, ATTRIBUTE, RELATIONSHIP = range(3)
+_ROLES = {"objects": (), "attributes": ("object",), "relationships": ("subject", "object")}
 
 # Added to offsets once per caption, this lines all the captions of a batch up on one axis.
 _CAPTION_STRIDE = 2**32
@@ -26,17 +27,20 @@ class Nodes(NamedTuple):
 
 def align_nodes(graphs: Sequence[dict[str, Any]], tokens: Tokens) -> Nodes:
     kinds: list[int] = []
-    spans: list[tuple[int, int, int]] = []
-    anchors: list[tuple[int, int]] = []
+    spans: list[int] = []  # flat, which NumPy takes in far faster than tuples
+    anchors: list[int] = []
     node_counts = []
     for graph in graphs:
         first = len(kinds)
-        for kind, key in enumerate(("objects", "attributes", "relationships")):
+        for kind, (key, roles) in enumerate(_ROLES.items()):
             for node in graph[key]:
                 number = len(kinds)
                 kinds.append(kind)
-                spans += [(number, start, end) for start, end in node["spans"] if start < end]
-                anchors += [(number, first + node[role]) for role in ("subject", "object") if role in node]
+                for start, end in node["spans"]:
+                    if start < end:
+                        spans += number, start, end
+                for role in roles:
+                    anchors += number, first + node[role]
         node_counts.append(len(kinds) - first)
     samples, places = places_of(np.array(node_counts))
 

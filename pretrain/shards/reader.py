@@ -3,16 +3,16 @@
 import hashlib
 import json
 import tarfile
-import zlib
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
@@ -212,11 +212,11 @@ class Shards:
 
     def _read(self, wanted: list[_Wanted]) -> Iterator[bytes | Damage]:
         for each, content in zip(wanted, self._extents.read([each.extent for each in wanted]), strict=True):
-            if zlib.crc32(content) == each.crc32:
+            if zlib_ng.crc32(content) == each.crc32:
                 yield content
             else:  # a second reading tells damage in storage from damage on the way
                 (content,) = self._extents.read([each.extent])
-                yield content if zlib.crc32(content) == each.crc32 else self._damage(each)
+                yield content if zlib_ng.crc32(content) == each.crc32 else self._damage(each)
 
     def _read_or_skip(self, wanted: list[_Wanted]) -> Iterator[bytes | None]:
         for content in self._read(wanted):
@@ -247,4 +247,20 @@ def _graphs(contents: Iterable[bytes | None]) -> list[Any]:
 
 
 def _regions(content: bytes) -> Regions:
-    return Regions(**safetensors.numpy.load(content))
+    """Read-only views of a safetensors file. The library's copies would take an eighth of a loader's time."""
+    start = 8 + int.from_bytes(content[:8], "little")
+    return Regions(
+        **{
+            name: np.ndarray(shape, dtype, content, start + offset)
+            for name, shape, dtype, offset in _arrays_in(content[8:start])
+        }
+    )
+
+
+@lru_cache(maxsize=256)  # images with equally many regions have the same header
+def _arrays_in(header: bytes) -> list[tuple[str, list[int], np.dtype, int]]:
+    arrays = []
+    for name, entry in json.loads(header).items():
+        kind, bits = entry["dtype"][0].lower(), int(entry["dtype"][1:])  # such as F16
+        arrays.append((name, entry["shape"], np.dtype(f"<{kind}{bits // 8}"), entry["data_offsets"][0]))
+    return arrays
