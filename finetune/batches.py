@@ -1,10 +1,12 @@
 """Batches of questions with their images' regions, read from the shards on demand."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -45,7 +47,7 @@ class VqaBatches:
     images: Indices
     targets: Targets | None = None
     seed: int | None = None
-    """For training: shuffles each epoch. Without it, the questions come in order."""
+    """For training: shuffles each epoch. Without it, an image's questions come together."""
     priors: Priors | None = None
     key_objects: KeyObjects | None = None
 
@@ -65,14 +67,21 @@ class VqaBatches:
             priors = self.priors.of_type[self.priors.type_of_question[numbers]]
             batch = batch._replace(priors=torch.from_numpy(priors))
         if self.key_objects:
-            batch = batch._replace(
-                key_objects=torch.from_numpy(self.key_objects.among(numbers.tolist(), images))
-            )
+            marks = torch.from_numpy(self.key_objects.among(numbers.tolist(), images))
+            spare_cells = self.packer.present(batch.regions).shape[1] - marks.shape[1]
+            batch = batch._replace(key_objects=F.pad(marks, (0, spare_cells)))
         return batch
+
+    @cached_property
+    def _by_image(self) -> Indices:
+        """So a batch reads an image once for all its questions, and the shards from front to back."""
+        return np.argsort(self.images, kind="stable")
 
     def _read(self, positions: Indices) -> list[tuple[int, Regions] | None]:
         epochs, numbers = np.divmod(positions, len(self))
-        if self.seed is not None:
+        if self.seed is None:
+            numbers = self._by_image[numbers]
+        else:
             numbers = permute(numbers, len(self), self.seed, Purpose.QUESTION_ORDER, epochs)
         distinct, places = np.unique(self.images[numbers], return_inverse=True)
         # Only training may skip a damaged image: an evaluation owes an answer to every question.

@@ -13,6 +13,7 @@ from finetune.metric import score
 from finetune.models.base import VqaModel
 from finetune.question_files import Annotation
 from pretrain.engine.loader import load_epoch
+from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
 from pretrain.errors import CommandError
@@ -50,7 +51,8 @@ def best_answers(model: VqaModel, batches: VqaBatches, ranks: Ranks, batch_size:
     def best(batch: VqaBatch) -> Tensor:
         return torch.stack(model(batch.text, batch.regions).logits.max(1), 1)
 
-    logits, numbers = for_each_question(best, batches, ranks, batch_size).T
+    with fast_inference(ranks.device):
+        logits, numbers = for_each_question(best, batches, ranks, batch_size).T
     if not logits.isfinite().all():
         raise CommandError("the model's scores are not finite; its weights or the features are damaged")
     return [model.answers[number] for number in numbers.long().tolist()]
@@ -95,5 +97,5 @@ def reply(model: VqaModel, regions: Regions, question: str, count: int) -> Reply
     best = probabilities.argsort(descending=True)[:count].tolist()
     return Reply(
         {model.answers[number]: float(probabilities[number]) for number in best},
-        None if attention is None else attention[0].tolist(),
+        None if attention is None else attention[0, : len(regions.boxes)].tolist(),
     )

@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
 import sgparse
 from pretrain.corpora.records import Record
 from pretrain.corpora.scene_texts import captions_of, questions_of
 from pretrain.corpora.scenes import random_scene
+from pretrain.engine.transfer import Delivery, Parcel
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.shards.reader import Shards
 from pretrain.shards.writer import Sample, write_shards
@@ -53,6 +55,9 @@ MICRO_MODEL = {
 }
 FEATURE_WIDTH, CLASS_COUNT = 13, 21
 
+# Not is_available(): after that, a forked process cannot use a GPU.
+needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+
 
 class Outcome(NamedTuple):
     status: int
@@ -76,8 +81,11 @@ def shared(relative):
     return path
 
 
+def to_device(batch, device):
+    return Delivery(Parcel.of(batch), torch.device(device)).receive()
+
+
 def write_text_checkpoint(folder, family="Bert", **settings):
-    import torch
     import transformers
 
     torch.manual_seed(0)

@@ -21,7 +21,8 @@ data:
 train:
   epochs: 12
   batch_size: 256
-  micro_batch_size: 64
+  micro_batch_size: 128
+  compile: gpu
 optimizer:
   learning_rate: 1.0e-4
   schedule: constant

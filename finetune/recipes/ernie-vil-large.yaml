@@ -22,6 +22,7 @@ train:
   epochs: 12
   batch_size: 256
   micro_batch_size: 32
+  compile: gpu
 optimizer:
   learning_rate: 1.0e-4
   schedule: constant

@@ -20,6 +20,7 @@ train:
   epochs: 13
   batch_size: 64
   micro_batch_size: 64
+  compile: gpu
 optimizer:
   learning_rate: 5.0e-5
   schedule: constant

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from pretrain.commandline import Parser, print_result
+from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.totals import evaluate
 from pretrain.errors import InputError
@@ -30,13 +31,14 @@ def main(program: str, arguments: list[str]) -> None:
             f" but {shards} has {shards.extractor.class_count}"
         )
     ranks, objectives = Ranks.alone(), ObjectivesConfig()
-    figures = evaluate(
-        model.to(ranks.device),
-        ranks,
-        source=PretrainingBatches(shards, model.tokenizer, model.config, objectives, seed=0),
-        losses=pretraining_losses,
-        weights=asdict(objectives.weights),
-        micro_batch_size=options.batch_size,
-    )
+    with fast_inference(ranks.device):
+        figures = evaluate(
+            model.to(ranks.device),
+            ranks,
+            source=PretrainingBatches(shards, model.tokenizer, model.config, objectives, seed=0),
+            losses=pretraining_losses,
+            weights=asdict(objectives.weights),
+            micro_batch_size=options.batch_size,
+        )
     rounded = {name: round(value, 4) for name, value in figures.items()}
     print_result({"pairs": shards.caption_count, **rounded}, options.json)

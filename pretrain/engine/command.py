@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pretrain.commandline import Parser, positive_int
+from pretrain.engine.apex import check_apex
 from pretrain.engine.config import RunRecipe
 from pretrain.engine.ownership import refuse_if_owned
 from pretrain.engine.signals import end_with_launcher
@@ -34,6 +35,9 @@ def add_mode_flags(parser: argparse.ArgumentParser) -> None:
         "--nodes", type=positive_int, metavar="N", help="For --dry-run; by default 1 per 8 GPUs."
     )
     parser.add_argument(
+        "--profile", action="store_true", help="Write a trace of three steps on rank 0 to RUN/trace.json.gz."
+    )
+    parser.add_argument(
         "--srun", action="store_true", help="Inside a Slurm job: start the ranks, and requeue."
     )
 
@@ -51,6 +55,7 @@ def run_command(
         )
     if recipe.train.wandb_project and not importlib.util.find_spec("wandb"):
         raise InputError("train.wandb_project needs the wandb extra: pip install '.[wandb]' in the checkout")
+    check_apex(recipe.train)
     end_with_launcher()
     refuse_if_owned(recipe.out)
 
@@ -62,11 +67,11 @@ def run_command(
     elif mode.srun:
         own = [argument for argument in arguments if argument != "--srun"]
         run_job(recipe, [sys.executable, "-u", "-m", package, "train", *own])
-    elif exit_status := _train(program.removesuffix(" train"), recipe, builders):
+    elif exit_status := _train(program.removesuffix(" train"), recipe, builders, profile=mode.profile):
         sys.exit(exit_status)
 
 
-def _train(program: str, recipe: RunRecipe, builders: Callable[[], Builders]) -> int:
+def _train(program: str, recipe: RunRecipe, builders: Callable[[], Builders], *, profile: bool) -> int:
     from pretrain.engine.watchdog import watched
 
     with watched(program, recipe.train.timeout_seconds):
@@ -77,4 +82,4 @@ def _train(program: str, recipe: RunRecipe, builders: Callable[[], Builders]) ->
 
         from pretrain.engine.loop import launch
 
-        return launch(task, run)
+        return launch(task, run, profile=profile)

@@ -86,6 +86,12 @@ class TrainConfig:
     """Recompute each layer in the backward pass, instead of keeping its activations."""
     offload_optimizer: bool = False
     """Keep and update the fp32 weights and the optimizer's state in the host's memory."""
+    compile: Literal["never", "gpu", "always"] = "never"
+    """Compile the repeated layers. `gpu` does so where it can: on a GPU, with a C compiler, below ZeRO-3."""
+    apex_adam: bool = False
+    """Use the FusedAdam of NVIDIA's apex for `adamw`."""
+    apex_layer_norm: bool = False
+    """Use the FusedLayerNorm of NVIDIA's apex. Compiled layers do not call it."""
     peak_tflops: PositiveFloat | None = None
     """What MFU is a share of. By default a known GPU's figure, or else a measured matrix product."""
     wandb_project: str | None = None
@@ -96,6 +102,10 @@ class TrainConfig:
             raise ValueError("give the length of the run, as steps or as epochs")
         if self.offload_optimizer and self.zero_stage == 0:
             raise ValueError("offload_optimizer needs a zero_stage of 1, 2 or 3")
+        if self.offload_optimizer and self.apex_adam:
+            raise ValueError("apex_adam runs on the GPU, and offload_optimizer takes the optimizer off it")
+        if self.compile == "always" and self.zero_stage == 3:
+            raise ValueError("layers cannot be compiled at zero_stage 3, which gathers weights inside them")
 
     def last_step(self, samples_per_epoch: int) -> int:
         return self.steps or math.ceil((self.epochs or 0) * samples_per_epoch / self.batch_size)
@@ -113,7 +123,7 @@ class RunRecipe:
     train: TrainConfig
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     deepspeed: dict[str, Any] = field(default_factory=dict)
-    """Further keys of DeepSpeed's configuration, such as --deepspeed.zero_optimization.overlap_comm true."""
+    """Further keys of DeepSpeed's configuration, such as --deepspeed.zero_optimization.overlap_comm false."""
 
     __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(allow_inf_nan=False)
 
@@ -121,7 +131,7 @@ class RunRecipe:
         {
             *("format_version", "out", "train.steps", "train.epochs", "train.patience"),
             *("train.micro_batch_size", "train.zero_stage", "train.workers"),
-            *("train.activation_checkpointing", "train.offload_optimizer"),
+            *("train.activation_checkpointing", "train.offload_optimizer", "train.compile", "train.apex_*"),
             *("train.checkpoint_*", "train.keep_checkpoints", "train.milestone_every"),
             *("train.log_every", "train.validate_every", "train.peak_tflops", "train.wandb_project"),
             *("train.max_skipped_steps", "train.max_barren_lives"),
@@ -140,6 +150,8 @@ class RunRecipe:
         """Not in `__post_init__`, which a subclass may well replace."""
         if self.skip_steps and not self.branch_from:
             raise InputError("skip_steps needs branch_from, the checkpoint after which to skip")
+        if self.train.apex_adam and self.optimizer.name != "adamw":
+            raise InputError(f"train.apex_adam stands in for adamw, not for {self.optimizer.name}")
         for key, _ in dotted(self.deepspeed):
             for owner, patterns in _OWNED_BY.items():
                 if any(fnmatchcase(key, pattern) for pattern in patterns):

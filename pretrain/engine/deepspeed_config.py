@@ -22,7 +22,7 @@ def deepspeed_config(
         "allgather_bucket_size": 2 * bucket,
     }
     if layout.stage in (1, 2):
-        zero["parameter_alignment"] = True
+        zero |= {"parameter_alignment": True, "overlap_comm": layout.overlap}
     if layout.offload:
         zero["offload_optimizer"] = {"device": "cpu"}
     config: dict[str, Any] = {

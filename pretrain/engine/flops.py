@@ -16,7 +16,7 @@ _PEAKS = {
     "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989,
     "A100": 312, "V100-SXM": 125, "L40S": 362, "Tesla T4": 65,
 }  # fmt: skip
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _product(result: Tensor, left: Tensor, *_: Any) -> int:
@@ -25,6 +25,10 @@ def _product(result: Tensor, left: Tensor, *_: Any) -> int:
 
 def _attention(result: Tensor, queries: Tensor, keys: Tensor, *_: Any) -> int:
     return 2 * (queries.numel() + result.numel()) * keys.shape[-2]
+
+
+def _convolution(result: Tensor, _inputs: Tensor, weight: Tensor, *_: Any) -> int:
+    return 2 * result.numel() * weight.shape[1:].numel()
 
 
 def _recurrence(_: Any, inputs: Tensor, *rest: Any) -> int:
@@ -36,6 +40,7 @@ _FORMULAS: dict[Callable[..., Any], Callable[..., int]] = {
     **dict.fromkeys([F.linear, torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.bmm], _product),
     torch.addmm: lambda result, _bias, left, *_: _product(result, left),  # ZeRO-3's form of F.linear
     F.scaled_dot_product_attention: _attention,
+    F.conv2d: _convolution,
     torch.gru: _recurrence,
     torch.lstm: _recurrence,
 }
@@ -64,7 +69,7 @@ def published_peak(device: torch.device, precision: Precision) -> float | None:
 def measured_peak(device: torch.device, precision: Precision) -> float:
     """The TFLOP/s of a large matrix product, at the best of a few tries."""
     size = 8192 if device.type == "cuda" else 512 if precision == "fp32" else 256
-    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(_DTYPES[precision])
+    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(DTYPES[precision])
     seconds = []
     for _ in range(5):
         start = time.perf_counter()

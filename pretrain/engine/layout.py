@@ -26,6 +26,8 @@ class Layout:
     precision: Precision
     accumulation: int
     offload: bool
+    overlap: bool
+    """Gradients are exchanged while the backward pass goes on."""
 
     @classmethod
     def of(cls, config: TrainConfig, rank_count: int, on_gpu: bool, best_precision: Precision) -> Self:
@@ -35,4 +37,5 @@ class Layout:
             precision=best_precision if config.precision == "auto" else config.precision,
             accumulation=accumulation_steps(config.batch_size, config.micro_batch_size, rank_count),
             offload=config.offload_optimizer,
+            overlap=rank_count > 1,
         )

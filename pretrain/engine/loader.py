@@ -1,7 +1,7 @@
 """Each rank's share of each step's samples, built ahead by workers."""
 
+import gc
 import math
-import resource
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, Dataset
 
+from pretrain.allocator import keep_freed_memory
 from pretrain.engine.layout import accumulation_steps, worker_count
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.signals import obey_only_the_rank, signals_blocked
 from pretrain.engine.task import BatchSource
+from pretrain.engine.transfer import Delivery, Parcel
 from pretrain.errors import CommandError
 
 PREFETCHED_STEPS = 2
@@ -29,7 +30,7 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass
-class _Steps(Dataset[list[MicroBatch] | CommandError]):
+class _Steps(Dataset[Parcel | CommandError]):
     source: BatchSource
     samples: range
     batch_size: int
@@ -39,28 +40,27 @@ class _Steps(Dataset[list[MicroBatch] | CommandError]):
     def __len__(self) -> int:
         return math.ceil(len(self.samples) / self.batch_size)
 
-    def __getitem__(self, step: int) -> list[MicroBatch] | CommandError:
+    def __getitem__(self, step: int) -> Parcel | CommandError:
         positions = np.array(self.samples[step * self.batch_size : (step + 1) * self.batch_size])
         shares = np.array_split(positions, self.accumulation * self.ranks.count)
         try:
-            return [
+            micro_batches = [
                 MicroBatch(self.source[share if len(share) else positions[:1]], counted=len(share) > 0)
                 for share in shares[self.ranks.rank :: self.ranks.count]
             ]
         except CommandError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
+        return Parcel.of(micro_batches)
 
 
 def _unchanged(item: Any) -> Any:
     return item
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
-    if isinstance(value, tuple):
-        return type(value)(*(to_device(part, device) for part in value))
-    return value
+def _start_worker(number: int) -> None:
+    obey_only_the_rank(number)
+    keep_freed_memory()
+    gc.freeze()  # or each full collection would walk through, and so copy, all that the rank has loaded
 
 
 def load_steps(
@@ -70,14 +70,10 @@ def load_steps(
     micro_batch_size: int,
     ranks: Ranks,
     workers: int | None = None,
-) -> Generator[list[MicroBatch], None, None]:
-    """Cut `samples` into global batches, and yield this rank's part of each, on its device."""
+) -> Generator[Delivery, None, None]:
+    """Cut `samples` into global batches, and send this rank's micro-batches of each to its device."""
     on_gpu = ranks.device.type == "cuda"
     workers = worker_count(workers, on_gpu)
-    if workers:
-        # Each tensor from a worker holds a descriptor, and a step with accumulation has hundreds.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     steps = _Steps(
         source, samples, batch_size, accumulation_steps(batch_size, micro_batch_size, ranks.count), ranks
     )
@@ -87,7 +83,7 @@ def load_steps(
         collate_fn=_unchanged,
         num_workers=workers,
         prefetch_factor=PREFETCHED_STEPS if workers else None,
-        worker_init_fn=obey_only_the_rank,
+        worker_init_fn=_start_worker,
         pin_memory=on_gpu,
     )
     with signals_blocked():
@@ -96,7 +92,7 @@ def load_steps(
         for step in loaded:
             if isinstance(step, CommandError):
                 raise step
-            yield [to_device(micro_batch, ranks.device) for micro_batch in step]
+            yield Delivery(step, ranks.device)
     finally:
         del loaded  # ends the workers now, though a traceback may hold on to this frame
 
@@ -110,24 +106,22 @@ def load_epoch(
     )
     with closing(steps):
         while True:
-            step, failure = [], None
+            step, failure = None, None
             try:
-                step = next(steps, [])
+                step = next(steps, None)
             except CommandError as error:
                 failure = error
-            if ranks.sum(torch.tensor(float(failure is not None), device=ranks.device)):
+            if ranks.any(failure is not None):
                 raise next(filter(None, ranks.gather(failure)))
             if not step:
                 return
-            yield from step
+            yield from step.receive()
 
 
 class Feed:
-    """Stays one step ahead, so that the ranks can still save when the next step cannot be read."""
+    """Stays a step ahead: its copy overlaps the step at hand, and if it cannot be read, ranks still save."""
 
-    def __init__(
-        self, steps: Generator[list[MicroBatch], None, None], on_wait: Callable[[float], None]
-    ) -> None:
+    def __init__(self, steps: Generator[Delivery, None, None], on_wait: Callable[[float], None]) -> None:
         self._steps, self._on_wait = steps, on_wait
         self.failure: CommandError | None = None
         """Why no step will follow the one at hand."""
@@ -140,12 +134,12 @@ class Feed:
                 upcoming = self._fetch()
             except CommandError as error:
                 self.failure, upcoming = error, None
-            yield current
+            yield current.receive()
 
     def close(self) -> None:
         self._steps.close()
 
-    def _fetch(self) -> list[MicroBatch] | None:
+    def _fetch(self) -> Delivery | None:
         start = time.perf_counter()
         step = next(self._steps, None)
         self._on_wait(time.perf_counter() - start)

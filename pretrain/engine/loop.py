@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from pretrain.engine.agreement import check_same_folder, check_same_view
@@ -17,6 +17,7 @@ from pretrain.engine.checkpoints import (
 from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.metrics import Metrics
 from pretrain.engine.ownership import Claim, owned
+from pretrain.engine.profiling import traced
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.recompute import repeated_layers
 from pretrain.engine.resuming import (
@@ -39,11 +40,11 @@ from pretrain.errors import InputError
 log = logging.getLogger(__name__)
 
 
-def launch(task: Task, run: Run) -> int:
+def launch(task: Task, run: Run, *, profile: bool) -> int:
     """Join the other ranks, train, and print where the model is. Returns the exit status."""
     with joined_ranks(run.recipe.train.timeout_seconds) as ranks:
         try:
-            model = train(task, run, ranks)
+            model = train(task, run, ranks, profile=profile)
         except Stopped as stopped:
             log.info("%s; the same command resumes", stopped)
             return stopped.exit_status
@@ -52,7 +53,7 @@ def launch(task: Task, run: Run) -> int:
     return 0
 
 
-def train(task: Task, run: Run, ranks: Ranks) -> Path:
+def train(task: Task, run: Run, ranks: Ranks, *, profile: bool = False) -> Path:
     """Take `run` from its checkpoint, or from the start, to its last step. Returns the exported model."""
     config = run.recipe.train
     note_progress()
@@ -65,7 +66,7 @@ def train(task: Task, run: Run, ranks: Ranks) -> Path:
         check_same_folder(claim, config.timeout_seconds, ranks)
         ranks.on_main(run.check_unchanged)
         if run.first_step <= last_step and not out_of_patience(run.progress.best, config.patience):
-            _take_steps(task, run, claim, signals, ranks)
+            _take_steps(task, run, claim, signals, ranks, profile=profile and ranks.is_main)
         else:
             log.info("%s has already taken its %d steps", run.folder, run.progress.step)
             ranks.on_main(run.tidy)
@@ -75,9 +76,13 @@ def train(task: Task, run: Run, ranks: Ranks) -> Path:
 
 def check_task_fits(task: Task, run: Run) -> None:
     run.check_data(task.fingerprints)
-    step, last_step = run.progress.step, run.recipe.train.last_step(len(task.batches))
-    if run.recipe.train.activation_checkpointing and not list(repeated_layers(task.module)):
-        raise InputError("train.activation_checkpointing: this model has no repeated layers")
+    config = run.recipe.train
+    step, last_step = run.progress.step, config.last_step(len(task.batches))
+    if not list(repeated_layers(task.module)):
+        if config.activation_checkpointing:
+            raise InputError("train.activation_checkpointing: this model has no repeated layers")
+        if config.compile == "always":
+            raise InputError("train.compile: this model has no repeated layers")
     if run.branch_point:
         check_branch_fits(run.branch_point, task)
         check_branch_keeps_epochs(run.branch_point, run.recipe)
@@ -99,7 +104,9 @@ def _view(task: Task, run: Run) -> dict[str, object]:
     }
 
 
-def _take_steps(task: Task, run: Run, claim: Claim, signals: Collection[int], ranks: Ranks) -> None:
+def _take_steps(
+    task: Task, run: Run, claim: Claim, signals: Collection[int], ranks: Ranks, *, profile: bool
+) -> None:
     recipe = run.recipe
     load_branch_weights(run, task)
     engine = ZeroEngine(task, recipe.train, recipe.optimizer.clip_norm, ranks, recipe.deepspeed)
@@ -113,7 +120,10 @@ def _take_steps(task: Task, run: Run, claim: Claim, signals: Collection[int], ra
         if run.branch_point:  # the other run may soon delete it
             saver.save(run.progress)
         poll = Poll(run.folder, recipe.train.time_limit_minutes, signals, ranks)
-        Trainer(run, engine, saver, metrics, poll).run()
+        trainer = Trainer(run, engine, saver, metrics, poll)
+        steps = trainer.last_step - run.progress.step
+        with traced(run.folder, steps) if profile else nullcontext(lambda: None) as after_step:
+            trainer.run(after_step)
 
 
 def _finish(run: Run) -> None:
@@ -131,6 +141,7 @@ def _log_plan(engine: ZeroEngine, run: Run) -> None:
     steps = config.last_step(samples)
     log.info(
         f"{engine.parameter_count:,} parameters in {engine.precision} on {ranks.count} x {ranks.device.type},"
-        f" ZeRO stage {engine.stage}; {steps:,} steps of {config.batch_size} samples"
+        f" ZeRO stage {engine.stage}{', compiled' * engine.compiled};"
+        f" {steps:,} steps of {config.batch_size} samples"
         f" ({steps * config.batch_size / samples:.1f} epochs), accumulation {engine.accumulation}"
     )

@@ -1,6 +1,5 @@
 """Estimates of what a GPU will hold, made on a CPU."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,6 +10,7 @@ from pretrain.engine.deepspeed_config import BUCKET_ELEMENTS
 from pretrain.engine.layout import Layout
 from pretrain.engine.recompute import repeated_layers
 from pretrain.engine.task import Batch, Task
+from pretrain.engine.transfer import Parcel, map_parts
 
 
 def state_bytes(parameters: int, layout: Layout, rank_count: int) -> dict[str, float]:
@@ -35,7 +35,7 @@ def state_bytes(parameters: int, layout: Layout, rank_count: int) -> dict[str, f
 
 
 def batch_bytes(batch: Batch) -> int:
-    return sum(tensor.nbytes for tensor in _tensors_in(batch))
+    return Parcel.of(batch).buffer.nbytes
 
 
 def activation_bytes(task: Task, batch: Batch, layout: Layout, recomputed: bool) -> float:
@@ -56,8 +56,7 @@ def activation_bytes(task: Task, batch: Batch, layout: Layout, recomputed: bool)
 
     def enter(_: Any, inputs: tuple[Any, ...]) -> None:
         nonlocal current
-        for tensor in _tensors_in(inputs):
-            keep(tensor)
+        map_parts(list(inputs), Tensor, keep)
         current = [0.0]
         layers.append(current)
 
@@ -71,11 +70,3 @@ def activation_bytes(task: Task, batch: Batch, layout: Layout, recomputed: bool)
             hooks.enter_context(layer.register_forward_hook(leave))
         task.losses(task.module.train(), batch)
     return outside[0] + max((size for (size,) in layers), default=0.0)
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple):
-        for part in value:
-            yield from _tensors_in(part)

@@ -95,16 +95,15 @@ class Metrics:
         health = self.health.read(len(pending), steps_left=self._last_step - max(pending))
         if not self._ranks.is_main:
             return
-        norms = torch.stack([result.gradient_norm for result in pending.values()]).tolist()
         records: list[dict[str, Any]] = [
             {
                 "step": step,
                 **figures(step_totals, self._task.weights, self._task.tallies),
                 "learning_rate": self._task.schedule(step),
-                "gradient_norm": norm,
+                "gradient_norm": result.gradient_norm,
                 **({"skipped": True} if result.skipped else {}),
             }
-            for (step, result), step_totals, norm in zip(pending.items(), totals.tolist(), norms, strict=True)
+            for (step, result), step_totals in zip(pending.items(), totals.tolist(), strict=True)
         ]
         for record in records:
             self._tallies.add(record)

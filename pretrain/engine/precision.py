@@ -11,3 +11,10 @@ def probe_precision(device: torch.device) -> Precision:
     # torch runs bf16 on any CPU, but some twenty times slower where it has to emulate it.
     capabilities = torch.cpu.get_capabilities()
     return "bf16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "fp32"
+
+
+def fast_inference(device: torch.device) -> torch.autocast:
+    """bf16 where a GPU has it. fp16 could overflow, with no loss scale to notice."""
+    return torch.autocast(
+        device.type, torch.bfloat16, device.type == "cuda" and probe_precision(device) == "bf16"
+    )

@@ -33,6 +33,9 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def any(self, claim: bool) -> bool:
+        return bool(self.sum(torch.tensor(float(claim), device=self.device))) if self.count > 1 else claim
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:

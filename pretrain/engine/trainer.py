@@ -1,6 +1,7 @@
 """The steps of a run, and what falls due between them."""
 
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
@@ -29,7 +30,7 @@ class Trainer:
         self.epochs = Epochs(len(self.task.batches), self.config.batch_size)
         self.last_step = self.config.last_step(self.epochs.samples)
 
-    def run(self) -> None:
+    def run(self, after_step: Callable[[], None]) -> None:
         """Returns at the run's end, with its last step saved. Raises `Stopped` if asked to stop before."""
         progress, config = self.progress, self.config
         with closing(self._feed()) as feed:
@@ -37,6 +38,7 @@ class Trainer:
                 count_votes = self.poll.vote(saves=self.saver.wishes_to_save(), fails=bool(feed.failure))
                 self._step(micro_batches)
                 decision = count_votes()
+                after_step()
                 validation = self._validate_if_due()
 
                 ends = progress.step == self.last_step or out_of_patience(progress.best, config.patience)
@@ -69,7 +71,11 @@ class Trainer:
         progress, config = self.progress, self.config
         progress.step += 1
         progress.position += config.batch_size
-        torch.manual_seed(hash_keys(config.seed, Purpose.DROPOUT, progress.step, self.ranks.rank).item())
+        seed = hash_keys(config.seed, Purpose.DROPOUT, progress.step, self.ranks.rank).item()
+        # Not torch.manual_seed, which formats the call stack for each kind of device that is not there.
+        torch.default_generator.manual_seed(seed)
+        if self.ranks.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
         result = self.engine.step(micro_batches, self.task.schedule(progress.step))
         self.metrics.add(progress.step, result)
 

@@ -1,17 +1,21 @@
 """One optimizer step under DeepSpeed, with the same result at any ZeRO stage and on any number of ranks."""
 
+import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from pretrain.engine.apex import fuse_layer_norms, fused_adam
+from pretrain.engine.compilation import compile_layers, compiler_works
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.deepspeed_config import deepspeed_config
 from pretrain.engine.flops import FlopCount
 from pretrain.engine.layout import Layout
+from pretrain.engine.lean_zero import make_lean
 from pretrain.engine.loader import MicroBatch
 from pretrain.engine.precision import probe_precision
 from pretrain.engine.quiet_deepspeed import deepspeed
@@ -29,7 +33,7 @@ _COUNTED_STEPS = 8
 class StepResult(NamedTuple):
     totals: Tensor
     """This rank's share, still on the device."""
-    gradient_norm: Tensor
+    gradient_norm: float
     skipped: bool
     finding_loss_scale: bool
     """fp16 could still lower its loss scale, so an overflow meant no harm."""
@@ -49,21 +53,32 @@ class ZeroEngine:
         self.stage, self.precision, self.accumulation = layout.stage, layout.precision, layout.accumulation
         if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError("train.precision: this processor has no fp16; use auto, bf16 or fp32")
+        if config.apex_layer_norm:
+            fuse_layer_norms(task.module)
+        required = config.compile == "always"
+        wanted = required or (config.compile == "gpu" and ranks.device.type == "cuda" and self.stage < 3)
+        self.compiled = wanted and compiler_works(ranks.device, required=required)
+        if self.compiled:
+            compile_layers(task.module)
         if config.activation_checkpointing:
             for layer in repeated_layers(task.module):
                 recompute_in_backward(layer)
 
         weights = {name: parameter.detach() for name, parameter in task.module.named_parameters()}
         self.parameter_count = sum(weight.numel() for weight in weights.values())
+        self._optimizer = fused_adam(task.optimizer) if config.apex_adam else task.optimizer
         self.model, *_ = deepspeed.initialize(
             model=task.module.train(),
-            optimizer=task.optimizer,
+            optimizer=self._optimizer,
             config=deepspeed_config(layout, clip_norm, self.parameter_count, passed_through or {}),
         )
+        make_lean(self.model.optimizer, ranks)
+        # A lone rank would copy all its gradients into a bucket and back.
+        self.model.enable_backward_allreduce = bool(self.stage) or ranks.count > 1
         self._flops, self._steps_taken = FlopCount(), 0
         if self.stage and self.precision == "fp16":  # the loop ends such a run, with its metrics written
             self.model.optimizer.loss_scaler.raise_error_at_min_scale = False
-        self.state = ZeroState(self.model, task.optimizer, ranks)
+        self.state = ZeroState(self.model, self._optimizer, ranks)
         if self.stage and self.precision != "fp32":
             self.state.set_weights(weights)  # DeepSpeed made its fp32 copies from the rounded weights
         self._names = [*task.weights, *task.tallies]
@@ -80,7 +95,7 @@ class ZeroEngine:
 
     def step(self, micro_batches: Sequence[MicroBatch], learning_rate: float) -> StepResult:
         self._steps_taken += 1
-        for group in self.task.optimizer.param_groups:
+        for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         finding_loss_scale = self.state.can_lower_loss_scale()
         try:
@@ -90,7 +105,7 @@ class ZeroEngine:
                 "out of GPU memory; lower train.micro_batch_size, or set train.activation_checkpointing"
             ) from error
 
-    def _accumulate_and_step(self, micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor, bool]:
+    def _accumulate_and_step(self, micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, float, bool]:
         task, ranks = self.task, self.ranks
         totals = torch.zeros(len(self._names), 3, device=ranks.device)
         totals[:, COUNT] = counts = target_counts(micro_batches, self._names, ranks.device)
@@ -98,8 +113,7 @@ class ZeroEngine:
         counts_late = any(name not in micro_batches[0].batch.counts for name in task.weights)
 
         for micro_batch in micro_batches:
-            with self._flops if self._steps_taken <= _COUNTED_STEPS else nullcontext():
-                sums = loss_sums(task.losses, self.model, micro_batch, self._names)
+            sums = self._forward(micro_batch)
             if counts_late:  # later micro-batches are unknown, so each takes an equal part of such a loss
                 late = ranks.sum(sums[:, COUNT].detach().clone()) * len(micro_batches)
                 scales = self._loss_weights / (counts + late).clamp(min=1)
@@ -110,18 +124,30 @@ class ZeroEngine:
             if self.stage == 0 and self.model.is_gradient_accumulation_boundary():
                 return totals, *self._step_unsharded()
             self.model.step()
-        norm = torch.as_tensor(self.model.get_global_grad_norm(), dtype=torch.float32, device=ranks.device)
-        return totals, norm, not self.model.was_step_applied()
+        return totals, float(self.model.get_global_grad_norm()), not self.model.was_step_applied()
 
-    def _step_unsharded(self) -> tuple[Tensor, bool]:
+    def _forward(self, micro_batch: MicroBatch) -> Tensor:
+        forward = partial(loss_sums, self.task.losses, self.model, micro_batch, self._names)
+        if self._steps_taken > _COUNTED_STEPS:
+            return forward()
+        if not self.compiled:
+            with self._flops:
+                return forward()
+        # Compiled layers hide their arithmetic, so a pass of its own counts it, and leaves dropout as it was.
+        device = self.ranks.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), self._flops:
+            forward()
+        return forward()
+
+    def _step_unsharded(self) -> tuple[float, bool]:
         """At stage 0, DeepSpeed neither reports the norm nor keeps a NaN out of the weights."""
         parameters = list(self.task.module.parameters())
         loss_scale = scaling.scale if (scaling := self.state.loss_scale) else 1.0
         norm = get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
-        skipped = not norm.isfinite()
+        skipped = not math.isfinite(value := norm.item())
         if skipped and self.precision != "fp16":  # fp16's scaler must see the overflow, and skips by itself
             self.task.module.zero_grad()
-        elif not skipped and self.clip_norm:
+        elif not skipped and 0 < self.clip_norm < value / loss_scale:
             clip_grads_with_norm_(parameters, self.clip_norm * loss_scale, norm)
         self.model.step()
-        return norm / loss_scale, skipped
+        return value / loss_scale, skipped

@@ -31,6 +31,8 @@ class ZeroState:
         """The states that have a value per weight (Adam's moments), and the counters (its `step`)."""
         state: dict[str, Tensor] = next(iter(self._optimizer.state.values()), {})
         counters = {key: float(value) for key, value in state.items() if value.ndim == 0}
+        if state and (groups := self._counting_groups()):
+            counters["step"] = float(groups[0]["step"])
         return [key for key in state if key not in counters], counters
 
     def optimizer_state(self, key: str) -> dict[str, Tensor]:
@@ -41,6 +43,8 @@ class ZeroState:
         """Make room for `set_optimizer_state`. An optimizer would only do so in its first step."""
         if not keys:
             return
+        for group in self._counting_groups():
+            group["step"] = int(counters["step"])
         if self._stage == 3:
             masters = self._engine.optimizer.fp32_partitioned_groups_flat
         else:
@@ -81,6 +85,10 @@ class ZeroState:
         if not (scaling := self.loss_scale):
             return False
         return scaling.scale > (self._engine.optimizer.loss_scaler.min_scale if self._stage else 1)
+
+    def _counting_groups(self) -> list[dict[str, Any]]:
+        """Those of apex's FusedAdam."""
+        return [group for group in self._optimizer.param_groups if "step" in group]
 
     def _link_optimizer_state(self) -> None:
         """DeepSpeed ties parameters to their state just once, when only the first group has any."""

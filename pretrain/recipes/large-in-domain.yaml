@@ -28,7 +28,8 @@ objectives:
 train:
   steps: 50000
   batch_size: 512
-  micro_batch_size: 32
+  micro_batch_size: 64
+  compile: gpu
 optimizer:
   learning_rate: 5.0e-5
   schedule: noam

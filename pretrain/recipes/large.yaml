@@ -26,7 +26,8 @@ objectives:
 train:
   steps: 700000
   batch_size: 512
-  micro_batch_size: 32
+  micro_batch_size: 64
+  compile: gpu
 optimizer:
   learning_rate: 1.0e-4
   schedule: noam

@@ -9,15 +9,17 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from finetune import VqaModel, models
-from finetune.batches import VqaBatch
+from finetune.batches import VqaBatch, VqaBatches
 from finetune.faithfulness import grad_cam, kept_regions
+from finetune.inference import for_each_question
 from finetune.models import ARCHITECTURES, model_class
 from finetune.recipes.reader import read_vqa_recipe
+from pretrain.engine.ranks import Ranks
 from pretrain.model import layers
 from pretrain.model.packing import pack_regions
 from pretrain.regions.types import ExtractorInfo
 from tests.finetune import plain
-from tests.finetune.small import MCAN_FORMS, QUESTIONS, small_model, task_of
+from tests.finetune.small import MCAN_FORMS, QUESTIONS, SIZES, model_flags, small_model, task_of
 from tests.support import ROOT, random_regions
 
 
@@ -72,14 +74,15 @@ def test_padding_and_batch_mates_change_nothing(name, tokenizer):
     )
 
     @settings(max_examples=15)
-    @given(st.lists(st.tuples(question, st.integers(1, 12)), min_size=2, max_size=5))
+    @given(st.lists(st.tuples(question, st.integers(1, 12)), min_size=2, max_size=5), st.sampled_from([1, 8]))
     @torch.no_grad()
-    def check(samples):
+    def check(samples, grid_step):
         texts, batch = [text for text, _ in samples], images(*(count for _, count in samples))
         alone = [
             model(*model.packer.pack([t], [image])).logits for t, image in zip(texts, batch, strict=True)
         ]
-        assert_close(model(*model.packer.pack(texts, batch)).logits, torch.cat(alone), atol=1e-4, rtol=1e-4)
+        packer = replace(model.packer, grid_step=grid_step)
+        assert_close(model(*packer.pack(texts, batch)).logits, torch.cat(alone), atol=1e-4, rtol=1e-4)
 
     check()
 
@@ -153,6 +156,40 @@ def test_mcan_still_attends_to_a_zeroed_region():
     model, [image] = small_model("mcan"), images(3)
     blank = replace(image, features=np.zeros_like(image.features))
     assert_close(model(*model.packer.pack(QUESTIONS[:1], [blank])).attention, torch.full((1, 3), 1 / 3))
+
+
+@pytest.mark.parametrize("architecture", ["updn", "ernie-vil"])
+def test_a_gpus_wider_grids_leave_attreg_as_it_is(architecture, data_flags, glove, tokenizer, tmp_path):
+    task = task_of(
+        "--recipe",
+        "updn-attreg",
+        *data_flags,
+        "--data.glove",
+        glove,
+        "--out",
+        tmp_path,
+        *model_flags(SIZES["updn"]),
+    )
+    model = small_model(architecture, tokenizer)
+    model.answer_decoder = torch.nn.Linear(model.answer_decoder.in_features, len(task.module.answers))
+    results = []
+    for grid_step in (1, 16):
+        task.batches.packer = task.losses.packer = replace(model.packer, grid_step=grid_step)
+        results.append(task.losses(model, task.batches[np.arange(40)]))
+    assert results[0]["attreg"].count > 0
+    assert_close(*results)
+
+
+@torch.no_grad()
+def test_prediction_reads_an_image_once_for_all_its_questions(shards, monkeypatch):
+    model, read, usual_read = small_model("updn"), [], shards.regions_of
+    texts, numbers = QUESTIONS * 8, np.tile(np.arange(6), 4)
+    expected = model(*model.packer.pack(texts, usual_read(numbers))).logits
+    monkeypatch.setattr(shards, "regions_of", lambda wanted: read.extend(wanted) or usual_read(wanted))
+    batches, ranks = VqaBatches(shards, model.packer, texts, numbers), Ranks(0, 1, torch.device("cpu"))
+    logits = for_each_question(lambda batch: model(batch.text, batch.regions).logits, batches, ranks, 8)
+    assert_close(logits.float(), expected)
+    assert read == list(range(6))
 
 
 def test_the_manuals_example_is_a_working_model(data_flags, glove, tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
 from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.loop import train
 from pretrain.engine.quiet_deepspeed import deepspeed
@@ -14,6 +16,7 @@ from pretrain.errors import CommandError
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe
 from pretrain.task import pretraining_task
+from tests.pretrain.engine import like_apex
 
 # So that the micro model, like a real one, takes several buckets and has ZeRO-3 release its weights.
 SMALL_BUFFERS = [
@@ -40,9 +43,27 @@ def poison(task, nan_passes, infinite_passes):
     task.losses = losses
 
 
+def note_passes(task, events):
+    usual = task.losses
+    task.losses = lambda *arguments: events.append("P") or usual(*arguments)
+
+
+def note_exchanges(events):
+    """Of gradients, that is: counts and votes are a few numbers."""
+
+    def all_reduce(tensor, *arguments, **options):
+        events.extend("x" * (tensor.numel() > 100))
+        return usual(tensor, *arguments, **options)
+
+    usual, torch.distributed.all_reduce = torch.distributed.all_reduce, all_reduce
+
+
 if __name__ == "__main__":
     # torch can emulate fp16 on any CPU, which is enough to test loss scaling.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    like_apex.install()
+    torch.compiler.set_stance(force_backend="eager")
+    note_exchanges(events := [])
     with joined_ranks() as ranks:
         for case in json.loads(Path(sys.argv[-1]).read_text()):
             flags = [*case["flags"], *SMALL_BUFFERS]
@@ -50,8 +71,11 @@ if __name__ == "__main__":
             run = Run(recipe)
             task = pretraining_task(recipe, run)
             poison(task, case["nan_passes"], case["infinite_passes"])
+            note_passes(task, events)
+            events.clear()
             try:
                 train(task, run, ranks)
             except CommandError as error:
                 (run.folder / f"error-{ranks.rank}.txt").write_text(str(error))
+            (run.folder / f"events-{ranks.rank}.txt").write_text("".join(events))
             ranks.gather(None)

@@ -1,7 +1,9 @@
 """Real DeepSpeed ranks, held to one plain torch process."""
 
 import json
+import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +65,7 @@ def runs(common, shards, tmp_path_factory):
         }
 
     validated = [f"--data.validation_shards={shards}", "--train.validate_every=4"]
+    apex = ["--train.apex_adam=true", "--train.apex_layer_norm=true"]
     first = [
         made
         for stage in STAGES
@@ -71,6 +74,9 @@ def runs(common, shards, tmp_path_factory):
             # Seven samples in eight slices: one is empty, and many have no masked target.
             case("accumulated", stage, "--train.micro_batch_size=1", f"--train.workers={stage % 2}"),
             case("moved", stage, "--train.steps=3", f"--train.offload_optimizer={stage in (1, 3)}"),
+            case("apex", stage, *apex, "--train.steps=2"),
+            case("apex", stage, "--train.steps=4"),
+            case("apex", stage, *apex),
             case("dropout", stage, "--model.dropout=0.2"),
             case("dropout-resumed", stage, "--model.dropout=0.2", "--train.steps=3"),
             case("dropout-resumed", stage, "--model.dropout=0.2", "--train.activation_checkpointing=true"),
@@ -91,6 +97,8 @@ def runs(common, shards, tmp_path_factory):
             ),
         ]
     ]
+    compiled = ["--train.compile=always", "--train.activation_checkpointing=true"]
+    first.append(case("compiled", 1, *validated, *compiled))
     diverging = ["--train.max_skipped_steps=3", "--train.checkpoint_every=1"]
     first.append(case("diverged", 2, *diverging, "--train.steps=4", nan_passes=[3, 4]))
     first.append(case("diverged", 2, *diverging, nan_passes=[1]))
@@ -110,14 +118,20 @@ def runs(common, shards, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("name", ["whole", "accumulated", "arrived"])
+@pytest.mark.parametrize(
+    ("name", "stage"), [*product(["whole", "accumulated", "arrived", "apex"], STAGES), ("compiled", 1)]
+)
 def test_every_layout_draws_the_plain_curve(runs, reference, name, stage):
     records = metrics_of(runs / f"{name}-{stage}")
     assert [record["step"] for record in records] == [1, 2, 3, 4, 5, 6]
     np.testing.assert_allclose(
         [(record["loss"], record["gradient_norm"]) for record in records], reference, atol=2e-4
     )
+
+
+@pytest.mark.parametrize(("stage", "step"), [(0, "PPPPx+"), (1, "PPPPx+"), (2, "(Px+){4}")])
+def test_only_stage_2_exchanges_gradients_inside_accumulation(runs, stage, step):
+    assert re.fullmatch(f"({step}){{6}}", (runs / f"accumulated-{stage}/events-0.txt").read_text())
 
 
 def test_validation_counts_each_pair_once_at_every_stage(runs, shards, vil_pretrain):
@@ -153,10 +167,10 @@ def test_in_bf16_masters_and_optimizer_state_survive_another_layout_exactly(runs
     np.testing.assert_allclose(losses_of(runs / f"bf16-moved-{stage}"), unbroken[3:], rtol=5e-3)
 
 
-def test_the_same_work_is_counted_at_every_stage(runs):
-    last = [metrics_of(runs / f"whole-{stage}")[-1] for stage in STAGES]
+def test_the_same_work_is_counted_at_every_stage_and_compiled(runs):
+    last = [metrics_of(runs / name)[-1] for name in [*(f"whole-{stage}" for stage in STAGES), "compiled-1"]]
     per_sample = [record["tflops_per_rank"] / record["samples_per_second"] for record in last]
-    assert per_sample[0] > 0 and per_sample == pytest.approx([per_sample[0]] * 4, rel=1e-4, abs=0)
+    assert per_sample[0] > 0 and per_sample == pytest.approx([per_sample[0]] * 5, rel=1e-4, abs=0)
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -3,18 +3,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pretrain.engine.loader import to_device
+from pretrain.engine.compilation import compile_layers
 from pretrain.model.config import ModelConfig
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.objectives.losses import pretraining_losses
 from tests.padded import PaddedModel, pad, padded_losses
-from tests.support import MICRO_MODEL, make_shards, scene_captions
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from tests.support import MICRO_MODEL, make_shards, needs_gpu, scene_captions, to_device
 
 
 def model_and_batches(shards, tokenizer, image_token="mean", **objectives):
@@ -53,12 +52,66 @@ def test_losses_and_every_gradient(tokenizer, tmp_path, class_scores, image_toke
 
 
 @settings(max_examples=20)
-@given(st.integers(0, 10**6), st.integers(1, 6), st.sampled_from([0, 0.3, 1]), st.sampled_from([0, 0.5, 1]))
-def test_any_batch_even_without_targets(shards, tokenizer, start, size, rate, negative_rate):
+@given(
+    st.integers(0, 10**6),
+    st.integers(1, 6),
+    st.sampled_from([0, 0.3, 1]),
+    st.sampled_from([0, 0.5, 1]),
+    st.sampled_from([1, 8]),
+)
+def test_any_batch_even_without_targets(shards, tokenizer, start, size, rate, negative_rate, grid_step):
     model, batches = model_and_batches(
         shards, tokenizer, token_rate=rate, region_rate=rate, negative_rate=negative_rate
     )
-    assert_same_as_padded(model, batches[start + np.arange(size)])
+    batches.grid_step = grid_step
+    batch = batches[start + np.arange(size)]
+    for layout in (batch.text.layout, batch.regions.layout):
+        assert (
+            layout.grid.occupied.shape[1] % grid_step == layout.output_grid.occupied.shape[1] % grid_step == 0
+        )
+    assert_same_as_padded(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("device", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=needs_gpu)]
+)
+def test_compiled_layers_agree_and_200_batches_add_no_graph(shards, tokenizer, device, backend):
+    model, batches = model_and_batches(shards, tokenizer)
+    batches.grid_step = 8
+    torch.compiler.reset()
+    counters.clear()
+    compile_layers(model)
+    shapes = set()
+    with torch.compiler.set_stance(force_backend=backend):
+        for step in range(200):
+            batch = batches[8 * step + np.arange(8 - step % 5)]
+            shapes.add((len(batch.text.token_ids), len(batch.regions.boxes), len(batch.token_labels)))
+            if step % 40 == 0:
+                assert_same_as_padded(model, batch, device)
+            else:
+                pretraining_losses(model, to_device(batch, device))
+            # A layer and a last layer for each stream, and co-attention.
+            assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (5, {})
+    assert len(shapes) > 150
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_bf16_stays_near_the_padded_model_in_fp32(shards, tokenizer, device):
+    model, batches = model_and_batches(shards, tokenizer)
+    batches.grid_step = 8
+    batch = batches[np.arange(32)]
+
+    def loss_and_gradient(losses, module, inputs):
+        loss = sum(term.loss / batch.counts[name] for name, term in losses(module, inputs).items())
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        return loss.item(), torch.cat([gradient.flatten() for gradient in gradients]).float().cpu()
+
+    loss, gradient = loss_and_gradient(
+        padded_losses, PaddedModel(model), pad(batch, model.extractor.class_count)
+    )
+    rough = loss_and_gradient(pretraining_losses, model.to(device, torch.bfloat16), to_device(batch, device))
+    assert rough[0] == pytest.approx(loss, rel=0.01)
+    assert 0 < (rough[1] - gradient).norm() / gradient.norm() < 0.1
 
 
 def test_a_step_never_reads_a_value_back_from_the_device(shards, tokenizer):

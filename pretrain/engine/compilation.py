@@ -1,0 +1,43 @@
+"""torch.compile for a module's repeated layers: one graph for each kind of layer, whatever the lengths."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.fx.experimental._config
+from torch import nn
+
+from pretrain.engine.recompute import repeated_layers
+from pretrain.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def compiler_works(device: torch.device, *, required: bool) -> bool:
+    """Tried before the first step: a cluster's nodes often lack the C compiler that Triton needs."""
+    try:
+        torch.compile(lambda values: values.sin() + 1)(torch.ones(2, device=device))
+    except Exception as error:  # each backend has its own
+        problem = f"torch.compile does not work here ({str(error).strip().splitlines()[0]})"
+        if required:
+            raise InputError(f"train.compile: {problem}") from error
+        log.warning("%s, so the layers run uncompiled, and slower", problem)
+        return False
+    return True
+
+
+def compile_layers(module: nn.Module) -> None:
+    """In place. Compiling the whole would trace DeepSpeed's hooks too, which change with every step."""
+    # Or two lengths that happen to be equal in the first batch would be taken for one.
+    torch.fx.experimental._config.use_duck_shape = False
+    for layer in repeated_layers(module):
+        layer.forward = partial(_in_training, torch.compile(layer.forward, dynamic=True), layer.forward)
+
+
+def _in_training(
+    compiled: Callable[..., Any], eager: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
+    """A validation would spend longer on compiling its own graphs than on running them."""
+    return (compiled if torch.is_grad_enabled() else eager)(*arguments, **options)
