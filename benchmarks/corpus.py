@@ -1,15 +1,24 @@
 """Shards of random content in the shape of real ones, so that a benchmark needs no data and no network."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
+import torch
 from tokenizers.implementations import BertWordPieceTokenizer
 
 import sgparse
 from pretrain.corpora.records import Record
+from pretrain.engine.optimizer import Schedule, build_optimizer
+from pretrain.engine.task import Task
+from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.tokenizer import Tokenizer
+from pretrain.objectives.batches import PretrainingBatches
+from pretrain.objectives.losses import pretraining_losses
+from pretrain.recipes.reader import read_recipe
+from pretrain.recipes.schema import PretrainingRecipe
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.shards.reader import Shards
 from pretrain.shards.writer import Sample, write_shards
@@ -78,3 +87,25 @@ def random_shards(folder: Path, images: int, min_regions: int, max_regions: int)
         folder, _samples(images, min_regions, max_regions), corpus="random", extractor=EXTRACTOR, skipped={}
     )
     return Shards([folder])
+
+
+def recipe_with(name: str, out: Path, settings: dict[str, object]) -> PretrainingRecipe:
+    flags = {"recipe": name, "out": out, "data.shards": out, **settings}
+    arguments = [f"--{key}={value}" for key, value in flags.items()]
+    return read_recipe(PretrainingRecipe, "pretrain.recipes", "benchmark", "", arguments)
+
+
+def random_task(recipe: PretrainingRecipe, shards: Shards) -> Task:
+    """With random weights, the same every time, so that nothing is downloaded."""
+    torch.manual_seed(0)
+    model = PretrainingModel(recipe.model, tokenizer(), shards.extractor)
+    return Task(
+        module=model,
+        batches=PretrainingBatches(shards, model.tokenizer, model.config, recipe.objectives, seed=0),
+        losses=pretraining_losses,
+        weights=asdict(recipe.objectives.weights),
+        optimizer=build_optimizer(model, recipe.optimizer),
+        schedule=Schedule(recipe.optimizer, shards.caption_count / recipe.train.batch_size),
+        fingerprints={},
+        describe=model.describe,
+    )

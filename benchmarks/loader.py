@@ -1,48 +1,100 @@
-"""Measure how many pairs one loader worker turns into batches, from your shards or from random ones."""
+"""Pairs per CPU-second from shards to finished batches, in turns with stock webdataset only decoding them."""
 
-import statistics
+import gc
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import psutil
+import safetensors.numpy
+import torch
+import webdataset
 
 from benchmarks import corpus
+from benchmarks.measuring import spread
+from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.engine.loader import load_steps
+from pretrain.engine.ranks import Ranks
 from pretrain.model.config import ModelConfig
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.shards.location import location_argument
 from pretrain.shards.reader import Shards
 
-BATCH_SIZE, RANDOM_IMAGES, REGIONS = 64, 1000, 36
+RANDOM_IMAGES, REGIONS = 2048, 36
 
 
-def measure(shards: Shards, batch_count: int) -> dict[str, int]:
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def _through_a_worker(batches: PretrainingBatches, size: int, count: int) -> float:
+    """Both processes' time, with the hand-over in shared memory. It leaves out the first batches."""
+
+    def cpu_seconds() -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in (psutil.Process(), *psutil.Process().children()))
+
+    ranks = Ranks(0, 1, torch.device("cpu"))
+    with closing(load_steps(batches, range((count + 12) * size), size, size, ranks, workers=1)) as steps:
+        list(islice(steps, 4))
+        start = cpu_seconds()
+        for step in islice(steps, count):
+            step.receive()
+        return count * size / (cpu_seconds() - start)
+
+
+def measure(shards: Shards, size: int, rounds: int) -> dict[str, Any]:
+    """On both sides, a pair is one image read."""
     batches = PretrainingBatches(shards, corpus.tokenizer(), ModelConfig(), ObjectivesConfig(), seed=0)
-    seconds = []
-    for positions in np.arange(batch_count * BATCH_SIZE).reshape(batch_count, BATCH_SIZE):
-        wall, cpu = time.perf_counter(), time.process_time()
-        batches[positions]
-        seconds.append((time.perf_counter() - wall, time.process_time() - cpu))
-    # Medians, as the first batches also load the indexes.
-    wall, cpu = map(statistics.median, zip(*seconds, strict=True))
-    return {"pairs_per_second": round(BATCH_SIZE / wall), "pairs_per_cpu_second": round(BATCH_SIZE / cpu)}
+    tars = [str(shard.tar) for stored in shards.sets for shard in stored]
+    decoder = webdataset.handle_extension("safetensors", safetensors.numpy.load)
+    samples = iter(webdataset.WebDataset(tars, shardshuffle=False).decode(decoder).repeat())
+
+    def decode() -> None:
+        for _ in islice(samples, size):
+            pass
+
+    ours, stock = [], []
+    for positions in np.arange((1 + rounds) * size).reshape(-1, size):
+        ours.append(_seconds(lambda positions=positions: batches[positions]))
+        stock.append(_seconds(decode))
+    del ours[0], stock[0]  # the first round opens the files
+    return {
+        "pairs_per_cpu_second": round(rounds * size / sum(ours)),
+        "webdataset_pairs_per_cpu_second": round(rounds * size / sum(stock)),
+        "speedup_over_webdataset": round(sum(stock) / sum(ours), 4),
+        "speedup_per_batch": spread([slow / fast for slow, fast in zip(stock, ours, strict=True)]),
+        "pairs_per_cpu_second_through_a_worker": round(_through_a_worker(batches, size, rounds)),
+        "batch_size": size,
+    }
 
 
 def main() -> None:
     parser = Parser("python -m benchmarks.loader", __doc__)
     parser.add_argument("--shards", type=location_argument, nargs="+", help="by default, 36 x 2048 features")
+    parser.add_argument("--batch_size", type=positive_int, default=64)
     parser.add_argument("--batches", type=positive_int, default=200)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
+    # As in a loader worker, and for both sides.
+    keep_freed_memory()
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         if options.shards:
             shards = Shards(options.shards)
         else:
             shards = corpus.random_shards(Path(folder), RANDOM_IMAGES, REGIONS, REGIONS)
-        print_result(measure(shards, options.batches), options.json)
+        gc.freeze()
+        print_result(measure(shards, options.batch_size, options.batches), options.json)
 
 
 if __name__ == "__main__":

@@ -1,124 +1,139 @@
-"""Time a training step of the packed model and of the padded reference, in turns, through the engine."""
+"""Time a training step of the packed model, of the padded reference and of a large product, in turns."""
 
-import copy
 import statistics
 import tempfile
-import time
-from dataclasses import asdict, replace
+from dataclasses import dataclass, replace
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks import corpus
+from benchmarks.measuring import spread
+from benchmarks.sides import MAX_REGIONS, Side, seconds_of
+from benchmarks.useful_flops import useful_flops
 from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.engine.flops import DTYPES, published_peak
 from pretrain.engine.launcher import joined_ranks
-from pretrain.engine.loader import MicroBatch, load_steps
-from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.task import Task
-from pretrain.engine.zero import ZeroEngine
-from pretrain.model.packing import Indices
-from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
-from pretrain.objectives.losses import pretraining_losses
-from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe
-from tests.padded import PaddedBatch, PaddedModel, pad, padded_losses
 
-MIN_REGIONS, MAX_REGIONS = 10, 36
+MIN_REGIONS, IMAGES = 10, 1024
+GPU_SWEEP = (16, 32, 64, 128, 256, 512)
 
 
-class _PaddedBatches:
-    def __init__(self, packed: PretrainingBatches) -> None:
-        self.packed = packed
+@dataclass
+class Turns:
+    """One entry for each batch."""
 
-    def __len__(self) -> int:
-        return len(self.packed)
+    seconds: dict[str, list[float]]
+    flops: list[float]
+    matmul_rates: list[float]
 
-    def __getitem__(self, positions: Indices) -> PaddedBatch:
-        return pad(
-            self.packed[positions],
-            corpus.EXTRACTOR.class_count,
-            self.packed.model.max_tokens,
-            1 + MAX_REGIONS,
+    def speedups(self, side: str) -> list[float]:
+        return list(map(truediv, self.seconds["padded"], self.seconds[side]))
+
+    def rates(self, side: str) -> list[float]:
+        return list(map(truediv, self.flops, self.seconds[side]))
+
+    def summary(self) -> dict[str, Any]:
+        shares = spread(list(map(truediv, self.rates("packed"), self.matmul_rates)))
+        return {
+            **({"speedup_over_padded": spread(self.speedups("packed"))} if "padded" in self.seconds else {}),
+            "share_of_matmul_peak": shares,
+            "matmul_gflops": spread([rate / 1e9 for rate in self.matmul_rates]),
+            **{f"{side}_seconds": spread(seconds) for side, seconds in self.seconds.items()},
+        }
+
+
+def take_turns(
+    sides: dict[str, Side], batches: PretrainingBatches, size: int, warm_up: int, steps: int
+) -> Turns:
+    """Each batch goes to every side, so a machine's changes of pace fall on all of them alike."""
+    first = next(iter(sides.values()))
+    device, precision = first.device, first.engine.precision
+    width = 8192 if device.type == "cuda" else 2048 if first.engine.parameter_count > 10**8 else 512
+    matrix = torch.randn(width, width, device=device).to(DTYPES[precision])
+
+    def matmul_seconds() -> float:
+        return seconds_of(lambda: matrix @ matrix, device)
+
+    turns = Turns({name: [] for name in sides}, [], [])
+    for step in range(warm_up + steps):
+        batch = batches[step * size + np.arange(size)]
+        products, seconds = [matmul_seconds(), matmul_seconds()], {}
+        for name, side in sides.items():
+            seconds[name] = side.seconds(batch)
+            products += [matmul_seconds(), matmul_seconds()] if side is first else []
+        if step >= warm_up:
+            turns.flops.append(useful_flops(first.model, batch))
+            turns.matmul_rates.append(2 * width**3 / statistics.median(products))
+            for name in sides:
+                turns.seconds[name].append(seconds[name])
+    return turns
+
+
+def sweep_row(
+    sides: dict[str, Side], batches: PretrainingBatches, size: int, warm_up: int, steps: int
+) -> Any:
+    turns, engine = take_turns(sides, batches, size, warm_up, steps), sides["padded"].engine
+    peak = 1e12 * (published_peak(engine.ranks.device, engine.precision) or 0)
+    return {
+        name: {
+            "pairs_per_second": spread([size / each for each in seconds]),
+            "mfu": round(statistics.median(turns.rates(name)) / (peak or max(turns.matmul_rates)), 4),
+            "speedup_over_padded": spread(turns.speedups(name))["median"],
+        }
+        for name, seconds in turns.seconds.items()
+    }
+
+
+def measure(recipe: PretrainingRecipe, steps: int, sweep: list[int], ranks: Ranks) -> dict[str, Any]:
+    size, on_gpu = recipe.train.batch_size, ranks.device.type == "cuda"
+    # A GPU's kernels and allocator need many steps to settle on the varying shapes.
+    warm_up = 12 if on_gpu else 1
+    shards, fixed_shards = (
+        corpus.random_shards(recipe.out / str(fewest), min(IMAGES, size * 64), fewest, MAX_REGIONS)
+        for fewest in (MIN_REGIONS, MAX_REGIONS)
+    )
+
+    def side(compile: Any, *, padded: bool = False) -> Side:
+        return Side(
+            replace(recipe, train=replace(recipe.train, compile=compile)), shards, ranks, padded=padded
         )
 
-
-def _tasks(recipe: PretrainingRecipe, images: int) -> dict[str, Task]:
-    """The same weights, samples, masks and optimizer on both sides."""
-    shards = corpus.random_shards(recipe.data.shards[0], images, MIN_REGIONS, MAX_REGIONS)
-    model = PretrainingModel(recipe.model, corpus.tokenizer(), corpus.EXTRACTOR)
-    batches = PretrainingBatches(shards, model.tokenizer, model.config, recipe.objectives, seed=0)
-    packed = Task(
-        module=model,
-        batches=batches,
-        losses=pretraining_losses,
-        weights=asdict(recipe.objectives.weights),
-        optimizer=build_optimizer(model, recipe.optimizer),
-        schedule=Schedule(recipe.optimizer, images / recipe.train.batch_size),
-        fingerprints={},
-        describe=model.describe,
-    )
-    reference = PaddedModel(copy.deepcopy(model))
-    padded = replace(
-        packed,
-        module=reference,
-        batches=_PaddedBatches(batches),
-        losses=padded_losses,
-        optimizer=build_optimizer(reference, recipe.optimizer),
-    )
-    return {"packed": packed, "padded": padded}
-
-
-def _timed_step(engine: ZeroEngine, step: int, micro_batches: list[MicroBatch]) -> float:
-    wait = torch.cuda.synchronize if engine.ranks.device.type == "cuda" else torch.cpu.synchronize
-    wait()
-    start = time.perf_counter()
-    result = engine.step(micro_batches, engine.task.schedule(step))
-    wait()
-    if result.skipped and engine.precision != "fp16":
-        raise RuntimeError("a gradient was not finite, so this step did less work than a real one")
-    return time.perf_counter() - start
-
-
-def _summary(values: list[float]) -> dict[str, float]:
-    return {
-        name: round(of(values), 4) for name, of in [("median", statistics.median), ("min", min), ("max", max)]
+    packed, padded = side(recipe.train.compile), side("never", padded=True)
+    both, engine, varying = {"packed": packed, "padded": padded}, packed.engine, packed.engine.task.batches
+    fixed = PretrainingBatches(fixed_shards, varying.tokenizer, varying.model, varying.objectives, seed=0)
+    main_case = take_turns(both, varying, size, warm_up + 1, steps).summary()
+    fixed_case = take_turns(both, fixed, size, warm_up if on_gpu else 0, steps).summary()
+    larger_case = take_turns({"packed": packed}, varying, 4 * size, warm_up, -(-steps // 2)).summary()
+    peaks = {name: side.peak_bytes(varying[np.arange(2 * size)]) for name, side in both.items()}
+    result = {
+        "speedup_over_padded": main_case["speedup_over_padded"]["median"],
+        "share_of_matmul_peak": main_case["share_of_matmul_peak"]["median"],
+        "speedup_with_36_regions": fixed_case["speedup_over_padded"]["median"],
+        "memory_share_of_padded": round(peaks["packed"] / peaks["padded"], 4),
+        f"batch_{size}": main_case,
+        f"batch_{size}_with_36_regions": fixed_case,
+        f"batch_{4 * size}": larger_case,
+        f"batch_{2 * size}_peak_gib": {name: round(peak / 2**30, 3) for name, peak in peaks.items()},
     }
-
-
-def measure(recipe: PretrainingRecipe, warm_up: int, steps: int, ranks: Ranks) -> dict[str, Any]:
-    batch_size = recipe.train.batch_size
-    samples = range((warm_up + steps) * batch_size)
-    tasks = _tasks(recipe, min(len(samples), 4096))
-    engines = {
-        name: ZeroEngine(task, recipe.train, recipe.optimizer.clip_norm, ranks)
-        for name, task in tasks.items()
-    }
-    loaders = {
-        name: load_steps(task.batches, samples, batch_size, batch_size, ranks, 0)
-        for name, task in tasks.items()
-    }
-    seconds: dict[str, list[float]] = {name: [] for name in tasks}
-    for step in range(1, warm_up + steps + 1):
-        for name, engine in engines.items():
-            seconds[name].append(_timed_step(engine, step, next(loaders[name])))
-
-    packed, padded = (seconds[name][warm_up:] for name in ("packed", "padded"))
-    ratios = [slow / fast for slow, fast in zip(padded, packed, strict=True)]
-    on_gpu = ranks.device.type == "cuda"
-    return {
-        "speedup_over_padded": _summary(ratios)["median"],
-        "speedup_per_step": _summary(ratios),
-        "packed_seconds": _summary(packed),
-        "padded_seconds": _summary(padded),
-        "pairs_per_second": round(batch_size / statistics.median(packed), 2),
-        "parameters": engines["packed"].parameter_count,
-        "batch_size": batch_size,
+    if sweep:
+        other = side("never" if engine.compiled else "always")
+        eager, compiled = (other, packed) if engine.compiled else (packed, other)
+        sides = {"compiled": compiled, "eager": eager, "padded": padded}
+        result["sweep"] = {f"batch_{each}": sweep_row(sides, varying, each, warm_up, steps) for each in sweep}
+        result[f"data_wait_at_batch_{max(sweep)}"] = round(compiled.data_wait(max(sweep), 5 * steps), 4)
+    return result | {
+        "parameters": engine.parameter_count,
         "steps": steps,
-        "precision": engines["packed"].precision,
-        "zero_stage": engines["packed"].stage,
+        "precision": engine.precision,
+        "zero_stage": engine.stage,
+        "compiled": engine.compiled,
         "device": torch.cuda.get_device_name() if on_gpu else f"cpu, {torch.get_num_threads()} threads",
         "torch": torch.__version__,
     }
@@ -127,20 +142,22 @@ def measure(recipe: PretrainingRecipe, warm_up: int, steps: int, ranks: Ranks) -
 def main() -> None:
     parser = Parser("python -m benchmarks.step", __doc__)
     parser.add_argument("--recipe", default="base")
-    parser.add_argument("--batch_size", type=positive_int, help="by default 16 on a CPU, and 256 on a GPU")
-    parser.add_argument("--steps", type=positive_int, help="timed on each side; by default 7 and 50")
+    parser.add_argument("--batch_size", type=positive_int, default=16, help="twice and four times it run too")
+    parser.add_argument("--steps", type=positive_int, help="timed in each case: 7 on a CPU, 20 on a GPU")
+    parser.add_argument("--sweep", type=positive_int, nargs="*", help="batch sizes; on a GPU 16 to 512")
+    parser.add_argument("--precision", help="by default fp32 on a CPU, and the best that a GPU has")
+    parser.add_argument("--threads", type=positive_int, default=1)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
     with joined_ranks() as ranks, tempfile.TemporaryDirectory() as folder:
-        # A GPU's kernels and allocator need many more steps to settle on the varying shapes.
-        batch_size, warm_up, steps = (256, 30, 50) if ranks.device.type == "cuda" else (16, 2, 7)
-        batch_size, steps = options.batch_size or batch_size, options.steps or steps
-        flags = [f"--recipe={options.recipe}", f"--out={folder}", f"--data.shards={Path(folder) / 'shards'}"]
-        flags += [f"--train.batch_size={batch_size}", f"--train.micro_batch_size={batch_size}"]
-        recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", parser.prog, "", flags)
-        torch.manual_seed(0)
-        print_result(measure(recipe, warm_up, steps, ranks), options.json)
+        torch.set_num_threads(options.threads)
+        precision, steps, sweep = ("auto", 20, GPU_SWEEP) if ranks.device.type == "cuda" else ("fp32", 7, ())
+        settings = {f"train.{key}": options.batch_size for key in ("batch_size", "micro_batch_size")}
+        settings["train.precision"] = options.precision or precision
+        recipe = corpus.recipe_with(options.recipe, Path(folder), settings)
+        sweep = list(sweep if options.sweep is None else options.sweep)
+        print_result(measure(recipe, options.steps or steps, sweep, ranks), options.json)
 
 
 if __name__ == "__main__":

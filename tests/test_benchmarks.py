@@ -1,14 +1,55 @@
 import json
 import sys
 
-from tests.support import run_process
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import loader
+from benchmarks.useful_flops import useful_flops
+from pretrain.model.config import ModelConfig
+from pretrain.model.pretraining import PretrainingModel
+from pretrain.objectives.batches import PretrainingBatches
+from pretrain.objectives.config import ObjectivesConfig
+from tests.support import MICRO_MODEL, run_process
+
+
+def benchmark(name, *arguments, **environment):
+    return json.loads(
+        run_process(sys.executable, "-m", f"benchmarks.{name}", *arguments, "--json", **environment).out
+    )
 
 
 def test_the_step_benchmark_runs_without_a_network(recipe, tmp_path):
-    arguments = ["--recipe", recipe, "--batch_size", 4, "--steps", 2, "--json"]
-    done = run_process(
-        sys.executable, "-m", "benchmarks.step", *arguments, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path)
+    arguments = ["--recipe", recipe, "--batch_size", 2, "--steps", 2, "--sweep", 2, 3]
+    result = benchmark(
+        "step", *arguments, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), TORCH_COMPILE_DISABLE="1"
     )
-    result = json.loads(done.out)
-    assert {"speedup_over_padded", "packed_seconds", "padded_seconds"} <= result.keys()
-    assert (result["batch_size"], result["steps"]) == (4, 2)
+    assert {"speedup_over_padded", "share_of_matmul_peak", "data_wait_at_batch_3"} <= result.keys()
+    assert result["sweep"]["batch_3"].keys() == {"compiled", "eager", "padded"}
+    assert 0 < result["memory_share_of_padded"] < 1
+
+
+def test_the_engine_asks_little_of_the_host():
+    result = benchmark("host", "--batches", 0, "--images", 32)
+    assert result["parameter_tensors"] == 388
+    assert 388 < result["engine"]["operator_calls"] <= 1500
+    assert (result["engine"]["scalar_reads"], result["model"]["scalar_reads"]) == (1, 0)
+
+
+def test_the_loader_benchmark_reads_the_same_shards_on_both_sides(shards):
+    result = loader.measure(shards, size=16, rounds=20)
+    assert {"pairs_per_cpu_second", "speedup_over_webdataset"} <= result.keys()
+
+
+def test_useful_flops_are_those_of_each_pair_alone(shards, tokenizer):
+    """Alone, a pair has no padding, so all that torch counts is useful."""
+    model = PretrainingModel(ModelConfig(**MICRO_MODEL), tokenizer, shards.extractor)
+    batches = PretrainingBatches(shards, tokenizer, model.config, ObjectivesConfig(), seed=0)
+    batches.grid_step = 1
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        for position in np.arange(6)[:, None]:
+            batch = batches[position]
+            sum(map(torch.sum, model(batch.text, batch.regions))).backward()
+    assert useful_flops(model, batches[np.arange(6)]) == counter.get_total_flops()
