@@ -10,13 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.draws import below, hash_keys, permute
-from pretrain.regions.bottom_up.boxes import Size
 from pretrain.regions.bottom_up.pixels import PIXEL_MEAN, PIXEL_STD, resized
 from pretrain.regions.bottom_up.training.draws import Draw
 from pretrain.regions.bottom_up.training.examples import Example
 from pretrain.regions.images import load_image
 
 LOSSES = ("anchor", "anchor_box", "class", "box", "attribute")
+
+
+class ImageSize(NamedTuple):
+    width: int
+    height: int
 
 
 class Truth(NamedTuple):
@@ -29,7 +33,7 @@ class Truth(NamedTuple):
 
 class DetectorBatch(NamedTuple):
     pixels: Tensor  # [B, H, W, 3], uint8, padded below and on the right
-    sizes: list[Size]
+    sizes: list[ImageSize]
     objects: Truth
     """Those of all images, end to end."""
     object_counts: list[int]
@@ -70,7 +74,7 @@ class DetectorBatches:
             padded[: image.shape[0], : image.shape[1]] = image
         return DetectorBatch(
             torch.from_numpy(pixels),
-            [(image.shape[1], image.shape[0]) for image in images],
+            [ImageSize(image.shape[1], image.shape[0]) for image in images],
             Truth(*map(torch.cat, zip(*truths, strict=True))),
             [len(truth.classes) for truth in truths],
             keys.tolist(),
