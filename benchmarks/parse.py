@@ -26,8 +26,9 @@ Side = Callable[[list[str]], object]
 
 def start(caption: str, rounds: int) -> dict[str, Any]:
     """From starting the command to its exit, with one answer in between."""
-    seconds = spread([run_module("sgparse", "--", caption)[1]["wall_seconds"] for _ in range(rounds)])
-    return {"first_answer_seconds": seconds["median"], "first_answer_per_start": seconds}
+    costs = [run_module("sgparse", "--", caption)[1] for _ in range(rounds)]
+    wall, cpu = (spread([cost[clock] for cost in costs]) for clock in ("wall_seconds", "cpu_seconds"))
+    return {"first_answer_seconds": wall["median"], "start_wall_seconds": wall, "start_cpu_seconds": cpu}
 
 
 def memory(captions: list[str], count: int) -> dict[str, Any]:

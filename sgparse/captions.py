@@ -99,7 +99,9 @@ def _of_json(lines: Numbered, column: str | None) -> Numbered:
         try:
             value = json.loads(line, parse_int=str, parse_float=str) if line.strip() else None
         except json.JSONDecodeError as error:
-            raise _BadLine(number, f"not a whole JSON value: {error.msg} at column {error.colno}") from error
+            raise _BadLine(
+                number, f"expected a whole JSON value on each line: {error.msg} at column {error.colno}"
+            ) from error
         except RecursionError as error:
             raise _BadLine(number, "nested too deeply") from error
         if isinstance(value, dict):

@@ -34,6 +34,7 @@ from pretrain.shards.finished import FinishedShards
 from pretrain.shards.format import Manifest
 from pretrain.shards.job import ShardingJob, Unmerged
 from pretrain.shards.launch import Launch
+from pretrain.shards.location import location_argument
 from pretrain.shards.photographs import Extraction, ImageFolder, Webdataset
 from pretrain.shards.sources import Source
 from pretrain.shards.workspace import Part, Workspace
@@ -63,7 +64,7 @@ def _parser(program: str) -> Parser:
     )
     source.add_argument(
         "--shards",
-        type=Path,
+        type=location_argument,
         metavar="DIR",
         help="finished shards: keep the regions, parse the captions again",
     )

@@ -12,6 +12,7 @@ from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.catalog import StoredShard, indexes_of
+from pretrain.shards.location import Location
 from pretrain.shards.reader import Shards
 from pretrain.shards.sources import Found, Item, Scanner
 from sgparse.workers import Workers
@@ -27,7 +28,9 @@ def digests_of(shards: Shards) -> Iterator[int]:
 
 
 class FinishedShards:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
+        if not isinstance(folder, Path):
+            raise InputError(f"{folder}: a new corpus is written from a local folder; copy it here first")
         self.folder, self.shards = folder, Shards([folder])
         self.corpus = self.shards.manifests[0].corpus
         self.holds_photographs = self.shards.extractor.name != "imported"
@@ -67,6 +70,7 @@ class FinishedShards:
         columns = zip(self.shards.records(), urls, digests_of(self.shards), strict=True)
         for image, (record, url, digest) in enumerate(columns):
             name, details = record.file or record.id, (image, digest, fingerprint)
+            # Without a file: `Shards` does the reading, and checks it.
             item = Item(name, f"{self}: image {name}", file="", url=url, details=details)
             yield replace(record, url=url, place=item.place), item
 

@@ -73,7 +73,7 @@ def _with_regions(photograph: Image.Image, regions: Regions, extractor: Extracto
 
 def _label(regions: Regions, number: int, extractor: ExtractorInfo) -> str:
     words = []
-    if regions.attribute_ids is not None and extractor.attribute_names and regions.attribute_ids[number]:
+    if regions.attribute_ids is not None and extractor.attribute_names:
         words.append(_name(extractor.attribute_names, regions.attribute_ids[number]))
     if regions.class_ids is not None and regions.class_probabilities is not None:
         words.append(_name(extractor.class_names, regions.class_ids[number, 0]))

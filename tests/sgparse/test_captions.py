@@ -47,7 +47,7 @@ def test_what_the_csv_module_writes_is_read_back(captions, delimiter):
 @pytest.mark.parametrize(
     ("content", "input_format", "message"),
     [
-        ('"a"\n{"caption": ', "jsonl", "line 2: not a whole JSON value"),
+        ('"a"\n{"caption": ', "jsonl", "line 2: expected a whole JSON value"),
         ('{"alt": "a"}', "jsonl", "line 1: no key caption or .* --column"),
         ('{"caption": ["a", "b"]}', "jsonl", "line 1: the caption must be one string"),
         ("[" * 100_000, "jsonl", "line 1: nested too deeply"),

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from pretrain.regions.extractor import weights_folder
+from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.format import read_manifest
 from tests.finetune.small import small_model
 from tests.pretrain.shards.inputs import GRID, file_bytes, jpeg, stored, write_files, write_tar
@@ -81,6 +82,19 @@ def test_given_boxes_take_the_place_of_detection(shard, boxes, images, tmp_path)
     shard("parts", *GRID, *boxes([1, 1, 1, 2]), "--part", "2/2").refused("other boxes")
     turned = shard("turned", *GRID, *boxes([1, 1, 1, 1], width=40, height=50))
     assert "a.jpg: its boxes were drawn on it lying on its side" in turned.err
+
+
+def test_a_model_trained_on_given_boxes_says_so_when_it_gets_none(shard, boxes, tokenizer, tmp_path):
+    info = ExtractorInfo("grid", "", 512, given_boxes=True)
+    small_model("updn", tokenizer, extractor=info).save_pretrained(tmp_path / "model")
+    like = [
+        "--like",
+        tmp_path / "model",
+        "--weights",
+        tmp_path,
+    ]  # holds none, so it ends before any extraction
+    assert "trained on given boxes" in shard("out", *like).err
+    assert "trained on given boxes" not in shard("out", *like, *boxes()).err
 
 
 def test_bad_boxes_are_refused(shard, boxes, images):

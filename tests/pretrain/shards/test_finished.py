@@ -54,6 +54,7 @@ def test_captions_are_parsed_again_and_all_else_is_kept(shard, old, tmp_path):
     assert b"".join(file_bytes(tmp_path / "new").values()).count(b'"url": "http://127.0.0.1/') == 8
 
     shard("old").refused("already holds other finished shards")
+    shard("other", "--shards", "http://127.0.0.1/old").refused("from a local folder")
     shard("other", "--extractor", "grid").refused("only with --images")
     assert file_bytes(old) == untouched
 
