@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from finetune.models.base import Encoded
 from finetune.models.inputs import packed, pooled
 from finetune.models.words import WordModel, WordModelConfig
-from pretrain.model.attention import attend, to_grid
+from pretrain.model.attention import attend, split_heads
 from pretrain.model.config import Dropout
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Grid, RegionInput, TextInput
@@ -67,8 +67,8 @@ class Attention(nn.Module):
         self.heads, self.dropout = config.heads, config.dropout
 
     def forward(self, rows: Tensor, grid: Grid, source: Tensor, source_grid: Grid) -> Tensor:
-        (queries,) = to_grid(self.query(rows), grid, 1, self.heads)
-        keys, values = to_grid(self.key_value(source), source_grid, 2, self.heads)
+        (queries,) = split_heads(self.query(rows), 1, self.heads)
+        keys, values = split_heads(self.key_value(source), 2, self.heads)
         attended = attend(queries, keys, values, grid, source_grid, self.dropout if self.training else 0.0)
         return self.output(attended, rows)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pretrain.model import ragged
 from pretrain.model.packing import Grid
 
 # Rows and occupied cells pair off one to one, so the backward of each gather is the opposite
@@ -36,28 +37,41 @@ class _FromGrid(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, row_gradients: Tensor) -> tuple[Tensor, None, None, None]:
         row_of_cell, occupied = ctx.saved_tensors
-        return row_gradients.index_select(0, row_of_cell).mul_(occupied.view(-1, 1)), None, None, None
+        return row_gradients.index_select(0, row_of_cell).mul_(occupied.view(-1, 1, 1)), None, None, None
 
 
-def to_grid(rows: Tensor, grid: Grid, parts: int, heads: int) -> tuple[Tensor, ...]:
-    """Split [N, parts * heads * head width], such as a fused QKV, into [B, heads, L, head width] each."""
+def split_heads(rows: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
+    """Split [N, parts * heads * head width], such as a fused QKV, into [N, heads, head width] each."""
+    return rows.unflatten(1, (parts, heads, -1)).unbind(1) if parts > 1 else (rows.unflatten(1, (heads, -1)),)
+
+
+def _to_grid(rows: Tensor, grid: Grid) -> Tensor:
+    """[B, heads, L, head width]."""
     cells = _ToGrid.apply(rows, grid.row_of_cell, grid.cell_of_row)
-    return tuple(
-        part.transpose(1, 2) for part in cells.view(*grid.occupied.shape, parts, heads, -1).unbind(2)
-    )
+    return cells.view(*grid.occupied.shape, *rows.shape[1:]).transpose(1, 2)
 
 
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, query_grid: Grid, key_grid: Grid, dropout: float
 ) -> Tensor:
-    """From grids made by `to_grid` to one packed row per query."""
-    mask = key_grid.occupied[:, None, None, :]
-    attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, dropout_p=dropout)
-    return _FromGrid.apply(attended.transpose(1, 2).reshape(len(query_grid.row_of_cell), -1), *query_grid)
+    """From rows made by `split_heads` to one row per query."""
+    if ragged.suits(queries, query_grid):
+        return ragged.RaggedAttention.apply(queries, keys, values, query_grid, key_grid, dropout).flatten(1)
+    attended = F.scaled_dot_product_attention(
+        _to_grid(queries, query_grid),
+        _to_grid(keys, key_grid),
+        _to_grid(values, key_grid),
+        attn_mask=key_grid.occupied[:, None, None, :],
+        dropout_p=dropout,
+    )
+    return _FromGrid.apply(attended.transpose(1, 2).flatten(0, 1), *query_grid).flatten(1)
 
 
 @torch.no_grad()
-def weights_of_first_query(queries: Tensor, keys: Tensor, present: Tensor) -> Tensor:
-    """[B, L], averaged over the heads. Fused attention never forms its weights, so these are redone."""
-    scores = (queries[:, :, :1] @ keys.mT)[:, :, 0].float() / math.sqrt(keys.shape[-1])
-    return scores.masked_fill(~present[:, None], -math.inf).softmax(-1).mean(1)
+def weights_past_the_first(queries: Tensor, keys: Tensor, key_grid: Grid) -> Tensor:
+    """Of one query per sample over all keys but the first, averaged over the heads: [B, L - 1].
+
+    Fused attention never forms its weights, so these are worked out again.
+    """
+    scores = (queries[:, :, None] @ _to_grid(keys, key_grid).mT)[:, :, 0].float() / math.sqrt(keys.shape[-1])
+    return scores.masked_fill(~key_grid.occupied[:, None], -math.inf)[..., 1:].softmax(-1).mean(1)

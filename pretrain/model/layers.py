@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.model.attention import attend, to_grid, weights_of_first_query
+from pretrain.model.attention import attend, split_heads, weights_past_the_first
 from pretrain.model.config import ModelConfig
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Layout
@@ -33,22 +33,22 @@ class FeedForward(nn.Module):
 
 
 class QueryKeyValue(nn.Linear):
-    """The three projections as one matrix product, delivered as attention grids."""
+    """The three projections as one matrix product, split into heads."""
 
     def __init__(self, width: int, attention_width: int, heads: int) -> None:
         super().__init__(width, 3 * attention_width)
         self.heads = heads
 
     def forward(  # type: ignore[override]
-        self, rows: Tensor, layout: Layout, output_rows: Tensor | None = None
+        self, rows: Tensor, output_rows: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         if output_rows is None:
-            return to_grid(F.linear(rows, self.weight, self.bias), layout.grid, 3, self.heads)
+            return split_heads(F.linear(rows, self.weight, self.bias), 3, self.heads)
         sizes = [self.out_features // 3, 2 * self.out_features // 3]
         weights, biases = self.weight.split(sizes), self.bias.split(sizes)
         return (
-            *to_grid(F.linear(output_rows, weights[0], biases[0]), layout.output_grid, 1, self.heads),
-            *to_grid(F.linear(rows, weights[1], biases[1]), layout.grid, 2, self.heads),
+            *split_heads(F.linear(output_rows, weights[0], biases[0]), 1, self.heads),
+            *split_heads(F.linear(rows, weights[1], biases[1]), 2, self.heads),
         )
 
 
@@ -64,10 +64,10 @@ class Layer(nn.Module):
         """A stream's last layer attends to every row, but returns only `layout.output_rows`."""
         if last:
             outputs, output_grid = rows.index_select(0, layout.output_rows), layout.output_grid
-            queries, keys, values = self.qkv(rows, layout, outputs)
+            queries, keys, values = self.qkv(rows, outputs)
         else:
             outputs, output_grid = rows, layout.grid
-            queries, keys, values = self.qkv(rows, layout)
+            queries, keys, values = self.qkv(rows)
         dropout = self.attention_dropout if self.training else 0.0
         attended = attend(queries, keys, values, output_grid, layout.grid, dropout)
         return self.feed_forward(self.attention_output(attended, outputs))
@@ -96,15 +96,16 @@ class CoAttention(nn.Module):
         watched: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """If `watched`, the third result is the attention of [CLS] over the regions, without [IMG]."""
-        text_queries, text_keys, text_values = self.text_qkv(text, text_layout)
-        visual_queries, visual_keys, visual_values = self.visual_qkv(visual, visual_layout)
+        text_queries, text_keys, text_values = self.text_qkv(text)
+        visual_queries, visual_keys, visual_values = self.visual_qkv(visual)
         text_grid, visual_grid = text_layout.grid, visual_layout.grid
         dropout = self.attention_dropout if self.training else 0.0
         seen = attend(text_queries, visual_keys, visual_values, text_grid, visual_grid, dropout)
         read = attend(visual_queries, text_keys, text_values, visual_grid, text_grid, dropout)
         weights = None
         if watched:
-            weights = weights_of_first_query(text_queries, visual_keys[:, :, 1:], visual_grid.occupied[:, 1:])
+            firsts = text_layout.output_rows[: len(text_grid.occupied)]
+            weights = weights_past_the_first(text_queries.index_select(0, firsts), visual_keys, visual_grid)
         return (
             self.text_feed_forward(self.text_output(seen, text)),
             self.visual_feed_forward(self.visual_output(read, visual)),

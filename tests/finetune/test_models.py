@@ -112,7 +112,7 @@ def test_ernie_vil_exposes_what_cls_really_attends_to(tokenizer, monkeypatch):
     monkeypatch.setattr(layers, "attend", lambda *arguments: calls.append(arguments) or attend(*arguments))
     attention = model(*model.packer.pack(QUESTIONS, images(3, 7, 1))).attention
     queries, keys = calls[-4][:2]  # before the other direction, and each stream's last layer
-    weights = (queries[0, :, 0, None] * keys[0, :, 1:4]).sum(-1).div(keys.shape[-1] ** 0.5).softmax(-1)
+    weights = (queries[0] * keys[1:4]).sum(-1).T.div(keys.shape[-1] ** 0.5).softmax(-1)
     assert_close(attention[0], torch.cat([weights.mean(0), torch.zeros(4)]))
 
 

@@ -1,3 +1,6 @@
+from functools import partial
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,9 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pretrain.engine.compilation import compile_layers
+from pretrain.model import ragged
 from pretrain.model.config import ModelConfig
+from pretrain.model.packing import pack_text
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
@@ -70,6 +75,28 @@ def test_any_batch_even_without_targets(shards, tokenizer, start, size, rate, ne
             layout.grid.occupied.shape[1] % grid_step == layout.output_grid.occupied.shape[1] % grid_step == 0
         )
     assert_same_as_padded(model, batch)
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 10**6), st.integers(1, 6))
+def test_attention_sample_by_sample(shards, tokenizer, start, size):
+    model, batches = model_and_batches(shards, tokenizer)
+    with patch.object(ragged, "MIN_WIDTH", 1), patch.object(ragged, "_packed", wraps=ragged._packed) as used:
+        assert_same_as_padded(model, batches[start + np.arange(size)])
+    assert used.called
+
+
+def test_attention_sample_by_sample_with_dropout():
+    asking, asked = (pack_text(np.arange(7), np.array(lengths)).layout.grid for lengths in ([3, 4], [6, 1]))
+
+    def attention(dropout, *rows):
+        torch.manual_seed(0)
+        return ragged.RaggedAttention.apply(*rows, asking, asked, dropout)
+
+    rows = [torch.randn(7, 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert torch.autograd.gradcheck(partial(attention, 0.3), rows)
+    # Each query of the second sample has one key, which is either dropped or counts double.
+    assert set((attention(0.5, *rows)[3:] / rows[2][6]).flatten().round(decimals=6).tolist()) == {0, 2}
 
 
 @pytest.mark.parametrize(
