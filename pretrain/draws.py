@@ -36,6 +36,10 @@ class Purpose(IntEnum):
     SHUFFLED_IMAGE = 14
     STAND_IN = 15
     HELD_OUT = 30
+    IMAGE_ORDER = 40
+    FLIP = 41
+    ANCHOR_SAMPLE = 42
+    REGION_SAMPLE = 43
 
 
 def hash_keys(*keys: ArrayLike) -> NDArray[np.uint64]:

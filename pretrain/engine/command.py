@@ -46,7 +46,7 @@ def run_command(
     program: str, package: str, recipe: RunRecipe, arguments: list[str], builders: Callable[[], Builders]
 ) -> None:
     """torch and DeepSpeed take seconds to import, so each waits until the input before it is known good."""
-    parser = Parser(program)
+    parser, (tool, _, command) = Parser(program), program.rpartition(" ")
     add_mode_flags(parser)
     mode, _ = argparse.ArgumentParser.parse_known_args(parser, arguments)
     if (mode.gpus or mode.nodes) and not mode.dry_run:
@@ -66,8 +66,8 @@ def run_command(
             dry_run(recipe, *builders(), gpus=mode.gpus or mode.nodes or 1, nodes=mode.nodes)
     elif mode.srun:
         own = [argument for argument in arguments if argument != "--srun"]
-        run_job(recipe, [sys.executable, "-u", "-m", package, "train", *own])
-    elif exit_status := _train(program.removesuffix(" train"), recipe, builders, profile=mode.profile):
+        run_job(recipe, [sys.executable, "-u", "-m", package, command, *own])
+    elif exit_status := _train(tool, recipe, builders, profile=mode.profile):
         sys.exit(exit_status)
 
 

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._dynamo
 import torch.fx.experimental._config
 from torch import nn
 
 from pretrain.engine.recompute import repeated_layers
+from pretrain.engine.watchdog import note_progress
 from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ def compile_layers(module: nn.Module) -> None:
     """In place. Compiling the whole would trace DeepSpeed's hooks too, which change with every step."""
     # Or two lengths that happen to be equal in the first batch would be taken for one.
     torch.fx.experimental._config.use_duck_shape = False
+    torch._dynamo.on_compile_start(note_progress)  # all graphs together could outlast the watchdog
     for layer in repeated_layers(module):
         layer.forward = partial(_in_training, torch.compile(layer.forward, dynamic=True), layer.forward)
 

@@ -28,13 +28,12 @@ class _Slot:
 
 
 def map_parts(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Through lists and named tuples, at any depth."""
+    """Through lists, tuples and named tuples, at any depth."""
     if isinstance(value, kind):
         return change(value)
-    if isinstance(value, list):
-        return [map_parts(part, kind, change) for part in value]
-    if isinstance(value, tuple):
-        return type(value)(*(map_parts(part, kind, change) for part in value))
+    if isinstance(value, list | tuple):
+        rebuilt = getattr(value, "_make", type(value))
+        return rebuilt(map_parts(part, kind, change) for part in value)
     return value
 
 

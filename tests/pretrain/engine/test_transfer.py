@@ -30,7 +30,12 @@ def tensors(draw):
     return values.mT if values.ndim > 1 and draw(st.booleans()) else values
 
 
-@given(st.recursive(tensors() | st.none() | st.integers(0, 9), lambda parts: st.builds(Node, parts, parts)))
+@given(
+    st.recursive(
+        tensors() | st.none() | st.integers(0, 9),
+        lambda parts: st.builds(Node, parts, parts) | st.tuples(parts, parts),
+    )
+)
 def test_whatever_is_packed_arrives_equal_and_aligned(value):
     arrived = to_device([value], "cpu")
     torch.testing.assert_close(arrived, [value], atol=0, rtol=0)

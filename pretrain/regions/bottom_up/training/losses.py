@@ -9,14 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from pretrain.draws import uniform
+from pretrain.draws import Purpose, uniform
 from pretrain.engine.task import Forward, Term
 from pretrain.regions.bottom_up.boxes import offsets_between
 from pretrain.regions.bottom_up.network import OFFSET_UNITS, Detected
 from pretrain.regions.bottom_up.proposals import Anchors, propose
 from pretrain.regions.bottom_up.recipes.schema import LossConfig
 from pretrain.regions.bottom_up.training.batches import LOSSES, DetectorBatch, Truth
-from pretrain.regions.bottom_up.training.draws import Draw
 
 _POSITIVE_ANCHOR_IOU, _NEGATIVE_ANCHOR_IOU = 0.7, 0.3
 _POSITIVE_REGION_IOU = 0.5
@@ -47,7 +46,7 @@ class DetectorLosses:
             )
             _, labels = self._match(boxes, truth)
             is_object = labels < self.class_count
-            rows = torch.cat(_sample(is_object, ~is_object, self.config.regions, key, Draw.REGION_SAMPLE))
+            rows = torch.cat(_sample(is_object, ~is_object, self.config.regions, key, Purpose.REGION_SAMPLE))
             sampled.append(boxes[rows])
             classes.append(labels[rows])
         return sampled, torch.cat(classes)
@@ -64,7 +63,9 @@ class DetectorLosses:
         is_closest = ((table == table.amax(0)) & (table > 0)).any(1)
         is_positive = is_closest | (overlaps >= _POSITIVE_ANCHOR_IOU)
         is_negative = ~is_closest & (overlaps < _NEGATIVE_ANCHOR_IOU)
-        positive, negative = _sample(is_positive, is_negative, self.config.anchors, key, Draw.ANCHOR_SAMPLE)
+        positive, negative = _sample(
+            is_positive, is_negative, self.config.anchors, key, Purpose.ANCHOR_SAMPLE
+        )
         rows = torch.cat([positive, negative])
         wanted = offsets_between(anchors.boxes[positive], truth.boxes[objects[positive]])
         errors = F.smooth_l1_loss(anchors.offsets[positive], wanted, reduction="sum", beta=1 / 9)
@@ -89,10 +90,10 @@ class DetectorLosses:
 
 
 def _sample(
-    is_positive: Tensor, is_negative: Tensor, count: int, key: int, draw: Draw
+    is_positive: Tensor, is_negative: Tensor, count: int, key: int, purpose: Purpose
 ) -> tuple[Tensor, Tensor]:
     """Random positive rows, up to half of `count`, and negative ones to make up the rest."""
-    draws = uniform(np.uint64(key), draw, np.arange(len(is_positive)))
+    draws = uniform(np.uint64(key), purpose, np.arange(len(is_positive)))
     order = torch.from_numpy(draws).to(is_positive.device).argsort()
     positive = order[is_positive[order]][: (count + 1) // 2]
     return positive, order[is_negative[order]][: count - len(positive)]

@@ -114,3 +114,11 @@ def test_the_launch_script_starts_this_command():
         sys.executable, "launch/detector.sh", "--local_rank=0", "--recipe", "tiny", check=False
     )
     done.refused("vil-pretrain", "train-detector --help")
+
+
+def test_under_slurm_the_ranks_train_the_detector(vil_pretrain, tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr("pretrain.engine.command.run_job", lambda _, command: started.extend(command))
+    flags = ["--recipe=tiny", "--data.annotations=a", "--data.images=i", f"--out={tmp_path}"]
+    assert vil_pretrain("train-detector", "--srun", *flags).status == 0
+    assert started[-6:] == ["pretrain", "train-detector", *flags]
