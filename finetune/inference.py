@@ -1,7 +1,6 @@
-"""Answers from a model: to a set of questions on any number of ranks, and to a single one."""
+"""A model's answers to a set of questions, on any number of ranks."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +16,6 @@ from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
 from pretrain.errors import CommandError
-from pretrain.regions.types import Regions
 
 
 def for_each_question(
@@ -80,22 +78,3 @@ def validate(
     scores = score(list(zip(predictions, annotations, strict=True)))
     by_type = {f"{name}_accuracy": value for name, value in scores["per_answer_type"].items()}
     return {"loss": losses.mean().item(), "accuracy": scores["overall"], **by_type}
-
-
-class Reply(NamedTuple):
-    probabilities: dict[str, float]
-    """The softmax's best answers."""
-    attention: list[float] | None
-    """For each region."""
-
-
-@torch.no_grad()
-def reply(model: VqaModel, regions: Regions, question: str, count: int) -> Reply:
-    """The model must be on the CPU."""
-    logits, attention, _ = model(*model.packer.pack([question], [regions]))
-    probabilities = logits[0].softmax(0)
-    best = probabilities.argsort(descending=True)[:count].tolist()
-    return Reply(
-        {model.answers[number]: float(probabilities[number]) for number in best},
-        None if attention is None else attention[0, : len(regions.boxes)].tolist(),
-    )

@@ -49,14 +49,19 @@ echo "{\"accuracy\": $true_images, \"accuracy_shuffled_images\": $shuffled_image
 heading "A few answers"
 python "$(dirname "$0")/demo_answers.py" "$scenes" "$demo/results.json"
 
+heading "Writing the report"
+vil-pretrain report "$demo/pretraining" "$demo/vqa" --shards "$demo/shards/test" --images "$scenes/images" \
+    --out "$demo/report.html"
+
 cat <<END
 
 Accuracy: $true_images%, and $shuffled_images% with the images shuffled ($demo/summary.json)
+Open $demo/report.html in a browser, for the curves and for what the model guesses.
 
 Ask your own question (after: . .venv/bin/activate):
   vil-finetune ask $demo/vqa/model $scenes/images/3201.png "How many shapes are there?"
 
-Then on your own data (see docs/shards.md, docs/pretraining.md and docs/vqa.md):
+Then on your own data (docs/guide-own-data.md goes through it):
   vil-pretrain shard --captions captions.json --images photos --out shards
   deepspeed launch/pretrain.sh --recipe base --data.shards shards --out run
   vil-finetune train --recipe ernie-vil-base --init run/model --data.shards shards \\

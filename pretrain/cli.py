@@ -11,7 +11,8 @@ COMMANDS = {
     "train": "pretrain a model, or resume",
     "train-detector": "train the bottom-up detector, or resume",
     "export": "copy the model out of any checkpoint",
-    "evaluate": "measure each objective on other shards",
+    "evaluate": "measure losses, matching, the cloze test and retrieval on other shards",
+    "report": "write one HTML page of runs: their curves, their speed and examples",
 }
 
 

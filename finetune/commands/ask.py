@@ -3,14 +3,11 @@
 import json
 from pathlib import Path
 
-from finetune.inference import reply
 from finetune.models.base import VqaModel
 from finetune.pictures import attention_picture
-from finetune.question_files import without_surrogates
 from pretrain.commandline import Parser, positive_int
 from pretrain.errors import InputError
 from pretrain.files import reading
-from pretrain.regions.catalog import check_can_extract, extractor_of_model
 from pretrain.regions.images import load_image
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
@@ -28,22 +25,13 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("--weights", help="those of the model's extractor, if they have moved")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
-    question = without_surrogates(options.question)
-    if not question.strip():
-        raise InputError("the question is empty")
 
-    model = VqaModel.from_pretrained(options.model)
+    model = VqaModel.from_pretrained(options.model, extractor_weights=options.weights)
     if options.picture:
         _check_picture(options.picture, options.photograph, model)
-    check_can_extract(options.model, model.extractor)
-    changes = {"weights": options.weights} if options.weights else {}
-    [regions] = extractor_of_model(options.model, model.extractor, changes).extract([options.photograph])
-    if isinstance(regions, InputError):
-        raise regions
-    answers, attention = reply(model, regions, question, options.top)
-    if options.picture and attention:
-        with reading(options.picture):
-            attention_picture(load_image(options.photograph), regions.boxes, attention).save(options.picture)
+    answers = model.answer(options.photograph, options.question, top=options.top)
+    if options.picture:
+        _draw_attention(options.picture, options.photograph, options.question, model)
     if options.json:
         print(json.dumps([{"answer": answer, "probability": share} for answer, share in answers.items()]))
     else:
@@ -57,3 +45,10 @@ def _check_picture(picture: Path, photograph: Path, model: VqaModel) -> None:
         raise InputError(f"{picture}: the name must end in one of {', '.join(_PICTURE_SUFFIXES)}")
     if picture.exists() and photograph.exists() and picture.samefile(photograph):
         raise InputError(f"{picture}: is the photograph itself; choose another --picture")
+
+
+def _draw_attention(picture: Path, photograph: Path, question: str, model: VqaModel) -> None:
+    boxes, attention = model.sight.regions(photograph).boxes, model.output_for(photograph, question).attention
+    assert attention is not None
+    with reading(picture):
+        attention_picture(load_image(photograph), boxes, attention[0, : len(boxes)].tolist()).save(picture)

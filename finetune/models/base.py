@@ -14,6 +14,8 @@ from finetune.models.inputs import Packer
 from pretrain.errors import InputError
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.prompts import checked_text, likeliest
+from pretrain.model.sight import Photograph
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
@@ -72,6 +74,14 @@ class VqaModel(StoredModel):
         # Start at one right answer in all. From even odds, the first steps only push every logit down.
         nn.init.constant_(self.answer_decoder.bias, -math.log(len(answers)))
         self.mixin = Mixin(fused_width) if mixin else None
+
+    def answer(self, photograph: Photograph, question: str, *, top: int = 5) -> dict[str, float]:
+        """The likeliest answers, best first, with their probabilities. Give a path or a PIL image."""
+        return likeliest(self.output_for(photograph, question).logits[0], self.answers.__getitem__, top)
+
+    def output_for(self, photograph: Photograph, question: str) -> Output:
+        questions = [checked_text(question, "question")]
+        return self.infer(*self.packer.pack(questions, [self.sight.regions(photograph)]))
 
     def build(self) -> tuple[int, int]:
         """Create the encoder's layers. Returns the widths of `Encoded.fused` and `Encoded.hidden`."""

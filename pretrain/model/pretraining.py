@@ -2,17 +2,23 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pretrain.errors import InputError
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.dropout import QuickDropout
-from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.packing import Layout, RegionInput, TextInput, pack_regions, pack_text
+from pretrain.model.prompts import checked_text, likeliest
+from pretrain.model.sight import Photograph
 from pretrain.model.stored import Description, StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
+
+BLANK = "[MASK]"
 
 
 class Predictions(NamedTuple):
@@ -43,6 +49,28 @@ class PretrainingModel(StoredModel):
             config, self.token_transform, self.region_transform, self.region_decoder, self.matching_decoder
         )
 
+    def match(self, photograph: Photograph, caption: str) -> float:
+        """The probability that `caption` describes `photograph`, which is a path or a PIL image."""
+        ids, lengths, _ = self.tokenizer.encode([checked_text(caption, "caption")], self.config.max_tokens)
+        return float(self._shown(photograph, pack_text(ids, lengths)).matching[0].float().softmax(0)[1])
+
+    def fill(self, photograph: Photograph, caption: str, *, top: int = 5) -> dict[str, float]:
+        """The likeliest tokens for the one `[MASK]` in `caption`, best first, with their probabilities."""
+        before, *after = checked_text(caption, "caption").split(BLANK)
+        if len(after) != 1:
+            raise InputError(f"the caption must hold {BLANK} once, not {len(after)} times")
+        limit = self.config.max_tokens
+        left, right = (self.tokenizer.encode([part], limit).ids for part in (before.rstrip(), *after))
+        if len(left) == limit:
+            raise InputError(f"{BLANK} lies past the {limit} tokens that this model reads")
+        words = np.concatenate([left[:-1], [self.tokenizer.mask_id], right[1:-1]])
+        ids = np.append(words[: limit - 1], right[-1])
+        text = pack_text(ids, np.array([len(ids)]), ids == self.tokenizer.mask_id)
+        return likeliest(self._shown(photograph, text).tokens[0], self.tokenizer.spelling, top)
+
+    def _shown(self, photograph: Photograph, text: TextInput) -> Predictions:
+        return self.infer(text, pack_regions([self.sight.regions(photograph)], self.config.image_token))
+
     def can_take_head(self, other: Description) -> bool:
         """Whether the outputs of `other`'s head mean the same as ours."""
         return other.kind == self.kind and other.extractor.class_count == self.extractor.class_count
@@ -56,3 +84,17 @@ class PretrainingModel(StoredModel):
             regions=self.region_decoder(self.region_transform(encoding.region_targets)),
             matching=self.matching_decoder(self.matching_dropout(encoding.fused)),
         )
+
+    def matching_odds(
+        self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
+    ) -> Tensor:
+        """The log-odds of a match, [B], from both streams as they enter the first co-attention block."""
+        backbone = self.backbone
+        for depth, co_attention in enumerate(backbone.co_attention):
+            last = depth == len(backbone.co_attention) - 1
+            words, visual, _ = co_attention(words, visual, text_layout, visual_layout)
+            words = backbone.text_layers[backbone.text_only_layers + depth](words, text_layout, last=last)
+            visual = backbone.visual_layers[depth](visual, visual_layout, last=last)
+        fused = F.relu(backbone.text_pooler(words)) * F.relu(backbone.visual_pooler(visual))
+        with torch.autocast(fused.device.type, enabled=False):  # bf16's few values would tie in a ranking
+            return self.matching_decoder(fused.float()).diff(dim=1)[:, 0]

@@ -7,10 +7,13 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from pydantic import TypeAdapter
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from pretrain.errors import InputError
 from pretrain.files import published, read_versioned_json, validating, write_json
+from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.sight import Sight
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
 from pretrain.tensor_files import WEIGHTS_FILE, load_tensors, save_tensors
@@ -20,6 +23,7 @@ CONFIG_FILE = "config.json"
 ERNIE_VIL = "ernie-vil"
 
 Config = TypeVar("Config")
+Inputs = TypeVar("Inputs")
 
 
 @dataclass
@@ -54,6 +58,7 @@ class StoredModel(nn.Module):
     def __init__(self, config: Any, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
         super().__init__()
         self.config, self.tokenizer, self.extractor = config, tokenizer, extractor
+        self.sight = Sight(extractor)
 
     @property
     def architecture(self) -> str:
@@ -69,8 +74,11 @@ class StoredModel(nn.Module):
         return {}
 
     @classmethod
-    def from_pretrained(cls, folder: str | Path) -> Self:
-        """Load an exported model or a checkpoint, on the CPU and in evaluation mode."""
+    def from_pretrained(cls, folder: str | Path, *, extractor_weights: str | Path | None = None) -> Self:
+        """Load an exported model or a checkpoint, on the CPU and in evaluation mode.
+
+        Give `extractor_weights` if the weights that made its training shards have moved.
+        """
         folder = Path(folder)
         description = read_description(folder)
         if description.kind != cls.kind:
@@ -80,10 +88,24 @@ class StoredModel(nn.Module):
         with torch.device("meta"):
             model = model_class(config, Tokenizer.load(folder), description.extractor, **description.head)
         model.load_weights(folder, load_tensors(folder / WEIGHTS_FILE))
+        model.sight = Sight(description.extractor, str(folder), str(extractor_weights or "") or None)
         return model.eval()
 
+    def on_device(self, inputs: Inputs) -> Inputs:
+        device = next(self.parameters()).device
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
+
+    @torch.no_grad()
+    def infer(self, text: TextInput, regions: RegionInput) -> Any:
+        """A pass without dropout, in whichever mode and on whichever device the model is."""
+        was_training = self.training
+        try:
+            return self.eval()(*self.on_device((text, regions)))
+        finally:
+            self.train(was_training)
+
     def load_weights(
-        self, folder: Path, weights: Mapping[str, torch.Tensor], prefix: str | tuple[str, ...] = ""
+        self, folder: Path, weights: Mapping[str, Tensor], prefix: str | tuple[str, ...] = ""
     ) -> None:
         """Take every parameter whose name starts with `prefix`. None may be missing or left over."""
         given = {name: weight for name, weight in weights.items() if name.startswith(prefix)}

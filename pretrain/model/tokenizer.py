@@ -66,6 +66,9 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
+    def spelling(self, token_id: int) -> str:
+        return self._backend.decode([token_id], skip_special_tokens=False).strip()
+
     def save(self, folder: Path) -> None:
         self._backend.no_truncation()
         self._backend.save(str(folder / _TOKENIZER_FILE), pretty=False)

@@ -20,7 +20,7 @@ from pretrain.shards.mixture import Mixture
 from pretrain.shards.reader import GraphJson, Numbers, Shards
 
 # A pair stays positive if this many draws find no caption unlike its image's own.
-_NEGATIVE_ATTEMPTS = 32
+NEGATIVE_ATTEMPTS = 32
 
 
 class PretrainingBatch(NamedTuple):
@@ -105,7 +105,7 @@ class PretrainingBatches:
         images = np.array(self.shards.images_of(captions))
         matches = np.ones(len(positions), bool)
         wanted = uniform(self.seed, Purpose.IS_NEGATIVE, positions) < self.objectives.rate("matching")
-        for attempt in range(_NEGATIVE_ATTEMPTS):
+        for attempt in range(NEGATIVE_ATTEMPTS):
             pending = np.flatnonzero(wanted & matches)
             if not len(pending):
                 break

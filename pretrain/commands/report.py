@@ -1,0 +1,66 @@
+"""Write one HTML file about runs, finished or not: curves, speed, and examples with the model's guesses."""
+
+import logging
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from pretrain.commandline import Parser
+from pretrain.report.gallery import Gallery, gallery_of
+from pretrain.report.page import check_destination, write_page
+from pretrain.report.runs import read_runs
+from pretrain.shards.location import location_argument
+from pretrain.shards.photographs import ImageFolder, Photographs, Webdataset
+
+log = logging.getLogger(__name__)
+
+_MOST_EXAMPLES = 200
+
+
+def main(program: str, arguments: list[str]) -> None:
+    options = _read_options(program, arguments)
+    check_destination(options.out)
+    photographs = _photographs(options)
+    runs = read_runs(options.runs)
+    gallery = Gallery()
+    if options.examples and (pretrained := [run for run in runs if run.kind == "Pretraining"]):
+        gallery = gallery_of(
+            pretrained, options.shards, photographs, options.examples, options.allow_other_extractor
+        )
+    elif options.examples and (options.shards or photographs):
+        log.warning("no examples: only pretraining runs have them")
+    write_page(options.out, runs, gallery)
+    print(options.out)
+
+
+def _read_options(program: str, arguments: list[str]) -> Namespace:
+    parser = Parser(program, __doc__)
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="pretraining, VQA or detector runs")
+    parser.add_argument(
+        "--out", type=Path, default=Path("report.html"), metavar="FILE", help="report.html by default"
+    )
+    examples = parser.add_argument_group("examples, for pretraining runs")
+    examples.add_argument("--examples", type=int, default=8, metavar="N", help="8 by default; 0 for none")
+    examples.add_argument(
+        "--shards",
+        type=location_argument,
+        nargs="+",
+        help="where they come from; by default the first run's validation shards, or else its training ones",
+    )
+    examples.add_argument("--images", type=Path, metavar="DIR", help="some or all of the photographs")
+    examples.add_argument("--webdataset", nargs="+", metavar="TARS", help="or tars that hold them")
+    examples.add_argument(
+        "--allow_other_extractor", action="store_true", help="accept shards that a model was not made for"
+    )
+    options = parser.parse_args(arguments)
+    if options.images and options.webdataset:
+        parser.error("give --images or --webdataset, not both")
+    if not 0 <= options.examples <= _MOST_EXAMPLES:
+        parser.error(f"--examples must be from 0 to {_MOST_EXAMPLES}")
+    return options
+
+
+def _photographs(options: Namespace) -> Photographs | None:
+    if options.images:
+        return ImageFolder(options.images, any_name=True)
+    return Webdataset(options.webdataset, encoding=None) if options.webdataset else None

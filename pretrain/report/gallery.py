@@ -1,0 +1,86 @@
+"""The examples of a report, with the guesses of every pretraining run that has a model to make them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from pretrain.engine.run import CONFIG_FILE
+from pretrain.errors import InputError
+from pretrain.evaluation.loading import model_for
+from pretrain.files import validating
+from pretrain.objectives.config import ObjectivesConfig
+from pretrain.recipes.schema import PretrainingData
+from pretrain.report.examples import Example, choose_examples
+from pretrain.report.guesses import Guesses, guess
+from pretrain.report.runs import RunRecord
+from pretrain.shards.location import Location
+from pretrain.shards.photographs import Photographs
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Gallery:
+    source: str = ""
+    role: str = ""
+    """What those shards were to a run, if they are its own."""
+    examples: list[Example] = field(default_factory=list)
+    guesses: list[tuple[RunRecord, list[Guesses]]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        log.warning(text)
+        self.notes.append(text)
+
+
+def gallery_of(
+    runs: Sequence[RunRecord],
+    folders: Sequence[Location] | None,
+    photographs: Photographs | None,
+    count: int,
+    allow_other_extractor: bool,
+) -> Gallery:
+    """Shards that were asked for must fit. Where a run's own are gone or do not, the curves still appear."""
+    gallery = Gallery()
+    try:
+        shards, gallery.role = (Shards(folders), "") if folders else _own_shards(runs[0])
+        shards.check_fit_for_pretraining()
+    except InputError as error:
+        if folders or photographs:
+            raise
+        gallery.note(f"no examples: {error}; name shards with --shards")
+        return gallery
+    gallery.source = str(shards)
+    gallery.examples = choose_examples(shards, photographs, count)
+
+    for run in runs:
+        if not (folder := run.newest_model()):
+            gallery.note(f"no guesses of {run.name}: it has saved no checkpoint yet")
+            continue
+        try:
+            model = model_for(folder, shards, allow_other_extractor)
+        except InputError as error:
+            if folders and folder.exists():  # a live run may just have replaced that checkpoint
+                raise
+            gallery.note(f"no guesses of {run.name}: {error}")
+            continue
+        with validating(run.folder / CONFIG_FILE):
+            objectives = TypeAdapter(ObjectivesConfig).validate_python(run.settings["objectives"])
+        gallery.guesses.append((run, [guess(model, objectives, example) for example in gallery.examples]))
+    return gallery
+
+
+def _own_shards(run: RunRecord) -> tuple[Shards, str]:
+    """And what they were to the run. A server is contacted only where the user names it."""
+    with validating(run.folder / CONFIG_FILE):
+        data = TypeAdapter(PretrainingData).validate_python(run.settings.get("data"))
+    folders = data.validation_shards or data.shards
+    if not all(isinstance(folder, Path) for folder in folders):
+        raise InputError(f"the shards of {run.name} are remote")
+    return Shards(
+        folders
+    ), f", the {'validation' if data.validation_shards else 'training'} data of {run.name}"
