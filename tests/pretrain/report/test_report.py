@@ -1,0 +1,152 @@
+import html
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+
+from pretrain.corpora.records import Record
+from pretrain.engine.status import write_status
+from pretrain.model.pretraining import PretrainingModel
+from pretrain.objectives.batches import PretrainingBatches
+from pretrain.objectives.config import ObjectivesConfig
+from pretrain.report import guesses
+from pretrain.report.examples import choose_examples
+from tests.pretrain.shards.inputs import jpeg, write_files
+from tests.support import make_shards, run_process
+
+MARKUP = 'a red circle </p><script>document.title = "run"</script><img src=x> & {{ 1 + 1 }}'
+
+
+@pytest.fixture
+def report(vil_pretrain, tmp_path):
+    def report(*arguments):
+        done = vil_pretrain("report", *arguments, "--out", tmp_path / "report.html")
+        assert (done.status, done.out) == (0, f"{tmp_path / 'report.html'}\n"), done.err
+        return (tmp_path / "report.html").read_text()
+
+    return report
+
+
+def text_of(page):
+    return " ".join(html.unescape(re.sub(r"<style>.*?</style>|<[^>]*>", "", page, flags=re.DOTALL)).split())
+
+
+def write_run(folder, records, **settings):
+    recipe = yaml.safe_dump({"format_version": 1, "train": {}, **settings})
+    metrics = "".join(json.dumps({"step": step, **record}) + "\n" for step, record in enumerate(records, 1))
+    return write_files(folder, {"config.yaml": recipe, "metrics.jsonl": metrics})
+
+
+def test_a_finished_run_has_a_curve_for_each_objective_and_examples(report, pretrained, shards):
+    page = report(pretrained)
+    titles = re.findall(r"<figcaption><b>(.*?)</b>", page)
+    assert all(titles.count(name) == 2 for name in ("object", "attribute", "token", "region", "matching"))
+    assert "Samples per second" in titles and "State finished Steps logged 6" in text_of(page)
+    assert page.count('class="guesses') == 8 and shards.graph(0)["text"] in text_of(page)
+
+
+def test_runs_that_are_under_way_show_what_they_have(report, pretrained, copied_run, tmp_path):
+    shutil.rmtree(copied_run / "model")
+    write_status(copied_run, "running", 6)
+    with (copied_run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "loss": 1')
+    fresh = write_files(tmp_path / "fresh", {"config.yaml": (pretrained / "config.yaml").read_text()})
+    page = report(copied_run, fresh, "--examples", 2)
+    assert "State running, or killed unknown Steps logged 6 0" in text_of(page)
+    assert (
+        page.count('class="guesses run-0') == 2 and "no guesses of fresh: it has saved no checkpoint" in page
+    )
+    assert "No step has been logged" in report(fresh, "--examples", 0)
+
+
+@pytest.mark.parametrize(
+    ("place", "cause"), [("/gone", "no such folder"), ("http://127.0.0.1:9/x", "remote")]
+)
+def test_curves_do_not_need_the_run_s_shards(report, copied_run, place, cause):
+    settings = yaml.safe_load((copied_run / "config.yaml").read_text())
+    settings["data"]["shards"] = [place]
+    (copied_run / "config.yaml").write_text(yaml.safe_dump(settings))
+    page = report(copied_run)
+    assert "<polyline" in page and cause in page and "<article" not in page
+
+
+def test_other_kinds_of_run_side_by_side(report, tmp_path):
+    scored = [{"loss": 2, "answer_accuracy": 0.25}, {"loss": 1, "validation_accuracy": 43.7}]
+    first = write_run(tmp_path / "a/vqa", scored, architecture="butd", head_dropout=0.5)
+    second = write_run(tmp_path / "b/vqa", scored[:1], architecture="mcan", head_dropout=0.5)
+    detector = write_run(tmp_path / "detector", [{"box_loss": 1, "validation_map": 0.125}])
+    text = text_of(report(first, second, detector))
+    assert "Latest validation accuracy 43.7% \N{EN DASH}" in text and "Latest validation mAP 12.5%" in text
+    assert "differ a/vqa b/vqa architecture butd mcan Settings in common head_dropout 0.5" in text
+
+
+def test_a_long_run_gives_no_larger_a_page(report, tmp_path):
+    short, long = (
+        report(write_run(tmp_path / str(steps), ({"loss": 1 + n % 7} for n in range(steps))))
+        for steps in (6400, 51200)
+    )
+    assert len(long) < 1.05 * len(short) and "51,200" in long
+
+
+def test_guesses_are_those_of_a_training_batch(pretrained, tmp_path, monkeypatch):
+    monkeypatch.setattr(guesses, "_DRAWS", 1)
+    shards = make_shards(tmp_path, [["a small red circle to the left of a large blue star"]])
+    model = PretrainingModel.from_pretrained(pretrained / "model")
+    objectives = ObjectivesConfig(token_rate=0.5, region_rate=0.9)
+    batch = PretrainingBatches(shards, model.tokenizer, model.config, objectives, seed=0)[np.arange(1)]
+    predictions, spelling = model(batch.text, batch.regions), model.tokenizer.spelling
+
+    shown = guesses.guess(model, objectives, *choose_examples(shards, None, 1))
+    assert "".join(text for text, _ in shown.seen).split() == list(map(spelling, batch.text.token_ids[1:-1]))
+    assert [target.truth for target in shown.tokens] == list(map(spelling, batch.token_labels))
+    assert [target.truth for target in shown.regions.values()] == [
+        f"#{n}" for n in batch.region_classes[:, 0]
+    ]
+    for targets, logits in [
+        (shown.tokens, predictions.tokens),
+        (shown.regions.values(), predictions.regions),
+    ]:
+        shares = [list(target.guesses.values()) for target in targets]
+        assert shares and np.allclose(shares, logits.softmax(1).topk(3).values.detach(), atol=1e-6)
+
+
+def test_bad_input(vil_pretrain, pretrained, tmp_path):
+    def refused(*arguments, out=tmp_path / "report.html", cause):
+        vil_pretrain("report", *arguments, "--out", out).refused(cause)
+
+    write_files(tmp_path, {"notes.html": "mine", "photos/x.jpg": jpeg(), "other/config.yaml": "a: 1"})
+    refused(pretrained / "model", cause=f"did you mean {pretrained}?")
+    refused(tmp_path / "other", cause="not the recipe of a run")
+    refused(write_run(tmp_path / "later", [], format_version=2), cause="upgrade")
+    refused(pretrained, out=tmp_path / "notes.html", cause="is not a report")
+    refused(
+        pretrained, "--shards", make_shards(tmp_path / "s", [["a"]], identity="b"), cause="shards that fit"
+    )
+    refused(pretrained, "--images", tmp_path / "photos", cause="holds none of the captioned photographs")
+    refused(pretrained, "--examples", 201, cause="from 0 to 200")
+    assert (tmp_path / "notes.html").read_text() == "mine" and not (tmp_path / "report.html").exists()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Debian's chromium")
+def test_in_a_browser(report, copied_run, tmp_path):
+    shards = make_shards(tmp_path / "shards", [[MARKUP]], records=[Record("<b>", "<b>.jpg")])
+    write_files(tmp_path / "photos", {"<b>.jpg": jpeg((640, 480), "lime")})
+    report(copied_run.rename(tmp_path / "<i>run"), "--shards", shards, "--images", tmp_path / "photos")
+    shown = run_process(
+        *("chromium", "--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", "--disable-sync"),
+        *("--disable-background-networking", "--disable-component-update", "--disable-dev-shm-usage"),
+        *(f"--user-data-dir={tmp_path / 'profile'}", "--enable-logging=stderr", "--window-size=1300,3200"),
+        *("--dump-dom", f"--screenshot={tmp_path / 'page.png'}", (tmp_path / "report.html").as_uri()),
+    )
+    assert "CONSOLE" not in shown.err  # where a malformed path or a blocked request would be reported
+    assert MARKUP in text_of(shown.out) and "<i>run" in text_of(shown.out) and "<b>.jpg" in text_of(shown.out)
+    assert "<script" not in shown.out and "<i>" not in shown.out and shown.out.count("<img") == 1
+
+    pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)
+    is_photograph = np.abs(pixels - (0, 255, 0)).max(2) < 8
+    is_curve = np.abs(pixels[400:1200] - (0x2A, 0x6F, 0xDB)).max(2) < 30
+    assert 0.8 * 400 * 300 < is_photograph.sum() < 400 * 300 and is_curve.sum() > 1000

@@ -1,0 +1,120 @@
+"""Each guide's commands as its page gives them, with flags added that make the models and the runs minute."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from benchmarks.jobs import Job
+from pretrain.regions.bottom_up import published
+from tests.finetune.small import model_flags
+from tests.pretrain.regions.bottom_up import small
+from tests.pretrain.regions.bottom_up.port_layout import port_shapes, random_weights
+from tests.pretrain.regions.bottom_up.test_published import write_pickle
+from tests.pretrain.shards.inputs import GRID, jpeg, write_files, write_tar
+from tests.support import MICRO_MODEL, ROOT, metrics_of, write_text_checkpoint
+
+COLOURS = ["red", "green", "blue", "yellow", "purple"]
+LAUNCHED = {
+    "deepspeed launch/pretrain.sh": "vil-pretrain train",
+    "deepspeed launch/finetune.sh": "vil-finetune train",
+}
+
+
+def blocks_of(guide, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / guide).read_text(), re.DOTALL)
+
+
+def commands_of(guide):
+    replacements = dict(LAUNCHED)
+    for line in "".join(blocks_of(guide, "bash")).replace("\\\n", " ").splitlines():
+        if variable := re.fullmatch(r'(\w+)="(.*)"', line):
+            replacements[f"${variable[1]}"] = variable[2]
+            continue
+        for old, new in replacements.items():
+            line = line.replace(old, new)
+        yield shlex.split(line)
+
+
+@pytest.fixture
+def follow(vil_pretrain, vil_finetune, tmp_path, monkeypatch):
+    """Returns what the last command printed. Training joins a process group, so it gets its own process."""
+    monkeypatch.chdir(tmp_path)
+
+    def follow(guide, further_flags):
+        for program, *arguments in commands_of(guide):
+            arguments += further_flags.get(f"{program} {arguments[0]}", [])
+            if arguments[0] == "train":
+                Job(arguments, package=program.removeprefix("vil-")).finish()
+            else:
+                done = {"vil-pretrain": vil_pretrain, "vil-finetune": vil_finetune}[program](*arguments)
+                assert done.status == 0, (arguments, done.err)
+        return done.out
+
+    return follow
+
+
+def test_from_two_tables_to_an_answer(follow, text_checkpoint, tmp_path):
+    captions, questions = blocks_of("guide-own-data.md", "csv")
+    for colour in COLOURS:
+        captions += f"{colour}.jpg,a {colour} square,{'val' if colour == 'red' else 'train'}\n"
+        questions += f"{colour}.jpg,What colour is the square?,{colour}\n"
+    photographs = {f"photos/{colour}.jpg": jpeg(colour=colour) for colour in COLOURS}
+    others = {"photos/cat.jpg": jpeg(colour="black"), "photos/dog.jpg": jpeg(colour="brown")}
+    tables = {"captions.csv": captions, "questions.csv": questions}
+    write_files(tmp_path, {**photographs, **others, **tables, "new.jpg": jpeg()})
+
+    quick = ["--train.epochs", 2, "--train.batch_size", 3, "--train.precision", "fp32"]
+    model = model_flags({**MICRO_MODEL, "text_checkpoint": text_checkpoint})
+    further = {"vil-pretrain train": quick + model, "vil-finetune train": quick}
+    answers = follow("guide-own-data.md", {"vil-pretrain shard": [*GRID, "--workers", 1], **further})
+
+    assert {line.split()[1] for line in answers.splitlines()} <= {*COLOURS, "black", "running"}
+    assert len(answers.splitlines()) == 5 and (tmp_path / "seen.png").exists()
+    assert [step["step"] for step in metrics_of(tmp_path / "run") if "validation_loss" in step] == [2, 4]
+    assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 2
+
+
+def test_from_the_paper_s_data_to_a_file_for_evalai(follow, tmp_path, monkeypatch):
+    config = small.config(caffe_strides=True)
+    for name, value in {"CONFIG": config, "CLASS_COUNT": 5, "ATTRIBUTE_COUNT": 3}.items():
+        monkeypatch.setattr(published, name, value)
+    files = {"detector/objects_vocab.txt": "\n".join("abcde"), "detector/attributes_vocab.txt": "f\ng\nh"}
+    for image, split in enumerate(["train2014", "val2014", "test2015"], 1):
+        folder = "" if split == "test2015" else "trainval/"
+        files[f"coco/{folder}{split}/COCO_{split}_{image:012d}.jpg"] = jpeg(colour=COLOURS[image])
+        ids = [{"question_id": 10 * image + number, "image_id": image} for number in range(5)]
+        files[f"vqa-v2/v2_OpenEnded_mscoco_{split}_questions.json"] = {
+            "questions": [{**each, "question": "What colour?"} for each in ids]
+        }
+        files[f"vqa-v2/v2_mscoco_{split}_annotations.json"] = {
+            "annotations": [{**each, "answers": [{"answer": "red"}] * 10} for each in ids]
+        }
+    further = [
+        {"qa_id": number, "image_id": 7, "question": "Which?", "answer": "Red."} for number in range(4)
+    ]
+    files["vg/question_answers.json"] = [{"qas": further}]
+    files["vg/image_data.json"] = [{"image_id": 7, "coco_id": 2}]
+    write_files(tmp_path, files)
+    weights = random_weights(port_shapes(config.blocks, config.width, config.proposer_width, 5, 3))
+    write_pickle(tmp_path / "detector/faster_rcnn_from_caffe_attr.pkl", weights)
+    for corpus in ("cc3m", "sbu"):
+        (tmp_path / corpus).mkdir()
+        samples = {
+            "0.jpg": jpeg(),
+            "0.txt": "a red star",
+            "1.jpg": jpeg(colour="blue"),
+            "1.txt": "a blue star",
+        }
+        write_tar(tmp_path / corpus / "00000.tar", samples)
+    # A folder of this name takes the place of the hub's model.
+    write_text_checkpoint(tmp_path / "nghuyong/ernie-2.0-base-en", "Ernie", type_vocab_size=4)
+
+    quick = ["--train.batch_size", 2, "--train.epochs", 1, "--train.precision", "fp32"]
+    training = {"vil-pretrain train": quick + model_flags(MICRO_MODEL), "vil-finetune train": quick}
+    follow("guide-paper-vqa.md", {"vil-pretrain shard": ["--workers", 1], **training})
+
+    assert len(metrics_of(tmp_path / "vqa")) == (5 + 5 + 4) / 2
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results == [{"question_id": number, "answer": "red"} for number in range(30, 35)]
