@@ -53,12 +53,12 @@ class Curve:
 def read_curves(path: Path) -> tuple[dict[str, Curve], int]:
     """The curve of each figure, and the last step. The run may be writing meanwhile."""
     curves, last_step, damaged = defaultdict[str, Curve](Curve), 0, None
-    with reading(path), path.open("rb") as file:
-        for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), b""), 1):
+    with reading(path), path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
             if len(line) == _LONGEST_LINE:
-                raise InputError(f"{path}: line {number} is longer than the limit of {_LONGEST_LINE:,} bytes")
+                raise InputError(f"{path}: line {number} is longer than {_LONGEST_LINE:,} characters")
             if (record := _record(line)) is None:
-                if line.endswith(b"\n") and line.strip():  # a last line may just be unfinished
+                if line.endswith("\n") and line.strip():  # a last line may just be unfinished
                     damaged = damaged or number
                 continue
             last_step = max(last_step, step := record.pop("step"))
@@ -72,7 +72,7 @@ def read_curves(path: Path) -> tuple[dict[str, Curve], int]:
     return dict(curves), last_step
 
 
-def _record(line: bytes) -> dict[str, Any] | None:
+def _record(line: str) -> dict[str, Any] | None:
     with suppress(ValueError, RecursionError):
         record = json.loads(line)
         if isinstance(record, dict) and type(record.get("step")) is int and 0 <= record["step"] < 2**63:

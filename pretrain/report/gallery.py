@@ -81,6 +81,5 @@ def _own_shards(run: RunRecord) -> tuple[Shards, str]:
     folders = data.validation_shards or data.shards
     if not all(isinstance(folder, Path) for folder in folders):
         raise InputError(f"the shards of {run.name} are remote")
-    return Shards(
-        folders
-    ), f", the {'validation' if data.validation_shards else 'training'} data of {run.name}"
+    role = "validation" if data.validation_shards else "training"
+    return Shards(folders), f", the {role} data of {run.name}"
