@@ -1,9 +1,6 @@
 """The layouts of question and annotation files: VQA v1 and v2, VQA-CP's bare lists, and users' tables."""
 
-import gzip
-import json
 import sys
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
 from pretrain.corpora.tables import read_table
 from pretrain.errors import InputError
-from pretrain.files import reading, validating
+from pretrain.files import parse_json, read_plain_or_gzipped, validating
 from pretrain.shards.image_lists import IMAGE_COLUMNS
 
 T = TypeVar("T")
@@ -103,16 +100,7 @@ def _answer_as_text(entry: dict[str, Any]) -> Any:
 
 
 def load_json(path: Path) -> Any:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with reading(path), opener(path, "rt", encoding="utf-8-sig") as file:
-            return json.load(file, object_hook=_answer_as_text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}: line {error.lineno} column {error.colno}: {error.msg}") from error
-    except InputError:
-        raise
-    except (RecursionError, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"{path}: not readable as JSON: {error}") from error
+    return parse_json(path, read_plain_or_gzipped(path), _answer_as_text)
 
 
 def _entries(path: Path, key: str, entry_type: type[T]) -> list[T]:

@@ -1,10 +1,12 @@
 """Reading files into checked types, and writing them so that a crash leaves no half."""
 
+import gzip
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +46,25 @@ def writing(path: Path) -> Iterator[None]:
 def read_text(path: Path) -> str:
     with reading(path):
         return path.read_text(encoding="utf-8-sig")
+
+
+def read_plain_or_gzipped(path: Path) -> str:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with reading(path), opener(path, "rt", encoding="utf-8-sig") as file:
+            return file.read()
+    except (EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def parse_json(path: Path, text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """For a file that may have any of several shapes. `read_json` checks for one."""
+    try:
+        return json.loads(text, object_hook=object_hook)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}: line {error.lineno} column {error.colno}: {error.msg}") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}: not readable as JSON: {error}") from error
 
 
 @contextmanager

@@ -1,10 +1,7 @@
 """The images that a file names: one a line, a table, or the JSON of VQA, COCO or Karpathy's splits."""
 
 import csv
-import gzip
-import json
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +9,7 @@ from typing import Any
 from pretrain.corpora.records import without_image_suffix
 from pretrain.corpora.tables import MissingColumns, read_table
 from pretrain.errors import InputError
-from pretrain.files import reading
+from pretrain.files import parse_json, read_plain_or_gzipped
 
 _LISTS = ("questions", "images", "annotations")
 # The best first. A plain `id` is left out, as it may be a question's or a renumbering.
@@ -36,7 +33,8 @@ _WORD_END = re.compile(r"[\s#]|$")
 
 
 def read_image_list(path: Path) -> set[str]:
-    text = _text_of(path)
+    if "\0" in (text := read_plain_or_gzipped(path)):
+        raise InputError(f"{path}: is not UTF-8 text; save the file as UTF-8")
     if _JSON_LINE.search(text) and path.suffix != ".jsonl":
         names = set(_names_in_json(path, text))
     else:
@@ -48,27 +46,8 @@ def read_image_list(path: Path) -> set[str]:
     return names
 
 
-def _text_of(path: Path) -> str:
-    try:
-        with (
-            reading(path),
-            (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file,
-        ):
-            text: str = file.read()
-    except (EOFError, zlib.error) as error:
-        raise InputError(f"{path}: {error}") from error
-    if "\0" in text:
-        raise InputError(f"{path}: is not UTF-8 text; save the file as UTF-8")
-    return text
-
-
 def _names_in_json(path: Path, text: str) -> Iterator[str]:
-    try:
-        entries = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}: line {error.lineno}, column {error.colno}: {error.msg}") from error
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{path}: not readable as JSON: {error}") from error
+    entries = parse_json(path, text)
     if isinstance(entries, dict):
         entries = next((entries[key] for key in _LISTS if key in entries), None)
     if not isinstance(entries, list):
@@ -95,7 +74,7 @@ def _name_of_entry(entry: Any, place: str) -> str:
 
 def _rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
     """Each line's number, and the cells that may name its image: one column, where a header tells which."""
-    if path.suffix != ".gz":
+    if path.suffix.lower() != ".gz":
         try:
             return [(row.line, [row.values["image"]]) for row in read_table(path, {"image": IMAGE_COLUMNS})]
         except MissingColumns:

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._dynamo.utils import counters
+from torch.autograd import grad
 from torch.testing import assert_close
 
 from finetune import VqaModel, models
@@ -14,6 +16,7 @@ from finetune.faithfulness import grad_cam, kept_regions
 from finetune.inference import for_each_question
 from finetune.models import ARCHITECTURES, model_class
 from finetune.recipes.reader import read_vqa_recipe
+from pretrain.engine.compilation import compile_layers
 from pretrain.engine.ranks import Ranks
 from pretrain.model import layers
 from pretrain.model.packing import pack_regions
@@ -60,7 +63,7 @@ def test_packed_baselines_equal_their_equations(name, form):
         expected.append(logits)
     assert_close(output.logits, torch.stack(expected), atol=1e-4, rtol=1e-4)
     fast, slow = (
-        torch.autograd.grad(logits.sin().sum(), list(model.parameters()))
+        grad(logits.sin().sum(), list(model.parameters()))
         for logits in (output.logits, torch.stack(expected))
     )
     assert_close(fast, slow, atol=1e-4, rtol=1e-3)
@@ -178,6 +181,18 @@ def test_a_gpus_wider_grids_leave_attreg_as_it_is(architecture, data_flags, glov
         results.append(task.losses(model, task.batches[np.arange(40)]))
     assert results[0]["attreg"].count > 0
     assert_close(*results)
+
+
+def test_compiled_mcan_has_a_graph_for_each_stream_and_the_same_gradients():
+    eager, compiled = small_model("mcan"), small_model("mcan")
+    torch.compiler.reset()
+    counters.clear()
+    compile_layers(compiled)
+    with torch.compiler.set_stance(force_backend="eager"):
+        for counts in [(3, 7, 1), (9, 2), (4, 4, 5)]:
+            inputs = replace(eager.packer, grid_step=8).pack(QUESTIONS[: len(counts)], images(*counts))
+            assert_close(*(grad(m(*inputs).logits.sin().sum(), [*m.parameters()]) for m in (eager, compiled)))
+    assert (counters["stats"]["unique_graphs"], counters["graph_break"]) == (2, {})
 
 
 @torch.no_grad()
