@@ -23,6 +23,7 @@ from pretrain.engine.loop import train
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run import Run
 from pretrain.engine.task import Task
+from pretrain.model.packing import GPU_GRID_STEP
 from pretrain.shards.reader import Shards
 
 # Each stream has its own sizes, as in `base`, where that makes each a graph of its own.
@@ -81,7 +82,7 @@ def count_graphs(folder: Path, shards: Shards, steps: int, ranks: Ranks) -> dict
     settings = {"train.precision": "fp32", "train.steps": steps, "train.compile": "always"}
     recipe = corpus.recipe_with("base", folder, NARROW | PER_GPU | settings)
     task = corpus.random_task(recipe, shards)
-    task.batches.grid_step = 8  # as on a GPU
+    task.batches.grid_step = GPU_GRID_STEP
     readings = _at_each_step(task, lambda: counters["stats"]["unique_graphs"])
     train(task, Run(recipe), ranks)
     before, first, *_ = readings

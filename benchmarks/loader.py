@@ -2,8 +2,6 @@
 
 import gc
 import tempfile
-import time
-from collections.abc import Callable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -16,7 +14,7 @@ import torch
 import webdataset
 
 from benchmarks import corpus
-from benchmarks.measuring import spread
+from benchmarks.measuring import cpu_seconds_of, spread
 from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.engine.loader import load_steps
@@ -28,12 +26,6 @@ from pretrain.shards.location import location_argument
 from pretrain.shards.reader import Shards
 
 RANDOM_IMAGES, REGIONS = 2048, 36
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
 
 
 def _through_a_worker(batches: PretrainingBatches, size: int, count: int) -> float:
@@ -64,8 +56,8 @@ def measure(shards: Shards, size: int, rounds: int) -> dict[str, Any]:
 
     ours, stock = [], []
     for positions in np.arange((1 + rounds) * size).reshape(-1, size):
-        ours.append(_seconds(lambda positions=positions: batches[positions]))
-        stock.append(_seconds(decode))
+        ours.append(cpu_seconds_of(lambda positions=positions: batches[positions]))
+        stock.append(cpu_seconds_of(decode))
     del ours[0], stock[0]  # the first round opens the files
     return {
         "pairs_per_cpu_second": round(rounds * size / sum(ours)),

@@ -5,13 +5,19 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
     return {
         name: round(of(values), 4) for name, of in [("median", statistics.median), ("min", min), ("max", max)]
     }
+
+
+def cpu_seconds_of(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
 
 
 def run_module(*arguments: object) -> tuple[bytes, dict[str, float]]:

@@ -2,12 +2,14 @@
 
 import statistics
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from operator import truediv
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from benchmarks import corpus
@@ -18,11 +20,13 @@ from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.engine.flops import DTYPES, published_peak
 from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.ranks import Ranks
+from pretrain.errors import CommandError
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.recipes.schema import PretrainingRecipe
 
 MIN_REGIONS, IMAGES = 10, 1024
 GPU_SWEEP = (16, 32, 64, 128, 256, 512)
+SWEEP_DEADLINE_SECONDS = 500  # the last row and the wait for data then fit in ten minutes
 
 
 @dataclass
@@ -91,6 +95,22 @@ def sweep_row(
     }
 
 
+def swept(
+    sides: dict[str, Side], batches: PretrainingBatches, sizes: list[int], warm_up: int, steps: int
+) -> Any:
+    """Ends early rather than lose what it has, if time or memory runs out."""
+    rows: dict[str, Any] = {}
+    for size in sorted(sizes):
+        if time.time() > psutil.Process().create_time() + SWEEP_DEADLINE_SECONDS:
+            return rows | {"stopped": "out of time"}
+        try:
+            rows[f"batch_{size}"] = sweep_row(sides, batches, size, warm_up, steps)
+        except CommandError as error:
+            return rows | {"stopped": str(error)}
+    fastest = next(iter(sides.values()))
+    return rows | {f"data_wait_at_batch_{max(sizes)}": round(fastest.data_wait(max(sizes), 5 * steps), 4)}
+
+
 def measure(recipe: PretrainingRecipe, steps: int, sweep: list[int], ranks: Ranks) -> dict[str, Any]:
     size, on_gpu = recipe.train.batch_size, ranks.device.type == "cuda"
     # A GPU's kernels and allocator need many steps to settle on the varying shapes.
@@ -123,11 +143,8 @@ def measure(recipe: PretrainingRecipe, steps: int, sweep: list[int], ranks: Rank
         f"batch_{2 * size}_peak_gib": {name: round(peak / 2**30, 3) for name, peak in peaks.items()},
     }
     if sweep:
-        other = side("never" if engine.compiled else "always")
-        eager, compiled = (other, packed) if engine.compiled else (packed, other)
-        sides = {"compiled": compiled, "eager": eager, "padded": padded}
-        result["sweep"] = {f"batch_{each}": sweep_row(sides, varying, each, warm_up, steps) for each in sweep}
-        result[f"data_wait_at_batch_{max(sweep)}"] = round(compiled.data_wait(max(sweep), 5 * steps), 4)
+        sides = {"compiled": packed, "eager": side("never")} if engine.compiled else {"eager": packed}
+        result["sweep"] = swept(sides | {"padded": padded}, varying, sweep, warm_up, steps)
     return result | {
         "parameters": engine.parameter_count,
         "steps": steps,
@@ -146,6 +163,7 @@ def main() -> None:
     parser.add_argument("--steps", type=positive_int, help="timed in each case: 7 on a CPU, 20 on a GPU")
     parser.add_argument("--sweep", type=positive_int, nargs="*", help="batch sizes; on a GPU 16 to 512")
     parser.add_argument("--precision", help="by default fp32 on a CPU, and the best that a GPU has")
+    parser.add_argument("--compile", help="by default as in the recipe")
     parser.add_argument("--threads", type=positive_int, default=1)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
@@ -155,6 +173,7 @@ def main() -> None:
         precision, steps, sweep = ("auto", 20, GPU_SWEEP) if ranks.device.type == "cuda" else ("fp32", 7, ())
         settings = {f"train.{key}": options.batch_size for key in ("batch_size", "micro_batch_size")}
         settings["train.precision"] = options.precision or precision
+        settings |= {"train.compile": options.compile} if options.compile else {}
         recipe = corpus.recipe_with(options.recipe, Path(folder), settings)
         sweep = list(sweep if options.sweep is None else options.sweep)
         print_result(measure(recipe, options.steps or steps, sweep, ranks), options.json)

@@ -130,15 +130,26 @@ def _of_table(lines: Numbered, input_format: str, column: str | None) -> Numbere
 
 def _header(lines: Numbered, column: str | None) -> tuple[str, int, int]:
     """The delimiter, the number of columns and the wanted one's place, from the first line that names it."""
+    advice = "give --column a name, or a number from 1 if there is no header"
+    above: list[str] = []
     for number, line in islice(lines, MAX_LINES_ABOVE_HEADER + 1):
         for delimiter in sorted(",;\t", key=line.count, reverse=True):
-            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter), [])
+            cells = _cells(line, delimiter)
             if (position := _find(cells, column)) is not None:
                 if cells.count(cells[position]) > 1:
                     raise _BadLine(number, f"two columns are named {cells[position]}")
+                if any(sum(map(bool, _cells(other, delimiter))) == len(cells) > 1 for other in above):
+                    raise _BadLine(
+                        number,
+                        "looks like a header, but has whole rows above it; remove them, or number --column",
+                    )
                 return delimiter, len(cells), position
-    advice = "give --column a name, or a number from 1 if there is no header"
+        above.append(line)
     raise _BadLine(1, f"no header names {' or '.join(_wanted(column))}; {advice}")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter), [])
 
 
 def _csv_rows(lines: Numbered, delimiter: str) -> Iterator[tuple[int, list[str]]]:

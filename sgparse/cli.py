@@ -16,6 +16,7 @@ from sgparse.stream import batches_of
 from sgparse.workers import Workers, one_thread
 
 _DOT_SUFFIXES = (".dot", ".gv")
+_FILE_SUFFIXES = (".txt", ".jsonl", ".csv", ".tsv")
 _SECONDS_WITHOUT_BAR = 0.5
 
 
@@ -119,6 +120,10 @@ def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--workers must be at least 1")
     if args.captions and (args.input, args.input_format, args.column) != (None, None, None):
         parser.error("give either captions or --input and its flags, not both")
+    if len(args.captions) == 1 and args.captions[0].lower().endswith(_FILE_SUFFIXES):
+        print(
+            f"sgparse: taking {args.captions[0]!r} for a caption; a file goes after --input", file=sys.stderr
+        )
     if not args.captions and args.input is None:
         if sys.stdin.isatty():
             parser.error("give a caption, --input FILE, or captions on standard input")

@@ -6,9 +6,13 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from pretrain.model import packing  # noqa: E402
 from tests import support  # noqa: E402
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+packing.GPU_GRID_STEP = (
+    1  # so that shapes are the same on a machine with a GPU; tests of rounding set their own
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -22,11 +22,12 @@ def benchmark(name, *arguments, **environment):
 
 
 def test_the_step_benchmark_runs_without_a_network(recipe, tmp_path):
-    arguments = ["--recipe", recipe, "--batch_size", 2, "--steps", 2, "--sweep", 2, 3]
+    arguments = ["--recipe", recipe, "--batch_size", 2, "--steps", 2, "--sweep", 2, 3, "--compile", "always"]
     result = benchmark(
         "step", *arguments, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), TORCH_COMPILE_DISABLE="1"
     )
-    assert {"speedup_over_padded", "share_of_matmul_peak", "data_wait_at_batch_3"} <= result.keys()
+    assert {"speedup_over_padded", "share_of_matmul_peak"} <= result.keys()
+    assert "data_wait_at_batch_3" in result["sweep"]
     assert result["sweep"]["batch_3"].keys() == {"compiled", "eager", "padded"}
     assert 0 < result["memory_share_of_padded"] < 1
 

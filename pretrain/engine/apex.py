@@ -31,12 +31,13 @@ def fused_adam(adamw: "Optimizer") -> "Optimizer":
     return import_module("apex.optimizers").FusedAdam(groups, adam_w_mode=True)
 
 
-def fuse_layer_norms(module: "Module") -> None:
-    """In place, and on the same parameters, which the optimizer already holds."""
+def fuse_layer_norms(module: "Module") -> int:
+    """In place, and on the same parameters, which the optimizer already holds. Returns how many."""
     from torch.nn import LayerNorm
 
-    for name, norm in list(module.named_modules()):
-        if type(norm) is LayerNorm:
-            fused = import_module("apex.normalization").FusedLayerNorm(norm.normalized_shape, norm.eps)
-            fused.weight, fused.bias = norm.weight, norm.bias
-            module.set_submodule(name, fused)
+    norms = {name: norm for name, norm in module.named_modules() if type(norm) is LayerNorm}
+    for name, norm in norms.items():
+        fused = import_module("apex.normalization").FusedLayerNorm(norm.normalized_shape, norm.eps)
+        fused.weight, fused.bias = norm.weight, norm.bias
+        module.set_submodule(name, fused)
+    return len(norms)

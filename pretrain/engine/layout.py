@@ -32,10 +32,13 @@ class Layout:
     @classmethod
     def of(cls, config: TrainConfig, rank_count: int, on_gpu: bool, best_precision: Precision) -> Self:
         nothing_to_gain = rank_count == 1 and not on_gpu and not config.offload_optimizer
+        stage = (0 if nothing_to_gain else 1) if config.zero_stage == "auto" else config.zero_stage
+        accumulation = accumulation_steps(config.batch_size, config.micro_batch_size, rank_count)
         return cls(
-            stage=(0 if nothing_to_gain else 1) if config.zero_stage == "auto" else config.zero_stage,
+            stage=stage,
             precision=best_precision if config.precision == "auto" else config.precision,
-            accumulation=accumulation_steps(config.batch_size, config.micro_batch_size, rank_count),
+            accumulation=accumulation,
             offload=config.offload_optimizer,
-            overlap=rank_count > 1,
+            # Stage 1 would then never exchange a gradient that only the earlier micro-batches had.
+            overlap=rank_count > 1 and not (stage == 1 and accumulation > 1),
         )

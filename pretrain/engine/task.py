@@ -49,6 +49,7 @@ class BatchSource(Protocol):
 @dataclass
 class Task:
     module: nn.Module
+    """Every pass must use the same parameters in the same order, on every rank: ZeRO relies on it."""
     batches: BatchSource
     losses: Losses
     weights: Mapping[str, float]

@@ -1,12 +1,13 @@
 """One optimizer step under DeepSpeed, with the same result at any ZeRO stage and on any number of ranks."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from pretrain.engine.apex import fuse_layer_norms, fused_adam
@@ -26,6 +27,8 @@ from pretrain.engine.totals import COUNT, LOSS, loss_sums, target_counts
 from pretrain.engine.zero_state import ZeroState
 from pretrain.errors import CommandError, InputError
 
+log = logging.getLogger(__name__)
+
 # Counting slows Python down, so only the first steps are counted.
 _COUNTED_STEPS = 8
 
@@ -37,6 +40,19 @@ class StepResult(NamedTuple):
     skipped: bool
     finding_loss_scale: bool
     """fp16 could still lower its loss scale, so an overflow meant no harm."""
+
+
+def _adapt_layers(module: nn.Module, config: TrainConfig, *, compiled: bool) -> None:
+    if config.apex_layer_norm:
+        if not fuse_layer_norms(module):
+            log.warning("train.apex_layer_norm does nothing: this model has no plain LayerNorm")
+        elif compiled:
+            log.warning("compiled layers do not call apex's LayerNorm; to use it, set train.compile to never")
+    if compiled:
+        compile_layers(module)
+    if config.activation_checkpointing:
+        for layer in repeated_layers(module):
+            recompute_in_backward(layer)
 
 
 class ZeroEngine:
@@ -53,16 +69,10 @@ class ZeroEngine:
         self.stage, self.precision, self.accumulation = layout.stage, layout.precision, layout.accumulation
         if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError("train.precision: this processor has no fp16; use auto, bf16 or fp32")
-        if config.apex_layer_norm:
-            fuse_layer_norms(task.module)
         required = config.compile == "always"
         wanted = required or (config.compile == "gpu" and ranks.device.type == "cuda" and self.stage < 3)
         self.compiled = wanted and compiler_works(ranks.device, required=required)
-        if self.compiled:
-            compile_layers(task.module)
-        if config.activation_checkpointing:
-            for layer in repeated_layers(task.module):
-                recompute_in_backward(layer)
+        _adapt_layers(task.module, config, compiled=self.compiled)
 
         weights = {name: parameter.detach() for name, parameter in task.module.named_parameters()}
         self.parameter_count = sum(weight.numel() for weight in weights.values())

@@ -16,6 +16,8 @@ from pretrain.regions.types import Regions
 
 Indices = NDArray[np.int64]
 
+GPU_GRID_STEP = 8
+
 _WHOLE_IMAGE_BOX = (0, 0, 1, 1, 1)
 
 
@@ -49,7 +51,7 @@ class RegionInput(NamedTuple):
 
 def usual_grid_step() -> int:
     """Grid widths are rounded up to this. A GPU's attention wants aligned masks, and few shapes."""
-    return 8 if torch.cuda.is_available() else 1
+    return GPU_GRID_STEP if torch.cuda.is_available() else 1
 
 
 def starts_of(lengths: Indices) -> Indices:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from pretrain.errors import InputError
-from pretrain.files import published, read_versioned_json, validating, write_json
+from pretrain.files import published, read_json, read_versioned_json, validating, write_json
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.sight import Sight
 from pretrain.model.tokenizer import Tokenizer
@@ -44,6 +44,8 @@ def read_description(folder: Path) -> Description:
     if not (folder / CONFIG_FILE).exists():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise InputError(f"{folder}: no exported model here (no {CONFIG_FILE}){hint}")
+    if read_json(folder / CONFIG_FILE, dict[str, Any]).get("kind") == "detector":
+        raise InputError(f"{folder}: is a detector; it goes to `shard --extractor bottom-up --weights`")
     return read_versioned_json(folder / CONFIG_FILE, Description, FORMAT_VERSION)
 
 

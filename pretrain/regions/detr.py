@@ -11,8 +11,9 @@ from torchvision.ops import box_convert, generalized_box_iou
 from pretrain.errors import InputError
 from pretrain.files import sha256_of
 from pretrain.hub import loading, quiet_transformers
-from pretrain.regions.extractor import Extractor, weights_folder
+from pretrain.regions.extractor import Extractor, check_box_counts, weights_folder
 from pretrain.regions.folding import fold_batch_norms
+from pretrain.regions.images import with_short_side
 from pretrain.regions.pooling import pooled_regions
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.tensor_files import WEIGHTS_FILE
@@ -45,8 +46,7 @@ class DetrExtractor(Extractor):
         max_boxes: int = 36,
     ) -> None:
         super().__init__()
-        if min_boxes > max_boxes:
-            raise InputError(f"--min_boxes {min_boxes} is more than --max_boxes {max_boxes}")
+        check_box_counts(min_boxes, max_boxes)
         with loading(weights):
             folder = weights_folder(weights)
             network, report = quiet_transformers().DetrForObjectDetection.from_pretrained(
@@ -75,9 +75,7 @@ class DetrExtractor(Extractor):
         )
 
     def resize(self, image: Image.Image) -> Image.Image:
-        scale = self.image_size / max(min(image.size), max(image.size) / LONG_SIDE_RATIO)
-        width, height = (max(1, round(side * scale)) for side in image.size)
-        return image.resize((width, height), Image.Resampling.BILINEAR)
+        return with_short_side(image, self.image_size, LONG_SIDE_RATIO)
 
     def regions_of(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> list[Regions]:
         results = []

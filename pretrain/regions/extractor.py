@@ -48,6 +48,11 @@ def weights_folder(weights: str) -> Path:
     return Path(snapshot_download(weights, allow_patterns=["config.json", WEIGHTS_FILE]))
 
 
+def check_box_counts(min_boxes: int, max_boxes: int) -> None:
+    if min_boxes > max_boxes:
+        raise InputError(f"--min_boxes {min_boxes} is more than --max_boxes {max_boxes}")
+
+
 def _own_device() -> torch.device:
     """A launcher starts one process for each GPU, and tells it which."""
     if not torch.cuda.is_available():
@@ -59,7 +64,10 @@ def _own_device() -> torch.device:
 
 
 class Extractor(ABC):
-    """On a GPU, a subclass's networks run under fp16 autocast: call `float()` on what they return."""
+    """On a GPU, a subclass's networks run under fp16 autocast: call `float()` on what they return.
+
+    Raise `FloatingPointError` for an overflow that the regions themselves would not show.
+    """
 
     info: ExtractorInfo
     batch_size: int
@@ -118,6 +126,8 @@ class Extractor(ABC):
         """Give the images their regions, or leave them waiting and change what kept them from it."""
         try:
             found = self._run(batch)
+            if not all(regions.is_finite() for regions in found):
+                raise FloatingPointError
         except torch.OutOfMemoryError as error:
             if len(batch) == 1:
                 raise CommandError(
@@ -126,16 +136,17 @@ class Extractor(ABC):
                 ) from error
             self.batch_size = len(batch) // 2
             log.warning("%s ran out of memory; going on in batches of %d", self.device, self.batch_size)
-            return
-        if all(np.isfinite(regions.features).all() for regions in found):
-            for image, regions in zip(batch, found, strict=True):
-                image.regions = regions
-                self._warn_if_small(image)
-        elif self.half_precision:
+        except FloatingPointError as error:
+            if not self.half_precision:
+                raise InputError(
+                    f"the weights of {self.info} give values that are not finite in fp16"
+                ) from error
             self.half_precision = False
             log.warning("%s overflows in half precision; going on in fp32", self.info)
         else:
-            raise InputError(f"the weights of {self.info} give features that are not finite in fp16")
+            for image, regions in zip(batch, found, strict=True):
+                image.regions = regions
+                self._warn_if_small(image)
 
     @torch.inference_mode()
     def _run(self, batch: list[_Pending]) -> list[Regions]:

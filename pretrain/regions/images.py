@@ -81,3 +81,12 @@ def _without_padding(image: Image.Image, original_size: tuple[int, int]) -> Imag
     bars.paste(0, box)
     is_padded = ImageStat.Stat(_in_rgb(image).convert("L"), bars).mean[0] >= _DARKEST_PADDING
     return image.crop(box) if is_padded else image
+
+
+def with_short_side(
+    image: Image.Image, pixels: int, long_side_ratio: float, narrowest: int = 1
+) -> Image.Image:
+    """Or smaller, where the long side would be more than `long_side_ratio` times `pixels`."""
+    scale = pixels / max(min(image.size), max(image.size) / long_side_ratio)
+    width, height = (max(narrowest, round(side * scale)) for side in image.size)
+    return image.resize((width, height), Image.Resampling.BILINEAR)

@@ -33,6 +33,9 @@ class Regions:
     attribute_probabilities: NDArray[np.float16] | None = None  # [N]
     pooled: NDArray[np.float16] | None = None  # [D], the mean of the whole feature map
 
+    def is_finite(self) -> bool:
+        return all(np.isfinite(array).all() for array in vars(self).values() if array is not None)
+
 
 def top_classes(probabilities: NDArray[np.float32]) -> tuple[NDArray[np.int32], NDArray[np.float16]]:
     """The ids and probabilities that are stored of a distribution per region."""

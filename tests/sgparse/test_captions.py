@@ -53,6 +53,7 @@ def test_what_the_csv_module_writes_is_read_back(captions, delimiter):
         ("[" * 100_000, "jsonl", "line 1: nested too deeply"),
         (f'\n"{"x" * (MAX_CHARACTERS + 1)}"', "jsonl", "line 2: the caption is longer"),
         ("id,alt\n1,a\n", "csv", "no header names caption or .* --column"),
+        ("a dog\tu1\ntext\tu2\na cat\tu3\n", "tsv", "line 2: looks like a header, but has whole rows above"),
         ("caption,caption\na,b\n", "csv", "line 1: two columns"),
         ('title\nid,caption\n1,"a\nb"\n2,a, b\n', "csv", "line 5: expected 2 cells, not 3; put quotes"),
         ('id,caption\n1,"a\n2,b\n', "csv", "line 2: unexpected end of data"),

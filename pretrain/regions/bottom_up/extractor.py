@@ -18,7 +18,7 @@ from pretrain.regions.bottom_up.pixels import PIXEL_MEAN, PIXEL_STD, resized
 from pretrain.regions.bottom_up.published import load_published
 from pretrain.regions.bottom_up.selection import select
 from pretrain.regions.bottom_up.stored import load_stored
-from pretrain.regions.extractor import Extractor, Photograph
+from pretrain.regions.extractor import Extractor, Photograph, check_box_counts
 from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes, top_classes
 from pretrain.tensor_files import WEIGHTS_FILE
 
@@ -42,8 +42,7 @@ class BottomUpExtractor(Extractor):
         attribute_names: Path | None = None,
     ) -> None:
         super().__init__()
-        if min_boxes > max_boxes:
-            raise InputError(f"--min_boxes {min_boxes} is more than --max_boxes {max_boxes}")
+        check_box_counts(min_boxes, max_boxes)
         if not weights:
             raise InputError(
                 "the bottom-up extractor needs --weights: the published faster_rcnn_from_caffe_attr.pkl,"
@@ -87,8 +86,9 @@ class BottomUpExtractor(Extractor):
     def regions_of(self, pixels: Tensor, original_sizes: list[Size]) -> list[Regions]:
         size = (pixels.shape[3], pixels.shape[2])
         maps, inside = self.network.feature_maps(pixels, [size] * len(pixels))
-        anchors = self.network.proposer(maps, inside).images()
-        proposals = [self.network.proposals(own, size) for own in anchors]
+        anchors = self.network.proposer(maps, inside)
+        _check_finite(anchors.logits, anchors.offsets)
+        proposals = [self.network.proposals(own, size) for own in anchors.images()]
         return [
             self._regions(*each, size, selects=True)
             for each in zip(maps, proposals, original_sizes, strict=True)
@@ -112,6 +112,7 @@ class BottomUpExtractor(Extractor):
         features, class_logits, _, attribute_logits = map(torch.cat, parts)
         kept = torch.arange(len(boxes), device=self.device)
         if selects:
+            _check_finite(class_logits)
             kept = select(boxes, class_logits[:-1].softmax(1)[:, :-1], self.min_boxes, self.max_boxes)
 
         # The background and "none" are left out of what is stored: they would top most regions.
@@ -128,8 +129,16 @@ class BottomUpExtractor(Extractor):
         )
 
 
+def _check_finite(*scores: Tensor) -> None:
+    """NMS would pass over the others in silence."""
+    if not all(each.isfinite().all() for each in scores):
+        raise FloatingPointError
+
+
 def _load(path: Path) -> tuple[Detector, Names, Path]:
     """The detector, the names that come with it, and the file that identifies it."""
+    if not path.exists():
+        raise InputError(f"{path}: No such file or folder; bottom-up weights are not fetched by a hub name")
     if (path / _HUB_FILE).exists():
         path /= _HUB_FILE
     if path.is_dir():

@@ -3,6 +3,7 @@
 from PIL import Image
 
 from pretrain.regions.bottom_up.resnet import STRIDE
+from pretrain.regions.images import with_short_side
 
 # The published detector's mean, in RGB. With one deviation for all channels, this is so near to
 # ImageNet's normalisation that a classifier's weights fit as they are.
@@ -14,6 +15,4 @@ _LONG_SIDE_RATIO = 1000 / 600
 
 def resized(image: Image.Image, short_side: int) -> Image.Image:
     """A sliver is stretched to one cell of the feature map."""
-    scale = short_side / max(min(image.size), max(image.size) / _LONG_SIDE_RATIO)
-    width, height = (max(STRIDE, round(side * scale)) for side in image.size)
-    return image.resize((width, height), Image.Resampling.BILINEAR)
+    return with_short_side(image, short_side, _LONG_SIDE_RATIO, narrowest=STRIDE)

@@ -174,6 +174,16 @@ def test_photographs_without_a_detection_or_a_proposal(weights, tmp_path):
     assert regions_of(extractor, photograph(60, 48))[0].boxes.tolist() == [[0, 0, 60, 48]]
 
 
+@pytest.mark.parametrize(
+    "name", [f"{PREDICTOR}.cls_score", f"{PREDICTOR}.attr_score", f"{RPN}.anchor_deltas"]
+)
+def test_an_overflow_in_any_head_is_noticed(weights, tmp_path, name):
+    weights[f"{name}.bias"][0] = torch.inf
+    extractor = BottomUpExtractor(str(write_pickle(tmp_path / "infinite.pkl", weights)))
+    with pytest.raises(InputError, match="not finite"):
+        regions_of(extractor, photograph(60, 48))
+
+
 def test_batch_mates_and_given_boxes_change_no_region(weights_file):
     extractor, images = (
         BottomUpExtractor(str(weights_file)),

@@ -116,6 +116,11 @@ def test_the_launch_script_starts_this_command():
     done.refused("vil-pretrain", "train-detector --help")
 
 
+def test_a_detector_is_not_taken_for_a_model(run, scenes, vil_pretrain, tmp_path):
+    done = vil_pretrain("shard", "--images", scenes, "--like", run / "model", "--out", tmp_path)
+    done.refused("is a detector", "--extractor bottom-up")
+
+
 def test_under_slurm_the_ranks_train_the_detector(vil_pretrain, tmp_path, monkeypatch):
     started = []
     monkeypatch.setattr("pretrain.engine.command.run_job", lambda _, command: started.extend(command))
