@@ -7,7 +7,7 @@ demo: .venv/runnable
 	sh launch/demo.sh demo
 
 test: lint
-	.venv/bin/pytest
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 
 # As root, with Debian's iproute2, openssh-server, pdsh, slurm-wlm and munge. It starts its own daemons.
 cluster-test: .venv/installed

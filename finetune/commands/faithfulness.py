@@ -5,11 +5,12 @@ import json
 from pathlib import Path
 
 from finetune.batches import VqaBatches
-from finetune.commands.shared import add_encoding, ranks_if_launched
+from finetune.commands.shared import add_encoding
 from finetune.examples import ImageFinder, read_examples
 from finetune.faithfulness import faithfulness
 from finetune.models.base import VqaModel
 from pretrain.commandline import Parser
+from pretrain.commands.shared import ranks_if_launched
 from pretrain.errors import InputError
 from pretrain.model.start import load_model_for
 from pretrain.shards.arguments import add_model_and_shards

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from finetune.batches import VqaBatches
-from finetune.commands.shared import add_encoding, ranks_if_launched
+from finetune.commands.shared import add_encoding
 from finetune.examples import ImageFinder
 from finetune.inference import best_answers
 from finetune.models.base import VqaModel
 from finetune.questions import read_questions
 from pretrain.commandline import Parser
+from pretrain.commands.shared import ranks_if_launched
 from pretrain.draws import Purpose, hash_keys
 from pretrain.errors import InputError
 from pretrain.files import read_json, reading, write_json

@@ -1,9 +1,6 @@
-"""What several commands share: a flag, and the ranks that a launcher may have started."""
+"""A flag that several commands share."""
 
 from pretrain.commandline import Parser
-from pretrain.commands.shared import ranks_if_launched
-
-__all__ = ["add_encoding", "ranks_if_launched"]
 
 
 def add_encoding(parser: Parser) -> None:

@@ -16,7 +16,7 @@ from pretrain.objectives import survey
 from pretrain.shards.arguments import SHARDS_HELP
 from pretrain.shards.catalog import manifest_at, shards_at
 from pretrain.shards.location import Location, location_argument
-from pretrain.shards.photographs import ImageFolder, Photographs, Webdataset
+from pretrain.shards.photographs import photographs_at
 from pretrain.shards.pictures import draw_samples
 from pretrain.shards.reader import Shards
 from pretrain.shards.verification import find_damage
@@ -57,8 +57,8 @@ def main(program: str, arguments: list[str]) -> None:
     verified = {"verified_bytes": _verify(options.shards)} if options.verify else {}
     shards = Shards(options.shards)
     result = _contents(shards) | verified | (survey.region_figures(shards) if shards.image_count else {})
-    if options.pictures:
-        paths = draw_samples(shards, _photographs(options), options.pictures, options.samples)
+    if photographs := photographs_at(options.images, options.webdataset):
+        paths = draw_samples(shards, photographs, options.pictures, options.samples)
         result["pictures"] = len(paths)
     examples = []
     if graphs := survey.sample_graphs(shards):
@@ -73,12 +73,6 @@ def main(program: str, arguments: list[str]) -> None:
         print_result(result, as_json=False)
         for example in examples:
             _print_example(example)
-
-
-def _photographs(options: Namespace) -> Photographs:
-    if options.images:
-        return ImageFolder(options.images, any_name=True)
-    return Webdataset(options.webdataset, encoding=None)
 
 
 def _verify(folders: Sequence[Location]) -> int:

@@ -10,7 +10,7 @@ from pretrain.report.gallery import Gallery, gallery_of
 from pretrain.report.page import check_destination, write_page
 from pretrain.report.runs import read_runs
 from pretrain.shards.location import location_argument
-from pretrain.shards.photographs import ImageFolder, Photographs, Webdataset
+from pretrain.shards.photographs import photographs_at
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _MOST_EXAMPLES = 200
 def main(program: str, arguments: list[str]) -> None:
     options = _read_options(program, arguments)
     check_destination(options.out)
-    photographs = _photographs(options)
+    photographs = photographs_at(options.images, options.webdataset)
     runs = read_runs(options.runs)
     gallery = Gallery()
     if options.examples and (pretrained := [run for run in runs if run.kind == "Pretraining"]):
@@ -58,9 +58,3 @@ def _read_options(program: str, arguments: list[str]) -> Namespace:
     if not 0 <= options.examples <= _MOST_EXAMPLES:
         parser.error(f"--examples must be from 0 to {_MOST_EXAMPLES}")
     return options
-
-
-def _photographs(options: Namespace) -> Photographs | None:
-    if options.images:
-        return ImageFolder(options.images, any_name=True)
-    return Webdataset(options.webdataset, encoding=None) if options.webdataset else None

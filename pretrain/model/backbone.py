@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pretrain.model.config import ModelConfig
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.layers import CoAttention, Layer
-from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.packing import Layout, RegionInput, TextInput
 
 INIT_STD = 0.02
 
@@ -90,14 +90,26 @@ class ErnieVil(nn.Module):
     def forward(self, text: TextInput, regions: RegionInput, *, with_attention: bool = False) -> Encoding:
         words = self.encode_text(text)
         visual = self.region_embedding(regions.features.to(words.dtype), regions.boxes.to(words.dtype))
+        return self.fuse(words, visual, text.layout, regions.layout, with_attention=with_attention)
+
+    def fuse(
+        self,
+        words: Tensor,
+        visual: Tensor,
+        text_layout: Layout,
+        visual_layout: Layout,
+        *,
+        with_attention: bool = False,
+    ) -> Encoding:
+        """From the first co-attention block on."""
         for depth, co_attention in enumerate(self.co_attention):
             last = depth == len(self.co_attention) - 1
             words, visual, attention = co_attention(
-                words, visual, text.layout, regions.layout, watched=last and with_attention
+                words, visual, text_layout, visual_layout, watched=last and with_attention
             )
-            words = self.text_layers[self.text_only_layers + depth](words, text.layout, last=last)
-            visual = self.visual_layers[depth](visual, regions.layout, last=last)
+            words = self.text_layers[self.text_only_layers + depth](words, text_layout, last=last)
+            visual = self.visual_layers[depth](visual, visual_layout, last=last)
 
-        samples = len(text.layout.grid.occupied)
+        samples = len(text_layout.grid.occupied)
         fused = F.relu(self.text_pooler(words[:samples])) * F.relu(self.visual_pooler(visual[:samples]))
         return Encoding(fused, words[samples:], visual[samples:], attention)

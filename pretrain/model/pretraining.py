@@ -89,12 +89,6 @@ class PretrainingModel(StoredModel):
         self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
     ) -> Tensor:
         """The log-odds of a match, [B], from both streams as they enter the first co-attention block."""
-        backbone = self.backbone
-        for depth, co_attention in enumerate(backbone.co_attention):
-            last = depth == len(backbone.co_attention) - 1
-            words, visual, _ = co_attention(words, visual, text_layout, visual_layout)
-            words = backbone.text_layers[backbone.text_only_layers + depth](words, text_layout, last=last)
-            visual = backbone.visual_layers[depth](visual, visual_layout, last=last)
-        fused = F.relu(backbone.text_pooler(words)) * F.relu(backbone.visual_pooler(visual))
+        fused = self.backbone.fuse(words, visual, text_layout, visual_layout).fused
         with torch.autocast(fused.device.type, enabled=False):  # bf16's few values would tie in a ranking
             return self.matching_decoder(fused.float()).diff(dim=1)[:, 0]

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from pretrain.errors import InputError
 from pretrain.regions.catalog import check_can_extract, extractor_of_model
-from pretrain.regions.images import _in_rgb, load_image
+from pretrain.regions.images import in_rgb, load_image
 from pretrain.regions.types import ExtractorInfo, Regions
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Sight:
     def regions(self, photograph: Photograph) -> Regions:
         extractor = self._extractor
         if isinstance(photograph, Image.Image):
-            image = _in_rgb(ImageOps.exif_transpose(photograph))
+            image = in_rgb(ImageOps.exif_transpose(photograph))
         else:
             image = load_image(Path(photograph))
         if not self._latest or self._latest[0] != image:

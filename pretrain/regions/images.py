@@ -52,7 +52,7 @@ def decode_image(
             image = _without_padding(image, original_size)
         image.getexif().setdefault(ExifTags.Base.Orientation, orientation)
         ImageOps.exif_transpose(image, in_place=True)
-        return _in_rgb(image)
+        return in_rgb(image)
     except UnidentifiedImageError as error:
         raise InputError(f"{place}: not an image in a known format") from error
     except Image.DecompressionBombError as error:
@@ -61,7 +61,7 @@ def decode_image(
         raise InputError(f"{place}: {error}") from error
 
 
-def _in_rgb(image: Image.Image) -> Image.Image:
+def in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):  # a plain conversion would clip 16-bit grey to white
         image = image.convert("I").point(lambda value: value / 257)
     if image.has_transparency_data:
@@ -79,7 +79,7 @@ def _without_padding(image: Image.Image, original_size: tuple[int, int]) -> Imag
     box = (left, top, left + width, top + height)
     bars = Image.new("1", image.size, 1)
     bars.paste(0, box)
-    is_padded = ImageStat.Stat(_in_rgb(image).convert("L"), bars).mean[0] >= _DARKEST_PADDING
+    is_padded = ImageStat.Stat(in_rgb(image).convert("L"), bars).mean[0] >= _DARKEST_PADDING
     return image.crop(box) if is_padded else image
 
 

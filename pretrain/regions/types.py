@@ -76,7 +76,8 @@ def check_extractor(
     model: object, trained_on: ExtractorInfo, given: ExtractorInfo, *, allow_other: bool, flag: str
 ) -> None:
     """Refuse shards whose features would mean nothing to `model`, unless the user insists by `flag`."""
-    advice = f"make shards that fit with `vil-pretrain shard {_flags_like(model, trained_on)} --out SHARDS`"
+    command = f"vil-pretrain shard {_flags_like(model, trained_on)} --out SHARDS"
+    advice = f"make shards that fit with `{command}` and any --captions"
     if trained_on.is_same(given):
         sizes = [info.settings.get("image_size") for info in (trained_on, given)]
         if sizes[0] != sizes[1]:

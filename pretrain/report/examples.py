@@ -12,7 +12,7 @@ from pretrain.errors import InputError
 from pretrain.objectives.config import NODE_KINDS
 from pretrain.regions.types import Regions
 from pretrain.shards.photographs import Photographs
-from pretrain.shards.pictures import _name, _photographs
+from pretrain.shards.pictures import first_synonym, found_photographs
 from pretrain.shards.reader import GraphJson, Shards
 
 _LONG_SIDE = 560
@@ -67,11 +67,11 @@ def choose_examples(shards: Shards, photographs: Photographs | None, count: int)
 
 def _examples(shards: Shards, photographs: Photographs | None) -> Iterator[Example]:
     unseen = ((image, record.file or record.id, None) for image, record in enumerate(shards.records()))
-    for image, name, photograph in _photographs(shards, photographs) if photographs else unseen:
+    for image, name, photograph in found_photographs(shards, photographs) if photographs else unseen:
         if captions := shards.captions_of([image])[0]:
             regions = shards.regions(image)
             classes = [] if regions.class_ids is None else regions.class_ids[:, 0].tolist()
-            labels = [_name(shards.extractor.class_names, number) for number in classes]
+            labels = [first_synonym(shards.extractor.class_names, number) for number in classes]
             jpeg = _jpeg(photograph) if photograph else None
             yield Example(image, name, jpeg, regions, labels, shards.graph(captions[0]))
 

@@ -12,7 +12,7 @@ from pretrain.model.tokenizer import Tokens
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.masking import NO_TARGET, TOKEN, MaskedText, mask_regions, mask_text
 from pretrain.report.examples import Example
-from pretrain.shards.pictures import _name
+from pretrain.shards.pictures import first_synonym
 
 _GUESSES = 3
 _SEED = 0
@@ -56,7 +56,7 @@ def guess(model: PretrainingModel, objectives: ObjectivesConfig, example: Exampl
         )
         for row, logits in zip(np.flatnonzero(targets), predictions.tokens, strict=True)
     ]
-    class_name = partial(_name, model.extractor.class_names)
+    class_name = partial(first_synonym, model.extractor.class_names)
     regions = {
         region: Target("region", example.labels[region], likeliest(logits, class_name, _GUESSES))
         if example.labels

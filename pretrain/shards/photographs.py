@@ -141,3 +141,10 @@ def _scan_tar(encoding: str | None, stretch: Stretch) -> tuple[list[Any], int | 
     return [
         (*where, note.url, note.caption, (note.original_size, note.orientation)) for *where, note in samples
     ], broken_at
+
+
+def photographs_at(folder: Path | None, tars: Sequence[str] | None) -> Photographs | None:
+    """To be looked at, so whatever their names, and without their captions."""
+    if folder:
+        return ImageFolder(folder, any_name=True)
+    return Webdataset(tars, encoding=None) if tars else None

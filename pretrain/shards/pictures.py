@@ -31,7 +31,7 @@ _FONT_SIZE, _MARGIN = 16, 8
 def draw_samples(shards: Shards, source: Photographs, folder: Path, count: int) -> list[Path]:
     """The first samples whose photographs `source` has. Shards are shuffled, so that is a fair choice."""
     paths = []
-    for image, name, photograph in islice(_photographs(shards, source), count):
+    for image, name, photograph in islice(found_photographs(shards, source), count):
         graphs = shards.graphs_of(shards.captions_of([image])[0][:_CAPTIONS_SHOWN])
         picture = _with_regions(photograph, shards.regions(image), shards.extractor)
         with reading(folder):
@@ -44,7 +44,7 @@ def draw_samples(shards: Shards, source: Photographs, folder: Path, count: int) 
     return paths
 
 
-def _photographs(shards: Shards, source: Photographs) -> Iterator[tuple[int, str, Image.Image]]:
+def found_photographs(shards: Shards, source: Photographs) -> Iterator[tuple[int, str, Image.Image]]:
     with closing(Plan()) as plan:
         with tempfile.TemporaryDirectory() as findings, Workers(usable_cores()) as workers:
             for item in source.items(Scanner(Path(findings), workers), Account(max_damaged=1)):
@@ -74,15 +74,14 @@ def _with_regions(photograph: Image.Image, regions: Regions, extractor: Extracto
 def _label(regions: Regions, number: int, extractor: ExtractorInfo) -> str:
     words = []
     if regions.attribute_ids is not None and extractor.attribute_names:
-        words.append(_name(extractor.attribute_names, regions.attribute_ids[number]))
+        words.append(first_synonym(extractor.attribute_names, regions.attribute_ids[number]))
     if regions.class_ids is not None and regions.class_probabilities is not None:
-        words.append(_name(extractor.class_names, regions.class_ids[number, 0]))
+        words.append(first_synonym(extractor.class_names, regions.class_ids[number, 0]))
         words.append(f"{regions.class_probabilities[number, 0]:.0%}")
     return " ".join(words)
 
 
-def _name(names: list[str], index: int) -> str:
-    """The first of its synonyms."""
+def first_synonym(names: list[str], index: int) -> str:
     return " ".join(names[index].partition(",")[0].split()) if index < len(names) else f"#{index}"
 
 
