@@ -1,118 +1,177 @@
-"""A sentence's scores to its structure, using only predicates that its words support."""
+"""A batch's scores to its sentences' structures, using only predicates that their words support."""
 
 from collections.abc import Iterator, Sequence
+from math import exp
 
 import numpy as np
 
-from sgparse.lexicon import ARTICLES, VERB, Lexicon
-from sgparse.network import Floats, Ints, Scores
+from sgparse.lexicon import ARTICLES, LITERAL, VERB, Lexicon
+from sgparse.network import CANDIDATE_ODDS, MAX_NODE_WORDS, Floats, Ints, Scores, log_softmax
 from sgparse.sentences import is_content
 from sgparse.structure import Predicate, Structure
 
-# Thresholds on log-odds, chosen on captions held out from training.
-OBJECT_THRESHOLD = -0.5
-ATTRIBUTE_THRESHOLD = 0.0
-LINK_THRESHOLD = 0.0
-# An object with no relationship takes its best one on weaker evidence.
-RESCUE_THRESHOLD = -2.0
+# Probabilities, chosen on captions held out from training.
+OBJECT_THRESHOLD = 0.35
+ATTRIBUTE_THRESHOLD = 0.4
+LINK_THRESHOLD = 0.4
+# An attribute, or an object with no relationship, takes its best link on weaker evidence.
+RESCUE_THRESHOLD = 0.15
+# A link that needs the same words as a surer one takes stronger evidence.
+RIVAL_THRESHOLD = 0.8
 # A link is dropped if the best predicate that the words support has a lower log-probability.
 PREDICATE_THRESHOLD = -7.0
-# With neither verb nor marker, only a compound relates two objects: "dog ear", "dark haired girl".
-MAX_IMPLIED_GAP = 0
+
+_LIST_WORDS = frozenset({"and", "or", ",", "&", "/"})
+
+Words = Sequence[str]
+Pair = tuple[int, range, range]  # a sentence of the batch, and two of its nodes
+Link = tuple[range, Predicate, range]
+Markers = list[tuple[range, list[int]]]
 
 
-def decode(words: Sequence[str], scores: Scores, lexicon: Lexicon) -> Structure:
-    objects = _find_nodes(words, scores.object_tags, OBJECT_THRESHOLD)
-    if not objects:
-        return Structure([], [], [])
-    attributes = _find_nodes(words, scores.attribute_tags, ATTRIBUTE_THRESHOLD)
-    return Structure(
-        objects,
-        list(_attach(attributes, objects, scores)),
-        list(_relate(words, objects, scores, lexicon)),
-    )
+def decode(sentences: Sequence[Words], scores: Scores, lexicon: Lexicon) -> list[Structure]:
+    object_tags, attribute_tags = log_softmax(scores.object_tags), log_softmax(scores.attribute_tags)
+    ends_nothing = object_tags[:, 0] + attribute_tags[:, 0]
+    objects = _find_nodes(sentences, scores, object_tags, ends_nothing, OBJECT_THRESHOLD)
+    attributes = _find_nodes(sentences, scores, attribute_tags, ends_nothing, ATTRIBUTE_THRESHOLD)
+    structures = [Structure(nodes, [], []) for nodes in objects]
+    for sentence, attribute, owner in _attach(attributes, objects, scores):
+        structures[sentence].attributes.append((attribute, owner))
+    for sentence, links in _relate(sentences, objects, scores, lexicon):
+        structures[sentence].relationships.extend(links)
+    return structures
 
 
-def _find_nodes(words: Sequence[str], tags: Floats, threshold: float) -> list[range]:
-    odds = np.logaddexp.reduce(tags[:, 1:], axis=1) - tags[:, 0]
-    nodes: list[range] = []
-    for last in sorted(np.flatnonzero(odds > threshold).tolist(), key=odds.__getitem__, reverse=True):
-        node = range(last - int(tags[last, 1 : last + 2].argmax()), last + 1)
-        is_new = all(_gap(node, surer) >= 0 for surer in nodes)
-        if is_new and is_content(words[node[0]]) and is_content(words[last]):
-            nodes.append(node)
-    return sorted(nodes, key=lambda node: node.stop)
+def _find_nodes(
+    sentences: Sequence[Words], scores: Scores, tags: Floats, ends_nothing: Floats, threshold: float
+) -> list[list[range]]:
+    """Each sentence's nodes, in reading order. Of two that overlap, the surer stays."""
+    ends = np.flatnonzero(tags[:, 0] < np.log1p(-threshold))
+    ends = ends[np.argsort(tags[ends, 0], kind="stable")]
+    owners = np.searchsorted(scores.starts, ends, side="right") - 1
+    places = ends - scores.starts[owners]
+    # A word joins the node only as far as it is not a node itself: "tennis court", but "stone" "wall".
+    back = np.arange(MAX_NODE_WORDS)
+    inside = ends_nothing[np.maximum(ends[:, None] - back, 0)] * (back > 0)
+    fits = np.where(back <= places[:, None], tags[ends, 1:] + inside.cumsum(axis=1), -np.inf)
+
+    found: list[list[range]] = [[] for _ in sentences]
+    for owner, last, extra in zip(
+        owners.tolist(), places.tolist(), fits.argmax(axis=1).tolist(), strict=True
+    ):
+        words, node = sentences[owner], range(last - extra, last + 1)
+        is_new = all(_gap(node, surer) >= 0 for surer in found[owner])
+        if is_new and is_content(words[node.start]) and is_content(words[last]):
+            found[owner].append(node)
+    return [sorted(nodes, key=lambda node: node.stop) for nodes in found]
 
 
-def _attach(attributes: list[range], objects: list[range], scores: Scores) -> Iterator[tuple[range, range]]:
-    if not attributes:
-        return
-    links = scores.links("attribute", _last_words(attributes), _last_words(objects))
-    for attribute, row in zip(attributes, links.tolist(), strict=True):
-        best = max(*row, RESCUE_THRESHOLD)
-        for owner, odds in zip(objects, row, strict=True):
-            if (odds > LINK_THRESHOLD or odds == best) and attribute[-1] not in owner:
-                yield attribute, owner
+def _attach(attributes: list[list[range]], objects: list[list[range]], scores: Scores) -> Iterator[Pair]:
+    pairs = _pairs(attributes, objects)
+    links = iter(_sigmoid(scores.links("attribute", _places(pairs))).tolist())
+    for sentence, (nodes, owners) in enumerate(zip(attributes, objects, strict=True)):
+        for attribute in nodes:
+            row = [next(links) for _ in owners]
+            best = max([*row, RESCUE_THRESHOLD])
+            for owner, link in zip(owners, row, strict=True):
+                if (link > LINK_THRESHOLD or link == best) and attribute[-1] not in owner:
+                    yield sentence, attribute, owner
 
 
 def _relate(
-    words: Sequence[str], objects: list[range], scores: Scores, lexicon: Lexicon
-) -> Iterator[tuple[range, Predicate, range]]:
-    last_words = _last_words(objects)
-    subjects, targets = _choose_pairs(scores.links("relationship", last_words, last_words))
-    if not len(subjects):
-        return
-    markers = [*lexicon.find_markers(words), (range(0), lexicon.markers[""])]
-    logits = _normalise(*scores.predicates(last_words[subjects], last_words[targets]))
-    for s, o, templates, pointers in zip(subjects, targets, *logits, strict=True):
-        candidates = _supported_predicates(
-            words, objects[s], objects[o], markers, templates, pointers, lexicon
-        )
-        best = max(candidates, key=lambda candidate: candidate[0], default=None)
-        if best and best[0] > PREDICATE_THRESHOLD:
-            yield objects[s], best[1], objects[o]
+    sentences: Sequence[Words], objects: list[list[range]], scores: Scores, lexicon: Lexicon
+) -> Iterator[tuple[int, list[Link]]]:
+    pairs = _pairs(objects, objects)
+    places = _places(pairs)
+    odds = scores.links("relationship", places)
+    candidates = np.flatnonzero(odds > CANDIDATE_ODDS)
+    links: list[dict[tuple[range, range], float]] = [{} for _ in sentences]
+    logits = {}
+    for index, verdict, templates, pointers in sorted(scores.predicates(places[candidates])):
+        sentence, subject, target = pair = pairs[candidates[index]]
+        links[sentence][subject, target] = 1 / (1 + exp(-(float(odds[candidates[index]]) + verdict) / 2))
+        logits[pair] = templates, pointers
+
+    for sentence, words in enumerate(sentences):
+        if not (chosen := _choose_links(links[sentence])):
+            continue
+        markers = [*lexicon.find_markers(words), (range(0), lexicon.markers[""])]
+        kept: list[Link] = []
+        for (subject, target), belief in chosen.items():
+            pair = sentence, subject, target
+            if predicate := _best_predicate(words, subject, target, markers, *logits[pair], lexicon):
+                link = subject, predicate, target
+                if belief > RIVAL_THRESHOLD or not any(_are_rivals(words, link, surer) for surer in kept):
+                    kept.append(link)
+        yield sentence, sorted(kept, key=lambda link: (link[0].stop, link[2].stop))
 
 
-def _normalise(templates: Floats, pointers: Floats) -> tuple[Floats, Floats]:
-    """Shift the template logits so that a template's and its pointers' add up to a log-probability."""
-    pointer_totals = np.logaddexp.reduce(pointers, axis=1, initial=0).sum(axis=1, keepdims=True)
-    return templates - np.logaddexp.reduce(templates, axis=1, keepdims=True) - pointer_totals, pointers
+def _are_rivals(words: Words, first: Link, second: Link) -> bool:
+    """One preposition or verb serves two links only if they differ in the items of a list."""
+    (subject, predicate, target), (other_subject, other, other_target) = first, second
+    if predicate.marker or other.marker:
+        if not set(predicate.marker).intersection(other.marker):
+            return False
+    elif predicate.verb is None or predicate.verb != other.verb:
+        return False
+    return not all(
+        a == b or not _LIST_WORDS.isdisjoint(words[min(a.stop, b.stop) : max(a.start, b.start)])
+        for a, b in [(subject, other_subject), (target, other_target)]
+    )
 
 
-def _choose_pairs(links: Floats) -> tuple[Ints, ...]:
-    chosen = links > LINK_THRESHOLD
-    for lone in np.flatnonzero(~(chosen | chosen.T).any(axis=0)):
-        outgoing, incoming = (lone, links[lone].argmax()), (links[:, lone].argmax(), lone)
-        best = outgoing if links[outgoing] > links[incoming] else incoming
-        chosen[best] = links[best] > RESCUE_THRESHOLD
-    return np.nonzero(chosen)
+def _choose_links(links: dict[tuple[range, range], float]) -> dict[tuple[range, range], float]:
+    """Surest first. Two objects have one link at most, and doubt about its direction does not count against it."""
+    merged = {}
+    for (subject, target), link in links.items():
+        reverse = links.get((target, subject), 0) if subject != target else 0
+        if link >= reverse and (target, subject) not in merged:
+            merged[subject, target] = link + reverse
+    chosen, related = {}, set[range]()
+    for pair in sorted(merged, key=merged.__getitem__, reverse=True):
+        if merged[pair] > (LINK_THRESHOLD if related.issuperset(pair) else RESCUE_THRESHOLD):
+            chosen[pair] = merged[pair]
+            related.update(pair)
+    return chosen
 
 
-def _supported_predicates(
-    words: Sequence[str],
+def _best_predicate(
+    words: Words,
     subject: range,
     target: range,
-    markers: list[tuple[range, list[int]]],
+    markers: Markers,
     templates: Floats,
     pointers: Floats,
     lexicon: Lexicon,
-) -> Iterator[tuple[float, Predicate]]:
-    """Each marker with each of its templates and the best verb. Scored jointly, they cannot disagree."""
+) -> Predicate | None:
+    """Marker, template and verb are scored together, so they cannot disagree."""
     taken = {*subject, *target}
-    as_verb, as_first, as_last = pointers.T.tolist()
+    as_verb, as_first, as_last = pointers.tolist()
     verbs = [i for i, word in enumerate(words) if i not in taken and word.isalpha() and word not in ARTICLES]
     verbs.sort(key=as_verb.__getitem__, reverse=True)
+    best_score, best = PREDICATE_THRESHOLD, None
     for marker, supported in markers:
         if not taken.isdisjoint(marker):
             continue
         marker_score = as_first[marker[0]] + as_last[marker[-1]] if marker else 0.0
         verb = next((i for i in verbs if i not in marker), None)
         for index in supported:
-            template, score = lexicon.templates[index], marker_score + float(templates[index])
-            if template != VERB and (marker or _gap(subject, target) <= MAX_IMPLIED_GAP):
-                yield score, Predicate(template, None, marker)
-            if VERB in template and verb is not None:
-                yield score + as_verb[verb], Predicate(template, verb, marker)
+            template, score = lexicon.templates[index], marker_score + templates.item(index)
+            if verb is not None and VERB in template and score + as_verb[verb] > best_score:
+                best_score, best = score + as_verb[verb], Predicate(template, verb, marker)
+            # With neither verb nor marker, only a compound relates two objects: "dog ear".
+            has_name = template != VERB if marker else template != LITERAL and _gap(subject, target) == 0
+            if has_name and score > best_score:
+                best_score, best = score, Predicate(template, None, marker)
+    return best
+
+
+def _pairs(sources: list[list[range]], targets: list[list[range]]) -> list[Pair]:
+    return [(i, a, b) for i, nodes in enumerate(sources) for a in nodes for b in targets[i]]
+
+
+def _places(pairs: list[Pair]) -> Ints:
+    return np.array([(i, a.stop - 1, b.stop - 1) for i, a, b in pairs], dtype=np.int64).reshape(-1, 3)
 
 
 def _gap(first: range, second: range) -> int:
@@ -120,5 +179,5 @@ def _gap(first: range, second: range) -> int:
     return max(first.start, second.start) - min(first.stop, second.stop)
 
 
-def _last_words(nodes: list[range]) -> Ints:
-    return np.array([node[-1] for node in nodes])
+def _sigmoid(odds: Floats) -> Floats:
+    return (np.tanh(odds / 2) + 1) / 2

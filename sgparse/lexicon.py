@@ -2,12 +2,17 @@
 
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from sgparse.verbs import guess_lemma
 
 # In a template, the place of an optional verb: "{verb} on" gives both "sit on" and "on".
 VERB = "{verb}"
+# The template of a relationship that is named by its own words, as most are.
+LITERAL = "{verb} {marker}"
 ARTICLES = frozenset({"a", "an", "the"})
+_PLACES = "back base both bottom center centre corner edge either end far front left middle midst rear right"
+PLACES = frozenset([*_PLACES.split(), "side", "sides", "top"])
 
 _LONGEST_MARKER = 5
 
@@ -23,6 +28,7 @@ class Lexicon:
 
     templates: list[str]
     markers: dict[str, list[int]]  # wording -> the templates that it supports; "" stands for no marker
+    marker_names: dict[str, str]  # "beneath" -> "under"
     lemmas: dict[str, str]  # "sitting" -> "sit"
     object_names: dict[str, str]  # "cell phone" -> "cellphone"
     attribute_names: dict[str, str]  # "two" -> "2"
@@ -31,11 +37,23 @@ class Lexicon:
         """Every run of words that supports some templates, with those templates."""
         kept = [i for i, word in enumerate(words) if word not in ARTICLES]
         for n, first in enumerate(kept):
+            if words[first] not in self._openers:
+                continue
             phrase = ""
             for last in kept[n : n + _LONGEST_MARKER]:
                 phrase = f"{phrase} {words[last]}" if phrase else words[last]
                 if phrase in self.markers:
                     yield range(first, last + 1), self.markers[phrase]
+                elif words[last] == "of" and words[last - 1] in PLACES:  # "on the sunny side of"
+                    yield range(first, last + 1), [self.templates.index(LITERAL)]
+
+    def marker_name(self, words: Sequence[str]) -> str:
+        phrase = wording(words)
+        return self.marker_names.get(phrase, phrase)
+
+    @cached_property
+    def _openers(self) -> set[str]:
+        return {marker.partition(" ")[0] for marker in self.markers}
 
     def lemma(self, verb: str, dictionary: Container[str]) -> str:
         return self.lemmas.get(verb) or guess_lemma(verb, dictionary)

@@ -1,9 +1,14 @@
 """The forward pass in NumPy. `sgparse.training.model` is its torch twin, and tests hold them equal.
 
-Axes:  N words of a batch, end to end   T words of a sentence   P pairs of objects   D a layer's width
+BLAS orders its sums by the size of the batch and a row's place in it, which would let a sentence's
+batch mates tip a close decision. So the large products are made exact, by rounding both factors to a
+grid, and the small ones are summed in double precision.
+
+Axes:  N words of a batch, end to end   U distinct words   T words of a sentence   P pairs of nodes
+       F features   D a layer's width
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Literal
 
@@ -19,125 +24,167 @@ Kind = Literal["attribute", "relationship"]
 LAYERS = 2
 MAX_NODE_WORDS = 4
 MAX_DISTANCE = 12  # words further apart than this look equally far
+CANDIDATE_ODDS = -4.0  # two objects whose link has lower log-odds get no closer look
+
+_STATE_STEPS = 2**9  # an LSTM state, which lies in [-1, 1], is a whole number of these parts
+_PAIRS_AT_ONCE = 64
+_READ_STATES = ("_tags", ".source", ".target", ".subject", ".object", ".word")
 
 
 class Network:
     def __init__(self, parameters: Mapping[str, Floats]) -> None:
-        self.parameters = parameters
-        self._matrices = {
-            name: np.ascontiguousarray(value.T, dtype=np.float64)
-            for name, value in parameters.items()
-            if "weight" in name and not name.startswith("embeddings.")
-        }
-
-    def read(self, ids_NF: Ints, vectors_ND: Floats, lengths: Sequence[int]) -> list["Scores"]:
-        """Run the sentences of a batch, laid end to end, through everything that works word by word."""
-        learned = [self.table(f"embeddings.{name}")[ids_NF[:, i]] for i, name in enumerate(FEATURES)]
-        states_ND = np.concatenate([*learned, vectors_ND], axis=1)
-        forwards, backwards = _time_steps(np.array(lengths))
-        for layer in range(LAYERS):
-            left_ND = self._lstm(f"l{layer}", states_ND, forwards)
-            right_ND = self._lstm(f"l{layer}_reverse", states_ND, backwards)
-            states_ND = np.concatenate([left_ND, right_ND], axis=1)
-
-        heads = [
-            "object_tags",
-            "attribute_tags",
-            "predicates.subject",
-            "predicates.object",
-            "predicates.word",
+        self._parameters = parameters
+        self._linears: dict[str, tuple[NDArray[np.floating], Floats]] = {}
+        for key, bias in parameters.items():
+            if (name := key.removesuffix(".bias")) != key:
+                matrix = self.table(name).T
+                exact = _on_grid(matrix) if name.endswith(_READ_STATES) else matrix.astype(np.float64)
+                self._linears[name] = exact, bias
+        self._layers = [
+            [_Lstm(parameters, layer, backwards) for backwards in (False, True)] for layer in range(LAYERS)
         ]
-        views = {name: self.linear(name, states_ND) for name in heads}
-        for links in ("attribute_links", "relationship_links"):
-            source_ND = np.maximum(self.linear(f"{links}.source", states_ND), 0)
-            views[f"{links}.source"] = self.linear(f"{links}.bilinear", source_ND)
-            views[f"{links}.target"] = np.maximum(self.linear(f"{links}.target", states_ND), 0)
-        return [
-            Scores(self, {name: view[start:end] for name, view in views.items()})
-            for start, end in pairwise(accumulate(lengths, initial=0))
-        ]
+
+    def embed(self, ids_UF: Ints, vectors_UD: Floats) -> Floats:
+        learned = [self.table(f"embeddings.{name}")[ids_UF[:, i]] for i, name in enumerate(FEATURES)]
+        return np.concatenate([*learned, vectors_UD], axis=1)
+
+    def read(self, inputs_UD: Floats, rows_N: Ints, lengths: Sequence[int]) -> "Scores":
+        """Read sentences that are laid end to end, each word given as its row of the inputs."""
+        sizes = np.array(lengths)
+        starts = np.cumsum(sizes) - sizes
+        # All first words, then all second words. Longest sentences first, so finished ones drop off.
+        order = np.argsort(-sizes)
+        columns = [starts[order[: np.count_nonzero(sizes > t)]] + t for t in range(sizes.max())]
+        steps = [slice(*edges) for edges in pairwise(accumulate(map(len, columns), initial=0))]
+        packed_N = np.concatenate(columns)
+
+        states_ND, rows = inputs_UD, rows_N[packed_N]
+        for layer in self._layers:
+            states_ND = np.concatenate([lstm.run(states_ND, rows, steps) for lstm in layer], axis=1)
+            rows = np.arange(len(rows))
+        return Scores(self, states_ND[np.argsort(packed_N)], starts, sizes)
 
     def table(self, name: str) -> Floats:
-        return self.parameters[f"{name}.weight"]
+        return self._parameters[f"{name}.weight"]
 
     def linear(self, name: str, inputs: Floats) -> Floats:
-        return _matmul(inputs, self._matrices[f"{name}.weight"]) + self.parameters[f"{name}.bias"]
+        matrix, bias = self._linears[name]
+        outputs = (inputs @ matrix).astype(np.float32, copy=False)
+        outputs += bias
+        return outputs
 
-    def _lstm(self, name: str, inputs_ND: Floats, steps: list[Ints]) -> Floats:
-        recurrent = self._matrices[f"lstm.weight_hh_{name}"]
-        gates_ND = _matmul(inputs_ND, self._matrices[f"lstm.weight_ih_{name}"])
-        gates_ND += self.parameters[f"lstm.bias_ih_{name}"] + self.parameters[f"lstm.bias_hh_{name}"]
 
-        width = len(recurrent)
-        outputs_ND = np.empty((len(inputs_ND), width), dtype=np.float32)
-        hidden = cell = np.zeros((len(steps[0]), width), dtype=np.float32)
-        for words in steps:
-            running = len(words)
-            gates = gates_ND[words] + _matmul(hidden[:running], recurrent)
-            write, keep, candidate, show = gates.reshape(running, 4, width).swapaxes(0, 1)
-            cell = _sigmoid(keep) * cell[:running] + _sigmoid(write) * np.tanh(candidate)
-            outputs_ND[words] = hidden = _sigmoid(show) * np.tanh(cell)
+class _Lstm:
+    """One direction of one layer."""
+
+    def __init__(self, parameters: Mapping[str, Floats], layer: int, backwards: bool) -> None:
+        def gates(part: str) -> Floats:
+            """[gate, input, D]. One tanh serves all four, as 2 sigmoid(x) = tanh(x / 2) + 1."""
+            value = parameters[f"lstm.{part}_l{layer}{'_reverse' * backwards}"]
+            write, keep, candidate, show = np.split(value.reshape(len(value), -1).T, 4, axis=1)
+            return np.stack([write / 2, keep / 2, show / 2, candidate])
+
+        self._backwards = backwards
+        self._from_input = _on_grid(gates("weight_ih")) if layer else gates("weight_ih").astype(np.float64)
+        self._from_state = _on_grid(gates("weight_hh"))
+        self._bias = gates("bias_ih") + gates("bias_hh")
+
+    def run(self, inputs_UD: Floats, rows_N: Ints, steps: list[slice]) -> Floats:
+        driven = (inputs_UD @ self._from_input).astype(np.float32, copy=False)
+        driven += self._bias
+        outputs_ND = np.empty((len(rows_N), driven.shape[-1]), dtype=np.float32)
+        states, cells = np.zeros((2, steps[0].stop, driven.shape[-1]), dtype=np.float32)
+        for step in reversed(steps) if self._backwards else steps:
+            state, cell = states[: step.stop - step.start], cells[: step.stop - step.start]
+            gates = state @ self._from_state
+            gates += driven.take(rows_N[step], axis=1)
+            np.tanh(gates, out=gates)
+            gates[:3] += 1
+            write, keep, show, candidate = gates
+            cell *= keep
+            cell += write * candidate
+            cell *= 0.5
+            show *= np.tanh(cell)
+            show *= _STATE_STEPS / 2
+            outputs_ND[step] = np.multiply(np.rint(show, out=show), 1 / _STATE_STEPS, out=state)
         return outputs_ND
 
 
 class Scores:
-    """The logits of one sentence. Those of pairs are computed only for the pairs asked about.
+    """The logits of a batch. Those of pairs are computed only for the pairs asked about.
 
     A node is known by its last word. Its tag there is its length in words, and 0 means no node.
+    A pair is a row of three: a sentence, and the places of two nodes in it.
     """
 
-    def __init__(self, network: Network, views: Mapping[str, Floats]) -> None:
+    def __init__(self, network: Network, states_ND: Floats, starts: Ints, lengths: Ints) -> None:
         self._network = network
-        self._views = views
-        self.object_tags = views["object_tags"]
-        self.attribute_tags = views["attribute_tags"]
+        self._states_ND = states_ND
+        self.starts = starts
+        self.lengths = lengths
+        self.object_tags = network.linear("object_tags", states_ND)
+        self.attribute_tags = network.linear("attribute_tags", states_ND)
 
-    def links(self, kind: Kind, sources: Ints, targets: Ints) -> Floats:
-        """[source, target]: is the source an attribute of the target, or a subject to it?"""
-        name = f"{kind}_links"
-        affinity = self._views[f"{name}.source"][sources] @ self._views[f"{name}.target"][targets].T
-        return affinity + self._network.table(f"{name}.distance")[_distances(sources, targets), 0]
+    def links(self, kind: Kind, pairs_P3: Ints) -> Floats:
+        """Is the first node an attribute of the second, or a subject to it?"""
+        network, name = self._network, f"{kind}_links"
+        sentences_P, sources_P, targets_P = pairs_P3.T
+        sources, source_rows_P = self._view(f"{name}.source", self.starts[sentences_P] + sources_P)
+        targets, target_rows_P = self._view(f"{name}.target", self.starts[sentences_P] + targets_P)
+        sources = network.linear(f"{name}.bilinear", np.maximum(sources, 0))
+        affinity_P = (sources[source_rows_P] * np.maximum(targets, 0)[target_rows_P]).sum(axis=1)
+        return affinity_P + network.table(f"{name}.distance")[_distances(sources_P, targets_P), 0]
 
-    def predicates(self, subjects_P: Ints, objects_P: Ints) -> tuple[Floats, Floats]:
-        """Template logits [P, template], and pointer logits [P, T, 3].
+    def predicates(self, pairs_P3: Ints) -> Iterator[tuple[int, float, Floats, Floats]]:
+        """For each pair, in any order: its index, a second opinion on its link, and its predicate's scores.
 
-        The pointers are to the verb and to the marker's first and last word. Pointing nowhere scores 0.
+        Those are for templates, and for pointers [3, T] to the verb and to the marker's first and last
+        word. Pointing nowhere scores 0; a template's and its pointers' scores add up to a log-probability.
         """
-        network, views = self._network, self._views
-        words_TD = views["predicates.word"]
-        positions_T = np.arange(len(words_TD))
-        pairs_PD = views["predicates.subject"][subjects_P] + views["predicates.object"][objects_P]
-        hidden_PTD = np.maximum(
-            pairs_PD[:, None]
-            + words_TD
-            + network.table("predicates.from_subject")[_distances(subjects_P, positions_T)]
-            + network.table("predicates.from_object")[_distances(objects_P, positions_T)],
-            0,
-        )
-        templates = network.linear("predicates.templates", hidden_PTD.max(axis=1))
-        return templates, network.linear("predicates.pointers", hidden_PTD)
+        network = self._network
+        words_ND = network.linear("predicates.word", self._states_ND)
+        # Pairs from sentences of like length go together, so that little is padding.
+        order = np.argsort(self.lengths[pairs_P3[:, 0]])
+        for first in range(0, len(order), _PAIRS_AT_ONCE):
+            indices_P = order[first : first + _PAIRS_AT_ONCE]
+            sentences_P, subjects_P, objects_P = pairs_P3[indices_P].T
+            starts_P, lengths_P = self.starts[sentences_P], self.lengths[sentences_P]
+            # Padding repeats the last word, which leaves the maximum over words as it is.
+            places_PT = np.minimum(np.arange(lengths_P[-1]), lengths_P[:, None] - 1)
+            pairs_PD = network.linear("predicates.subject", self._states_ND[starts_P + subjects_P])
+            pairs_PD += network.linear("predicates.object", self._states_ND[starts_P + objects_P])
+            hidden_PTD = words_ND[starts_P[:, None] + places_PT]
+            hidden_PTD += pairs_PD[:, None]
+            hidden_PTD += network.table("predicates.from_subject")[_distances(subjects_P[:, None], places_PT)]
+            hidden_PTD += network.table("predicates.from_object")[_distances(objects_P[:, None], places_PT)]
+            np.maximum(hidden_PTD, 0, out=hidden_PTD)
+
+            pooled_PD = hidden_PTD.max(axis=1)
+            pointers_P3T = network.linear("predicates.pointers", hidden_PTD).swapaxes(1, 2)
+            is_word_P1T = (np.arange(lengths_P[-1]) < lengths_P[:, None])[:, None]
+            totals_P3 = np.log1p(np.exp(pointers_P3T, dtype=np.float64).sum(axis=2, where=is_word_P1T))
+            templates = log_softmax(network.linear("predicates.templates", pooled_PD))
+            templates -= totals_P3.sum(axis=1, keepdims=True).astype(np.float32)
+            verdicts = network.linear("predicates.verdict", pooled_PD)[:, 0].tolist()
+            yield from zip(indices_P.tolist(), verdicts, templates, pointers_P3T, strict=True)
+
+    def _view(self, name: str, words_P: Ints) -> tuple[Floats, Ints]:
+        distinct, rows_P = np.unique(words_P, return_inverse=True)
+        return self._network.linear(name, self._states_ND[distinct]), rows_P
 
 
-def _matmul(rows: Floats, matrix: NDArray[np.float64]) -> Floats:
-    """Summed in double precision and then rounded.
-
-    BLAS orders its sums by the size of the batch and a row's place in it. In single precision, that
-    would let a sentence's batch mates tip a close decision.
-    """
-    return (rows @ matrix).astype(np.float32)
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
 
 
-def _time_steps(lengths: Ints) -> tuple[list[Ints], list[Ints]]:
-    """The words read at each step, in each direction. Longest sentences first, so finished ones drop off."""
-    order = np.argsort(-lengths)
-    ends, lengths = np.cumsum(lengths)[order], lengths[order]
-    steps = range(lengths[0])
-    return [(ends - lengths + t)[lengths > t] for t in steps], [(ends - 1 - t)[lengths > t] for t in steps]
+def _on_grid(matrix: Floats) -> Floats:
+    """Rounded so that every partial sum of its product with LSTM states fits float32's 24 bits."""
+    room = 2**24 // _STATE_STEPS - matrix.shape[-2]  # rounding may add to each term
+    totals = np.abs(matrix).sum(axis=-2, keepdims=True) + 1e-6
+    scales = np.exp2(np.floor(np.log2(room / totals)))
+    return np.ascontiguousarray(np.rint(matrix * scales) / scales, dtype=np.float32)
 
 
-def _distances(origins: Ints, positions: Ints) -> Ints:
-    return np.minimum(np.maximum(positions - origins[:, None], -MAX_DISTANCE), MAX_DISTANCE) + MAX_DISTANCE
-
-
-def _sigmoid(logits: Floats) -> Floats:
-    return np.tanh(logits * np.float32(0.5)) * np.float32(0.5) + np.float32(0.5)
+def _distances(origins: Ints, places: Ints) -> Ints:
+    return np.minimum(np.maximum(places - origins, -MAX_DISTANCE), MAX_DISTANCE) + MAX_DISTANCE

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
+
+import numpy as np
 
 from sgparse.decoding import decode
 from sgparse.graph import Attribute, Graph, Object, Relationship, Spans
-from sgparse.lexicon import VERB
 from sgparse.network import Network
 from sgparse.sentences import Sentence, split_sentences
 from sgparse.structure import Predicate, Structure
@@ -52,10 +53,11 @@ class Parser:
     def _analyse(self, sentences: Sequence[Sentence]) -> Iterator[Structure]:
         if not sentences:
             return
-        ids, vectors = self._vocabulary.encode([word for sentence in sentences for word in sentence.words])
-        scores = self._network.read(ids, vectors, [len(sentence.words) for sentence in sentences])
-        for sentence, sentence_scores in zip(sentences, scores, strict=True):
-            yield decode(sentence.words, sentence_scores, self._lexicon)
+        rows: dict[str, int] = {}  # most of a batch's words are repeats
+        words = [sentence.words for sentence in sentences]
+        rows_N = np.array([rows.setdefault(word, len(rows)) for word in chain.from_iterable(words)])
+        inputs = self._network.embed(*self._vocabulary.encode(list(rows)))
+        yield from decode(words, self._network.read(inputs, rows_N, list(map(len, words))), self._lexicon)
 
     def _build(self, text: str, analyses: Iterable[tuple[Sentence, Structure]]) -> Graph:
         objects: list[Object] = []
@@ -82,7 +84,9 @@ class Parser:
             adjacent = marker and marker.start == verb + 1
             parts = [range(verb, marker.stop)] if adjacent else [range(verb, verb + 1), marker]
         spans = sorted(sentence.span(part) for part in parts if part)
-        return template.replace(VERB, lemma).strip(), tuple(spans)
+        return template.format(
+            verb=lemma, marker=self._lexicon.marker_name(sentence.words[marker.start : marker.stop])
+        ).strip(), tuple(spans)
 
 
 def _name_node(sentence: Sentence, node: range, names: Mapping[str, str]) -> tuple[str, Spans]:

@@ -8,14 +8,16 @@ from typing import NamedTuple
 # Pairs of words are scored, so the cost of a sentence is quadratic in its length.
 MAX_WORDS = 48
 
+_LAST_LATIN_LETTER = "\u024f"
 _LETTERS = r"[^\W_](?:[^\W_]|[\u0300-\u036f])*"  # with their combining accents
 _JOINT = r"(?:-|(?<=\d)[.,:](?=\d)|['\u2019](?!s\b))"  # t-shirt, 10:30, o'clock
 _TOKEN = re.compile(
     rf"""
-      (?:mrs?|dr|st|mt)\.(?=\ +\w)    # an abbreviation, whose period ends nothing
+      (?P<noise>(?:https?://|www\.)\S*[^\s.,;:!?] | </?[a-z][^<>]{{0,500}}> | &\#?\w{{2,8}};)
+    | (?:mrs?|dr|st|mt)\.(?=\ +\w)    # an abbreviation, whose period ends nothing
     | {_LETTERS}(?:{_JOINT}{_LETTERS})*
     | ['\u2019]s\b
-    | [,;:&/]
+    | [,;:&/] | (?<=\w\ )-(?=\ \w)    # Conceptual Captions writes "snow - capped"
     | (?P<stop>[.!?](?=["')\u201d]?(?:\s|$))|\n)
     """,
     re.VERBOSE | re.IGNORECASE,
@@ -32,10 +34,12 @@ class Sentence(NamedTuple):
 
 
 def split_sentences(text: str) -> Iterator[Sentence]:
-    """Non-empty sentences of at most MAX_WORDS words. Final punctuation and symbols are left out."""
+    """Non-empty sentences of at most MAX_WORDS words. Symbols, URLs and markup are left out."""
     words: list[str] = []
     offsets: list[tuple[int, int]] = []
     for token in _TOKEN.finditer(text):
+        if token["noise"]:
+            continue
         if token["stop"]:
             if words:
                 yield Sentence(words, offsets)
@@ -53,8 +57,8 @@ def split_sentences(text: str) -> Iterator[Sentence]:
 
 
 def is_content(word: str) -> bool:
-    """False for punctuation and the possessive, which cannot begin or end a node."""
-    return word[0].isalnum()
+    """False for punctuation, the possessive and other scripts, which cannot begin or end a node."""
+    return word[0].isalnum() and word[0] <= _LAST_LATIN_LETTER
 
 
 def _last_pause(words: list[str]) -> int:

@@ -15,3 +15,9 @@ class Structure(NamedTuple):
     objects: list[range]
     attributes: list[tuple[range, range]]  # attribute, object
     relationships: list[tuple[range, Predicate, range]]  # subject, predicate, object
+
+    def used_words(self) -> set[int]:
+        used = {i for node in self.objects for i in node} | {i for node, _ in self.attributes for i in node}
+        for _, (_, verb, marker), _ in self.relationships:
+            used.update(marker, () if verb is None else (verb,))
+        return used

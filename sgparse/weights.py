@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sgparse.lexicon import Lexicon
 from sgparse.vocabulary import Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("weights.npz")
 
 

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby, product
 
-from sgparse.lexicon import ARTICLES, VERB, wording
+from sgparse.lexicon import ARTICLES, LITERAL, PLACES, VERB, wording
 from sgparse.network import MAX_NODE_WORDS
 from sgparse.sentences import is_content, split_sentences
 from sgparse.structure import Predicate, Structure
+from sgparse.training.example import Example
 from sgparse.training.factual import INSTANCE_MARK, VERB_MARK, Fact, Row
 from sgparse.verbs import possible_lemmas
 
@@ -34,23 +34,6 @@ _PREPOSITIONS = _word_set(
     near nearby next of off on onto ontop opposite out outside over past through throughout thru to
     toward towards under underneath up upon with within"""
 )
-_PLACES = _word_set(
-    """back base both bottom center centre corner edge either end far front left middle midst rear
-    right side sides top"""
-)
-
-
-@dataclass
-class Example:
-    words: list[str]
-    structure: Structure
-    # What the gold graph calls these words. The lexicon is counted from them.
-    object_names: dict[range, str] = field(default_factory=dict)
-    attribute_names: dict[range, str] = field(default_factory=dict)
-    lemmas: dict[int, str] = field(default_factory=dict)
-
-    def phrase(self, node: range) -> str:
-        return " ".join(self.words[node.start : node.stop])
 
 
 def align(row: Row) -> Example | None:
@@ -155,14 +138,16 @@ def _align_predicate(example: Example, subject: range, name: str, target: range)
             taken.add(verb)
             template = f"{VERB} {rest}".strip()
             if not rest:
-                return Predicate(template, verb, range(0))
+                return Predicate(LITERAL, verb, range(0))
         else:
             template = name  # a verb that the annotator supplied: "ear of a cat" is "have"
 
     phrases = list(_prepositional_phrases(words, taken))
     candidates = [_widen(words, match, phrases) for match in _literal_matches(words, rest, taken)]
     candidates = candidates or [phrase for phrase in phrases if earlier < phrase.start < later]
-    return Predicate(template, verb, min(candidates, key=lambda c: remoteness(c[-1]), default=range(0)))
+    marker = min(candidates, key=lambda c: remoteness(c[-1]), default=range(0))
+    is_literal = template == f"{VERB} {wording(words[marker.start : marker.stop])}"
+    return Predicate(LITERAL if is_literal else template, verb, marker)
 
 
 def _literal_matches(words: Sequence[str], marker: str, taken: set[int]) -> Iterator[range]:
@@ -183,7 +168,7 @@ def _prepositional_phrases(words: Sequence[str], taken: set[int]) -> Iterator[ra
     """Longest runs such as "underneath" or "to the left of", outside the words already taken."""
 
     def may_be_inside(i: int) -> bool:
-        return i not in taken and (words[i] in _PREPOSITIONS or words[i] in _PLACES or words[i] in ARTICLES)
+        return i not in taken and (words[i] in _PREPOSITIONS or words[i] in PLACES or words[i] in ARTICLES)
 
     for inside, run in groupby(range(len(words)), key=may_be_inside):
         if inside and (prepositions := [i for i in run if words[i] in _PREPOSITIONS]):

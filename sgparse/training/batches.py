@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sgparse.lexicon import Lexicon
-from sgparse.training.alignment import Example
+from sgparse.lexicon import LITERAL, VERB, Lexicon
+from sgparse.training.example import Example
 from sgparse.vocabulary import Vocabulary
 
 IGNORED = -100
@@ -22,6 +22,7 @@ IGNORED = -100
 class Batch(NamedTuple):
     ids_BTF: Tensor
     vectors_BTD: Tensor
+    context_BTD: Tensor | None
     object_tags_BT: Tensor
     attribute_tags_BT: Tensor
     attribute_links_BTT: Tensor
@@ -65,13 +66,16 @@ def collate(
         for subject, (template, verb, marker), target in example.structure.relationships:
             relationship_links[b, subject[-1], target[-1]] = 1
             pairs.append((b, subject[-1], target[-1]))
-            templates.append(template_ids.get(template, IGNORED))
+            is_usual = template == f"{VERB} {lexicon.marker_name(example.words[marker.start : marker.stop])}"
+            templates.append(template_ids.get(LITERAL if is_usual else template, IGNORED))
             first, last = (marker[0], marker[-1]) if marker else (length, length)
             pointers.append((length if verb is None else verb, first, last))
 
+    contexts = [example.context for example in examples if example.context is not None]
     return Batch(
         torch.from_numpy(ids).view(size, length, -1),
         torch.from_numpy(vectors).view(size, length, -1),
+        torch.from_numpy(np.stack(contexts)).float() if contexts else None,
         torch.from_numpy(object_tags),
         torch.from_numpy(attribute_tags),
         torch.from_numpy(attribute_links),
@@ -84,11 +88,7 @@ def collate(
 
 def _omitted_nouns(example: Example, nouns: Container[str]) -> list[int]:
     """Nouns outside the graph, other than modifiers such as the first word of "toilet lid"."""
-    objects, attributes, relationships = example.structure
-    used = {i for node in objects for i in node} | {i for node, _ in attributes for i in node}
-    used |= {
-        i for _, predicate, _ in relationships for i in (predicate.verb, *predicate.marker) if i is not None
-    }
+    used = example.structure.used_words()
     unused = {i for i, word in enumerate(example.words) if i not in used and word in nouns}
-    heads = unused.union(node.start for node in objects)
+    heads = unused.union(node.start for node in example.structure.objects)
     return sorted(i for i in unused if i + 1 not in heads)

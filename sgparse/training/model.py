@@ -5,13 +5,12 @@ Axes:  B sentences   T words   F features   D a layer's width   P related pairs
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sgparse.network import LAYERS, MAX_DISTANCE, MAX_NODE_WORDS
+from sgparse.network import CANDIDATE_ODDS, LAYERS, MAX_DISTANCE, MAX_NODE_WORDS, Floats
 from sgparse.training.batches import IGNORED, Batch
 from sgparse.vocabulary import FEATURES, UNKNOWN
 
@@ -27,15 +26,6 @@ class ModelConfig:
     dropout: float = 0.25
     # Words that lose their learned embedding, so that the frozen vector can stand in for unseen ones.
     word_dropout: float = 0.15
-
-
-class Logits(NamedTuple):
-    object_tags: Tensor  # [B, T, length of the node that ends here]
-    attribute_tags: Tensor
-    attribute_links: Tensor  # [B, T, T]
-    relationship_links: Tensor
-    templates: Tensor  # [P, template]
-    pointers: Tensor  # [P, T, 3]
 
 
 class LinkScorer(nn.Module):
@@ -57,7 +47,7 @@ class LinkScorer(nn.Module):
 
 
 class PredicateScorer(nn.Module):
-    """Looks at each word from the subject and the object, to point at the predicate and name it."""
+    """Looks at each word from the subject and the object, to confirm a link, point at it and name it."""
 
     def __init__(self, width: int, hidden: int, templates: int) -> None:
         super().__init__()
@@ -66,10 +56,11 @@ class PredicateScorer(nn.Module):
         self.word = nn.Linear(width, hidden)
         self.from_subject = _embedding(2 * MAX_DISTANCE + 1, hidden)
         self.from_object = _embedding(2 * MAX_DISTANCE + 1, hidden)
+        self.verdict = nn.Linear(hidden, 1)
         self.templates = nn.Linear(hidden, templates)
         self.pointers = nn.Linear(hidden, 3)
 
-    def forward(self, states_BTD: Tensor, pairs_P3: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, states_BTD: Tensor, pairs_P3: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sentences_P, subjects_P, objects_P = pairs_P3.T
         positions_T = torch.arange(states_BTD.shape[1])
         pairs_PD = self.subject(states_BTD[sentences_P, subjects_P])
@@ -80,7 +71,8 @@ class PredicateScorer(nn.Module):
             + self.from_subject(_distances(subjects_P, positions_T))
             + self.from_object(_distances(objects_P, positions_T))
         )
-        return self.templates(hidden_PTD.amax(dim=1)), self.pointers(hidden_PTD)
+        pooled_PD = hidden_PTD.max(dim=1).values
+        return self.verdict(pooled_PD)[:, 0], self.templates(pooled_PD), self.pointers(hidden_PTD)
 
 
 class ParserModel(nn.Module):
@@ -97,6 +89,7 @@ class ParserModel(nn.Module):
             dropout=config.dropout,
             bidirectional=True,
         )
+        self.adapter: nn.Linear | None = None  # a teacher's way in for its context
         width = 2 * config.lstm_width
         self.object_tags = nn.Linear(width, MAX_NODE_WORDS + 1)
         self.attribute_tags = nn.Linear(width, MAX_NODE_WORDS + 1)
@@ -104,7 +97,7 @@ class ParserModel(nn.Module):
         self.relationship_links = LinkScorer(width, config.link_rank)
         self.predicates = PredicateScorer(width, config.predicate_width, templates)
 
-    def forward(self, ids_BTF: Tensor, vectors_BTD: Tensor, pairs_P3: Tensor) -> Logits:
+    def embed(self, ids_BTF: Tensor, vectors_BTD: Tensor, context_BTD: Tensor | None = None) -> Tensor:
         ids = dict(zip(FEATURES, ids_BTF.unbind(-1), strict=True))
         if self.training:
             dropped_BT = torch.rand(ids["word"].shape) < self.config.word_dropout
@@ -112,32 +105,48 @@ class ParserModel(nn.Module):
         inputs_BTD = torch.cat(
             [*(self.embeddings[name](ids[name]) for name in FEATURES), vectors_BTD], dim=-1
         )
-        states_BTD, _ = self.lstm(F.dropout(inputs_BTD, self.config.dropout, self.training))
-        states_BTD = F.dropout(states_BTD, self.config.dropout, self.training)
-        return Logits(
-            self.object_tags(states_BTD),
-            self.attribute_tags(states_BTD),
-            self.attribute_links(states_BTD),
-            self.relationship_links(states_BTD),
-            *self.predicates(states_BTD, pairs_P3),
+        if self.adapter is not None and context_BTD is not None:
+            inputs_BTD = inputs_BTD + self.adapter(self._drop(context_BTD))
+        return inputs_BTD
+
+    def read(self, inputs_BTD: Tensor) -> Tensor:
+        return self._drop(self.lstm(self._drop(inputs_BTD))[0])
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The loss, summed over the batch."""
+        states_BTD = self.read(self.embed(batch.ids_BTF, batch.vectors_BTD, batch.context_BTD))
+        links_BTT = self.relationship_links(states_BTD)
+
+        # The verdict learns to reject the unrelated objects that the link scorer would pass on to it.
+        objects_BT = batch.object_tags_BT > 0
+        unrelated_BTT = objects_BT[:, :, None] & objects_BT[:, None] & (batch.relationship_links_BTT == 0)
+        pairs_P3 = torch.cat([batch.pairs_P3, (unrelated_BTT & (links_BTT > CANDIDATE_ODDS)).nonzero()])
+        verdicts_P, templates, pointers = self.predicates(states_BTD, pairs_P3)
+        related = len(batch.pairs_P3)
+
+        return (
+            _choice(self.object_tags(states_BTD).mT, batch.object_tags_BT)
+            + _choice(self.attribute_tags(states_BTD).mT, batch.attribute_tags_BT)
+            + _yes_or_no(self.attribute_links(states_BTD), batch.attribute_links_BTT)
+            + _yes_or_no(links_BTT, batch.relationship_links_BTT)
+            + _yes_or_no(verdicts_P, (torch.arange(len(pairs_P3)) < related).float())
+            + _choice(templates[:related], batch.templates_P)
+            + _choice(F.pad(pointers[:related], (0, 0, 0, 1)), batch.pointers_P3)  # nowhere scores 0
         )
 
+    def _drop(self, values: Tensor) -> Tensor:
+        return F.dropout(values, self.config.dropout, self.training)
 
-def summed_loss(logits: Logits, batch: Batch) -> Tensor:
-    def choice(scores: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(scores, targets, ignore_index=IGNORED, reduction="sum")
+    def arrays(self) -> dict[str, Floats]:
+        return {name: value.numpy().copy() for name, value in self.state_dict().items()}
 
-    def yes_or_no(scores: Tensor, targets: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(scores, targets, reduction="sum")
 
-    return (
-        choice(logits.object_tags.mT, batch.object_tags_BT)
-        + choice(logits.attribute_tags.mT, batch.attribute_tags_BT)
-        + yes_or_no(logits.attribute_links, batch.attribute_links_BTT)
-        + yes_or_no(logits.relationship_links, batch.relationship_links_BTT)
-        + choice(logits.templates, batch.templates_P)
-        + choice(F.pad(logits.pointers, (0, 0, 0, 1)), batch.pointers_P3)  # pointing nowhere scores 0
-    )
+def _choice(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+
+
+def _yes_or_no(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
 
 
 def _embedding(count: int, width: int) -> nn.Embedding:

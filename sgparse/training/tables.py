@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from sgparse.lexicon import VERB, Lexicon, wording
-from sgparse.training.alignment import DIGITS, Example
+from sgparse.lexicon import LITERAL, VERB, Lexicon, wording
+from sgparse.training.alignment import DIGITS
+from sgparse.training.example import UNNAMED, Example
 from sgparse.vocabulary import FEATURES
 
-MIN_COUNT = 2
+MIN_COUNT = 3
 # Words are given another name only if annotators chose it this often, and for this share of a marker's uses.
 MIN_PARAPHRASE_COUNT = 4
 MIN_PARAPHRASE_SHARE = 0.05
@@ -15,8 +16,8 @@ MIN_PARAPHRASE_SHARE = 0.05
 MIN_NOUN_SHARE = 0.7
 
 
-def count_features(examples: Sequence[Example]) -> dict[str, list[str]]:
-    words = [word for example in examples for word in example.words]
+def count_features(sentences: Iterable[Sequence[str]]) -> dict[str, list[str]]:
+    words = [word for sentence in sentences for word in sentence]
     counts = {name: Counter(word[part] for word in words) for name, part in FEATURES.items()}
     return {name: sorted(v for v, n in values.items() if n >= MIN_COUNT) for name, values in counts.items()}
 
@@ -28,12 +29,25 @@ def count_nouns(examples: Sequence[Example]) -> set[str]:
 
 
 def count_lexicon(examples: Sequence[Example]) -> Lexicon:
-    supported = _supported_templates(examples)
+    uses = _tally(
+        (wording(example.phrase(predicate.marker).split()), predicate.template)
+        for example in examples
+        for _, predicate, _ in example.structure.relationships
+        if predicate.marker and predicate.template != UNNAMED
+    )
+    marker_names = {}
+    for marker, counts in uses.items():
+        usual, count = counts.most_common(1)[0]
+        if usual != LITERAL and usual.startswith(f"{VERB} ") and count >= MIN_PARAPHRASE_COUNT:
+            marker_names[marker] = usual.removeprefix(f"{VERB} ")
+            counts[LITERAL] += counts.pop(usual)
+    supported = _supported_templates(uses)
     templates = sorted(set().union(*supported.values()))
     lemmas = _tally((e.words[verb], lemma) for e in examples for verb, lemma in e.lemmas.items())
     return Lexicon(
         templates=templates,
         markers={marker: sorted(map(templates.index, found)) for marker, found in sorted(supported.items())},
+        marker_names=marker_names,
         lemmas={verb: counts.most_common(1)[0][0] for verb, counts in lemmas.items()},
         object_names=_renamings((e.phrase(n), name) for e in examples for n, name in e.object_names.items()),
         attribute_names=DIGITS
@@ -41,21 +55,14 @@ def count_lexicon(examples: Sequence[Example]) -> Lexicon:
     )
 
 
-def _supported_templates(examples: Sequence[Example]) -> dict[str, set[str]]:
-    uses = _tally(
-        (wording(example.phrase(predicate.marker).split()), predicate.template)
-        for example in examples
-        for _, predicate, _ in example.structure.relationships
-    )
+def _supported_templates(uses: dict[str, Counter[str]]) -> dict[str, set[str]]:
     # With no marker there is a bare verb, or the possession that "dog ear" implies.
-    supported = defaultdict(set, {"": {VERB, "have"}})
+    supported = {"": {LITERAL, "have"}}
     for marker, counts in uses.items():
         often = max(MIN_PARAPHRASE_COUNT, MIN_PARAPHRASE_SHARE * counts.total())
-        for template, count in counts.items():
-            if template.startswith(VERB):
-                supported[wording(template.split()[1:])].add(template)
-            if marker and count >= often:
-                supported[marker].add(template)
+        found = {template for template, count in counts.items() if count >= often}
+        if found or counts[LITERAL]:
+            supported[marker] = found | (set() if marker == "'s" else {LITERAL})
     return supported
 
 
