@@ -1,16 +1,17 @@
 """Captions to graphs: split into sentences, score, decode, and give the nodes names and spans."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain, islice
 
 import numpy as np
 
 from sgparse.decoding import decode
-from sgparse.graph import Attribute, Graph, Object, Relationship, Spans
+from sgparse.graph import Graph
+from sgparse.naming import build_graph
 from sgparse.network import Network
 from sgparse.sentences import Sentence, split_sentences
-from sgparse.structure import Predicate, Structure
+from sgparse.structure import Structure
 from sgparse.weights import SHIPPED, Weights
 
 # The revision of the decoding rules, then the start of the shipped weights' SHA-256.
@@ -45,10 +46,14 @@ class Parser:
         if isinstance(texts, str):
             raise TypeError("parse_many takes an iterable of captions; use parse for a single one")
         for batch in _batches(texts):
-            split = [list(split_sentences(text)) for text in batch]
+            split = [[self._respell(s) for s in split_sentences(text)] for text in batch]
             structures = self._analyse([sentence for sentences in split for sentence in sentences])
             for text, sentences in zip(batch, split, strict=True):
-                yield self._build(text, zip(sentences, islice(structures, len(sentences)), strict=True))
+                analyses = zip(sentences, islice(structures, len(sentences)), strict=True)
+                yield build_graph(text, analyses, self._lexicon, self._vocabulary.pieces)
+
+    def _respell(self, sentence: Sentence) -> Sentence:
+        return Sentence(list(map(self._vocabulary.respell, sentence.words)), sentence.offsets)
 
     def _analyse(self, sentences: Sequence[Sentence]) -> Iterator[Structure]:
         if not sentences:
@@ -58,40 +63,6 @@ class Parser:
         rows_N = np.array([rows.setdefault(word, len(rows)) for word in chain.from_iterable(words)])
         inputs = self._network.embed(*self._vocabulary.encode(list(rows)))
         yield from decode(words, self._network.read(inputs, rows_N, list(map(len, words))), self._lexicon)
-
-    def _build(self, text: str, analyses: Iterable[tuple[Sentence, Structure]]) -> Graph:
-        objects: list[Object] = []
-        attributes: list[Attribute] = []
-        relationships: list[Relationship] = []
-        for sentence, structure in analyses:
-            index = {node: i for i, node in enumerate(structure.objects, len(objects))}
-            for node in structure.objects:
-                objects.append(Object(*_name_node(sentence, node, self._lexicon.object_names)))
-            for node, owner in structure.attributes:
-                name, spans = _name_node(sentence, node, self._lexicon.attribute_names)
-                attributes.append(Attribute(index[owner], name, spans))
-            for subject, predicate, target in structure.relationships:
-                name, spans = self._name_predicate(sentence, predicate)
-                relationships.append(Relationship(index[subject], name, index[target], spans))
-        return Graph(text, tuple(objects), tuple(attributes), tuple(relationships))
-
-    def _name_predicate(self, sentence: Sentence, predicate: Predicate) -> tuple[str, Spans]:
-        template, verb, marker = predicate
-        if verb is None:
-            lemma, parts = "", [marker]
-        else:
-            lemma = self._lexicon.lemma(sentence.words[verb], self._vocabulary.pieces)
-            adjacent = marker and marker.start == verb + 1
-            parts = [range(verb, marker.stop)] if adjacent else [range(verb, verb + 1), marker]
-        spans = sorted(sentence.span(part) for part in parts if part)
-        return template.format(
-            verb=lemma, marker=self._lexicon.marker_name(sentence.words[marker.start : marker.stop])
-        ).strip(), tuple(spans)
-
-
-def _name_node(sentence: Sentence, node: range, names: Mapping[str, str]) -> tuple[str, Spans]:
-    phrase = " ".join(sentence.words[node.start : node.stop])
-    return names.get(phrase, phrase), (sentence.span(node),)
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:

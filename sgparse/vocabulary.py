@@ -1,6 +1,6 @@
 """Words to the network's inputs: learned ids, and a frozen vector that unseen words have too."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -10,6 +10,7 @@ UNKNOWN = 0
 FEATURES = {"word": slice(None), "prefix": slice(3), "suffix": slice(-3, None), "ending": slice(-2, None)}
 
 _LONGEST_PIECE = 20
+_RESPELLED_LENGTHS = range(5, 16)
 
 
 class Vocabulary:
@@ -23,6 +24,18 @@ class Vocabulary:
         self.piece_vectors = piece_vectors
         self._ids = {name: {value: i for i, value in enumerate(known[name], 1)} for name in FEATURES}
         self._look_up = lru_cache(maxsize=20_000)(self._compute)
+
+    def respell(self, word: str) -> str:
+        """Mend a slip of the keys in an unknown word. Bolder edits would make a puffin a muffin."""
+        known = self._ids["word"]
+        if (
+            word in known
+            or word in self.pieces
+            or word.removesuffix("s") in self.pieces
+            or len(word) not in _RESPELLED_LENGTHS
+        ):
+            return word
+        return next((guess for guess in _slips(word) if guess in known and guess in self.pieces), word)
 
     def encode(self, words: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """For each word, a row of ids in the order of FEATURES, and a vector."""
@@ -48,3 +61,14 @@ class Vocabulary:
                     break
             start = end
         return rows
+
+
+def _slips(word: str) -> Iterator[str]:
+    """The word with a letter doubled or made single, with two swapped, or with a vowel put back."""
+    for i in range(1, len(word) - 1):
+        if word[i - 1] == word[i]:
+            yield word[:i] + word[i + 1 :]
+        yield word[:i] + word[i] + word[i:]
+        if len(word) >= 7:  # a shorter word is too often one edit from another: sliver, silver
+            yield word[:i] + word[i + 1] + word[i] + word[i + 2 :]
+            yield from (word[:i] + vowel + word[i:] for vowel in "aeiou")

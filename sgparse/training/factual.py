@@ -2,12 +2,10 @@
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
-
-from sgparse.graph import Graph
+from typing import Any, NamedTuple
 
 Fact = tuple[str, ...]  # (object,), (object, attribute) or (subject, predicate, object)
 
@@ -25,43 +23,58 @@ class Score(NamedTuple):
 
     f1: float
     set_match: float
+    precision: float
+    recall: float
 
 
 def read_rows(path: Path) -> list[Row]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        reader = csv.DictReader(file, restval="")
-        if missing := {"caption", "scene_graph"}.difference(reader.fieldnames or ()):
-            raise ValueError(f"{path} has no column named {' or '.join(sorted(missing))}")
-        return [Row(row["caption"], read_facts(row["scene_graph"])) for row in reader]
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            reader = csv.DictReader(file, restval="")
+            if missing := {"caption", "scene_graph"}.difference(reader.fieldnames or ()):
+                raise ValueError(f"{path} has no column named {' or '.join(sorted(missing))}")
+            return [Row(row["caption"], read_facts(row["scene_graph"])) for row in reader]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise ValueError(f"{path} is not a UTF-8 CSV file: {error}") from error
 
 
 def read_facts(notation: str) -> list[Fact]:
     """Read "( girl , v:sit on , bed ) , ( girl , is , young )". Verb and instance marks are kept."""
-    facts: list[Fact] = []
-    for body in re.findall(r"\(([^()]*)\)", notation.lower()):
-        match [" ".join(part.split()) for part in body.split(",") if part.strip()]:
-            case [subject, "is", attribute]:
-                facts.append((subject, attribute))
-            case [subject, first, *rest, target]:
-                facts.append((subject, " ".join([first, *rest]), target))
-            case [_, *_] as parts:
-                facts.append(tuple(parts))
-    return facts
+    facts = (
+        [part for part in body.split(",") if part.strip()] for body in re.findall(r"\(([^()]*)\)", notation)
+    )
+    return [_fact(parts) for parts in facts if parts]
 
 
-def score(rows: Sequence[Row], graphs: Iterable[Graph]) -> Score:
-    pairs = [(_tuples(row.facts), _tuples(_facts(graph))) for row, graph in zip(rows, graphs, strict=True)]
-    f1 = fmean(2 * len(a & b) / (len(a) + len(b)) if a or b else 1 for a, b in pairs)
-    return Score(100 * f1, 100 * fmean(a == b for a, b in pairs))
+def score(rows: Sequence[Row], graphs: Iterable[list[Fact]]) -> Score:
+    pairs = [(_tuples(row.facts), _tuples(facts)) for row, facts in zip(rows, graphs, strict=True)]
+    return Score(
+        f1=100 * fmean(2 * len(a & b) / (len(a) + len(b)) if a or b else 1 for a, b in pairs),
+        set_match=100 * fmean(a == b for a, b in pairs),
+        precision=100 * fmean(len(a & b) / len(b) if b else not a for a, b in pairs),
+        recall=100 * fmean(len(a & b) / len(a) if a else not b for a, b in pairs),
+    )
 
 
-def _facts(graph: Graph) -> list[Fact]:
-    names = [node.name for node in graph.objects]
-    return [
-        *((name,) for name in names),
-        *((names[a.object], a.name) for a in graph.attributes),
-        *((names[r.subject], r.name, names[r.object]) for r in graph.relationships),
+def facts_of(graph: Mapping[str, Any]) -> list[Fact]:
+    """From a graph in its JSON form."""
+    names = dict(enumerate(node["name"] for node in graph["objects"]))
+    facts = [
+        *([name] for name in names.values()),
+        *([names[a["object"]], "is", a["name"]] for a in graph.get("attributes", ())),
+        *([names[r["subject"]], r["name"], names[r["object"]]] for r in graph.get("relationships", ())),
     ]
+    return [_fact(parts) for parts in facts]
+
+
+def _fact(parts: list[str]) -> Fact:
+    match [" ".join(str.lower(part).split()) for part in parts]:
+        case [subject, "is", attribute]:
+            return subject, attribute
+        case [subject, first, *rest, target]:
+            return subject, " ".join([first, *rest]), target
+        case plain:
+            return tuple(plain)
 
 
 def _tuples(facts: Iterable[Fact]) -> set[Fact]:

@@ -24,7 +24,7 @@ from sgparse.training.alignment import align
 from sgparse.training.batches import collate, group_by_length
 from sgparse.training.context import Context
 from sgparse.training.example import Example
-from sgparse.training.factual import Row, score
+from sgparse.training.factual import Row, facts_of, score
 from sgparse.training.model import ModelConfig, ParserModel
 from sgparse.training.tables import count_features, count_lexicon, count_nouns
 from sgparse.training.vectors import PieceVectors
@@ -158,7 +158,7 @@ class Trainer:
             )
             if model.adapter is None:
                 graphs = Parser(self._weights(model)).parse_many(row.caption for row in self._held_out)
-                result = score(self._held_out, graphs)
+                result = score(self._held_out, (facts_of(graph.to_dict()) for graph in graphs))
                 report += f", held-out F1 {result.f1:.2f}, set match {result.set_match:.2f}"
             logger.info(report)
 

@@ -1,43 +1,77 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from sgparse.network import Network
 from sgparse.training.model import ModelConfig, ParserModel
 from sgparse.weights import SHIPPED, Weights
 
-SENTENCES = [
+TEXTS = [
     "a cat",
     "two men in red shirts ride horses along a sandy beach near some tall zorblatt trees at dusk",
     "dog",
     "a cup on a table",
     "the ear of a cow",
 ]
+SENTENCES = [text.split() for text in TEXTS]
 
 
+def read(weights, sentences):
+    network = Network(weights.parameters)
+    inputs = network.embed(*weights.vocabulary.encode([word for words in sentences for word in words]))
+    return network.read(inputs, np.arange(len(inputs)), [len(words) for words in sentences])
+
+
+def logits(scores, sentence):
+    """Everything that the network says of one sentence of a batch, with every word paired with every word."""
+    start, length = scores.starts[sentence], scores.lengths[sentence]
+    pairs = np.array([(sentence, a, b) for a in range(length) for b in range(length)])
+    _, verdicts, templates, pointers = zip(*sorted(scores.predicates(pairs)), strict=True)
+    return {
+        "object_tags": scores.object_tags[start : start + length],
+        "attribute_tags": scores.attribute_tags[start : start + length],
+        "attribute_links": scores.links("attribute", pairs),
+        "relationship_links": scores.links("relationship", pairs),
+        "verdicts": np.array(verdicts),
+        "templates": np.array(templates),
+        "pointers": np.array(pointers),
+    }
+
+
+@torch.no_grad()
 def test_numpy_gives_the_logits_of_the_torch_model():
     weights = Weights.load(SHIPPED)
     model = ParserModel(ModelConfig(), weights.vocabulary.known, len(weights.lexicon.templates)).eval()
     model.load_state_dict({name: torch.from_numpy(value) for name, value in weights.parameters.items()})
-    sentences = [sentence.split() for sentence in SENTENCES]
-    inputs = weights.vocabulary.encode(" ".join(SENTENCES).split())
-    batch = Network(weights.parameters).read(*inputs, [len(words) for words in sentences])
+    scores = read(weights, SENTENCES)
 
-    for words, scores in zip(sentences, batch, strict=True):
-        ids, vectors = (torch.from_numpy(array)[None] for array in weights.vocabulary.encode(words))
-        every = np.arange(len(words))
-        pairs = torch.tensor([(0, subject, target) for subject in every for target in every])
-        with torch.no_grad():
-            expected = model(ids, vectors, pairs)
-        found = (
-            scores.object_tags[None],
-            scores.attribute_tags[None],
-            scores.links("attribute", every, every)[None],
-            scores.links("relationship", every, every)[None],
-            *scores.predicates(pairs[:, 1].numpy(), pairs[:, 2].numpy()),
+    for sentence, words in enumerate(SENTENCES):
+        states = model.read(
+            model.embed(*(torch.from_numpy(x)[None] for x in weights.vocabulary.encode(words)))
         )
-        for name, ours, theirs in zip(expected._fields, found, expected, strict=True):
-            np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-4, atol=2e-4, err_msg=name)
+        pairs = torch.tensor([(0, a, b) for a in range(len(words)) for b in range(len(words))])
+        verdicts, templates, pointers = model.predicates(states, pairs)
+        pointer_totals = F.pad(pointers, (0, 0, 0, 1)).logsumexp(1).sum(1, keepdim=True)
+        expected = {
+            "object_tags": model.object_tags(states)[0],
+            "attribute_tags": model.attribute_tags(states)[0],
+            "attribute_links": model.attribute_links(states).flatten(),
+            "relationship_links": model.relationship_links(states).flatten(),
+            "verdicts": verdicts,
+            "templates": templates.log_softmax(1) - pointer_totals,
+            "pointers": pointers.mT,
+        }
+        for name, found in logits(scores, sentence).items():
+            # NumPy rounds states and weights to about three digits.
+            np.testing.assert_allclose(found, expected[name].numpy(), rtol=0.02, atol=0.1, err_msg=name)
+
+
+def test_logits_do_not_depend_on_the_batch():
+    weights = Weights.load(SHIPPED)
+    together = read(weights, SENTENCES * 20)
+    for sentence, words in enumerate(SENTENCES):
+        np.testing.assert_equal(logits(together, sentence), logits(read(weights, [words]), 0))
 
 
 def test_weights_of_another_format_are_refused(tmp_path):

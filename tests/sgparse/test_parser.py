@@ -11,13 +11,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sgparse import MAX_CHARACTERS, PARSER_VERSION, Graph, parse, parse_many
-from sgparse.training.factual import read_rows, score
+from sgparse.training.factual import facts_of, read_rows, score
 from sgparse.weights import SHIPPED
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 
-WORDS = "a the two red Small cat dog's MAN table sitting holds on top of in with and is , . \n \u0130 t-shirt"
+WORDS = "a the two red Small cat dog's MAN table sitting holds on top of in with and is not no - one <b> , . \n \u0130 t-shirt"
 unicode_text = st.text(st.characters(exclude_categories=()), max_size=12)
 captions = st.lists(st.sampled_from(WORDS.split(" ")) | unicode_text, max_size=25).map(" ".join)
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -44,6 +44,18 @@ def covered(graph, nodes):
         ("a man inspecting a xylophone", {("man", "inspect", "xylophone")}),
         ("a red circle and a blue square", {("circle", "red"), ("square", "blue")}),
         ("A cup on a desk. A dog under a bed.", {("cup", "on", "desk"), ("dog", "under", "bed")}),
+        ("a cup and a fork on a tray", {("cup", "on", "tray"), ("fork", "on", "tray")}),
+        ("A WHITE GOAT UNDER A TREE", {("goat", "white"), ("goat", "under", "tree")}),
+        ("a wagon pulled by a mule", {("mule", "pull", "wagon")}),
+        ("a girl who is holding a doll", {("girl", "hold", "doll")}),
+        ("the farmer's tractor", {("farmer", "have", "tractor")}),
+        ("a shelf with a clock on it", {("clock", "on", "shelf")}),
+        ("two goats next to each other", {("goats", "2"), ("goats", "next to", "goats")}),
+        ("a woman not wearing a coat", {("woman", "not wear", "coat")}),
+        ("the room has no chairs", {("room", "not have", "chairs")}),
+        ("a man without a hat", {("man", "without", "hat")}),
+        ("The towel isn't dry.", {("towel", "not dry")}),
+        ("a <b>red</b> bus \U0001f68c www.example.com/bus", {("bus", "red")}),
     ],
 )
 def test_facts(text, expected):
@@ -60,6 +72,29 @@ def test_spans_cover_the_words_as_written(marker):
     assert (graph.relationships[0].subject, graph.relationships[0].object) == (0, 1)
 
 
+def test_the_example_of_the_ernie_vil_paper():
+    graph = parse(
+        "A woman in blue dress is putting her little white cat on top of a brown car in front of her house."
+    )
+    assert [node.name for node in graph.objects] == ["woman", "dress", "cat", "car", "house"]
+    assert [(a.object, a.name) for a in graph.attributes] == [
+        (1, "blue"),
+        (2, "little"),
+        (2, "white"),
+        (3, "brown"),
+    ]
+    assert covered(graph, graph.relationships) == [["in"], ["putting"], ["on top of"], ["in front of"]]
+    assert [(r.subject, r.object) for r in graph.relationships] == [(0, 1), (0, 2), (2, 3), (3, 4)]
+
+
+def test_one_noun_can_name_two_things():
+    graph = parse("a red and a blue car on a road")
+    assert covered(graph, graph.objects) == [["car"], ["car"], ["road"]]
+    assert [(a.object, a.name) for a in graph.attributes] == [(0, "red"), (1, "blue")]
+    assert [(r.subject, r.object) for r in graph.relationships] == [(0, 2), (1, 2)]
+    assert len(parse("a red and blue car").objects) == 1
+
+
 def test_a_relationship_with_a_gap_has_two_spans():
     graph = parse("a man sitting quietly on a bench")
     assert covered(graph, graph.relationships) == [["sitting", "on"]]
@@ -74,8 +109,21 @@ def test_a_noun_without_links_is_kept():
     assert [node.name for node in parse("A giraffe.").objects] == ["giraffe"]
 
 
-@pytest.mark.parametrize("text", ["", " \t\n", "?!", "\U0001f600", "\ud800", ", , ;"])
-def test_text_without_words_gives_an_empty_graph(text):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        " \t\n",
+        "?!",
+        "\U0001f600",
+        "\ud800",
+        ", , ;",
+        "http://a.com/cat",
+        "<img src='cat'>",
+        "\u732b \u043a\u043e\u0442",
+    ],
+)
+def test_text_without_english_words_gives_an_empty_graph(text):
     assert parse(text) == Graph(text)
 
 
@@ -83,6 +131,7 @@ def test_text_without_words_gives_an_empty_graph(text):
 @given(captions)
 @example("cat on dog , " * (MAX_CHARACTERS // 13))
 @example("a" * MAX_CHARACTERS)
+@example("<a " * (MAX_CHARACTERS // 3))
 @example("\u732b\u304c\u5bdd\u3066\u3044\u308b \ud800 <b>cat</b> https://example.com/a.jpg")
 def test_any_text_gives_a_valid_graph(text):
     graph = parse(text)
@@ -149,5 +198,6 @@ def test_f1_on_factual_dev(tmp_path):
     predictions.write_text("".join(json.dumps(graph.to_dict()) + "\n" for graph in graphs))
     result = json.loads(subprocess.check_output([sys.executable, scorer, gold, predictions]))
     assert result["f1"] >= 90.5
-    # Training reports the same measure.
-    assert score(read_rows(gold), graphs) == pytest.approx((result["f1"], result["set_match"]), abs=0.01)
+    # Training and sgparse.score report the same measure.
+    ours = score(read_rows(gold), [facts_of(graph.to_dict()) for graph in graphs])._asdict()
+    assert ours == pytest.approx({name: result[name] for name in ours}, abs=0.01)

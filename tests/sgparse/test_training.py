@@ -1,17 +1,20 @@
 import csv
 import itertools
+import json
 
 import numpy as np
 import pytest
 import torch
 
+from sgparse.lexicon import LITERAL
 from sgparse.parser import Parser
 from sgparse.training import __main__ as command
 from sgparse.training.alignment import align
-from sgparse.training.factual import Row, read_facts, score
-from sgparse.training.joining import conjoin, graft
+from sgparse.training.captions import fingerprint, read_labels
+from sgparse.training.context import SPACY_MODEL, Context, ContextReader
+from sgparse.training.factual import Row, facts_of, read_facts, score
 from sgparse.training.model import ModelConfig
-from sgparse.training.train import TrainConfig, hold_out, train
+from sgparse.training.train import TrainConfig, Trainer, hold_out
 from sgparse.training.vectors import PieceVectors, compress
 from sgparse.weights import Weights
 
@@ -53,11 +56,11 @@ def relationships(example):
         (
             "Girl sitting on a bed.",
             "( girl , v:sit on , bed )",
-            ("girl", "{verb} on", "sitting", "on", "bed"),
+            ("girl", LITERAL, "sitting", "on", "bed"),
         ),
         ("the ear of the cat", "( cat , v:have , ear )", ("cat", "have", None, "of", "ear")),
         ("a dog ear", "( dog , v:have , ear )", ("dog", "have", None, "", "ear")),
-        ("he held a cell phone", "( man , v:hold , cellphone )", ("he", "{verb}", "held", "", "cell phone")),
+        ("he held a cell phone", "( man , v:hold , cellphone )", ("he", LITERAL, "held", "", "cell phone")),
         (
             "a cup to the left of a jar",
             "( cup , at the left of , jar )",
@@ -80,63 +83,135 @@ def test_a_caption_that_lacks_one_of_its_objects_is_left_out():
     assert aligned("a man in blue", "( man , v:wear , clothes )") is None
 
 
-def test_joined_captions_keep_their_graphs():
-    first = aligned("man on a horse", "( man , on , horse )")
-    second = aligned(
-        "a brown horse standing in a green field",
-        "( horse , is , brown ) , ( field , is , green ) , ( horse , v:stand in , field )",
-    )
-    grafted = graft(first, first.structure.objects[-1], second)
-    assert " ".join(grafted.words) == "man on a horse standing in a green field"
-    assert [tuple(map(grafted.phrase, pair)) for pair in grafted.structure.attributes] == [("green", "field")]
-    assert len(grafted.structure.objects) == 3
-    for joined in (grafted, conjoin(first, [",", "and"], second)):
-        assert relationships(joined) == relationships(first) + relationships(second)
-
-
 def test_compression_keeps_the_direction_of_most_variance():
     vectors = np.array([[0.1, -3, 5], [-0.1, -1, 5], [-0.1, 1, 5], [0.1, 3, 5]])
     assert np.abs(compress(vectors, 1)[:, 0]).tolist() == [127, 42, 42, 127]
 
 
-def test_a_miniature_run_learns_captions_that_it_never_saw(tmp_path):
+def blank_context(sentences):
+    """Says nothing, but that "zebra" is a noun."""
+    return [
+        Context(np.zeros((len(words), 2), np.float16), [i for i, word in enumerate(words) if word == "zebra"])
+        for words in sentences
+    ]
+
+
+def near(subject, target):
+    label = {"objects": [[0, 0], [2, 2]], "attributes": [], "relationships": [[0, LITERAL, 1, None, 1, 1]]}
+    return {"fingerprint": fingerprint([subject, "near", target]), **label}
+
+
+def write_labels(path, labels):
+    path.write_text("".join(json.dumps(label) + "\n" for label in [{"version": 1}, *labels]))
+    return path
+
+
+def test_a_miniature_run_learns_from_all_three_sources(tmp_path):
+    pairs = list(itertools.permutations(NOUNS, 2))[1:]
+    sentences = [[a, "near", b] for a, b in pairs] + [
+        [*row.caption.split(), ",", "zebra"] for row in ROWS[::3]
+    ]
+    labelled = read_labels(write_labels(tmp_path / "labels", itertools.starmap(near, pairs)), sentences)
     model = ModelConfig(16, 4, 8, 32, 16, 32, dropout=0.0, word_dropout=0.0)
-    config = TrainConfig(epochs=12, batch_words=64, learning_rate=0.02, held_out_share=0.1, model=model)
-    train(ROWS, made_up_vectors(8), config).save(tmp_path / "weights.npz")
+    config = TrainConfig(0, 5, 4, 6, batch_words=64, learning_rate=0.02, held_out_share=0.1, model=model)
+    Trainer(ROWS, labelled, sentences, made_up_vectors(8), config).train(blank_context).save(
+        tmp_path / "w.npz"
+    )
+
     seen, unseen = hold_out(ROWS, config)
     assert {row.caption for row in seen}.isdisjoint(row.caption for row in unseen)
-    graphs = Parser(Weights.load(tmp_path / "weights.npz")).parse_many(row.caption for row in unseen)
-    assert score(unseen, graphs).f1 > 95
+    texts = [*(row.caption for row in unseen), "cat near dog", "a red hat holds the cup , zebra"]
+    graphs = Parser(Weights.load(tmp_path / "w.npz")).parse_many(texts)
+    *phrases, like_a_label, like_a_caption = (facts_of(graph.to_dict()) for graph in graphs)
+    assert score(unseen, phrases).f1 > 95
+    assert ("cat", "near", "dog") in like_a_label
+    assert ("zebra",) in like_a_caption
+
+
+def test_a_label_finds_its_sentence_or_is_left_out(tmp_path):
+    path = write_labels(tmp_path / "labels", [near("cat", "dog"), near("cup", "hat")])
+    (example,) = read_labels(path, [["cup", "near", "hat"], ["a", "box"]])
+    assert relationships(example) == [("cup", LITERAL, None, "near", "hat")]
+
+
+def test_our_labels_can_be_read():
+    assert len(read_labels(command.LABELS, [])) > 100  # those that hold their own text
+
+
+def test_context_is_the_same_alone_and_in_a_batch(tmp_path):
+    pytest.importorskip(SPACY_MODEL)
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "on", "##s", *NOUNS]
+    BertTokenizer({piece: i for i, piece in enumerate(pieces)}).save_pretrained(tmp_path)
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    BertModel(BertConfig(vocab_size=len(pieces), **shape)).save_pretrained(tmp_path)
+    read = ContextReader(str(tmp_path))
+    sentences = [["cats", "on", "a", "box"], ["a", "dog"], ["a", "hat", "on", "a", "cup"]]
+    together = read(sentences)
+    assert [context.noun_heads for context in together] == [[0, 3], [1], [1, 4]]
+    for words, context in zip(sentences, together, strict=True):
+        assert len(context.features) == len(words)
+        np.testing.assert_allclose(context.features[:, :8], read([words])[0].features[:, :8], atol=0.01)
 
 
 @pytest.fixture
 def run_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(command, "load_piece_vectors", lambda _, width: made_up_vectors(width))
+    monkeypatch.setattr(command, "ContextReader", lambda _: blank_context)
     threads = torch.get_num_threads()
 
-    def run(table, *options):
+    def run(*options, table=(("caption", "scene_graph"), *TABLE[:12]), labels=(), coco=None):
         with (tmp_path / command.TRAINING_FILE).open("w", newline="") as file:
             csv.writer(file).writerows(table)
-        command.main(["--factual", str(tmp_path), "--out", str(tmp_path / "w.npz"), "--epochs=1", *options])
-        return (tmp_path / "w.npz").read_bytes()
+        (tmp_path / "cc.tsv").write_text("".join(f"a yak near a {noun}\thttp://a.com\n" for noun in NOUNS))
+        annotations = [{"caption": f"A yak near a {noun}."} for noun in NOUNS]
+        (tmp_path / "coco.json").write_text(json.dumps(coco or {"annotations": annotations}))
+        write_labels(tmp_path / "labels", labels)
+        command.main(
+            [
+                *[
+                    "--factual",
+                    ".",
+                    "--captions",
+                    "cc.tsv",
+                    "--labels",
+                    "labels",
+                    "--out",
+                    "w.npz",
+                    "--epochs",
+                    "1",
+                ],
+                *options,
+            ]
+        )
+        return tmp_path / "w.npz"
 
     yield run
     torch.set_num_threads(threads)
 
 
 def test_the_seed_decides_the_weights(run_command):
-    table = [("caption", "scene_graph"), *TABLE[:30]]
-    assert run_command(table, "--seed=1") == run_command(table, "--seed=1") != run_command(table, "--seed=2")
+    first, again, other = (run_command(f"--seed={seed}").read_bytes() for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_excluded_captions_leave_no_trace(run_command):
+    assert "yak" in Weights.load(run_command()).vocabulary.known["word"]
+    assert "yak" not in Weights.load(run_command("--exclude", "coco.json")).vocabulary.known["word"]
 
 
 @pytest.mark.parametrize(
-    ("table", "message"),
+    ("inputs", "message"),
     [
-        ([("caption", "graph"), *TABLE], "no column named scene_graph"),
-        ([("caption", "scene_graph")], "no caption to train on"),
+        ({"table": [("caption", "graph"), *TABLE]}, "no column named scene_graph"),
+        ({"table": [("caption", "scene_graph")]}, "no caption to train on"),
+        ({"labels": [near("cat", "dog") | {"text": "cat near"}]}, "labels, line 2: not a label"),
+        ({"coco": {"images": []}}, "coco.json is neither COCO's captions"),
     ],
 )
-def test_an_unusable_table_is_explained(run_command, capsys, table, message):
+def test_unusable_input_is_explained(run_command, capsys, inputs, message):
     with pytest.raises(SystemExit, match="2"):
-        run_command(table)
+        run_command("--exclude", "coco.json", **inputs)
     assert message in capsys.readouterr().err

@@ -15,6 +15,9 @@ from sgparse.vocabulary import UNKNOWN, Vocabulary
         ("St. Paul at 10:30 o'clock, 3.5 m", ["st. paul at 10:30 o'clock , 3.5 m"]),
         ('it says "stop." A car waits', ["it says stop", "a car waits"]),
         ("cafe\u0301 \U0001f600 door", ["caf\u00e9 door"]),
+        ("see https://example.com/a.b?c=1. A cat", ["see", "a cat"]),
+        ('<p class="x">a <b>red</b>&nbsp;bus</p> 1 < 2', ["a red bus 1 2"]),
+        ("snow - capped hills - ", ["snow - capped hills"]),
         (" ... ", []),
     ],
 )
@@ -58,3 +61,11 @@ def test_an_unseen_word_gets_its_affixes_and_the_sum_of_its_pieces():
     ids, found = Vocabulary(known, ["cat", "##fish", "##f"], vectors).encode(["catfish", "\u732b"])
     assert ids.tolist() == [[UNKNOWN, 2, UNKNOWN, 1], [UNKNOWN] * 4]
     np.testing.assert_allclose(found, [[0.6 * 2**0.5, 0.8 * 2**0.5], [0, 0]], rtol=1e-6)
+
+
+def test_only_plain_slips_are_respelled():
+    words = ["shirt", "coffee", "building", "sidewalk", "silver", "muffin", "closest"]
+    known = {"word": words, "prefix": [], "suffix": [], "ending": []}
+    respell = Vocabulary(known, [*words, "closet"], np.zeros((8, 2), dtype=np.int8)).respell
+    assert [respell(word) for word in ["sshirt", "cofee", "buildng", "sidewlak"]] == words[:4]
+    assert all(respell(word) == word for word in ["sliver", "puffin", "closets"])
