@@ -121,7 +121,7 @@ def _are_rivals(words: Words, first: Link, second: Link) -> bool:
 
 
 def _choose_links(links: dict[tuple[range, range], float]) -> dict[tuple[range, range], float]:
-    """Surest first. Two objects have one link at most, and doubt about its direction does not count against it."""
+    """Surest first. Two objects get one link at most; doubt about its direction is not held against it."""
     merged = {}
     for (subject, target), link in links.items():
         reverse = links.get((target, subject), 0) if subject != target else 0

@@ -11,8 +11,10 @@ VERB = "{verb}"
 # The template of a relationship that is named by its own words, as most are.
 LITERAL = "{verb} {marker}"
 ARTICLES = frozenset({"a", "an", "the"})
-_PLACES = "back base both bottom center centre corner edge either end far front left middle midst rear right"
-PLACES = frozenset([*_PLACES.split(), "side", "sides", "top"])
+PLACES = frozenset(
+    {"back", "base", "both", "bottom", "center", "centre", "corner", "edge", "either", "end", "far"}
+    | {"front", "left", "middle", "midst", "rear", "right", "side", "sides", "top"}
+)
 
 _LONGEST_MARKER = 5
 

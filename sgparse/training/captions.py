@@ -31,7 +31,11 @@ def fingerprint(words: Iterable[str]) -> str:
 
 
 def read_labels(path: Path, sentences: Iterable[list[str]]) -> list[Example]:
-    """A label holds its own `text`, or the `fingerprint` of a sentence. Those of no sentence are left out."""
+    """A label holds its own `text`, or the `fingerprint` of a sentence. Those of no sentence are left out.
+
+    In word positions: `objects` are [first, last], `attributes` [object, first, last], and `relationships`
+    [subject, template, object, verb or null], followed by the marker's first and last if there is one.
+    """
     known = {fingerprint(words): words for words in sentences}
     examples = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
@@ -39,7 +43,7 @@ def read_labels(path: Path, sentences: Iterable[list[str]]) -> list[Example]:
             label = json.loads(line) if line.strip() else {}
             if number == 1 and label != {"version": LABELS_VERSION}:
                 raise ValueError(f'the file must start with {{"version": {LABELS_VERSION}}}')
-            if words := label["text"].split() if "text" in label else known.get(label.get("fingerprint")):
+            if words := label["text"].split() if "text" in label else known.get(label.get("fingerprint", "")):
                 examples.append(Example(words, _structure(label, range(len(words)))))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{path}, line {number}: not a label: {error!r}") from error

@@ -44,7 +44,7 @@ class TrainConfig:
     first_epochs: int = 3
     teacher_epochs: int = 8
     epochs: int = 16
-    # Drawn afresh for each epoch: the teacher's share of FACTUAL, and the model's of what the teacher labelled.
+    # Drawn afresh for each epoch: a share of FACTUAL for the teacher, and of its labels for the model.
     phrase_share: float = 0.4
     taught_share: float = 0.45
     batch_words: int = 512
@@ -83,7 +83,7 @@ class Trainer:
         self._plain = [list(words) for words in dict.fromkeys(map(tuple, sentences)) if words not in done]
         logger.info(
             "%d of FACTUAL's %d captions aligned, %d more held out; %d labelled sentences, %d plain",
-            *map(len, (self._phrases, rows, self._held_out, labelled, self._plain)),
+            *(len(self._phrases), len(rows), len(self._held_out), len(labelled), len(self._plain)),
         )
         examples = self._phrases + labelled
         known = count_features([*(example.words for example in examples), *self._plain])

@@ -17,7 +17,8 @@ from sgparse.weights import SHIPPED
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 
-WORDS = "a the two red Small cat dog's MAN table sitting holds on top of in with and is not no - one <b> , . \n \u0130 t-shirt"
+WORDS = "a the two red Small cat dog's MAN table sitting holds on top of in with and is not no one"
+WORDS += " - <b> , . \n \u0130 t-shirt"
 unicode_text = st.text(st.characters(exclude_categories=()), max_size=12)
 captions = st.lists(st.sampled_from(WORDS.split(" ")) | unicode_text, max_size=25).map(" ".join)
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
