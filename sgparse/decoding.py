@@ -11,15 +11,15 @@ from sgparse.sentences import is_content
 from sgparse.structure import Predicate, Structure
 
 # Probabilities, chosen on captions held out from training.
-OBJECT_THRESHOLD = 0.35
-ATTRIBUTE_THRESHOLD = 0.4
-LINK_THRESHOLD = 0.4
+OBJECT_THRESHOLD = 0.45
+ATTRIBUTE_THRESHOLD = 0.25
+LINK_THRESHOLD = 0.45
 # An attribute, or an object with no relationship, takes its best link on weaker evidence.
-RESCUE_THRESHOLD = 0.15
+RESCUE_THRESHOLD = 0.25
 # A link that needs the same words as a surer one takes stronger evidence.
-RIVAL_THRESHOLD = 0.8
+RIVAL_THRESHOLD = 0.95
 # A link is dropped if the best predicate that the words support has a lower log-probability.
-PREDICATE_THRESHOLD = -7.0
+PREDICATE_THRESHOLD = -5.0
 
 _LIST_WORDS = frozenset({"and", "or", ",", "&", "/"})
 

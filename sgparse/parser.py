@@ -15,7 +15,7 @@ from sgparse.structure import Structure
 from sgparse.weights import SHIPPED, Weights
 
 # The revision of the decoding rules, then the start of the shipped weights' SHA-256.
-PARSER_VERSION = "1-b0ea7e45d6b8"
+PARSER_VERSION = "2-3d9f218121db"
 MAX_CHARACTERS = 10_000
 
 _BATCH_CHARACTERS = 16_000
