@@ -37,7 +37,7 @@ def decode(sentences: Sequence[Words], scores: Scores, lexicon: Lexicon) -> list
     structures = [Structure(nodes, [], []) for nodes in objects]
     for sentence, attribute, owner in _attach(attributes, objects, scores):
         structures[sentence].attributes.append((attribute, owner))
-    for sentence, links in _relate(sentences, objects, scores, lexicon):
+    for sentence, links in _relate(sentences, structures, scores, lexicon):
         structures[sentence].relationships.extend(links)
     return structures
 
@@ -79,8 +79,9 @@ def _attach(attributes: list[list[range]], objects: list[list[range]], scores: S
 
 
 def _relate(
-    sentences: Sequence[Words], objects: list[list[range]], scores: Scores, lexicon: Lexicon
+    sentences: Sequence[Words], structures: list[Structure], scores: Scores, lexicon: Lexicon
 ) -> Iterator[tuple[int, list[Link]]]:
+    objects = [structure.objects for structure in structures]
     pairs = _pairs(objects, objects)
     places = _places(pairs)
     odds = scores.links("relationship", places)
@@ -96,10 +97,19 @@ def _relate(
         if not (chosen := _choose_links(links[sentence])):
             continue
         markers = [*lexicon.find_markers(words), (range(0), lexicon.markers[""])]
+        # An attribute in front of its noun is no verb: "a red circle".
+        modifiers = {
+            i for node, owner in structures[sentence].attributes if node.start < owner.start for i in node
+        }
+        verbs = [
+            i
+            for i, word in enumerate(words)
+            if word.isalpha() and word not in ARTICLES and i not in modifiers
+        ]
         kept: list[Link] = []
         for (subject, target), belief in chosen.items():
             pair = sentence, subject, target
-            if predicate := _best_predicate(words, subject, target, markers, *logits[pair], lexicon):
+            if predicate := _best_predicate(subject, target, verbs, markers, *logits[pair], lexicon):
                 link = subject, predicate, target
                 if belief > RIVAL_THRESHOLD or not any(_are_rivals(words, link, surer) for surer in kept):
                     kept.append(link)
@@ -136,9 +146,9 @@ def _choose_links(links: dict[tuple[range, range], float]) -> dict[tuple[range, 
 
 
 def _best_predicate(
-    words: Words,
     subject: range,
     target: range,
+    verbs: list[int],
     markers: Markers,
     templates: Floats,
     pointers: Floats,
@@ -147,8 +157,7 @@ def _best_predicate(
     """Marker, template and verb are scored together, so they cannot disagree."""
     taken = {*subject, *target}
     as_verb, as_first, as_last = pointers.tolist()
-    verbs = [i for i, word in enumerate(words) if i not in taken and word.isalpha() and word not in ARTICLES]
-    verbs.sort(key=as_verb.__getitem__, reverse=True)
+    verbs = sorted((i for i in verbs if i not in taken), key=as_verb.__getitem__, reverse=True)
     best_score, best = PREDICATE_THRESHOLD, None
     for marker, supported in markers:
         if not taken.isdisjoint(marker):
