@@ -13,7 +13,7 @@ from sgparse.structure import Predicate, Structure
 # Probabilities, chosen on captions held out from training.
 OBJECT_THRESHOLD = 0.45
 ATTRIBUTE_THRESHOLD = 0.25
-LINK_THRESHOLD = 0.45
+LINK_THRESHOLD = 0.6
 # An attribute, or an object with no relationship, takes its best link on weaker evidence.
 RESCUE_THRESHOLD = 0.25
 # A link that needs the same words as a surer one takes stronger evidence.
@@ -22,6 +22,7 @@ RIVAL_THRESHOLD = 0.95
 PREDICATE_THRESHOLD = -5.0
 
 _LIST_WORDS = frozenset({"and", "or", ",", "&", "/"})
+_PLURAL_ENDINGS = ("s", "men", "people", "children", "sheep")
 
 Words = Sequence[str]
 Pair = tuple[int, range, range]  # a sentence of the batch, and two of its nodes
@@ -39,6 +40,8 @@ def decode(sentences: Sequence[Words], scores: Scores, lexicon: Lexicon) -> list
         structures[sentence].attributes.append((attribute, owner))
     for sentence, links in _relate(sentences, structures, scores, lexicon):
         structures[sentence].relationships.extend(links)
+    for words, structure in zip(sentences, structures, strict=True):
+        _add_counts(words, structure, lexicon)
     return structures
 
 
@@ -78,6 +81,16 @@ def _attach(attributes: list[list[range]], objects: list[list[range]], scores: S
                     yield sentence, attribute, owner
 
 
+def _add_counts(words: Words, structure: Structure, lexicon: Lexicon) -> None:
+    """FACTUAL leaves many counts out, as in "two goats next to each other", and the network follows it."""
+    for noun in structure.objects:
+        place = min([noun.start, *(node.start for node, owner in structure.attributes if owner == noun)]) - 1
+        is_number = place >= 0 and lexicon.attribute_names.get(words[place], words[place]).isdecimal()
+        if is_number and words[noun[-1]].endswith(_PLURAL_ENDINGS) and place not in structure.used_words():
+            structure.attributes.append((range(place, place + 1), noun))
+            structure.attributes.sort(key=lambda attribute: attribute[0].stop)
+
+
 def _relate(
     sentences: Sequence[Words], structures: list[Structure], scores: Scores, lexicon: Lexicon
 ) -> Iterator[tuple[int, list[Link]]]:
@@ -96,7 +109,7 @@ def _relate(
     for sentence, words in enumerate(sentences):
         if not (chosen := _choose_links(links[sentence])):
             continue
-        markers = [*lexicon.find_markers(words), (range(0), lexicon.markers[""])]
+        markers = _whole_markers(words, objects[sentence], lexicon)
         # An attribute in front of its noun is no verb: "a red circle".
         modifiers = {
             i for node, owner in structures[sentence].attributes if node.start < owner.start for i in node
@@ -110,10 +123,31 @@ def _relate(
         for (subject, target), belief in chosen.items():
             pair = sentence, subject, target
             if predicate := _best_predicate(subject, target, verbs, markers, *logits[pair], lexicon):
-                link = subject, predicate, target
+                link = _in_word_order(subject, predicate, target)
                 if belief > RIVAL_THRESHOLD or not any(_are_rivals(words, link, surer) for surer in kept):
                     kept.append(link)
         yield sentence, sorted(kept, key=lambda link: (link[0].stop, link[2].stop))
+
+
+def _whole_markers(words: Words, objects: list[range], lexicon: Lexicon) -> Markers:
+    """The "of" in "on each side of" is no marker by itself, unless the side is an object."""
+    found, named = list(lexicon.find_markers(words)), {i for node in objects for i in node}
+    tails = {
+        range(marker[-1], marker.stop)
+        for marker, _ in found
+        if len(marker) > 2 and words[marker[-1]] == "of" and named.isdisjoint(marker)
+    }
+    return [*(each for each in found if each[0] not in tails), (range(0), lexicon.markers[""])]
+
+
+def _in_word_order(subject: range, predicate: Predicate, target: range) -> Link:
+    """Neither "dog ear" nor "cup on desk" can run from right to left. A paraphrase can: "ear of dog"."""
+    template, verb, marker = predicate
+    if marker:
+        is_backwards = template == LITERAL and target.stop <= marker.start < subject.start
+    else:
+        is_backwards = verb is None and target.start < subject.start
+    return (target, predicate, subject) if is_backwards else (subject, predicate, target)
 
 
 def _are_rivals(words: Words, first: Link, second: Link) -> bool:

@@ -52,6 +52,8 @@ def covered(graph, nodes):
         ("the farmer's tractor", {("farmer", "have", "tractor")}),
         ("a shelf with a clock on it", {("clock", "on", "shelf")}),
         ("two goats next to each other", {("goats", "2"), ("goats", "next to", "goats")}),
+        ("trees on other side of fencing", {("trees", "on other side of", "fencing")}),
+        ("very tall bathroom mirror", {("mirror", "tall"), ("bathroom", "have", "mirror")}),
         ("a woman not wearing a coat", {("woman", "not wear", "coat")}),
         ("the room has no chairs", {("room", "not have", "chairs")}),
         ("a man without a hat", {("man", "without", "hat")}),
