@@ -1,6 +1,7 @@
 """Pairs per CPU-second from shards to finished batches, in turns with stock webdataset only decoding them."""
 
 import gc
+import os
 import tempfile
 from contextlib import closing
 from itertools import islice
@@ -72,21 +73,24 @@ def measure(shards: Shards, size: int, rounds: int) -> dict[str, Any]:
 def main() -> None:
     parser = Parser("python -m benchmarks.loader", __doc__)
     parser.add_argument("--shards", type=location_argument, nargs="+", help="by default, 36 x 2048 features")
-    parser.add_argument("--batch_size", type=positive_int, default=64)
-    parser.add_argument("--batches", type=positive_int, default=200)
+    parser.add_argument("--batch_size", type=positive_int, default=256, help="by default base's micro-batch")
+    parser.add_argument("--batches", type=positive_int, default=60)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
     # As in a loader worker, and for both sides.
     keep_freed_memory()
     torch.set_num_threads(1)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with tempfile.TemporaryDirectory() as folder:
         if options.shards:
             shards = Shards(options.shards)
         else:
             shards = corpus.random_shards(Path(folder), RANDOM_IMAGES, REGIONS, REGIONS)
         gc.freeze()
-        print_result(measure(shards, options.batch_size, options.batches), options.json)
+        result = measure(shards, options.batch_size, options.batches)
+        smaller = measure(shards, -(-options.batch_size // 4), 4 * options.batches)
+        print_result(result | {"at_a_quarter_of_the_batch": smaller}, options.json)
 
 
 if __name__ == "__main__":
