@@ -106,11 +106,11 @@ def _parser(program: str) -> Parser:
         "--boxes", type=Path, metavar="FILE", help="COCO's instances.json, in place of detection"
     )
     images.add_argument(
-        "--extractor", choices=list(EXTRACTORS), help="detr by default; grid is cheap on a CPU"
+        "--extractor", choices=list(EXTRACTORS), help="detr by default; dino and grid are cheap on a CPU"
     )
     images.add_argument("--weights", help="other weights for it, by hub name, folder or file")
     images.add_argument(
-        "--image_size", type=positive_int, help="the short side: detr 800, bottom-up 600, grid 224"
+        "--image_size", type=positive_int, help="the short side: detr 800, bottom-up 600, grid 224, dino 168"
     )
     images.add_argument("--min_boxes", type=positive_int, help="for a detector; 10 by default")
     images.add_argument("--max_boxes", type=positive_int, help="for a detector; 36 by default")

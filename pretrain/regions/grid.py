@@ -12,13 +12,9 @@ from pretrain.files import sha256_of
 from pretrain.hub import loading
 from pretrain.regions.extractor import Extractor, weights_folder
 from pretrain.regions.folding import fold_batch_norms
-from pretrain.regions.pooling import pool_boxes, pooled_regions
+from pretrain.regions.pooling import CELL_BOXES, GRID_SIDE, pool_boxes, pooled_regions
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.tensor_files import WEIGHTS_FILE
-
-SIDE = 4
-
-_CELL_BOXES = np.array([(x, y, x + 1, y + 1) for y in range(SIDE) for x in range(SIDE)]) / SIDE
 
 
 class GridExtractor(Extractor):
@@ -52,13 +48,13 @@ class GridExtractor(Extractor):
 
     def regions_of(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> list[Regions]:
         maps = self.network.forward_features(pixels).float()
-        cells = F.adaptive_avg_pool2d(maps, SIDE).flatten(2).transpose(1, 2)
+        cells = F.adaptive_avg_pool2d(maps, GRID_SIDE).flatten(2).transpose(1, 2)
         probabilities = self._classify(cells).cpu().numpy()
         features, pooled = (tensor.half().cpu().numpy() for tensor in (cells, maps.mean((2, 3))))
         return [
             Regions(
                 np.array(size, np.int32),
-                (_CELL_BOXES * (*size, *size)).astype(np.float32),
+                (CELL_BOXES * (*size, *size)).astype(np.float32),
                 features[number],
                 *top_classes(probabilities[number]),
                 pooled=pooled[number],

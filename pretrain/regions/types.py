@@ -31,7 +31,7 @@ class Regions:
     class_probabilities: NDArray[np.float16] | None = None  # [N, K]
     attribute_ids: NDArray[np.int32] | None = None  # [N]
     attribute_probabilities: NDArray[np.float16] | None = None  # [N]
-    pooled: NDArray[np.float16] | None = None  # [D], the mean of the whole feature map
+    pooled: NDArray[np.float16] | None = None  # [D], the whole image: a map's mean, or a class token
 
     def is_finite(self) -> bool:
         return all(np.isfinite(array).all() for array in vars(self).values() if array is not None)
