@@ -1,0 +1,128 @@
+"""From the sample's files to what the runs read: shards, shards without pictures, and a small vocabulary."""
+
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from finetune.questions import read_questions
+from pretrain.cli import main as vil_pretrain
+from pretrain.errors import InputError
+from pretrain.hub import loading, quiet_transformers
+from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.shards.format import MANIFEST_FILE
+from pretrain.shards.reader import Shards
+from pretrain.shards.writer import Sample, write_shards
+from sgparse import Graph
+
+SPLITS = ("train", "val", "test")
+QUESTION_SETS = ("cocoqa", "vqa")
+
+_TEXT_CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
+_BLANK = ExtractorInfo("imported", "blank", feature_width=1, has_pooled=True)
+
+
+@dataclass(frozen=True)
+class Folders:
+    sample: Path
+    out: Path
+
+    def captions(self, split: str) -> Path:
+        return self.sample / f"captions_{split}.json"
+
+    def questions(self, name: str, split: str) -> Path:
+        return self.sample / f"{name}_{split}_questions.json"
+
+    def annotations(self, name: str, split: str) -> Path:
+        return self.sample / f"{name}_{split}_annotations.json"
+
+    def shards(self, split: str, *, blind: bool = False) -> Path:
+        return self.out / ("blind-shards" if blind else "shards") / split
+
+    @property
+    def regions(self) -> Path:
+        return self.out / "regions"
+
+    @property
+    def words(self) -> Path:
+        return self.out / "words"
+
+
+def prepare(folders: Folders) -> None:
+    _check_whole(folders)
+    images = folders.sample / "images"
+    _shard(folders.regions, f"--images={images}", "--extractor=dino", "--corpus=coco", "--images_per_shard=1000")
+    for split in SPLITS:
+        shards = folders.shards(split)
+        _shard(shards, f"--shards={folders.regions}", f"--captions={folders.captions(split)}")
+        _make(folders.shards(split, blind=True), _write_blind_shards, shards)
+    _make(folders.words, _write_words, folders)
+
+
+def _check_whole(folders: Folders) -> None:
+    paths = [folders.sample / "images", *map(folders.captions, SPLITS)]
+    for file_of in (folders.questions, folders.annotations):
+        paths += [file_of(name, split) for name in QUESTION_SETS for split in SPLITS]
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: not found; docs/results.md says what --sample holds")
+
+
+def _shard(out: Path, *flags: str) -> None:
+    if not (out / MANIFEST_FILE).exists():
+        with redirect_stdout(sys.stderr):
+            if status := vil_pretrain(["shard", *flags, f"--out={out}"]):
+                raise SystemExit(status)
+
+
+def _make(folder: Path, write: Callable[..., None], source: object) -> None:
+    """Once, and whole or not at all."""
+    if not folder.exists():
+        unfinished = folder.with_suffix(".unfinished")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        write(unfinished, source)
+        unfinished.rename(folder)
+
+
+def _write_blind_shards(folder: Path, seeing: Path) -> None:
+    """The same captions in the same order, so also with the same masks, beside one region that is zero."""
+    shards, zero = Shards([seeing]), np.zeros((1, 1), np.float16)
+    blank = Regions(np.ones(2, np.int32), np.array([[0, 0, 1, 1]], np.float32), zero, pooled=zero[0])
+    samples = (
+        Sample(record, blank, list(map(Graph.from_dict, shards.graphs_of(captions))))
+        for record, captions in zip(shards.records(), shards.captions_of(range(shards.image_count)), strict=True)
+    )
+    write_shards(folder, samples, corpus="coco", extractor=_BLANK, skipped={})
+
+
+def _training_texts(folders: Folders) -> Iterator[str]:
+    shards = Shards([folders.shards("train")])
+    yield from (graph["text"] for graph in shards.graphs_of(range(shards.caption_count)))
+    for name in QUESTION_SETS:
+        yield from (question.question for question in read_questions(folders.questions(name, "train")))
+
+
+def _write_words(folder: Path, folders: Folders) -> None:
+    """MiniLM with only the word pieces of the training text: all 30,522 would take half of each step."""
+    transformers = quiet_transformers()
+    with loading(_TEXT_CHECKPOINT):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(_TEXT_CHECKPOINT)
+        model = transformers.AutoModel.from_pretrained(_TEXT_CHECKPOINT)
+    used = {number for ids in tokenizer(list(_training_texts(folders))).input_ids for number in ids}
+    used.update(tokenizer.all_special_ids)
+    # With every letter, any other word can still be spelt.
+    kept = sorted(
+        (number, piece)
+        for piece, number in tokenizer.get_vocab().items()
+        if number in used or (piece.isascii() and len(piece.removeprefix("##")) == 1)
+    )
+    rows = model.get_input_embeddings().weight[[number for number, _ in kept]]
+    model.set_input_embeddings(torch.nn.Embedding.from_pretrained(rows))
+    model.config.vocab_size = len(kept)
+    model.save_pretrained(folder)
+    transformers.BertTokenizer({piece: row for row, (_, piece) in enumerate(kept)}).save_pretrained(folder)
