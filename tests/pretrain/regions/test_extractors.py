@@ -7,6 +7,7 @@ from PIL import Image
 
 from pretrain.errors import InputError
 from pretrain.regions.detr import DetrExtractor
+from pretrain.regions.dino import DinoExtractor
 from pretrain.regions.grid import GridExtractor
 from pretrain.regions.images import load_image
 from pretrain.regions.pooling import pool_boxes
@@ -81,6 +82,28 @@ def test_the_grid_at_its_own_cells_gives_its_own_regions(tmp_path):
     [given] = grid.extract([path], [(cells.boxes[::-1] / 100).tolist()])
     np.testing.assert_allclose(given.features[::-1], cells.features, atol=1e-2)
     np.testing.assert_allclose(given.class_probabilities[::-1], cells.class_probabilities, atol=1e-2)
+
+
+def test_dino_cells_are_the_means_of_the_patches_that_transformers_gives(tmp_path):
+    import transformers
+
+    path = noise(tmp_path / "a.png", (112, 112))
+    [regions] = DinoExtractor(image_size=112).extract([path])
+    processor = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")
+    with torch.no_grad():
+        plain = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+        output = plain(**processor(load_image(path), do_resize=False, do_center_crop=False, return_tensors="pt"))
+    cells = output.last_hidden_state[0, 1:].reshape(4, 2, 4, 2, 384).mean((1, 3)).reshape(16, 384)
+    np.testing.assert_allclose(regions.features, cells, atol=0.1)
+    np.testing.assert_allclose(regions.pooled, output.pooler_output[0], atol=0.1)
+    assert regions.boxes[1].tolist() == [28, 0, 56, 28] and regions.class_ids is None
+
+
+def test_dino_refuses_other_weights_and_a_size_that_cuts_a_patch(text_checkpoint):
+    with pytest.raises(InputError, match="100 is not a multiple of 14"):
+        DinoExtractor(image_size=100)
+    with pytest.raises(InputError, match=str(text_checkpoint)):
+        DinoExtractor(str(text_checkpoint))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
