@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import IO
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:
@@ -20,11 +21,11 @@ def cpu_seconds_of(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
-def run_module(*arguments: object) -> tuple[bytes, dict[str, float]]:
+def run_module(*arguments: object, stderr: IO[bytes] | int | None = None) -> tuple[bytes, dict[str, float]]:
     """The output and the cost of `python -m ...` on one thread. The memory is its largest process's."""
     command, start = [sys.executable, "-m", *map(str, arguments)], time.perf_counter()
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, env={**os.environ, "OMP_NUM_THREADS": "1"}
+        command, stdout=subprocess.PIPE, stderr=stderr, env={**os.environ, "OMP_NUM_THREADS": "1"}
     ) as child:
         output = child.stdout.read() if child.stdout else b""
         _, status, usage = os.wait4(child.pid, 0)

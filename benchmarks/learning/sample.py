@@ -44,6 +44,9 @@ class Folders:
     def shards(self, split: str, *, blind: bool = False) -> Path:
         return self.out / ("blind-shards" if blind else "shards") / split
 
+    def pretraining(self, variant: str, seed: int) -> Path:
+        return self.out / "pretraining" / f"{variant}-{seed}"
+
     @property
     def regions(self) -> Path:
         return self.out / "regions"
@@ -108,7 +111,7 @@ def _training_texts(folders: Folders) -> Iterator[str]:
 
 
 def _write_words(folder: Path, folders: Folders) -> None:
-    """MiniLM with only the word pieces of the training text: all 30,522 would take half of each step."""
+    """MiniLM with only the word pieces of the training text: all 30,522 would make a step a third longer."""
     transformers = quiet_transformers()
     with loading(_TEXT_CHECKPOINT):
         tokenizer = transformers.AutoTokenizer.from_pretrained(_TEXT_CHECKPOINT)

@@ -1,0 +1,84 @@
+"""Question answering: each model is trained on train, its best epoch chosen on val, and scored on test."""
+
+import subprocess
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS
+from benchmarks.learning.runs import Figures, train_and_measure
+from benchmarks.learning.sample import SPLITS, Folders
+from benchmarks.measuring import run_module
+from benchmarks.vqa_runs import metrics_of
+from finetune.metric import commonest_answer, score
+from finetune.questions import read_annotated_questions, read_annotated_results
+
+PRIOR, SCRATCH = "answer-prior", "from-scratch"
+
+# The sample makes too few steps at the papers' batch of 512, and too few answers at their count of 9.
+_COMMON = "--data.min_answer_count=1 --train.batch_size=64 --train.log_every=1000 --train.precision=fp32"
+_BASELINES = {
+    "question-only": "--recipe=question-only --model.word_width=128 --model.width=256",
+    "butd": "--recipe=butd --model.word_width=128 --model.width=256 --head_dropout=0.5 --train.patience=20"
+    " --optimizer.name=adamax --optimizer.learning_rate=2e-3 --optimizer.beta2=0.999",
+    "mcan": "--recipe=mcan-small --model.word_width=128 --model.layers=2 --model.width=128 --model.heads=4"
+    " --model.ffn=256 --model.reduction_width=128 --model.fused_width=512 --head_dropout=0.5"
+    " --optimizer.learning_rate=7e-4 --optimizer.warmup_epochs=1 --optimizer.decay_epochs=[6,8]",
+}
+MODELS = (*_BASELINES, SCRATCH, ORDINARY, SCENE_GRAPHS)
+
+
+def finetune(folders: Folders, questions: str, model: str, seed: int, steps: int | None) -> Figures:
+    flags = [
+        *_COMMON.split(),
+        *_model_flags(folders, model, seed),
+        *("--data.shards", *(str(folders.shards(split)) for split in SPLITS[:2])),
+        f"--data.questions={folders.questions(questions, 'train')}",
+        f"--data.annotations={folders.annotations(questions, 'train')}",
+        f"--data.validation_questions={folders.questions(questions, 'val')}",
+        f"--data.validation_annotations={folders.annotations(questions, 'val')}",
+        f"--train.seed={seed}",
+        *([f"--train.steps={steps}"] if steps else []),
+    ]
+
+    def measure(trained: Path) -> Figures:
+        figures = {
+            "val": max(step.get("validation_accuracy", 0) for step in metrics_of(trained)),
+            "test": _test_accuracy(folders, questions, trained),
+        }
+        if model == SCENE_GRAPHS:
+            figures["test_shuffled"] = _test_accuracy(folders, questions, trained, "--shuffle_images")
+        return figures
+
+    return train_and_measure("finetune", flags, folders.out / questions / f"{model}-{seed}", measure)
+
+
+def _model_flags(folders: Folders, model: str, seed: int) -> list[str]:
+    if model in _BASELINES:
+        return _BASELINES[model].split()
+    flags = ["--recipe=ernie-vil-tiny", f"--model.text_checkpoint={folders.words}"]
+    return flags if model == SCRATCH else [*flags, f"--init={folders.pretraining(model, seed) / 'model'}"]
+
+
+def _test_accuracy(folders: Folders, questions: str, model: Path, *control: str) -> float:
+    answers = model.with_name(f"test{''.join(control)}.json")
+    flags = [f"--shards={folders.shards('test')}", f"--questions={folders.questions(questions, 'test')}"]
+    run_module("finetune", "predict", model, *flags, *control, f"--out={answers}", stderr=subprocess.DEVNULL)
+    return score(read_annotated_results(answers, folders.annotations(questions, "test"), "utf-8"))["overall"]
+
+
+def answer_prior(folders: Folders, questions: str) -> Figures:
+    """The commonest training answer of each question's annotated type."""
+    annotations = {
+        split: read_annotated_questions(
+            folders.questions(questions, split), folders.annotations(questions, split), "utf-8"
+        )[1]
+        for split in SPLITS
+    }
+    counts = defaultdict(Counter)
+    for annotation in annotations.pop("train"):
+        counts[annotation.question_type][commonest_answer(annotation.answers)] += 1
+    favourites = {kind: answers.most_common(1)[0][0] for kind, answers in counts.items()}
+    return {
+        split: score([(favourites.get(each.question_type, ""), each) for each in asked])["overall"]
+        for split, asked in annotations.items()
+    }

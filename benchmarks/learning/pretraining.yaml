@@ -1,0 +1,28 @@
+# `tiny`, with the settings that did best on the sample's val split.
+format_version: 1
+model:
+  text_init: words
+  text_layers: 2
+  text_width: 128
+  text_heads: 4
+  text_ffn: 256
+  visual_layers: 1
+  visual_width: 128
+  visual_heads: 4
+  visual_ffn: 256
+  co_width: 256
+  co_heads: 4
+  image_token: pooled
+  init_scale: fan_in
+train:
+  epochs: 8
+  batch_size: 64
+  precision: fp32
+  log_every: 50
+  checkpoint_every: 500
+optimizer:
+  learning_rate: 1.0e-3
+  schedule: constant
+  warmup_steps: 100
+  decay_epochs: [6, 7.3]
+  decay_factor: 0.25

@@ -1,0 +1,87 @@
+"""The runs' figures as Markdown tables, and what may be concluded from them."""
+
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from math import sqrt
+
+from scipy.stats import t as student
+
+from benchmarks.learning.answering import SCRATCH
+from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
+from benchmarks.learning.runs import Figures
+
+Runs = dict[str, list[Figures]]  # for each model, its seeds in order
+Figure = Callable[[Figures], float]
+
+
+def _tested(*keys: str) -> Figure:
+    def percent(run: Figures) -> float:
+        value = run["test"]
+        for key in keys:
+            value = value[key]
+        return 100 * value
+
+    return percent
+
+
+_CLOZE = {
+    "Objects": _tested("cloze_object", "top1"),
+    "Attributes": _tested("cloze_attribute", "top1"),
+    "Relationships": _tested("cloze_relationship", "top1"),
+    "All nodes": _tested("cloze_overall", "top1"),
+    "All nodes, top 5": _tested("cloze_overall", "top5"),
+}
+_SEEING = {
+    "All nodes, shuffled image": _tested("cloze_overall", "top1_shuffled"),
+    "Matching": _tested("matching_accuracy"),
+    "Image retrieval R@1": _tested("image_retrieval", "r1"),
+    "Text retrieval R@1": _tested("text_retrieval", "r1"),
+}
+
+
+def mean_and_range(values: Sequence[float]) -> str:
+    mean = f"{statistics.fmean(values):.1f}"
+    return f"{mean} ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else mean
+
+
+def effect(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """The mean gain seed by seed, with Student's 95% interval. The test set's own sampling is not in it."""
+    gains = [one - other for one, other in zip(ours, theirs, strict=True)]
+    gain = statistics.fmean(gains)
+    if len(gains) < 2:
+        return f"{gain:+.1f}, noise unknown"
+    margin = student.ppf(0.975, len(gains) - 1) * statistics.stdev(gains) / sqrt(len(gains))
+    verdict = ", within noise" if abs(gain) <= margin else ", wrong sign" if gain < 0 else ""
+    return f"{gain:+.1f} ± {margin:.1f}{verdict}"
+
+
+def pretraining_table(runs: Runs) -> str:
+    rivals = [name for name in (ORDINARY, TEXT_ONLY) if name in runs]
+    rows = []
+    for title, figure in (_CLOZE | _SEEING).items():
+        values = {
+            name: list(map(figure, seeds))
+            for name, seeds in runs.items()
+            if name != TEXT_ONLY or title in _CLOZE
+        }
+        means = [mean_and_range(values[name]) if name in values else "" for name in runs]
+        gains = [effect(values[SCENE_GRAPHS], values[name]) if name in values else "" for name in rivals]
+        rows.append([title, *means, *gains])
+    return _table(["Test, %", *runs, *(f"Gain over {name}" for name in rivals)], rows)
+
+
+def answering_table(sets: dict[str, Runs]) -> str:
+    columns = []
+    for runs in sets.values():
+        values = {name: [run["test"] for run in seeds] for name, seeds in runs.items()}
+        column = {name: mean_and_range(seeds) for name, seeds in values.items()}
+        column["… with shuffled images"] = mean_and_range([run["test_shuffled"] for run in runs[SCENE_GRAPHS]])
+        for name in (SCRATCH, ORDINARY):
+            column[f"Gain over {name}"] = effect(values[SCENE_GRAPHS], values[name])
+        columns.append(column)
+    return _table(["Test, %", *sets], ([title, *(each[title] for each in columns)] for title in columns[0]))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
