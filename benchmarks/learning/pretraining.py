@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import yaml
 
 from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import Folders
@@ -49,9 +50,18 @@ def _changes(folders: Folders, variant: str) -> list[str]:
         token = ["--objectives.weights.token=4", f"--objectives.token_rate={masked_share(folders):.4f}"]
         return no_nodes + token
     if variant == TEXT_ONLY:
-        # Half of the others' pairs are false and have no targets, so this is as many captions a step.
-        return ["--objectives.weights.matching=0", "--objectives.weights.region=0", "--train.batch_size=32"]
+        return ["--objectives.weights.matching=0", "--objectives.weights.region=0", *_half_the_pairs()]
     return []
+
+
+def _half_the_pairs() -> list[str]:
+    """Half of the others' pairs are false and have no targets. This is as many steps, of as many targets."""
+    recipe = yaml.safe_load(RECIPE.read_text())
+    return [
+        f"--train.batch_size={recipe['train']['batch_size'] // 2}",
+        f"--train.epochs={recipe['train']['epochs'] / 2}",
+        f"--optimizer.decay_epochs={[epoch / 2 for epoch in recipe['optimizer']['decay_epochs']]}",
+    ]
 
 
 @cache

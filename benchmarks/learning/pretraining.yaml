@@ -14,15 +14,20 @@ model:
   co_heads: 4
   image_token: pooled
   init_scale: fan_in
+  dropout: 0
+objectives:
+  weights:
+    matching: 4
 train:
-  epochs: 8
+  epochs: 20
   batch_size: 64
   precision: fp32
   log_every: 50
   checkpoint_every: 500
 optimizer:
   learning_rate: 1.0e-3
+  epsilon: 2.0e-5
   schedule: constant
   warmup_steps: 100
-  decay_epochs: [6, 7.3]
+  decay_epochs: [15, 18.4]
   decay_factor: 0.25

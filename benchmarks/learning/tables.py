@@ -4,14 +4,14 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from math import sqrt
 
-from scipy.stats import t as student
-
 from benchmarks.learning.answering import SCRATCH
 from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
 from benchmarks.learning.runs import Figures
 
 Runs = dict[str, list[Figures]]  # for each model, its seeds in order
 Figure = Callable[[Figures], float]
+
+_STUDENT_95 = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}  # by seeds
 
 
 def _tested(*keys: str) -> Figure:
@@ -50,7 +50,7 @@ def effect(ours: Sequence[float], theirs: Sequence[float]) -> str:
     gain = statistics.fmean(gains)
     if len(gains) < 2:
         return f"{gain:+.1f}, noise unknown"
-    margin = student.ppf(0.975, len(gains) - 1) * statistics.stdev(gains) / sqrt(len(gains))
+    margin = _STUDENT_95[len(gains)] * statistics.stdev(gains) / sqrt(len(gains))
     verdict = ", within noise" if abs(gain) <= margin else ", wrong sign" if gain < 0 else ""
     return f"{gain:+.1f} ± {margin:.1f}{verdict}"
 
