@@ -20,6 +20,7 @@ data:
 train:
   epochs: 8
   batch_size: 64
+  precision: fp32 # at this width, a CPU's bf16 is slower
   checkpoint_every: 500
 optimizer:
   learning_rate: 5.0e-4

@@ -17,6 +17,7 @@ model:
 train:
   steps: 4000
   batch_size: 64
+  precision: fp32 # at this width, a CPU's bf16 is slower
   log_every: 20
   checkpoint_every: 500
 optimizer:
