@@ -61,6 +61,7 @@ if __name__ == "__main__":
     try:
         main()
     except (InputError, CalledProcessError, OSError) as error:
-        sys.exit(f"benchmarks.learning: {error}")
+        print(f"benchmarks.learning: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit("benchmarks.learning: interrupted; run it again to resume")

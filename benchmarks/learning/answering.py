@@ -15,22 +15,31 @@ from finetune.questions import read_annotated_questions, read_annotated_results
 PRIOR, SCRATCH = "answer-prior", "from-scratch"
 
 # The sample makes too few steps at the papers' batch of 512, and too few answers at their count of 9.
-_COMMON = "--data.min_answer_count=1 --train.batch_size=64 --train.log_every=1000 --train.precision=fp32"
+_COMMON = "--train.batch_size=64 --train.log_every=1000 --train.precision=fp32"
+_MIN_ANSWER_COUNT = {"cocoqa": 1, "vqa": 3}
 _BASELINES = {
     "question-only": "--recipe=question-only --model.word_width=128 --model.width=256",
     "butd": "--recipe=butd --model.word_width=128 --model.width=256 --head_dropout=0.5 --train.patience=20"
     " --optimizer.name=adamax --optimizer.learning_rate=2e-3 --optimizer.beta2=0.999",
     "mcan": "--recipe=mcan-small --model.word_width=128 --model.layers=2 --model.width=128 --model.heads=4"
     " --model.ffn=256 --model.reduction_width=128 --model.fused_width=512 --head_dropout=0.5"
-    " --optimizer.learning_rate=7e-4 --optimizer.warmup_epochs=1 --optimizer.decay_epochs=[6,8]",
+    " --optimizer.learning_rate=7e-4 --optimizer.warmup_epochs=1",
+}
+_ERNIE_VIL = (
+    "--recipe=ernie-vil-tiny --model.image_token=pooled --model.dropout=0 --head_dropout=0.3"
+    " --optimizer.learning_rate=1e-3 --optimizer.epsilon=2e-5"
+)
+_EPOCHS = {
+    "cocoqa": {"question-only": 15, "butd": 20, "mcan": 9, "ernie-vil": 8},
+    "vqa": {"question-only": 6, "butd": 8, "mcan": 6, "ernie-vil": 6},
 }
 MODELS = (*_BASELINES, SCRATCH, ORDINARY, SCENE_GRAPHS)
 
 
 def finetune(folders: Folders, questions: str, model: str, seed: int, steps: int | None) -> Figures:
     flags = [
-        *_COMMON.split(),
-        *_model_flags(folders, model, seed),
+        *settings(questions, model),
+        *_start(folders, model, seed),
         *("--data.shards", *(str(folders.shards(split)) for split in SPLITS[:2])),
         f"--data.questions={folders.questions(questions, 'train')}",
         f"--data.annotations={folders.annotations(questions, 'train')}",
@@ -52,10 +61,23 @@ def finetune(folders: Folders, questions: str, model: str, seed: int, steps: int
     return train_and_measure("finetune", flags, folders.out / questions / f"{model}-{seed}", measure)
 
 
-def _model_flags(folders: Folders, model: str, seed: int) -> list[str]:
+def settings(questions: str, model: str) -> list[str]:
+    """ERNIE-ViL has the same ones wherever it starts from."""
+    epochs = _EPOCHS[questions][model if model in _BASELINES else "ernie-vil"]
+    decay = [] if model in ("question-only", "butd") else [f"--optimizer.decay_epochs={0.75 * epochs}"]
+    return [
+        *_BASELINES.get(model, _ERNIE_VIL).split(),
+        *_COMMON.split(),
+        f"--data.min_answer_count={_MIN_ANSWER_COUNT[questions]}",
+        f"--train.epochs={epochs}",
+        *decay,
+    ]
+
+
+def _start(folders: Folders, model: str, seed: int) -> list[str]:
     if model in _BASELINES:
-        return _BASELINES[model].split()
-    flags = ["--recipe=ernie-vil-tiny", f"--model.text_checkpoint={folders.words}"]
+        return []
+    flags = [f"--model.text_checkpoint={folders.words}"]
     return flags if model == SCRATCH else [*flags, f"--init={folders.pretraining(model, seed) / 'model'}"]
 
 

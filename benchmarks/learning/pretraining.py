@@ -24,14 +24,7 @@ RECIPE = Path(__file__).with_name("pretraining.yaml")
 
 def pretrain(folders: Folders, variant: str, seed: int, steps: int | None) -> Figures:
     blind = variant == TEXT_ONLY
-    flags = [
-        f"--recipe={RECIPE}",
-        f"--model.text_checkpoint={folders.words}",
-        f"--data.shards={folders.shards('train', blind=blind)}",
-        f"--train.seed={seed}",
-        *([f"--train.steps={steps}"] if steps else []),
-        *_changes(folders, variant),
-    ]
+    flags = [*settings(folders, variant, seed), *([f"--train.steps={steps}"] if steps else [])]
 
     def measure(model: Path) -> Figures:
         # The test's pool is evaluate's default. Without pictures, there is nothing to retrieve.
@@ -43,11 +36,21 @@ def pretrain(folders: Folders, variant: str, seed: int, steps: int | None) -> Fi
     return train_and_measure("pretrain", flags, folders.pretraining(variant, seed), measure)
 
 
+def settings(folders: Folders, variant: str, seed: int) -> list[str]:
+    return [
+        f"--recipe={RECIPE}",
+        f"--model.text_checkpoint={folders.words}",
+        f"--data.shards={folders.shards('train', blind=variant == TEXT_ONLY)}",
+        f"--train.seed={seed}",
+        *_changes(folders, variant),
+    ]
+
+
 def _changes(folders: Folders, variant: str) -> list[str]:
     if variant == ORDINARY:
         no_nodes = [f"--objectives.weights.{kind}=0" for kind in NODE_KINDS]
         # One mean then stands for four, so the text keeps its share of the gradient.
-        token = ["--objectives.weights.token=4", f"--objectives.token_rate={masked_share(folders):.4f}"]
+        token = ["--objectives.weights.token=4", f"--objectives.token_rate={_masked_share(folders):.4f}"]
         return no_nodes + token
     if variant == TEXT_ONLY:
         return ["--objectives.weights.matching=0", "--objectives.weights.region=0", *_half_the_pairs()]
@@ -60,12 +63,12 @@ def _half_the_pairs() -> list[str]:
     return [
         f"--train.batch_size={recipe['train']['batch_size'] // 2}",
         f"--train.epochs={recipe['train']['epochs'] / 2}",
-        f"--optimizer.decay_epochs={[epoch / 2 for epoch in recipe['optimizer']['decay_epochs']]}",
+        *("--optimizer.decay_epochs", *(str(epoch / 2) for epoch in recipe["optimizer"]["decay_epochs"])),
     ]
 
 
 @cache
-def masked_share(folders: Folders) -> float:
+def _masked_share(folders: Folders) -> float:
     """Of the training captions' tokens, by scene graphs and ordinary masking together."""
     shards, tokenizer = Shards([folders.shards("train")]), Tokenizer.of_checkpoint(str(folders.words))
     graphs = shards.graphs_of(range(shards.caption_count))

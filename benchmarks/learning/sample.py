@@ -59,11 +59,13 @@ class Folders:
 def prepare(folders: Folders) -> None:
     _check_whole(folders)
     images = folders.sample / "images"
-    _shard(folders.regions, f"--images={images}", "--extractor=dino", "--corpus=coco", "--images_per_shard=1000")
+    _shard(
+        folders.regions, f"--images={images}", "--extractor=dino", "--corpus=coco", "--images_per_shard=1000"
+    )
     for split in SPLITS:
         shards = folders.shards(split)
         _shard(shards, f"--shards={folders.regions}", f"--captions={folders.captions(split)}")
-        _make(folders.shards(split, blind=True), _write_blind_shards, shards)
+        _make(folders.shards(split, blind=True), write_blind_shards, shards)
     _make(folders.words, _write_words, folders)
 
 
@@ -92,13 +94,15 @@ def _make(folder: Path, write: Callable[..., None], source: object) -> None:
         unfinished.rename(folder)
 
 
-def _write_blind_shards(folder: Path, seeing: Path) -> None:
+def write_blind_shards(folder: Path, seeing: Path) -> None:
     """The same captions in the same order, so also with the same masks, beside one region that is zero."""
     shards, zero = Shards([seeing]), np.zeros((1, 1), np.float16)
     blank = Regions(np.ones(2, np.int32), np.array([[0, 0, 1, 1]], np.float32), zero, pooled=zero[0])
     samples = (
         Sample(record, blank, list(map(Graph.from_dict, shards.graphs_of(captions))))
-        for record, captions in zip(shards.records(), shards.captions_of(range(shards.image_count)), strict=True)
+        for record, captions in zip(
+            shards.records(), shards.captions_of(range(shards.image_count)), strict=True
+        )
     )
     write_shards(folder, samples, corpus="coco", extractor=_BLANK, skipped={})
 

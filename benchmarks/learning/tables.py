@@ -75,7 +75,9 @@ def answering_table(sets: dict[str, Runs]) -> str:
     for runs in sets.values():
         values = {name: [run["test"] for run in seeds] for name, seeds in runs.items()}
         column = {name: mean_and_range(seeds) for name, seeds in values.items()}
-        column["… with shuffled images"] = mean_and_range([run["test_shuffled"] for run in runs[SCENE_GRAPHS]])
+        column["… with shuffled images"] = mean_and_range(
+            [run["test_shuffled"] for run in runs[SCENE_GRAPHS]]
+        )
         for name in (SCRATCH, ORDINARY):
             column[f"Gain over {name}"] = effect(values[SCENE_GRAPHS], values[name])
         columns.append(column)

@@ -92,7 +92,9 @@ def test_dino_cells_are_the_means_of_the_patches_that_transformers_gives(tmp_pat
     processor = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")
     with torch.no_grad():
         plain = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
-        output = plain(**processor(load_image(path), do_resize=False, do_center_crop=False, return_tensors="pt"))
+        output = plain(
+            **processor(load_image(path), do_resize=False, do_center_crop=False, return_tensors="pt")
+        )
     cells = output.last_hidden_state[0, 1:].reshape(4, 2, 4, 2, 384).mean((1, 3)).reshape(16, 384)
     np.testing.assert_allclose(regions.features, cells, atol=0.1)
     np.testing.assert_allclose(regions.pooled, output.pooler_output[0], atol=0.1)

@@ -1,0 +1,99 @@
+"""That the comparisons of `python -m benchmarks.learning` are fair, and say no more than they show."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks.learning import answering, pretraining
+from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
+from benchmarks.learning.runs import train_and_measure
+from benchmarks.learning.sample import QUESTION_SETS, Folders, write_blind_shards
+from benchmarks.learning.tables import effect
+from finetune.recipes.reader import read_vqa_recipe
+from pretrain.objectives.masking import NO_TARGET, mask_text
+from pretrain.recipes.reader import read_recipe
+from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.shards.reader import Shards
+from tests.support import make_shards, run_process, scene_captions
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory, text_checkpoint):
+    folders = Folders(tmp_path_factory.mktemp("sample"), tmp_path_factory.mktemp("out"))
+    make_shards(folders.shards("train"), scene_captions(200))
+    write_blind_shards(folders.shards("train", blind=True), folders.shards("train"))
+    folders.words.symlink_to(text_checkpoint)
+    return folders
+
+
+def recipe_of(folders, variant):
+    flags = [*pretraining.settings(folders, variant, seed=0), "--out=unused"]
+    return read_recipe(PretrainingRecipe, "pretrain.recipes", "train", "", flags)
+
+
+def test_ordinary_masking_hides_as_many_tokens(folders, tokenizer):
+    shards = Shards([folders.shards("train")])
+    graphs = shards.graphs_of(range(shards.caption_count))
+
+    def masked(variant):
+        recipe = recipe_of(folders, variant)
+        tokens = tokenizer.encode([graph["text"] for graph in graphs], recipe.model.max_tokens)
+        text = mask_text(graphs, tokens, np.arange(len(graphs)), 1, recipe.objectives, tokenizer)
+        return text.objectives[text.objectives != NO_TARGET]
+
+    ours, ordinary = masked(SCENE_GRAPHS), masked(ORDINARY)
+    assert (len(set(ours)), len(set(ordinary))) == (4, 1)
+    assert len(ordinary) == pytest.approx(len(ours), rel=0.05)
+
+
+def test_the_text_only_model_takes_as_many_steps_of_as_many_true_captions(folders):
+    def schedule(recipe):
+        true_pairs = recipe.train.batch_size * (1 - recipe.objectives.rate("matching"))
+        epochs = [*recipe.optimizer.decay_epochs, recipe.train.epochs]
+        return true_pairs, [epoch / recipe.train.batch_size for epoch in epochs]
+
+    assert schedule(recipe_of(folders, TEXT_ONLY)) == schedule(recipe_of(folders, SCENE_GRAPHS))
+
+
+def test_blind_shards_keep_the_captions_and_nothing_of_the_pictures(folders):
+    seeing, blind = (Shards([folders.shards("train", blind=blind)]) for blind in (False, True))
+    captions = range(seeing.caption_count)
+    assert blind.graphs_of(captions) == seeing.graphs_of(captions)
+    assert blind.extractor.feature_width == 1
+
+
+@pytest.mark.parametrize("questions", QUESTION_SETS)
+@pytest.mark.parametrize("model", answering.MODELS)
+def test_the_answering_settings_are_a_recipe(questions, model):
+    data = ["--data.shards=shards", "--data.questions=questions.csv", "--data.hold_out=0.1", "--out=unused"]
+    recipe = read_vqa_recipe("train", "", [*answering.settings(questions, model), *data])
+    assert all(epoch < recipe.train.epochs for epoch in recipe.optimizer.decay_epochs)
+
+
+def test_a_measured_run_is_not_repeated(folders, tmp_path):
+    flags = [*pretraining.settings(folders, TEXT_ONLY, seed=0), "--train.steps=2", "--model.text_width=8"]
+    run = tmp_path / "run"
+    first = train_and_measure("pretrain", flags, run, lambda model: {"exported": model.is_dir()})
+    assert first["exported"]
+    assert train_and_measure("pretrain", flags, run, lambda model: {"exported": "again"}) == first
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        ([5, 6, 7], [1, 1, 1], "+5.0 ± 2.5"),
+        ([2, 3, 4], [1, 1, 1], "+2.0 ± 2.5, within noise"),
+        ([1, 1, 1], [5, 6, 7], "-5.0 ± 2.5, wrong sign"),
+        ([5], [1], "+4.0, noise unknown"),
+    ],
+)
+def test_an_effect_says_whether_it_stands(ours, theirs, expected):
+    assert effect(ours, theirs) == expected
+
+
+def test_a_missing_sample_is_one_clear_error(tmp_path):
+    flags = [f"--sample={tmp_path}", f"--out={tmp_path / 'out'}"]
+    done = run_process(sys.executable, "-m", "benchmarks.learning", *flags, check=False)
+    assert (done.status, "Traceback" in done.err) == (2, False)
+    assert f"{tmp_path / 'images'}: not found" in done.err
