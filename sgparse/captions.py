@@ -117,10 +117,13 @@ def _of_table(lines: Numbered, input_format: str, column: str | None) -> Numbere
     if column and re.fullmatch(r"[1-9]\d{0,5}", column):
         delimiter, width, position = "\t" if input_format == "tsv" else ",", 0, int(column) - 1
     else:
-        delimiter, width, position = _header(lines, column)
+        delimiter, header, position = _header(lines, column)
+        width, lines = len(header), _below_the_only_header(lines, header[position], column)
     for number, cells in _tsv_rows(lines) if delimiter == "\t" else _csv_rows(lines, delimiter):
         if not any(map(str.strip, cells)):
             yield number, ""
+        elif delimiter == "\t" and len(cells) < width and cells[-1].startswith('"'):
+            raise _BadLine(number, "a quoted cell goes on in the next line, which only a CSV file allows")
         elif len(cells) <= position or any(map(str.strip, cells[(width := width or len(cells)) :])):
             advice = "" if delimiter == "\t" else f"; put quotes around a cell that holds {delimiter!r}"
             raise _BadLine(number, f"expected {width or position + 1} cells, not {len(cells)}{advice}")
@@ -128,8 +131,8 @@ def _of_table(lines: Numbered, input_format: str, column: str | None) -> Numbere
             yield number, cells[position]
 
 
-def _header(lines: Numbered, column: str | None) -> tuple[str, int, int]:
-    """The delimiter, the number of columns and the wanted one's place, from the first line that names it."""
+def _header(lines: Numbered, column: str | None) -> tuple[str, list[str], int]:
+    """The delimiter, the columns and the wanted one's place, from the first line that names it."""
     advice = "give --column a name, or a number from 1 if there is no header"
     above: list[str] = []
     for number, line in islice(lines, MAX_LINES_ABOVE_HEADER + 1):
@@ -143,13 +146,28 @@ def _header(lines: Numbered, column: str | None) -> tuple[str, int, int]:
                         number,
                         "looks like a header, but has whole rows above it; remove them, or number --column",
                     )
-                return delimiter, len(cells), position
+                if cells[-1].endswith("\n"):
+                    raise _BadLine(number, "a quoted cell of the header goes on in the next line; join them")
+                return delimiter, cells, position
         above.append(line)
     raise _BadLine(1, f"no header names {' or '.join(_wanted(column))}; {advice}")
 
 
+def _below_the_only_header(lines: Numbered, name: str, column: str | None) -> Numbered:
+    """A title such as "Description" passes for a header, until the real one follows."""
+    for number, line in lines:
+        cells = re.split("[,;\t]", line)
+        if len(cells) > 1 and _find([*cells, name], column) != len(cells):
+            advice = f"if {name!r} above is a title, remove it; otherwise give --column a number"
+            raise _BadLine(number, f"looks like a second header; {advice}")
+        yield number, line
+        if any(map(str.strip, cells)):
+            break
+    yield from lines
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter), [])
+    return next(csv.reader([line[: csv.field_size_limit() - 1] + "\n"], delimiter=delimiter), [])
 
 
 def _csv_rows(lines: Numbered, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -116,6 +116,8 @@ def _parser() -> argparse.ArgumentParser:
 def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
+    if sys.stdin is None or sys.stdout is None:
+        parser.error("standard input or output is closed; use /dev/null")
     if args.workers < 1:
         parser.error("--workers must be at least 1")
     if args.captions and (args.input, args.input_format, args.column) != (None, None, None):

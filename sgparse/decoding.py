@@ -5,7 +5,7 @@ from math import exp
 
 import numpy as np
 
-from sgparse.lexicon import ARTICLES, LITERAL, VERB, Lexicon
+from sgparse.lexicon import ARTICLES, LITERAL, UNITS, VERB, Lexicon
 from sgparse.network import CANDIDATE_ODDS, MAX_NODE_WORDS, Floats, Ints, Scores, log_softmax
 from sgparse.sentences import is_content
 from sgparse.structure import Predicate, Structure
@@ -23,6 +23,8 @@ PREDICATE_THRESHOLD = -5.0
 
 _LIST_WORDS = frozenset({"and", "or", ",", "&", "/"})
 _PLURAL_ENDINGS = ("s", "men", "people", "children", "sheep")
+_TENS = frozenset({"twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"})
+_MULTIPLES = frozenset({"dozen", "hundred", "thousand", "million"})
 
 Words = Sequence[str]
 Pair = tuple[int, range, range]  # a sentence of the batch, and two of its nodes
@@ -42,6 +44,7 @@ def decode(sentences: Sequence[Words], scores: Scores, lexicon: Lexicon) -> list
         structures[sentence].relationships.extend(links)
     for words, structure in zip(sentences, structures, strict=True):
         _add_counts(words, structure, lexicon)
+        _join_numbers(words, structure)
     return structures
 
 
@@ -91,6 +94,16 @@ def _add_counts(words: Words, structure: Structure, lexicon: Lexicon) -> None:
             structure.attributes.sort(key=lambda attribute: attribute[0].stop)
 
 
+def _join_numbers(words: Words, structure: Structure) -> None:
+    """There are not two of "two hundred people", nor of "twenty two sheep"."""
+    for index in range(len(structure.attributes) - 1, 0, -1):
+        (first, owner), (second, same) = structure.attributes[index - 1 : index + 1]
+        before, after = words[first[-1]], words[second.start]
+        is_number = after in _MULTIPLES or (before in _TENS and after in UNITS)
+        if is_number and owner == same and first.stop == second.start:
+            structure.attributes[index - 1 : index + 1] = [(range(first.start, second.stop), owner)]
+
+
 def _relate(
     sentences: Sequence[Words], structures: list[Structure], scores: Scores, lexicon: Lexicon
 ) -> Iterator[tuple[int, list[Link]]]:
@@ -123,7 +136,7 @@ def _relate(
         for (subject, target), belief in chosen.items():
             pair = sentence, subject, target
             if predicate := _best_predicate(subject, target, verbs, markers, *logits[pair], lexicon):
-                link = _in_word_order(subject, predicate, target)
+                link = _in_word_order(words, (subject, predicate, target), lexicon)
                 if belief > RIVAL_THRESHOLD or not any(_are_rivals(words, link, surer) for surer in kept):
                     kept.append(link)
         yield sentence, sorted(kept, key=lambda link: (link[0].stop, link[2].stop))
@@ -140,14 +153,16 @@ def _whole_markers(words: Words, objects: list[range], lexicon: Lexicon) -> Mark
     return [*(each for each in found if each[0] not in tails), (range(0), lexicon.markers[""])]
 
 
-def _in_word_order(subject: range, predicate: Predicate, target: range) -> Link:
+def _in_word_order(words: Words, link: Link, lexicon: Lexicon) -> Link:
     """Neither "dog ear" nor "cup on desk" can run from right to left. A paraphrase can: "ear of dog"."""
+    subject, predicate, target = link
     template, verb, marker = predicate
     if marker:
         is_backwards = template == LITERAL and target.stop <= marker.start < subject.start
     else:
-        is_backwards = verb is None and target.start < subject.start
-    return (target, predicate, subject) if is_backwards else (subject, predicate, target)
+        is_part_first = lexicon.implies_object(words[min(subject[-1], target[-1])])
+        is_backwards = verb is None and (target.start < subject.start) != is_part_first
+    return (target, predicate, subject) if is_backwards else link
 
 
 def _are_rivals(words: Words, first: Link, second: Link) -> bool:

@@ -50,7 +50,7 @@ def refuse_to_overwrite(source: TextIO, output: str) -> None:
 @contextmanager
 def open_output(name: str) -> Iterator[TextIO]:
     """A file is written under another name and renamed on success. Pipes and devices are written directly."""
-    if name == STANDARD_STREAM:
+    if name in (STANDARD_STREAM, "/dev/stdout"):  # which may lead to a file that is being appended to
         # Not sys.stdout itself: its last flush would fail at exit, where nothing can report it.
         with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="\n", closefd=False) as stream:
             yield stream

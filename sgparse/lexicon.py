@@ -16,6 +16,8 @@ PLACES = frozenset(
     | {"front", "left", "middle", "midst", "rear", "right", "side", "sides", "top"}
 )
 
+UNITS = frozenset({"one", "two", "three", "four", "five", "six", "seven", "eight", "nine"})
+
 _LONGEST_MARKER = 5
 
 
@@ -52,6 +54,10 @@ class Lexicon:
     def marker_name(self, words: Sequence[str]) -> str:
         phrase = wording(words)
         return self.marker_names.get(phrase, phrase)
+
+    def implies_object(self, word: str) -> bool:
+        """An adjective that FACTUAL makes an object: a "tiled" floor has a "tile"."""
+        return word.endswith(("ed", "y")) and word.startswith(self.object_names.get(word, " "))
 
     @cached_property
     def _openers(self) -> set[str]:

@@ -3,12 +3,10 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from sgparse.graph import Attribute, Graph, Object, Relationship, Spans
-from sgparse.lexicon import ARTICLES, Lexicon
+from sgparse.lexicon import ARTICLES, UNITS, Lexicon
+from sgparse.negation import denial, is_no_longer, not_before
 from sgparse.sentences import Sentence
 from sgparse.structure import Predicate, Structure
-
-_NEGATIONS = frozenset({"not", "never", "cannot"})
-_FILLERS = frozenset({"be", "been", "being", "even", "quite", "so", "too", "very", "yet"})  # "not very tall"
 
 
 def build_graph(
@@ -25,8 +23,10 @@ def build_graph(
             objects += [Object(*_name_node(sentence, node, lexicon.object_names))] * len(things[node])
 
         for node, owner in structure.attributes:
+            if is_no_longer(words, node.start):
+                continue
             name, spans = _name_node(sentence, node, lexicon.attribute_names)
-            name, spans = _negated(sentence, name, spans, _not_before(words, node.start))
+            name, spans = _negated(sentence, name, spans, not_before(words, node.start))
             owners = things[owner]
             if node.start < owner.start and (seam := _seam(words, structure, owner)) is not None:
                 owners = owners[:1] if node.start < seam else owners[1:]
@@ -35,7 +35,7 @@ def build_graph(
         for subject, predicate, target in structure.relationships:
             name, spans = _name_predicate(sentence, predicate, lexicon, dictionary)
             name, spans = _negated(
-                sentence, name, spans, _denial(words, structure, subject, predicate, target)
+                sentence, name, spans, denial(words, structure, subject, predicate, target)
             )
             relationships += [
                 Relationship(s, name, o, spans) for s in things[subject] for o in things[target]
@@ -69,7 +69,7 @@ def _seam(words: Sequence[str], structure: Structure, noun: range) -> int | None
             after = node.stop
             if owner == noun and after + 2 < noun.start and words[after] == "and":
                 is_alone = not any(after <= other.stop <= noun.start for other in structure.objects)
-                if is_alone and (words[after + 1] in ARTICLES or words[after + 1] == "one"):
+                if is_alone and (words[after + 1] in ARTICLES or words[after + 1] in UNITS):
                     return after
     return None
 
@@ -78,20 +78,3 @@ def _negated(sentence: Sentence, name: str, spans: Spans, negation: int | None) 
     if negation is None or any(start <= sentence.offsets[negation][0] < end for start, end in spans):
         return name, spans
     return f"not {name}", tuple(sorted([sentence.offsets[negation], *spans]))
-
-
-def _not_before(words: Sequence[str], start: int) -> int | None:
-    place = start - 1 - (start > 1 and words[start - 1] in _FILLERS)
-    return place if start and (words[place] in _NEGATIONS or words[place].endswith("n't")) else None
-
-
-def _denial(
-    words: Sequence[str], structure: Structure, subject: range, predicate: Predicate, target: range
-) -> int | None:
-    """The word that denies a relationship: "is not wearing a hat", "has no hat"."""
-    if "no" in words and (predicate.marker or predicate.verb is not None):
-        for noun in (subject, target):
-            start = min([noun.start, *(node.start for node, owner in structure.attributes if owner == noun)])
-            if start and words[start - 1] == "no":
-                return start - 1
-    return _not_before(words, predicate.marker.start if predicate.verb is None else predicate.verb)

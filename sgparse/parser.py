@@ -11,11 +11,12 @@ from sgparse.graph import Graph
 from sgparse.naming import build_graph
 from sgparse.network import Network
 from sgparse.sentences import Sentence, split_sentences
+from sgparse.stream import batches_of
 from sgparse.structure import Structure
 from sgparse.weights import SHIPPED, Weights
 
 # The revision of the decoding rules, then the start of the shipped weights' SHA-256.
-PARSER_VERSION = "2-3d9f218121db"
+PARSER_VERSION = "3-47859d79bb72"
 MAX_CHARACTERS = 10_000
 
 _BATCH_CHARACTERS = 16_000
@@ -31,9 +32,10 @@ def parse_many(texts: Iterable[str]) -> Iterator[Graph]:
     return _shipped_parser().parse_many(texts)
 
 
-def check_length(text: str) -> None:
+def _checked(text: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"the caption is longer than the limit of {MAX_CHARACTERS:,} characters")
+    return text
 
 
 class Parser:
@@ -43,41 +45,21 @@ class Parser:
         self._network = Network(weights.parameters)
 
     def parse_many(self, texts: Iterable[str]) -> Iterator[Graph]:
-        if isinstance(texts, str):
-            raise TypeError("parse_many takes an iterable of captions; use parse for a single one")
-        for batch in _batches(texts):
-            split = [[self._respell(s) for s in split_sentences(text)] for text in batch]
+        for batch in batches_of(map(_checked, texts), characters=_BATCH_CHARACTERS):
+            split = [list(split_sentences(text)) for text in batch]
             structures = self._analyse([sentence for sentences in split for sentence in sentences])
             for text, sentences in zip(batch, split, strict=True):
                 analyses = zip(sentences, islice(structures, len(sentences)), strict=True)
                 yield build_graph(text, analyses, self._lexicon, self._vocabulary.pieces)
 
-    def _respell(self, sentence: Sentence) -> Sentence:
-        return Sentence(list(map(self._vocabulary.respell, sentence.words)), sentence.offsets)
-
     def _analyse(self, sentences: Sequence[Sentence]) -> Iterator[Structure]:
         if not sentences:
             return
         rows: dict[str, int] = {}  # most of a batch's words are repeats
-        words = [sentence.words for sentence in sentences]
+        words = [list(map(self._vocabulary.respell, sentence.words)) for sentence in sentences]
         rows_N = np.array([rows.setdefault(word, len(rows)) for word in chain.from_iterable(words)])
         inputs = self._network.embed(*self._vocabulary.encode(list(rows)))
         yield from decode(words, self._network.read(inputs, rows_N, list(map(len, words))), self._lexicon)
-
-
-def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    """Bounded by characters, so that memory is the same for short captions and long ones."""
-    batch: list[str] = []
-    size = 0
-    for text in texts:
-        check_length(text)
-        batch.append(text)
-        size += len(text) + 1  # an endless run of empty captions must fill a batch too
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 @cache

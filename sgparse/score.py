@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ def read_predictions(path: Path) -> list[list[Fact]]:
             line = raw.decode("utf-8-sig").strip()
             if line and line[0] not in "{(":
                 raise ValueError("it must start with { or (")
+            if line.startswith("(") and line.count("(") != line.count(")"):
+                print(f"{path}, line {number}: a fact lacks a bracket, and is left out", file=sys.stderr)
             graphs.append(facts_of(json.loads(line)) if line.startswith("{") else read_facts(line))
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise ValueError(f"{path}, line {number}: not a graph: {error!r}") from error

@@ -20,14 +20,19 @@ def parse_many(texts: Iterable[str], *, workers: int = 1) -> Iterator[Graph]:
     return _parse_here(texts) if workers == 1 else _parse_in_workers(texts, workers)
 
 
-def batches_of(texts: Iterable[str], is_paused: Callable[[], bool] = lambda: False) -> Iterator[list[str]]:
-    """A batch also ends when `is_paused`, so that no answer waits for a caption yet to be written."""
+def batches_of(
+    texts: Iterable[str], is_paused: Callable[[], bool] = lambda: False, characters: int | None = None
+) -> Iterator[list[str]]:
+    """Bounded by characters, so that memory is the same for short captions and long ones.
+
+    A batch also ends when `is_paused`, so that no answer waits for a caption yet to be written.
+    """
     batch: list[str] = []
     size = 0
     for text in texts:
         batch.append(text)
         size += len(text) + 1  # an endless run of empty captions must fill a batch too
-        if size >= _BATCH_CHARACTERS or is_paused():
+        if size >= (characters or _BATCH_CHARACTERS) or is_paused():
             yield batch
             batch, size = [], 0
     if batch:

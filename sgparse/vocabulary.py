@@ -10,7 +10,7 @@ UNKNOWN = 0
 FEATURES = {"word": slice(None), "prefix": slice(3), "suffix": slice(-3, None), "ending": slice(-2, None)}
 
 _LONGEST_PIECE = 20
-_RESPELLED_LENGTHS = range(5, 16)
+_RESPELLED_LENGTHS = range(6, 16)  # a shorter word is too often one slip from another: latte, late
 
 
 class Vocabulary:
@@ -26,7 +26,7 @@ class Vocabulary:
         self._look_up = lru_cache(maxsize=20_000)(self._compute)
 
     def respell(self, word: str) -> str:
-        """Mend a slip of the keys in an unknown word. Bolder edits would make a puffin a muffin."""
+        """Mend a slip of the keys in an unknown word. Only the network sees this: cartons are no cartoons."""
         known = self._ids["word"]
         if (
             word in known
@@ -69,6 +69,6 @@ def _slips(word: str) -> Iterator[str]:
         if word[i - 1] == word[i]:
             yield word[:i] + word[i + 1 :]
         yield word[:i] + word[i] + word[i:]
-        if len(word) >= 7:  # a shorter word is too often one edit from another: sliver, silver
+        if len(word) >= 7:  # sliver, silver
             yield word[:i] + word[i + 1] + word[i] + word[i + 2 :]
             yield from (word[:i] + vowel + word[i:] for vowel in "aeiou")

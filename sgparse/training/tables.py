@@ -14,6 +14,8 @@ MIN_PARAPHRASE_COUNT = 4
 MIN_PARAPHRASE_SHARE = 0.05
 # A word is a noun if it ends an object in this share of its uses.
 MIN_NOUN_SHARE = 0.7
+# Annotators' usual names for these change the meaning: a cat on the front of a car is not in front of it.
+KEPT_AS_WRITTEN = frozenset({"on front of", "sliced"})
 
 
 def count_features(sentences: Iterable[Sequence[str]]) -> dict[str, list[str]]:
@@ -47,7 +49,7 @@ def count_lexicon(examples: Sequence[Example]) -> Lexicon:
     return Lexicon(
         templates=templates,
         markers={marker: sorted(map(templates.index, found)) for marker, found in sorted(supported.items())},
-        marker_names=marker_names,
+        marker_names={old: new for old, new in marker_names.items() if old not in KEPT_AS_WRITTEN},
         lemmas={verb: counts.most_common(1)[0][0] for verb, counts in lemmas.items()},
         object_names=_renamings((e.phrase(n), name) for e in examples for n, name in e.object_names.items()),
         attribute_names=DIGITS
@@ -68,7 +70,11 @@ def _supported_templates(uses: dict[str, Counter[str]]) -> dict[str, set[str]]:
 
 def _renamings(namings: Iterable[tuple[str, str]]) -> dict[str, str]:
     """The phrases that annotators usually call something else."""
-    usual = {phrase: counts.most_common(1)[0] for phrase, counts in _tally(namings).items()}
+    usual = {
+        phrase: counts.most_common(1)[0]
+        for phrase, counts in _tally(namings).items()
+        if phrase not in KEPT_AS_WRITTEN
+    }
     return {old: new for old, (new, count) in usual.items() if new != old and count >= MIN_PARAPHRASE_COUNT}
 
 

@@ -28,6 +28,7 @@ def read(content, input_format, column=None):
         ("My captions;;\n\nid; Alt Text ;\n1;a, b;\n", "csv", None, ["a, b"]),
         ('caption\tid\n"a" b\t1\n"c ""d"""\t2\n"e\t3\n', "tsv", None, ['"a" b', 'c "d"', '"e']),
         ("a, b\thttp://127.0.0.1/1\nc\thttp://127.0.0.1/2\n", "tsv", "1", ["a, b", "c"]),
+        ("caption,kind\na,text\n", "csv", None, ["a"]),
         ("1,a\n2,b\n", "csv", "2", ["a", "b"]),
     ],
 )
@@ -58,6 +59,10 @@ def test_what_the_csv_module_writes_is_read_back(captions, delimiter):
         ('title\nid,caption\n1,"a\nb"\n2,a, b\n', "csv", "line 5: expected 2 cells, not 3; put quotes"),
         ('id,caption\n1,"a\n2,b\n', "csv", "line 2: unexpected end of data"),
         ('id\tcaption\n1\t"a\nb"\n', "tsv", "line 3: expected 2 cells, not 1"),
+        ('caption\tid\n"a\nb"\t1\n', "tsv", "line 2: a quoted cell goes on in the next line"),
+        ('caption,"image\nid"\na,1\n', "csv", "line 1: a quoted cell of the header goes on"),
+        ("Description,Holidays\n\nid,caption\n1,a\n", "csv", "line 3: looks like a second header"),
+        ("Description\nid;caption\n1;a\n", "csv", "line 2: looks like a second header"),
     ],
     ids=lambda value: value[:30],
 )

@@ -175,6 +175,13 @@ def test_replacing_an_output_keeps_its_link_and_its_permissions(folder):
     assert Path("out.jsonl").stat().st_mode & 0o777 == 0o600
 
 
+def test_standard_output_by_name_is_appended_to(tmp_path):
+    (log := tmp_path / "log").write_text("kept\n")
+    with log.open("a") as stdout:
+        subprocess.run([*COMMAND, "a cat", "--output", "/dev/stdout"], stdout=stdout, cwd=ROOT, check=True)
+    assert log.read_text().startswith("kept\n{")
+
+
 def test_a_closed_pipe_is_quiet():
     reader, writer = os.pipe()
     os.close(reader)

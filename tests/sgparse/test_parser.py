@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 
 WORDS = "a the two red Small cat dog's MAN table sitting holds on top of in with and is not no one"
-WORDS += " - <b> , . \n \u0130 t-shirt"
+WORDS += " - <b> , . \n \u0130 t-shirt &amp; &#39;s &nbsp; or longer hundred"
 unicode_text = st.text(st.characters(exclude_categories=()), max_size=12)
 captions = st.lists(st.sampled_from(WORDS.split(" ")) | unicode_text, max_size=25).map(" ".join)
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -59,6 +59,19 @@ def covered(graph, nodes):
         ("a man without a hat", {("man", "without", "hat")}),
         ("The towel isn't dry.", {("towel", "not dry")}),
         ("a <b>red</b> bus \U0001f68c www.example.com/bus", {("bus", "red")}),
+        ("<p>The bus is red.</p><p>Cars on a road</p>", {("bus", "red"), ("cars", "on", "road")}),
+        ("a man doesn&#39;t have a hat", {("man", "not have", "hat")}),
+        ("a red \u6c7d\u8f66 car", {("car", "red")}),
+        ("two cartons on a stoop", {("cartons", "2"), ("cartons", "on", "stoop")}),
+        ("two hundred people", {("people", "two hundred")}),
+        ("twenty two sheep", {("sheep", "twenty two")}),
+        ("a tiled floor", {("floor", "have", "tile")}),
+        ("a cat laying on the front of a car", {("cat", "lay on front of", "car")}),
+        ("a room with no windows or doors", {("room", "not with", "windows"), ("room", "not with", "doors")}),
+        ("the bus is not red or blue", {("bus", "not red"), ("bus", "not blue")}),
+        ("the bus is neither red nor blue", {("bus", "not red"), ("bus", "not blue")}),
+        ("a man is no longer wearing a hat", {("man", "not wear", "hat")}),
+        ("a man isnt currently wearing a hat", {("man", "not wear", "hat")}),
     ],
 )
 def test_facts(text, expected):
@@ -96,6 +109,7 @@ def test_one_noun_can_name_two_things():
     assert [(a.object, a.name) for a in graph.attributes] == [(0, "red"), (1, "blue")]
     assert [(r.subject, r.object) for r in graph.relationships] == [(0, 2), (1, 2)]
     assert len(parse("a red and blue car").objects) == 1
+    assert len(parse("two red and three blue cars").objects) == 2
 
 
 def test_a_relationship_with_a_gap_has_two_spans():

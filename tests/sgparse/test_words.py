@@ -16,8 +16,10 @@ from sgparse.vocabulary import UNKNOWN, Vocabulary
         ('it says "stop." A car waits', ["it says stop", "a car waits"]),
         ("cafe\u0301 \U0001f600 door", ["caf\u00e9 door"]),
         ("see https://example.com/a.b?c=1. A cat", ["see", "a cat"]),
-        ('<p class="x">a <b>red</b>&nbsp;bus</p> 1 < 2', ["a red bus 1 2"]),
+        ('<p class="x">a <b>red</b>&nbsp;bus</p> 1 < 2', ["a red bus", "1 2"]),
         ("snow - capped hills - ", ["snow - capped hills"]),
+        ("<h1>Red car</h1>Dog<br/>cat", ["red car", "dog", "cat"]),
+        ("salt &amp; pepper, a caf&eacute;&#39;s \ufb01sh", ["salt & pepper , a caf\u00e9 's fish"]),
         (" ... ", []),
     ],
 )
@@ -28,6 +30,11 @@ def test_splitting(text, expected):
 def test_offsets_survive_letters_that_grow_when_lowered():
     (sentence,) = split_sentences("\u0130\u0130 cat")
     assert sentence.offsets == [(0, 2), (3, 6)]
+
+
+def test_offsets_index_the_entities_as_written():
+    (sentence,) = split_sentences("&quot;caf&eacute;&nonsense;door")
+    assert sentence.offsets == [(6, 17), (27, 31)]
 
 
 def test_a_long_sentence_is_cut_at_its_last_comma_and_loses_no_word():
@@ -64,8 +71,8 @@ def test_an_unseen_word_gets_its_affixes_and_the_sum_of_its_pieces():
 
 
 def test_only_plain_slips_are_respelled():
-    words = ["shirt", "coffee", "building", "sidewalk", "silver", "muffin", "closest"]
+    words = ["shirt", "coffee", "building", "sidewalk", "silver", "muffin", "closest", "late"]
     known = {"word": words, "prefix": [], "suffix": [], "ending": []}
-    respell = Vocabulary(known, [*words, "closet"], np.zeros((8, 2), dtype=np.int8)).respell
-    assert [respell(word) for word in ["sshirt", "cofee", "buildng", "sidewlak"]] == words[:4]
-    assert all(respell(word) == word for word in ["sliver", "puffin", "closets"])
+    respell = Vocabulary(known, [*words, "closet"], np.zeros((9, 2), dtype=np.int8)).respell
+    assert [respell(word) for word in ["sshirt", "coffeee", "buildng", "sidewlak"]] == words[:4]
+    assert all(respell(word) == word for word in ["sliver", "puffin", "closets", "latte"])
