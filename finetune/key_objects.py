@@ -14,7 +14,7 @@ from finetune.glove import Vectors, glove_width, read_glove
 from finetune.metric import commonest_answer
 from finetune.recipes.schema import AttRegConfig
 from pretrain.errors import InputError
-from pretrain.regions.types import Regions
+from pretrain.regions.types import BACKGROUND, Regions
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def similarities(words: Sequence[str], class_names: Sequence[str], glove: Path) 
         (number, phrase)
         for number, name in enumerate(class_names)
         for phrase in map(_words, name.split(","))
-        if phrase and name not in ("__background__", "N/A")
+        if phrase and name not in (BACKGROUND, "N/A")
     ]
     phrases = [phrase for _, phrase in synonyms]
     vectors, width = read_glove(glove, set(words).union(*phrases)), glove_width(glove)
@@ -73,7 +73,7 @@ class KeyObjects:
     def __init__(
         self, examples: Examples, class_names: Sequence[str], glove: Path, config: AttRegConfig
     ) -> None:
-        self.count = config.key_objects
+        self.count, self.class_names = config.key_objects, class_names
         answers = map(commonest_answer, (annotation.answers for annotation in examples.annotations))
         pairs = list(zip(examples.texts, answers, strict=True))
         texts = list(dict.fromkeys(text for pair in pairs for text in pair))
@@ -102,8 +102,8 @@ class KeyObjects:
         """[B, K]. Regions that tie with the last key object are key objects too."""
         scores = np.zeros((len(images), max(len(image.boxes) for image in images)), np.float32)
         for row, example, image in zip(scores, examples, images, strict=True):
-            assert image.class_ids is not None
+            classes = image.likeliest_classes(self.class_names)
             words = self.words[self.starts[example] : self.starts[example + 1]]
-            row[: len(image.boxes)] = self.scores[words[:, None], image.class_ids[:, 0]].max(0, initial=0)
+            row[: len(image.boxes)] = self.scores[words[:, None], classes].max(0, initial=0)
         last_key = np.sort(scores)[:, -min(self.count, scores.shape[1])]
         return (scores > 0) & (scores >= last_key[:, None] - TIE)

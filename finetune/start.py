@@ -13,7 +13,7 @@ from pretrain.model.start import check_shards_fit
 from pretrain.model.stored import read_description
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo, check_extractor
-from pretrain.tensor_files import WEIGHTS_FILE, load_tensors
+from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def _take_weights(model: VqaModel, init: Path, allow_other_extractor: bool) -> N
     if model.mixin and not earlier.head.get("mixin"):
         new.add("mixin")
     model.load_weights(
-        init, load_tensors(init / WEIGHTS_FILE), prefix=tuple(f"{part}." for part in parts - new)
+        init, load_checked_tensors(init / WEIGHTS_FILE), prefix=tuple(f"{part}." for part in parts - new)
     )
     log.info(
         "starting from %s, %s", init, f"with a new {', '.join(sorted(new))}" if new else "heads included"

@@ -17,7 +17,7 @@ from pretrain.regions.extractor import weights_folder
 from pretrain.shards.reader import Shards
 from tests.finetune.small import ANSWERS, small_model
 from tests.pretrain.shards.inputs import GRID
-from tests.support import MICRO_MODEL, VOCABULARY, needs_gpu
+from tests.support import MICRO_MODEL, VOCABULARY, flip_bit, needs_gpu
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +86,13 @@ def test_dropout_plays_no_part_and_the_mode_is_kept(model, photograph):
     model.eval()
 
 
+def test_a_model_with_one_flipped_bit_is_refused(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    flip_bit(weights := tmp_path / "model.safetensors", weights.stat().st_size - 9)
+    with pytest.raises(ValueError, match=r"model\.safetensors: is damaged: bad checksum"):
+        PretrainingModel.from_pretrained(tmp_path)
+
+
 def test_answer_with_an_extractor_that_has_moved(stored, photograph, tmp_path):
     moved = replace(
         stored.extractor, settings=stored.extractor.settings | {"weights": str(tmp_path / "gone")}
@@ -96,6 +103,8 @@ def test_answer_with_an_extractor_that_has_moved(stored, photograph, tmp_path):
 
     weights = shutil.copytree(weights_folder(stored.extractor.settings["weights"]), tmp_path / "weights")
     model = VqaModel.from_pretrained(tmp_path / "model", extractor_weights=weights)
+    model.save_pretrained(tmp_path / "again")
+    model = VqaModel.from_pretrained(tmp_path / "again")
     logits = model(*model.packer.pack(["What colour?"], [stored.regions(0)])).logits[0]
     answers = model.answer(photograph, "What colour?", top=99)
     assert answers == pytest.approx(dict(zip(ANSWERS, logits.softmax(0).tolist(), strict=True)), abs=1e-4)

@@ -10,10 +10,9 @@ from finetune.examples import ImageFinder, read_examples
 from finetune.faithfulness import faithfulness
 from finetune.models.base import VqaModel
 from pretrain.commandline import Parser
-from pretrain.commands.shared import ranks_if_launched
+from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
 from pretrain.errors import InputError
 from pretrain.model.start import load_model_for
-from pretrain.shards.arguments import add_model_and_shards
 from pretrain.shards.reader import Shards
 
 RANKINGS = ["attention", "gradcam"]

@@ -14,13 +14,12 @@ from finetune.inference import best_answers
 from finetune.models.base import VqaModel
 from finetune.questions import read_questions
 from pretrain.commandline import Parser
-from pretrain.commands.shared import ranks_if_launched
+from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
 from pretrain.draws import Purpose, hash_keys
 from pretrain.errors import InputError
 from pretrain.files import read_json, reading, write_json
 from pretrain.model.packing import Indices
 from pretrain.model.start import load_model_for
-from pretrain.shards.arguments import add_model_and_shards
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 from jsonargparse import Namespace
 
 from pretrain.commandline import Parser, print_result
-from pretrain.commands.shared import ranks_if_launched
+from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.totals import evaluate
@@ -18,7 +18,6 @@ from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.objectives.losses import pretraining_losses
-from pretrain.shards.arguments import add_model_and_shards
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from typing import Any
 from jsonargparse import Namespace
 
 from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.commands.shared import SHARDS_HELP
 from pretrain.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives import survey
-from pretrain.shards.arguments import SHARDS_HELP
 from pretrain.shards.catalog import manifest_at, shards_at
 from pretrain.shards.location import Location, location_argument
 from pretrain.shards.photographs import photographs_at

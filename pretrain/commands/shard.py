@@ -21,7 +21,6 @@ from pretrain.corpora.layouts import LAYOUTS, read_captions
 from pretrain.corpora.records import Record
 from pretrain.corpora.text import codec_of
 from pretrain.errors import CommandError
-from pretrain.files import read_text
 from pretrain.regions.catalog import (
     EXTRACTORS,
     NAME_SETTINGS,
@@ -29,6 +28,7 @@ from pretrain.regions.catalog import (
     check_can_extract,
     extractor_of_model,
 )
+from pretrain.regions.names import read_names
 from pretrain.shards.features import Features
 from pretrain.shards.finished import FinishedShards
 from pretrain.shards.format import Manifest
@@ -197,7 +197,7 @@ def _source(options: Namespace) -> Source:
     if options.webdataset:
         encoding = None if options.captions else options.encoding
         return Extraction(Webdataset(options.webdataset, encoding), _builder(options))
-    names = [read_text(options[name]).strip().splitlines() if options[name] else [] for name in NAME_SETTINGS]
+    names = [read_names(options[name]) if options[name] else [] for name in NAME_SETTINGS]
     return Features(options.features, options.features_name or "bottom-up", *names)
 
 

@@ -1,11 +1,27 @@
-"""What the commands that run a model share: the ranks that a launcher may have started."""
+"""What the commands that run a model share: their arguments, and a launcher's ranks."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+from pretrain.commandline import Parser, positive_int
+from pretrain.shards.location import location_argument
 
 if TYPE_CHECKING:
     from pretrain.engine.ranks import Ranks
+
+SHARDS_HELP = "one shard set or several: folders, or http, https or s3 URLs"
+
+
+def add_model_and_shards(parser: Parser) -> None:
+    """The arguments of a command that runs a model over shards."""
+    parser.add_argument("model", type=Path, help="an exported model, such as RUN/model")
+    parser.add_argument("--shards", type=location_argument, nargs="+", required=True, help=SHARDS_HELP)
+    parser.add_argument("--batch_size", type=positive_int, default=128, metavar="N")
+    parser.add_argument(
+        "--allow_other_extractor", action="store_true", help="accept shards that the model was not made for"
+    )
 
 
 def ranks_if_launched() -> AbstractContextManager["Ranks"]:

@@ -66,5 +66,5 @@ class Task:
     """A figure of `validate`. The model with the highest is exported, instead of the last."""
     tallies: Sequence[str] = ()
     """Counts that are no losses. Each is logged for every step, and summed over every epoch."""
-    adjustable: Sequence[str] = ("*dropout*", "*max_tokens")
+    adjustable: Sequence[str] = ("*dropout*", "*max_tokens", "extractor.settings.*")
     """Patterns for the keys in `describe`'s JSON that a branch may change: the weights keep their meaning."""

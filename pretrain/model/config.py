@@ -33,7 +33,7 @@ class ModelConfig:
     max_tokens: Annotated[int, Field(ge=3)] = 36
     """Text is cut to this length, [CLS] and [SEP] included."""
     image_token: Literal["mean", "pooled"] = "mean"
-    """The feature of [IMG]: the mean of the visible regions, or the pooled whole feature map."""
+    """The feature of [IMG]: the mean of the visible regions, or the extractor's of the whole image."""
     dropout: Dropout = 0.1
     norm_epsilon: PositiveFloat = 1e-5
     init_scale: Literal["paper", "fan_in"] = "paper"

@@ -79,8 +79,11 @@ class PretrainingModel(StoredModel):
         # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.
         encoding = self.backbone(text, regions)
         tokens = self.token_transform(encoding.token_targets)
+        with torch.autocast(tokens.device.type, enabled=False):  # bf16's few values would tie in a ranking
+            words = self.backbone.text_embedding.words.weight
+            logits = F.linear(tokens.to(words.dtype), words, self.token_bias)
         return Predictions(
-            tokens=F.linear(tokens, self.backbone.text_embedding.words.weight, self.token_bias),
+            tokens=logits,
             regions=self.region_decoder(self.region_transform(encoding.region_targets)),
             matching=self.matching_decoder(self.matching_dropout(encoding.fused)),
         )

@@ -25,14 +25,12 @@ class Sight:
 
     info: ExtractorInfo
     owner: str = "this model"
-    weights: str | None = None
-    """The extractor's, if they have moved."""
     _latest: tuple[Image.Image, Regions] | None = None
 
     @cached_property
     def _extractor(self) -> "Extractor":
         check_can_extract(self.owner, self.info)
-        return extractor_of_model(self.owner, self.info, {"weights": self.weights} if self.weights else {})
+        return extractor_of_model(self.owner, self.info, {})
 
     def regions(self, photograph: Photograph) -> Regions:
         extractor = self._extractor

@@ -12,7 +12,7 @@ from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.stored import ERNIE_VIL, StoredModel, read_description
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo, check_extractor
-from pretrain.tensor_files import WEIGHTS_FILE, load_tensors
+from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,8 @@ def start_model(
     check_extractor(init, earlier.extractor, extractor, allow_other=allow_other_extractor, flag=flag)
     model = PretrainingModel(config, Tokenizer.load(init), extractor)
     keeps_head = model.can_take_head(earlier)
-    model.load_weights(init, load_tensors(init / WEIGHTS_FILE), prefix="" if keeps_head else "backbone.")
+    model.load_weights(
+        init, load_checked_tensors(init / WEIGHTS_FILE), prefix="" if keeps_head else "backbone."
+    )
     log.info("starting from %s, %s", init, "heads included" if keeps_head else "with new heads")
     return model

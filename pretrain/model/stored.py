@@ -16,7 +16,7 @@ from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.sight import Sight
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
-from pretrain.tensor_files import WEIGHTS_FILE, load_tensors, save_tensors
+from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors, save_tensors
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
@@ -89,8 +89,11 @@ class StoredModel(nn.Module):
         config = description.config(folder, model_class.config_type)
         with torch.device("meta"):
             model = model_class(config, Tokenizer.load(folder), description.extractor, **description.head)
-        model.load_weights(folder, load_tensors(folder / WEIGHTS_FILE))
-        model.sight = Sight(description.extractor, str(folder), str(extractor_weights or "") or None)
+        model.load_weights(folder, load_checked_tensors(folder / WEIGHTS_FILE))
+        if extractor_weights:  # also for `save_pretrained` to keep
+            path = Path(extractor_weights)
+            model.extractor.settings["weights"] = str(path.resolve() if path.exists() else extractor_weights)
+        model.sight = Sight(model.extractor, str(folder))
         return model.eval()
 
     def on_device(self, inputs: Inputs) -> Inputs:

@@ -67,7 +67,7 @@ def read_recipe(schema: type[Recipe], package: str, program: str, about: str, ar
     shipped = shipped_recipes(package)
     parser = Parser(program, about, usage="%(prog)s --recipe RECIPE --out RUN [--KEY VALUE ...]")
     parser.add_argument("--recipe", help=f"A YAML file, or one of: {', '.join(shipped)}.")
-    for key in keys:
+    for key in (key for key in keys if key.name != "format_version"):
         # Without types: pydantic checks the values below, and words its complaints in one line.
         parser.add_argument(
             f"--{key.name}",
@@ -92,6 +92,8 @@ def read_recipe(schema: type[Recipe], package: str, program: str, about: str, ar
     from_file = _read_file(path, [key.name for key in keys])
     if "train.epochs" in flags:  # or the recipe's steps would win over the user's epochs
         from_file.pop("train.steps", None)
+    if "branch_from" in flags:  # or a branch of a branch would skip as much again
+        from_file.pop("skip_steps", None)
 
     settings = Namespace(train=Namespace())
     for key in keys:

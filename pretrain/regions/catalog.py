@@ -47,8 +47,8 @@ def extractor_of_model(model: object, info: ExtractorInfo, changes: dict[str, An
     try:
         extractor = build_extractor(info.name, settings)
     except InputError as error:
-        advice = "" if changes else "; if the extractor's weights have moved, give them with --weights"
-        raise InputError(f"{model}: {error}{advice}") from error
+        advice = "; if the extractor's weights have moved, give them with --weights or `extractor_weights`"
+        raise InputError(f"{model}: {error}{'' if changes else advice}") from error
     if not extractor.info.is_same(info):
         raise InputError(f"{model} was trained on {info}, but {settings['weights']} gives {extractor.info}")
     # The model has the names, so the files that they came from are not needed.

@@ -26,6 +26,8 @@ class DinoExtractor(Extractor):
             )
         if report["missing_keys"]:
             raise InputError(f"{weights}: not a DINOv2 model: it lacks {min(report['missing_keys'])}")
+        if any(key.endswith("register_tokens") for key in report["unexpected_keys"]):
+            raise InputError(f"{weights}: is a DINOv2 with registers; name one without")
         self.patches, rest = divmod(image_size, network.config.patch_size)
         if rest:
             raise InputError(

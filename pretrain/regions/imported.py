@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from pretrain.errors import InputError
-from pretrain.regions.types import ExtractorInfo, Regions, top_classes
+from pretrain.regions.types import BACKGROUND, ExtractorInfo, Regions, top_classes
 
 # Rows that hold only labels do not say how many classes there are: these are Visual Genome's.
 _DEFAULT_LABEL_COUNT = 1600
 _ROWS_CONSULTED = 7
+_LEAST_PIXEL_EXTENT = 1.5
 _FP16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -53,6 +54,8 @@ class FeatureRow:
             raise InputError(f"{self.place}: has {width} features, but the first have {info.feature_width}")
         if scores != info.class_scores or classes not in (0, info.class_count):
             raise InputError(f"{self.place}: has other class scores than the first images")
+        if self.boxes.max() < _LEAST_PIXEL_EXTENT < min(self.width, self.height):
+            raise InputError(f"{self.place}: its boxes are shares of the image's size; give them in pixels")
 
         size = np.array([self.width, self.height], np.int32)
         regions = Regions(size, self.boxes.astype(np.float32), self.features.astype(np.float16))
@@ -94,6 +97,6 @@ def describe_import(
         )
     return ExtractorInfo(
         *("imported", name, width, class_count, scores),
-        class_names=["background", *class_names] if class_names else [],
+        class_names=[BACKGROUND, *class_names] if class_names else [],
         attribute_names=["none", *attribute_names] if attribute_names else [],
     )

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # A dense row of 1,601 probabilities would nearly double a corpus.
 TOP_CLASSES = 16
+BACKGROUND = "__background__"  # class 0 of imported features
 
 RelativeBoxes = Sequence[Sequence[float]]
 """x1, y1, x2, y2 of each, as shares of the image's width and height."""
@@ -35,6 +36,13 @@ class Regions:
 
     def is_finite(self) -> bool:
         return all(np.isfinite(array).all() for array in vars(self).values() if array is not None)
+
+    def likeliest_classes(self, class_names: Sequence[str]) -> NDArray[np.int32]:
+        """[N]. The background tops most regions of an imported distribution, and is passed over."""
+        assert self.class_ids is not None
+        if self.class_ids.shape[1] > 1 and class_names and class_names[0] == BACKGROUND:
+            return np.where(self.class_ids[:, 0] == 0, self.class_ids[:, 1], self.class_ids[:, 0])
+        return self.class_ids[:, 0]
 
 
 def top_classes(probabilities: NDArray[np.float32]) -> tuple[NDArray[np.int32], NDArray[np.float16]]:

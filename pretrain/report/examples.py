@@ -70,8 +70,9 @@ def _examples(shards: Shards, photographs: Photographs | None) -> Iterator[Examp
     for image, name, photograph in found_photographs(shards, photographs) if photographs else unseen:
         if captions := shards.captions_of([image])[0]:
             regions = shards.regions(image)
-            classes = [] if regions.class_ids is None else regions.class_ids[:, 0].tolist()
-            labels = [first_synonym(shards.extractor.class_names, number) for number in classes]
+            names = shards.extractor.class_names
+            classes = [] if regions.class_ids is None else regions.likeliest_classes(names).tolist()
+            labels = [first_synonym(names, number) for number in classes]
             jpeg = _jpeg(photograph) if photograph else None
             yield Example(image, name, jpeg, regions, labels, shards.graph(captions[0]))
 

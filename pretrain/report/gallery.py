@@ -50,7 +50,7 @@ def gallery_of(
         shards, gallery.role = (Shards(folders), "") if folders else _own_shards(runs[0])
         shards.check_fit_for_pretraining()
     except InputError as error:
-        if folders or photographs:
+        if folders:
             raise
         gallery.note(f"no examples: {error}; name shards with --shards")
         return gallery

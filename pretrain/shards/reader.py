@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import tarfile
 from bisect import bisect_right
 from collections import OrderedDict
@@ -22,6 +23,8 @@ from pretrain.shards.damage import Damage, SkipAllowance, bad_checksum
 from pretrain.shards.location import Location, Url, location
 from pretrain.shards.order import Indices
 from pretrain.shards.storage import Extent, ExtentReader
+
+log = logging.getLogger(__name__)
 
 # What a process keeps of indexes: enough for the shards that one window of the order touches.
 INDEX_BYTES_PER_SET = 256 * 2**20
@@ -78,8 +81,11 @@ class Shards:
             if not manifest.extractor.is_same(self.extractor):
                 raise InputError(
                     f"{self._reference} comes from the extractor {self.extractor},"
-                    f" but {folder} from {manifest.extractor}"
+                    f" but {folder} from {manifest.extractor}; make both with one --extractor and --weights"
                 )
+            sizes = [info.settings.get("image_size") for info in (self.extractor, manifest.extractor)]
+            if sizes[0] != sizes[1]:
+                log.warning("%s and %s were made at image sizes %s and %s", self._reference, folder, *sizes)
             self.sets.append(stored := shards_at(folder, manifest))
             check_present(stored[remote_share] if isinstance(folder, Url) else stored)
         self._shards = [shard for stored in self.sets for shard in stored]
@@ -120,9 +126,6 @@ class Shards:
 
     def graph(self, caption: int) -> GraphJson:
         return self.graphs_of([caption])[0]
-
-    def image_of(self, caption: int) -> int:
-        return self.images_of([caption])[0]
 
     def regions_of(self, images: Numbers) -> list[Regions]:
         return [_regions(_intact(content)) for content in self._read(self._regions_wanted(images))]

@@ -11,9 +11,9 @@ from pretrain.errors import InputError
 from pretrain.files import read_versioned_json, write_json
 from pretrain.regions.bottom_up.config import DetectorConfig
 from pretrain.regions.bottom_up.foreign import check_shapes
-from pretrain.regions.bottom_up.names import Names
 from pretrain.regions.bottom_up.network import Detector
-from pretrain.tensor_files import WEIGHTS_FILE, load_tensors, save_tensors
+from pretrain.regions.names import Names
+from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors, save_tensors
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"
@@ -48,7 +48,7 @@ def load_stored(folder: Path) -> tuple[Detector, Names]:
 
 
 def load_weights(detector: Detector, folder: Path) -> None:
-    tensors = load_tensors(folder / FIXED_FILE) | load_tensors(folder / WEIGHTS_FILE)
+    tensors = load_checked_tensors(folder / FIXED_FILE) | load_checked_tensors(folder / WEIGHTS_FILE)
     shapes = {name: tuple(tensor.shape) for name, tensor in detector.state_dict().items()}
     check_shapes(folder, "the detector's settings", tensors, shapes)
     detector.load_state_dict(tensors)

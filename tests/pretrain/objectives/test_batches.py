@@ -41,7 +41,7 @@ def test_a_negative_comes_from_its_images_own_corpus(tokenizer, tmp_path):
         make_shards(tmp_path / name, scene_captions(count))
     shards = Shards([tmp_path / "a", tmp_path / "b"])
     images, shown, matches = batches_of(shards, tokenizer).pairs_at(np.arange(1000))
-    assert [image < 3 for image in images] == [shards.image_of(caption) < 3 for caption in shown]
+    assert [image < 3 for image in images] == [shards.images_of([caption])[0] < 3 for caption in shown]
     assert matches.mean() == pytest.approx(0.5, abs=0.05)
 
 

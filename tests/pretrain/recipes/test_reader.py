@@ -20,6 +20,11 @@ def test_flags_override_the_file_which_overrides_the_defaults():
     assert recipe.data.shards == [Path.cwd() / "a", Path.cwd() / "007"]
 
 
+def test_a_branch_of_a_branch_does_not_skip_again(tmp_path):
+    (recipe := tmp_path / "config.yaml").write_text("train: {steps: 1}\nbranch_from: a\nskip_steps: 200")
+    assert (read(recipe).skip_steps, read(recipe, "--branch_from", "b").skip_steps) == (200, 0)
+
+
 def test_further_deepspeed_keys_come_from_the_file_and_from_flags(tmp_path):
     text = "train: {steps: 1}\ndeepspeed: {zero_optimization: {overlap_comm: false, reduce_bucket_size: 5e7}}"
     (tmp_path / "mine.yaml").write_text(text)

@@ -108,6 +108,15 @@ def test_dino_refuses_other_weights_and_a_size_that_cuts_a_patch(text_checkpoint
         DinoExtractor(str(text_checkpoint))
 
 
+def test_dino_refuses_a_model_with_registers(tmp_path):
+    import transformers
+
+    config = transformers.Dinov2WithRegistersConfig(hidden_size=12, num_hidden_layers=1, patch_size=14)
+    transformers.Dinov2WithRegistersModel(config).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="with registers"):
+        DinoExtractor(str(tmp_path))
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_half_precision_on_a_gpu_stays_close_to_full(detr, tmp_path, monkeypatch):
     arguments = [noise(tmp_path / "a.png", (320, 240))], [[[0.1, 0.2, 0.7, 0.9]]]

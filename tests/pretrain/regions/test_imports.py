@@ -72,6 +72,24 @@ def test_too_many_bad_rows_fail_the_job_unless_allowed(shard):
     assert json.loads(shard(rows, "--max_damaged", 0.2).out)["images"] == 20
 
 
+def test_boxes_as_shares_of_the_image_are_refused(vil_pretrain, tmp_path):
+    (folder := tmp_path / "features").mkdir()
+    write_npz(folder / "1.npz", bbox=BOXES / BOXES.max())
+    outcome = vil_pretrain("shard", "--features", folder, "--out", tmp_path / "out")
+    assert outcome.status == 2
+    assert "1.npz: its boxes are shares of the image's size" in outcome.err
+
+
+def test_the_background_is_never_a_region_s_class(shard, tmp_path):
+    (names := tmp_path / "names.txt").write_text("\n\n".join(f"class {number}" for number in range(29)))
+    assert shard([row(1, 7)], "--class_names", names).status == 0
+    _, regions = stored(tmp_path / "out")["1"]
+    regions.class_ids = regions.class_ids.copy()
+    regions.class_ids[0, :2] = 0, 7
+    classes = regions.likeliest_classes(read_manifest(tmp_path / "out").extractor.class_names)
+    assert classes.tolist() == [7, *(DISTRIBUTIONS[1:, 1:].argmax(1) + 1)]
+
+
 def test_rows_join_captions_by_id_or_file_name(shard, tmp_path):
     images = [{"id": 42}, {"id": 1, "file_name": "dog.jpg"}, {"id": 2}]
     images.append({"id": 7, "file_name": "COCO_val2014_000000000007.jpg"})

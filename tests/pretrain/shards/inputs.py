@@ -73,7 +73,7 @@ def stored(folder):
     shards = Shards([folder])
     records = list(shards.records())
     for number in range(shards.caption_count):
-        records[shards.image_of(number)].captions.append(shards.graph(number)["text"])
+        records[shards.images_of([number])[0]].captions.append(shards.graph(number)["text"])
     assert len({record.id for record in records}) == len(records)
     return {record.id: (record, shards.regions(number)) for number, record in enumerate(records)}
 

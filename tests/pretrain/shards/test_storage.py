@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,8 @@ from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from pretrain.shards import reader, storage
 from pretrain.shards.reader import Shards
-from tests.support import make_shards, random_regions, scene_captions
+from pretrain.shards.writer import Sample, write_shards
+from tests.support import extractor_info, make_shards, random_regions, scene_captions
 
 CAPTIONS = [['a café, 猫 and "quotes"', "a red cup"], [], *scene_captions(14)]
 
@@ -33,7 +35,7 @@ def test_what_was_written_is_read_back(tmp_path, monkeypatch):
     pairs = [(image, text) for image, texts in enumerate(CAPTIONS) for text in texts]
     assert shards.caption_count == len(pairs)
     for number, (image, text) in enumerate(pairs):
-        assert shards.image_of(number) == image
+        assert shards.images_of([number])[0] == image
         assert sgparse.Graph.from_dict(shards.graph(number)) == sgparse.parse(text)
     assert pickle.loads(pickle.dumps(shards)).graph(3) == shards.graph(3)
 
@@ -88,3 +90,12 @@ def test_sets_of_different_extractors_do_not_mix(shards, tmp_path):
     make_shards(tmp_path, CAPTIONS, identity="other")
     with pytest.raises(InputError, match=r"'random'.*'other'"):
         Shards([*shards.folders, tmp_path])
+
+
+def test_sets_of_two_image_sizes_bring_a_warning(tmp_path, caplog):
+    for size in (56, 112):
+        info = replace(extractor_info(), settings={"image_size": size})
+        samples = [Sample(Record("1"), random_regions(np.random.default_rng(0)), [])]
+        write_shards(tmp_path / str(size), samples, corpus="test", extractor=info, skipped={})
+    Shards([tmp_path / "56", tmp_path / "112"])
+    assert "image sizes 56 and 112" in caplog.text

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from pretrain.corpora.records import IMAGE_SUFFIXES, image_id
 from pretrain.draws import Purpose, hash_keys
 from pretrain.errors import InputError, first_few
-from pretrain.regions.bottom_up.names import Names, read_names
 from pretrain.regions.bottom_up.recipes.schema import DetectorData
 from pretrain.regions.bottom_up.training.visual_genome import AnnotatedImage, plain_name, read_visual_genome
+from pretrain.regions.names import Names, read_names
 from pretrain.shards.image_lists import read_image_list
 from pretrain.shards.sources import files_under
 
