@@ -28,7 +28,7 @@ def finder(vectors, question, answer, **settings):
 
 def image(classes):
     regions = random_regions(np.random.default_rng(0), count=len(classes))
-    regions.class_ids[:, 0] = [CLASSES.index(name) for name in classes]
+    regions.class_ids = np.array([[CLASSES.index(name)] for name in classes], np.int32)
     return regions
 
 
