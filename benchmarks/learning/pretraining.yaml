@@ -15,19 +15,21 @@ model:
   image_token: pooled
   init_scale: fan_in
   dropout: 0
+  feature_dropout: 0.2
 objectives:
   weights:
-    matching: 4
+    matching: 2.5
 train:
-  epochs: 20
+  epochs: 16
   batch_size: 64
   precision: fp32
   log_every: 50
   checkpoint_every: 500
 optimizer:
   learning_rate: 1.0e-3
+  weight_decay: 0.1
   epsilon: 2.0e-5
   schedule: constant
   warmup_steps: 100
-  decay_epochs: [15, 18.4]
+  decay_epochs: [12, 14.7]
   decay_factor: 0.25

@@ -13,7 +13,7 @@ from finetune.recipes.schema import VqaRecipe
 from pretrain.engine.checkpoints import newest_checkpoint
 from pretrain.errors import InputError
 from pretrain.files import read_yaml
-from pretrain.model.start import inherited_config
+from pretrain.model.start import FREE_KEYS, inherited_config
 from pretrain.model.stored import read_description
 from pretrain.recipes.reader import read_recipe, shipped_recipes
 
@@ -66,9 +66,7 @@ def _with_model_of(folder: Path, recipe: VqaRecipe, arguments: list[str]) -> Vqa
     log.info("keeping the %s model of --init, with its dropout", earlier.architecture)
     flagged = {argument.partition("=")[0] for argument in arguments}
     model = earlier.config(folder, model_class(earlier.architecture).config_type)
-    free = {
-        key: getattr(recipe.model, key) for key in ("dropout", "max_tokens") if f"--model.{key}" in flagged
-    }
+    free = {key: getattr(recipe.model, key) for key in FREE_KEYS if f"--model.{key}" in flagged}
     settings: dict[str, Any] = vars(recipe) | {
         "architecture": earlier.architecture,
         "model": replace(model, **free),

@@ -52,13 +52,14 @@ class TextEmbedding(nn.Module):
 class RegionEmbedding(nn.Module):
     def __init__(self, config: ModelConfig, feature_width: int) -> None:
         super().__init__()
+        self.feature_dropout = QuickDropout(config.feature_dropout)
         self.features = nn.Linear(feature_width, config.visual_width)
         self.boxes = nn.Linear(5, config.visual_width)
         self.norm = nn.LayerNorm(config.visual_width, config.norm_epsilon)
         self.dropout = QuickDropout(config.dropout)
 
     def forward(self, features: Tensor, boxes: Tensor) -> Tensor:
-        return self.dropout(self.norm(self.features(features) + self.boxes(boxes)))
+        return self.dropout(self.norm(self.features(self.feature_dropout(features)) + self.boxes(boxes)))
 
 
 class ErnieVil(nn.Module):

@@ -35,6 +35,8 @@ class ModelConfig:
     image_token: Literal["mean", "pooled"] = "mean"
     """The feature of [IMG]: the mean of the visible regions, or the extractor's of the whole image."""
     dropout: Dropout = 0.1
+    feature_dropout: Dropout = 0.0
+    """Of the regions' features. It keeps a model from learning a small corpus's images by heart."""
     norm_epsilon: PositiveFloat = 1e-5
     init_scale: Literal["paper", "fan_in"] = "paper"
     """The deviation of new linear weights: 0.02, or one over the root of their inputs. At 0.02 a

@@ -18,9 +18,11 @@ log = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=StoredModel)
 
+FREE_KEYS = ("dropout", "feature_dropout", "max_tokens")
+
 
 def inherited_config(config: Any, folder: Path, architecture: str = ERNIE_VIL) -> Any:
-    """The settings of the model in `folder`, with the two that its weights leave free taken from `config`."""
+    """The settings of the model in `folder`, with those that its weights leave free taken from `config`."""
     description = read_description(folder)
     if description.architecture != architecture:
         raise InputError(
@@ -28,7 +30,7 @@ def inherited_config(config: Any, folder: Path, architecture: str = ERNIE_VIL) -
         )
     theirs = description.config(folder, type(config))
     try:
-        inherited = replace(theirs, dropout=config.dropout, max_tokens=config.max_tokens)
+        inherited = replace(theirs, **{key: value for key, value in vars(config).items() if key in FREE_KEYS})
     except ValueError as error:
         raise InputError(f"{folder}: model.{error}") from error
     changed = [f"{key}={value}" for key, value in asdict(inherited).items() if value != getattr(config, key)]

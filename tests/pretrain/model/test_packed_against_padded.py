@@ -56,6 +56,16 @@ def test_losses_and_every_gradient(tokenizer, tmp_path, class_scores, image_toke
     assert sizes.min() > 0 and sizes.median() > 1e-2  # far above the tolerance
 
 
+def test_feature_dropout_hides_features_in_training_only(shards, tokenizer):
+    config = ModelConfig(**MICRO_MODEL | {"feature_dropout": 0.25})
+    embedding = PretrainingModel(config, tokenizer, shards.extractor).backbone.region_embedding
+    hidden = []
+    embedding.features.register_forward_pre_hook(lambda _, rows: hidden.append((rows[0] == 0).float().mean()))
+    for is_training in (True, False):
+        embedding.train(is_training)(torch.ones(1000, shards.extractor.feature_width), torch.ones(1000, 5))
+    assert hidden == [pytest.approx(0.25, abs=0.02), 0]
+
+
 @settings(max_examples=20)
 @given(
     st.integers(0, 10**6),
