@@ -25,13 +25,14 @@ _BASELINES = {
     " --model.ffn=256 --model.reduction_width=128 --model.fused_width=512 --head_dropout=0.5"
     " --optimizer.learning_rate=7e-4 --optimizer.warmup_epochs=1",
 }
-_ERNIE_VIL = (
-    "--recipe=ernie-vil-tiny --model.image_token=pooled --model.dropout=0 --head_dropout=0.3"
-    " --optimizer.learning_rate=1e-3 --optimizer.epsilon=2e-5"
-)
+_ERNIE_VIL = "--recipe=ernie-vil-tiny --model.image_token=pooled --optimizer.epsilon=2e-5"
+_ERNIE_VIL_RATES = {
+    "cocoqa": "--optimizer.learning_rate=5e-4 --model.dropout=0.1 --head_dropout=0.5",
+    "vqa": "--optimizer.learning_rate=7e-4 --model.dropout=0 --head_dropout=0.3",
+}
 _EPOCHS = {
-    "cocoqa": {"question-only": 15, "butd": 20, "mcan": 9, "ernie-vil": 8},
-    "vqa": {"question-only": 6, "butd": 8, "mcan": 6, "ernie-vil": 6},
+    "cocoqa": {"question-only": 15, "butd": 20, "mcan": 9, "ernie-vil": 12},
+    "vqa": {"question-only": 6, "butd": 8, "mcan": 6, "ernie-vil": 8},
 }
 MODELS = (*_BASELINES, SCRATCH, ORDINARY, SCENE_GRAPHS)
 
@@ -66,7 +67,7 @@ def settings(questions: str, model: str) -> list[str]:
     epochs = _EPOCHS[questions][model if model in _BASELINES else "ernie-vil"]
     decay = [] if model in ("question-only", "butd") else [f"--optimizer.decay_epochs={0.75 * epochs}"]
     return [
-        *_BASELINES.get(model, _ERNIE_VIL).split(),
+        *_BASELINES.get(model, f"{_ERNIE_VIL} {_ERNIE_VIL_RATES[questions]}").split(),
         *_COMMON.split(),
         f"--data.min_answer_count={_MIN_ANSWER_COUNT[questions]}",
         f"--train.epochs={epochs}",
