@@ -1,5 +1,6 @@
 """The few methods that are promised for ever."""
 
+import ast
 import shutil
 from dataclasses import replace
 
@@ -17,7 +18,7 @@ from pretrain.regions.extractor import weights_folder
 from pretrain.shards.reader import Shards
 from tests.finetune.small import ANSWERS, small_model
 from tests.pretrain.shards.inputs import GRID
-from tests.support import MICRO_MODEL, VOCABULARY, flip_bit, needs_gpu
+from tests.support import MICRO_MODEL, ROOT, VOCABULARY, flip_bit, needs_gpu
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +85,16 @@ def test_dropout_plays_no_part_and_the_mode_is_kept(model, photograph):
     expected = model.match(photograph, "a star")
     assert model.train().match(photograph, "a star") == expected and model.training
     model.eval()
+
+
+def test_the_example_in_the_readme(model, stored, photograph, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model.save_pretrained("run/model")
+    small_model("updn", extractor=stored.extractor).save_pretrained("vqa/model")
+    Image.open(photograph).save("cat.jpg")
+    exec((ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0])
+    match, words, answers = map(ast.literal_eval, capsys.readouterr().out.splitlines())
+    assert 0 < match < 1 and words.keys() < set(VOCABULARY) and answers.keys() <= set(ANSWERS)
 
 
 def test_a_model_with_one_flipped_bit_is_refused(model, tmp_path):
