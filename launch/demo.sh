@@ -63,7 +63,7 @@ Ask your own question (after: . .venv/bin/activate):
 
 Then on your own data (docs/guide-own-data.md goes through it):
   vil-pretrain shard --captions captions.json --images photos --out shards
-  deepspeed launch/pretrain.sh --recipe base --data.shards shards --out run
-  vil-finetune train --recipe ernie-vil-base --init run/model --data.shards shards \\
+  deepspeed launch/pretrain.sh --recipe small --train.epochs 20 --data.shards shards --out run
+  vil-finetune train --recipe ernie-vil-small --init run/model --data.shards shards \\
       --data.questions questions.json --data.annotations annotations.json --out vqa
 END
