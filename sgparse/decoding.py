@@ -87,7 +87,7 @@ def _attach(attributes: list[list[range]], objects: list[list[range]], scores: S
 def _add_counts(words: Words, structure: Structure, lexicon: Lexicon) -> None:
     """FACTUAL leaves many counts out, as in "two goats next to each other", and the network follows it."""
     for noun in structure.objects:
-        place = min([noun.start, *(node.start for node, owner in structure.attributes if owner == noun)]) - 1
+        place = structure.phrase_start(noun) - 1
         is_number = place >= 0 and lexicon.attribute_names.get(words[place], words[place]).isdecimal()
         if is_number and words[noun[-1]].endswith(_PLURAL_ENDINGS) and place not in structure.used_words():
             structure.attributes.append((range(place, place + 1), noun))

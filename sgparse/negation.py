@@ -39,7 +39,7 @@ def is_no_longer(words: Sequence[str], place: int) -> bool:
 
 
 def _no_before(words: Sequence[str], structure: Structure, noun: range) -> int | None:
-    start = min([noun.start, *(node.start for node, owner in structure.attributes if owner == noun)])
+    start = structure.phrase_start(noun)
     if start and words[start - 1] in ("or", "nor"):  # "no windows or doors"
         earlier = next((other for other in structure.objects if other.stop == start - 1), None)
         return None if earlier is None else _no_before(words, structure, earlier)

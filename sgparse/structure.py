@@ -16,6 +16,10 @@ class Structure(NamedTuple):
     attributes: list[tuple[range, range]]  # attribute, object
     relationships: list[tuple[range, Predicate, range]]  # subject, predicate, object
 
+    def phrase_start(self, noun: range) -> int:
+        """The first word of an object, or of the attributes in front of it."""
+        return min([noun.start, *(node.start for node, owner in self.attributes if owner == noun)])
+
     def used_words(self) -> set[int]:
         used = {i for node in self.objects for i in node} | {i for node, _ in self.attributes for i in node}
         for _, (_, verb, marker), _ in self.relationships:

@@ -14,6 +14,7 @@ from benchmarks.learning.pretraining import SCENE_GRAPHS, VARIANTS, pretrain
 from benchmarks.learning.runs import Figures
 from benchmarks.learning.sample import QUESTION_SETS, Folders, prepare
 from benchmarks.learning.tables import Runs, answering_table, pretraining_table
+from pretrain.commandline import report
 from pretrain.errors import InputError
 from sgparse.workers import usable_cores
 
@@ -61,7 +62,7 @@ if __name__ == "__main__":
     try:
         main()
     except (InputError, CalledProcessError, OSError) as error:
-        print(f"benchmarks.learning: {error}", file=sys.stderr)
+        report("benchmarks.learning", error)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit("benchmarks.learning: interrupted; run it again to resume")

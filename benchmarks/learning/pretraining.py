@@ -6,11 +6,11 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import yaml
 
 from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import Folders
 from benchmarks.measuring import run_module
+from pretrain.files import read_yaml
 from pretrain.model.config import ModelConfig
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.config import NODE_KINDS, ObjectivesConfig
@@ -59,7 +59,7 @@ def _changes(folders: Folders, variant: str) -> list[str]:
 
 def _half_the_pairs() -> list[str]:
     """Half of the others' pairs are false and have no targets. This is as many steps, of as many targets."""
-    recipe = yaml.safe_load(RECIPE.read_text())
+    recipe = read_yaml(RECIPE)
     return [
         f"--train.batch_size={recipe['train']['batch_size'] // 2}",
         f"--train.epochs={recipe['train']['epochs'] / 2}",
