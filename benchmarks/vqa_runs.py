@@ -3,7 +3,6 @@
 import gc
 import json
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +32,9 @@ def metrics_of(model: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in model.with_name(METRICS_FILE).read_text().splitlines()]
 
 
-def accuracy(folder: Path, shards: Path, questions: Path, annotations: Sequence[Path] = ()) -> float:
+def accuracy(folder: Path, shards: Path, questions: Path) -> float:
     model, stored = VqaModel.from_pretrained(folder), Shards([shards])
-    examples = read_examples([questions], annotations, ImageFinder(stored), "utf-8")
+    examples = read_examples([questions], [], ImageFinder(stored), "utf-8")
     batches = VqaBatches(stored, model.packer, examples.texts, examples.images)
     answers = best_answers(model, batches, Ranks.alone(), batch_size=256)
     return score(list(zip(answers, examples.annotations, strict=True)))["overall"]
