@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from finetune.batches import VqaBatches
-from finetune.examples import ImageFinder, read_examples
-from finetune.inference import best_answers
-from finetune.metric import score
-from finetune.models.base import VqaModel
-from finetune.recipes.reader import read_vqa_recipe
-from finetune.task import vqa_task
+from finetune.vqa.batches import VqaBatches
+from finetune.vqa.examples import ImageFinder, read_examples
+from finetune.vqa.inference import best_answers
+from finetune.vqa.metric import score
+from finetune.vqa.models.base import VqaModel
+from finetune.vqa.recipes.reader import read_vqa_recipe
+from finetune.vqa.task import vqa_task
 from pretrain.engine.loop import train
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run import METRICS_FILE, Run

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from finetune.models.base import VqaModel
+    from finetune.vqa.models.base import VqaModel
 
 __all__ = ["VqaModel"]
 
@@ -11,7 +11,7 @@ __all__ = ["VqaModel"]
 def __getattr__(name: str) -> type:
     # Imported on first use, so that commands without a model do not wait for torch.
     if name == "VqaModel":
-        from finetune.models.base import VqaModel
+        from finetune.vqa.models.base import VqaModel
 
         return VqaModel
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

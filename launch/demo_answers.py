@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from finetune.questions import read_annotated_questions, read_annotated_results
+from finetune.vqa.questions.joining import read_annotated_questions, read_annotated_results
 
 scenes, results = map(Path, sys.argv[1:])
 questions, _ = read_annotated_questions(scenes / "questions_test.json", scenes / "annotations_test.json")

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.jobs import Job
 from pretrain.regions.bottom_up import published
-from tests.finetune.small import model_flags
+from tests.finetune.vqa.small import model_flags
 from tests.pretrain.regions.bottom_up import small
 from tests.pretrain.regions.bottom_up.port_layout import port_shapes, random_weights
 from tests.pretrain.regions.bottom_up.test_published import write_pickle

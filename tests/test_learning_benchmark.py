@@ -10,7 +10,7 @@ from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
 from benchmarks.learning.runs import train_and_measure
 from benchmarks.learning.sample import QUESTION_SETS, Folders, write_blind_shards
 from benchmarks.learning.tables import effect
-from finetune.recipes.reader import read_vqa_recipe
+from finetune.vqa.recipes.reader import read_vqa_recipe
 from pretrain.objectives.masking import NO_TARGET, mask_text
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe

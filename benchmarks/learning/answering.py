@@ -9,8 +9,8 @@ from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import SPLITS, Folders
 from benchmarks.measuring import run_module
 from benchmarks.vqa_runs import metrics_of
-from finetune.metric import commonest_answer, score
-from finetune.questions import read_annotated_questions, read_annotated_results
+from finetune.vqa.metric import commonest_answer, score
+from finetune.vqa.questions.joining import read_annotated_questions, read_annotated_results
 
 PRIOR, SCRATCH = "answer-prior", "from-scratch"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from finetune.questions import read_questions
+from finetune.vqa.questions.joining import read_questions
 from pretrain.cli import main as vil_pretrain
 from pretrain.errors import InputError
 from pretrain.hub import loading, quiet_transformers

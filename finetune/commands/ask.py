@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from finetune.models.base import VqaModel
-from finetune.pictures import attention_picture
+from finetune.vqa.models.base import VqaModel
+from finetune.vqa.pictures import attention_picture
 from pretrain.commandline import Parser, positive_int
 from pretrain.errors import InputError
 from pretrain.files import reading

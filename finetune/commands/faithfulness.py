@@ -4,11 +4,11 @@ import argparse
 import json
 from pathlib import Path
 
-from finetune.batches import VqaBatches
 from finetune.commands.shared import add_encoding
-from finetune.examples import ImageFinder, read_examples
-from finetune.faithfulness import faithfulness
-from finetune.models.base import VqaModel
+from finetune.vqa.batches import VqaBatches
+from finetune.vqa.examples import ImageFinder, read_examples
+from finetune.vqa.faithfulness import faithfulness
+from finetune.vqa.models.base import VqaModel
 from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
 from pretrain.errors import InputError

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from finetune.batches import VqaBatches
 from finetune.commands.shared import add_encoding
-from finetune.examples import ImageFinder
-from finetune.inference import best_answers
-from finetune.models.base import VqaModel
-from finetune.questions import read_questions
+from finetune.vqa.batches import VqaBatches
+from finetune.vqa.examples import ImageFinder
+from finetune.vqa.inference import best_answers
+from finetune.vqa.models.base import VqaModel
+from finetune.vqa.questions.joining import read_questions
 from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
 from pretrain.draws import Purpose, hash_keys

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from finetune.commands.shared import add_encoding
-from finetune.metric import score
-from finetune.questions import read_annotated_results
+from finetune.vqa.metric import score
+from finetune.vqa.questions.joining import read_annotated_results
 from pretrain.commandline import Parser, print_result
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """Fine-tune for VQA. Dotted flags override the recipe; the same command with the same --out resumes."""
 
-from finetune.recipes.reader import read_vqa_recipe
-from finetune.task import vqa_task
+from finetune.vqa.recipes.reader import read_vqa_recipe
+from finetune.vqa.task import vqa_task
 from pretrain.engine.command import run_command
 from pretrain.engine.run import Run
 

@@ -1,24 +1,5 @@
-"""The VQA models, a file each. docs/vqa-models.md shows how to add one.
+"""The import paths that release 0.1.0 offered for a new VQA model. The code is in finetune.vqa.models."""
 
-Inputs are packed as in pretrain.model, whose letters apply here too, with these beside them:
+from finetune.vqa.models import ARCHITECTURES
 
-    K  the most regions of any image in the batch     A  answers
-"""
-
-import pkgutil
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from finetune.models.base import VqaModel
-
-ARCHITECTURES = {
-    "ernie-vil": "finetune.models.ernie_vil:ErnieVilVqa",
-    "butd": "finetune.models.butd:Butd",
-    "updn": "finetune.models.updn:UpDn",
-    "mcan": "finetune.models.mcan:Mcan",
-    "question-only": "finetune.models.question_only:QuestionOnly",
-}
-
-
-def model_class(architecture: str) -> type["VqaModel"]:
-    return pkgutil.resolve_name(ARCHITECTURES[architecture])
+__all__ = ["ARCHITECTURES"]

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.recipes.reader import read_vqa_recipe
+from finetune.vqa.recipes.reader import read_vqa_recipe
 from pretrain.errors import InputError
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe

@@ -11,7 +11,7 @@ from PIL import Image
 from pretrain.regions.extractor import weights_folder
 from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.format import read_manifest
-from tests.finetune.small import small_model
+from tests.finetune.vqa.small import small_model
 from tests.pretrain.shards.inputs import GRID, file_bytes, jpeg, stored, write_files, write_tar
 from tests.support import write_json
 

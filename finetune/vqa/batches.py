@@ -1,0 +1,99 @@
+"""Batches of questions with their images' regions, read from the shards on demand."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from finetune.vqa.answers import Targets
+from finetune.vqa.key_objects import KeyObjects
+from finetune.vqa.models.inputs import Packer
+from pretrain.draws import Purpose, permute
+from pretrain.model.packing import Indices, RegionInput, TextInput, places_of
+from pretrain.regions.types import Regions
+from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
+from pretrain.shards.reader import Shards
+
+
+class VqaBatch(NamedTuple):
+    text: TextInput
+    regions: RegionInput
+    questions: Tensor  # [B], their numbers
+    target_cells: Tensor  # [2, entries]: a sample and an answer
+    target_scores: Tensor  # [entries]
+    counts: dict[str, int]
+    priors: Tensor | None = None  # [B, A], for LMH
+    key_objects: Tensor | None = None  # [B, K], for AttReg
+
+    def dense_targets(self, logits: Tensor) -> Tensor:
+        return torch.zeros_like(logits).index_put_(tuple(self.target_cells), self.target_scores)
+
+
+class Priors(NamedTuple):
+    type_of_question: Indices
+    of_type: NDArray[np.float32]  # [types, A]
+
+
+@dataclass
+class VqaBatches:
+    shards: Shards
+    packer: Packer
+    texts: list[str]
+    images: Indices
+    targets: Targets | None = None
+    seed: int | None = None
+    """For training: shuffles each epoch. Without it, an image's questions come together."""
+    priors: Priors | None = None
+    key_objects: KeyObjects | None = None
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, positions: Indices) -> VqaBatch:
+        samples, stand_ins = with_stand_ins(self._read, positions, self.seed or 0)
+        numbers, images = np.array([number for number, _ in samples]), [image for _, image in samples]
+        batch = VqaBatch(
+            *self.packer.pack([self.texts[number] for number in numbers], images),
+            torch.from_numpy(numbers),
+            *self._targets_of(numbers),
+            counts={"answer": len(numbers), DAMAGE_TALLY: stand_ins},
+        )
+        if self.priors:
+            priors = self.priors.of_type[self.priors.type_of_question[numbers]]
+            batch = batch._replace(priors=torch.from_numpy(priors))
+        if self.key_objects:
+            marks = torch.from_numpy(self.key_objects.among(numbers.tolist(), images))
+            spare_cells = self.packer.present(batch.regions).shape[1] - marks.shape[1]
+            batch = batch._replace(key_objects=F.pad(marks, (0, spare_cells)))
+        return batch
+
+    @cached_property
+    def _by_image(self) -> Indices:
+        """So a batch reads an image once for all its questions, and the shards from front to back."""
+        return np.argsort(self.images, kind="stable")
+
+    def _read(self, positions: Indices) -> list[tuple[int, Regions] | None]:
+        epochs, numbers = np.divmod(positions, len(self))
+        if self.seed is None:
+            numbers = self._by_image[numbers]
+        else:
+            numbers = permute(numbers, len(self), self.seed, Purpose.QUESTION_ORDER, epochs)
+        distinct, places = np.unique(self.images[numbers], return_inverse=True)
+        # Only training may skip a damaged image: an evaluation owes an answer to every question.
+        regions = (self.shards.regions_of if self.seed is None else self.shards.regions_or_none)(distinct)
+        images = [regions[place] for place in places]
+        return [image and (number, image) for number, image in zip(numbers.tolist(), images, strict=True)]
+
+    def _targets_of(self, numbers: Indices) -> tuple[Tensor, Tensor]:
+        if self.targets is None:
+            return torch.empty(2, 0, dtype=torch.int64), torch.empty(0)
+        starts = self.targets.starts[numbers]
+        samples, places = places_of(self.targets.starts[numbers + 1] - starts)
+        entries = starts[samples] + places
+        cells = np.stack([samples, self.targets.answers[entries]])
+        return torch.from_numpy(cells), torch.from_numpy(self.targets.scores[entries])

@@ -1,0 +1,80 @@
+"""A model's answers to a set of questions, on any number of ranks."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from finetune.vqa.batches import VqaBatch, VqaBatches
+from finetune.vqa.losses import cross_entropies
+from finetune.vqa.metric import score
+from finetune.vqa.models.base import VqaModel
+from finetune.vqa.questions.files import Annotation
+from pretrain.engine.loader import load_epoch
+from pretrain.engine.precision import fast_inference
+from pretrain.engine.ranks import Ranks
+from pretrain.engine.task import Forward
+from pretrain.errors import CommandError
+
+
+def for_each_question(
+    measure: Callable[[VqaBatch], Tensor],
+    batches: VqaBatches,
+    ranks: Ranks,
+    batch_size: int,
+    workers: int | None = None,
+) -> Tensor:
+    """The rows [B, n] that `measure` gives, as [questions, n] on every rank. The ranks share the work."""
+    results = None
+    with tqdm(
+        total=len(batches), unit="question", leave=False, disable=None if ranks.is_main else True
+    ) as bar:
+        for batch, counted in load_epoch(batches, batch_size, ranks, workers):
+            rows = measure(batch).double()
+            if results is None:
+                results = rows.new_zeros(len(batches), rows.shape[1])
+            if counted:
+                results[batch.questions] = rows
+            bar.update(min(batch_size * ranks.count, len(batches) - bar.n))
+    assert results is not None
+    return ranks.sum(results).cpu()
+
+
+@torch.no_grad()
+def best_answers(model: VqaModel, batches: VqaBatches, ranks: Ranks, batch_size: int) -> list[str]:
+    """One for each question, in order."""
+    model.to(ranks.device)
+
+    def best(batch: VqaBatch) -> Tensor:
+        return torch.stack(model(batch.text, batch.regions).logits.max(1), 1)
+
+    with fast_inference(ranks.device):
+        logits, numbers = for_each_question(best, batches, ranks, batch_size).T
+    if not logits.isfinite().all():
+        raise CommandError("the model's scores are not finite; its weights or the features are damaged")
+    return [model.answers[number] for number in numbers.long().tolist()]
+
+
+@torch.no_grad()
+def validate(
+    model: Forward,
+    ranks: Ranks,
+    *,
+    batches: VqaBatches,
+    annotations: Sequence[Annotation],
+    answers: Sequence[str],
+    batch_size: int,
+    workers: int | None,
+) -> dict[str, float]:
+    """The plain cross-entropy, and the accuracies that `predict` and `score` would give, in percent."""
+
+    def answer_and_loss(batch: VqaBatch) -> Tensor:
+        logits = model(batch.text, batch.regions).logits
+        return torch.stack([logits.argmax(1), cross_entropies(logits, batch.dense_targets(logits))], 1)
+
+    numbers, losses = for_each_question(answer_and_loss, batches, ranks, batch_size, workers).T
+    predictions = (answers[number] for number in numbers.long().tolist())
+    scores = score(list(zip(predictions, annotations, strict=True)))
+    by_type = {f"{name}_accuracy": value for name, value in scores["per_answer_type"].items()}
+    return {"loss": losses.mean().item(), "accuracy": scores["overall"], **by_type}

@@ -1,0 +1,126 @@
+"""What every VQA model is: an encoder of its own, under one kind of answer head."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from finetune.vqa.models import ARCHITECTURES, model_class
+from finetune.vqa.models.inputs import Packer
+from pretrain.errors import InputError
+from pretrain.model.dropout import QuickDropout
+from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.prompts import checked_text, likeliest
+from pretrain.model.sight import Photograph
+from pretrain.model.stored import StoredModel
+from pretrain.model.tokenizer import Tokenizer
+from pretrain.regions.types import ExtractorInfo
+
+
+class Encoded(NamedTuple):
+    fused: Tensor  # [B, fused width], where question and image first meet as one vector
+    hidden: Tensor  # [B, hidden width], what the answers are read from
+    attention: Tensor | None = None  # [B, K]; 0 past an image's last region
+
+
+class Mixing(NamedTuple):
+    gate: Tensor  # [B, 1]
+    smoothing: Tensor  # [1]
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [B, A]
+    attention: Tensor | None
+    mixing: Mixing | None
+
+
+class Mixin(nn.Module):
+    """LMH's learned parts: how far to trust the bias for each question, and how much to smooth it."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gate = nn.Linear(width, 1)
+        self.smoothing = nn.Parameter(torch.full((1,), -1.0))
+
+    def forward(self, fused: Tensor) -> Mixing:
+        return Mixing(F.softplus(self.gate(fused).float()), self.smoothing.float().sigmoid())
+
+
+class VqaModel(StoredModel):
+    """A subclass names its `config_type`, and writes `build` and `encode`."""
+
+    kind = "vqa"
+    lacking = "trained answer head; fine-tune it with `vil-finetune train --init`"
+    exposes_attention: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        config: Any,
+        tokenizer: Tokenizer,
+        extractor: ExtractorInfo,
+        answers: list[str],
+        head_dropout: float = 0.0,
+        mixin: bool = False,
+    ) -> None:
+        super().__init__(config, tokenizer, extractor)
+        self.answers = answers
+        fused_width, hidden_width = self.build()
+        self.answer_dropout = QuickDropout(head_dropout)
+        self.answer_decoder = self.new_decoder(hidden_width, len(answers))
+        # Start at one right answer in all. From even odds, the first steps only push every logit down.
+        nn.init.constant_(self.answer_decoder.bias, -math.log(len(answers)))
+        self.mixin = Mixin(fused_width) if mixin else None
+
+    def answer(self, photograph: Photograph, question: str, *, top: int = 5) -> dict[str, float]:
+        """The likeliest answers, best first, with their probabilities. Give a path or a PIL image."""
+        return likeliest(self.output_for(photograph, question).logits[0], self.answers.__getitem__, top)
+
+    def output_for(self, photograph: Photograph, question: str) -> Output:
+        questions = [checked_text(question, "question")]
+        return self.infer(*self.packer.pack(questions, [self.sight.regions(photograph)]))
+
+    def build(self) -> tuple[int, int]:
+        """Create the encoder's layers. Returns the widths of `Encoded.fused` and `Encoded.hidden`."""
+        raise NotImplementedError
+
+    def new_decoder(self, width: int, answers: int) -> nn.Linear:
+        return nn.Linear(width, answers)
+
+    def encode(self, text: TextInput, regions: RegionInput) -> Encoded:
+        raise NotImplementedError
+
+    @classmethod
+    def new_tokenizer(cls, config: Any, questions: Sequence[str]) -> Tokenizer:
+        """For a model that starts from no other. `questions` are the training ones."""
+        raise NotImplementedError
+
+    def start_text(self, glove: Path | None) -> None:
+        """Give such a model what is known about words beforehand."""
+        raise NotImplementedError
+
+    @property
+    def packer(self) -> Packer:
+        return Packer(self.tokenizer, self.config.max_tokens, image_token=None)
+
+    def forward(self, text: TextInput, regions: RegionInput) -> Output:
+        fused, hidden, attention = self.encode(text, regions)
+        logits = self.answer_decoder(self.answer_dropout(hidden))
+        return Output(logits.float(), attention, self.mixin(fused) if self.mixin else None)
+
+    @property
+    def architecture(self) -> str:
+        mine = f"{type(self).__module__}:{type(self).__name__}"
+        return next(name for name, place in ARCHITECTURES.items() if place == mine)
+
+    @classmethod
+    def class_of(cls, folder: Path, architecture: str) -> type["VqaModel"]:
+        if architecture not in ARCHITECTURES:
+            raise InputError(f"{folder}: this release does not know the architecture {architecture!r}")
+        return model_class(architecture)
+
+    def head_settings(self) -> dict[str, Any]:
+        return {"answers": self.answers, "head_dropout": self.answer_dropout.p, "mixin": bool(self.mixin)}

@@ -1,0 +1,64 @@
+"""Bottom-up and top-down attention in the paper's form (Anderson et al., CVPR 2018)."""
+
+import math
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from finetune.vqa.models.base import Encoded
+from finetune.vqa.models.inputs import for_each_row, pooled
+from finetune.vqa.models.words import WordModel, WordModelConfig
+from pretrain.model.dropout import QuickDropout
+from pretrain.model.packing import RegionInput, TextInput
+
+
+@dataclass
+class ButdConfig(WordModelConfig):
+    width: PositiveInt = 512
+    normalise_features: bool = True
+    """Scale each region's features to one length, at which their mean square is 1."""
+
+
+def gated_tanh(both_halves: Tensor) -> Tensor:
+    values, gates = both_halves.chunk(2, -1)
+    return values.tanh() * gates.sigmoid()
+
+
+class Butd(WordModel):
+    config_type = ButdConfig
+
+    def build(self) -> tuple[int, int]:
+        width, features = self.config.width, self.extractor.feature_width
+        self.build_reader(nn.GRU, width)
+        # One layer over [region; question], in two blocks, so that the question's is computed once.
+        self.attention_region = nn.Linear(features, 2 * width)
+        self.attention_question = nn.Linear(width, 2 * width, bias=False)
+        self.attention_score = nn.Sequential(
+            QuickDropout(self.config.dropout), nn.Linear(width, 1, bias=False)
+        )
+        self.fuse_question = nn.Linear(width, 2 * width)
+        self.fuse_image = nn.Linear(features, 2 * width)
+        self.classifier = nn.Linear(width, 2 * width)
+        for layer in (
+            self.attention_region,
+            self.attention_question,
+            self.fuse_question,
+            self.fuse_image,
+            self.classifier,
+        ):
+            # A half-open gate halves the signal. At torch's own scale, two layers' product is near zero.
+            nn.init.normal_(layer.weight, std=2 / math.sqrt(layer.in_features))
+        return width, width
+
+    def encode(self, text: TextInput, regions: RegionInput) -> Encoded:
+        question, grid = self.read_to_end(text), regions.layout.grid
+        features = regions.features.float()
+        if self.config.normalise_features:
+            features = F.normalize(features) * math.sqrt(features.shape[1])
+        features = features.to(question.dtype)
+        joint = self.attention_region(features) + for_each_row(self.attention_question(question), grid)
+        image, attention = pooled(features, self.attention_score(gated_tanh(joint)), grid)
+        fused = gated_tanh(self.fuse_question(question)) * gated_tanh(self.fuse_image(image))
+        return Encoded(fused, gated_tanh(self.classifier(fused)), attention)

@@ -1,0 +1,45 @@
+"""ERNIE-ViL with an answer head."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import nn
+
+from finetune.vqa.models.base import Encoded, VqaModel
+from finetune.vqa.models.inputs import Packer
+from pretrain.model.backbone import ErnieVil, initialise
+from pretrain.model.bert import start_text_stream
+from pretrain.model.config import ModelConfig
+from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.tokenizer import Tokenizer
+
+
+class ErnieVilVqa(VqaModel):
+    config_type = ModelConfig
+
+    @classmethod
+    def new_tokenizer(cls, config: ModelConfig, questions: Sequence[str]) -> Tokenizer:
+        return Tokenizer.of_checkpoint(config.text_checkpoint)
+
+    def start_text(self, glove: Path | None) -> None:
+        start_text_stream(self.backbone, self.config)
+
+    @property
+    def packer(self) -> Packer:
+        return Packer(self.tokenizer, self.config.max_tokens, self.config.image_token)
+
+    def build(self) -> tuple[int, int]:
+        width = self.config.co_width
+        self.backbone = ErnieVil(self.config, self.tokenizer.size, self.extractor.feature_width)
+        self.answer_hidden = nn.Linear(width, 2 * width)
+        initialise(self.config, self.answer_hidden)
+        return width, 2 * width
+
+    def new_decoder(self, width: int, answers: int) -> nn.Linear:
+        decoder = nn.Linear(width, answers)
+        initialise(self.config, decoder)
+        return decoder
+
+    def encode(self, text: TextInput, regions: RegionInput) -> Encoded:
+        encoding = self.backbone(text, regions, with_attention=True)
+        return Encoded(encoding.fused, self.answer_hidden(encoding.fused).relu(), encoding.attention)

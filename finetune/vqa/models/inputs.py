@@ -1,0 +1,89 @@
+"""Questions and regions as a model's packed inputs, and the ways between packed rows and [B, K] grids."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pretrain.model.packing import (
+    Grid,
+    RegionInput,
+    TextInput,
+    pack_regions,
+    pack_text,
+    starts_of,
+    usual_grid_step,
+)
+from pretrain.model.tokenizer import Tokenizer
+from pretrain.regions.types import Regions
+
+log = logging.getLogger(__name__)
+
+
+def spread(rows: Tensor, grid: Grid) -> Tensor:
+    """[N, ...] to [B, L, ...]. Empty cells hold a copy of some row, and must be given no weight."""
+    return rows.index_select(0, grid.row_of_cell).unflatten(0, grid.occupied.shape)
+
+
+def packed(cells: Tensor, grid: Grid) -> Tensor:
+    """[B, L, ...] to [N, ...]."""
+    return cells.flatten(0, 1).index_select(0, grid.cell_of_row)
+
+
+def for_each_row(samples: Tensor, grid: Grid) -> Tensor:
+    """[B, D] to [N, D]."""
+    return packed(samples[:, None].expand(-1, grid.occupied.shape[1], -1), grid)
+
+
+def pooled(rows: Tensor, scores: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    """Each sample's mean of `rows` [N, D] under a softmax of `scores` [N, 1], and those weights [B, L]."""
+    weights = spread(scores[:, 0].float(), grid).masked_fill(~grid.occupied, -math.inf).softmax(1)
+    return torch.bmm(weights[:, None].to(rows.dtype), spread(rows, grid))[:, 0], weights
+
+
+@dataclass
+class Packer:
+    """All that a loader worker needs of a model."""
+
+    tokenizer: Tokenizer
+    max_tokens: int
+    image_token: Literal["mean", "pooled"] | None
+    """How to fill an [IMG] row before each image's regions, if there is to be one."""
+    grid_step: int = field(default_factory=usual_grid_step)
+
+    def pack(self, questions: Sequence[str], images: Sequence[Regions]) -> tuple[TextInput, RegionInput]:
+        ids, lengths, _ = self.tokenizer.encode(questions, self.max_tokens)
+        ids = np.insert(ids, starts_of(lengths)[lengths == 0], 0)  # "?" alone has no word, but needs a row
+        return (
+            pack_text(ids, lengths.clip(1), grid_step=self.grid_step),
+            pack_regions(images, self.image_token, grid_step=self.grid_step),
+        )
+
+    def regions_in(self, cells: Tensor) -> Tensor:
+        """The [B, K] part of a region grid, without [IMG]."""
+        return cells[:, 1:] if self.image_token else cells
+
+    def present(self, regions: RegionInput) -> Tensor:
+        return self.regions_in(regions.layout.grid.occupied)
+
+    def warn_if_hiding_leaks(self) -> None:
+        if self.image_token == "pooled":
+            log.warning("this model's [IMG] is the pooled whole image, which still shows any zeroed region")
+
+    def zeroed(self, regions: RegionInput, hidden: Tensor) -> RegionInput:
+        """Zero the features of the regions that `hidden` [B, K] marks. They can still be attended to."""
+        grid = regions.layout.grid
+        visible = grid.occupied.clone()
+        self.regions_in(visible).logical_and_(~hidden)
+        features = regions.features * packed(visible, grid)[:, None]
+        if self.image_token == "mean":
+            weights = self.regions_in(visible).float()
+            weights = weights / weights.sum(1, keepdim=True).clamp(min=1)
+            means = (weights[..., None] * self.regions_in(spread(features, grid))).sum(1)
+            features = features.index_copy(0, regions.layout.output_rows, means.to(features.dtype))
+        return regions._replace(features=features)

@@ -1,0 +1,78 @@
+"""What the baselines share: whole words, embeddings that start from GloVe, and a recurrent reader."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import tokenizers
+import torch
+from pydantic import PositiveInt
+from tokenizers import Regex, normalizers
+from torch import Tensor, nn
+
+from finetune.vqa.glove import read_glove
+from finetune.vqa.models.base import VqaModel
+from finetune.vqa.models.inputs import spread
+from pretrain.model.config import Dropout
+from pretrain.model.packing import TextInput
+from pretrain.model.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+UNKNOWN = "[UNK]"
+_GLOVE_STD = 0.4
+
+
+@dataclass
+class WordModelConfig:
+    max_tokens: PositiveInt = 14
+    """Questions are cut to this many words."""
+    word_width: PositiveInt = 300
+    """The vectors of `data.glove` replace it with their own."""
+    dropout: Dropout = 0.0
+
+
+class WordModel(VqaModel):
+    spelling: ClassVar[dict[str, str]] = {"[,?]": "", "'s": " 's"}
+    """Patterns and their replacements, applied in lower case before a question is split at blanks."""
+    words: nn.Embedding
+
+    @classmethod
+    def new_tokenizer(cls, config: WordModelConfig, questions: Sequence[str]) -> Tokenizer:
+        replacements = [normalizers.Replace(Regex(old), new) for old, new in cls.spelling.items()]
+        normalizer = normalizers.Sequence([normalizers.Lowercase(), *replacements])
+        # Spelling never reaches across a blank, so each distinct piece is normalised just once.
+        pieces = {piece for question in questions for piece in question.split()}
+        words = sorted({word for piece in pieces for word in normalizer.normalize_str(piece).split()})
+        vocabulary = {word: number for number, word in enumerate([UNKNOWN, *words])}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, UNKNOWN))
+        backend.normalizer, backend.pre_tokenizer = normalizer, tokenizers.pre_tokenizers.WhitespaceSplit()
+        return Tokenizer(backend, mask_token=UNKNOWN)
+
+    def build_reader(self, recurrence: type[nn.GRU | nn.LSTM], width: int) -> None:
+        self.words = nn.Embedding(self.tokenizer.size, self.config.word_width)
+        self.reader = recurrence(self.config.word_width, width, batch_first=True)
+
+    @torch.no_grad()
+    def start_text(self, glove: Path | None) -> None:
+        weight, vocabulary = self.words.weight, self.tokenizer.vocabulary
+        if glove is None:
+            weight.normal_(std=_GLOVE_STD)[vocabulary[UNKNOWN]] = 0
+            log.info("no --data.glove: the %d word embeddings start at random", len(vocabulary))
+            return
+        vectors = read_glove(glove, vocabulary)
+        weight.zero_()
+        for word, vector in vectors.items():
+            weight[vocabulary[word]] = torch.from_numpy(vector)
+        log.info(f"{glove} has {len(vectors):,} of the {len(vocabulary):,} words; the others start at zero")
+
+    def read(self, text: TextInput) -> Tensor:
+        """The state after each word, [B, L, D]. Filler comes last in the grid, so no word has seen it."""
+        return self.reader(self.words(spread(text.token_ids, text.layout.grid)))[0]
+
+    def read_to_end(self, text: TextInput) -> Tensor:
+        states = self.read(text)
+        last_words = text.layout.grid.occupied.sum(1) - 1
+        return states.take_along_dim(last_words[:, None, None], 1)[:, 0]

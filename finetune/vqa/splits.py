@@ -1,0 +1,128 @@
+"""A run's training and validation examples, and the answers that it chooses from."""
+
+import hashlib
+import json
+import logging
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from finetune.vqa.answers import frequent_answers, read_answers
+from finetune.vqa.examples import Examples, ImageFinder, read_examples
+from finetune.vqa.recipes.schema import DEFAULT_MIN_ANSWER_COUNT, VqaData
+from finetune.vqa.visual_genome import read_visual_genome
+from pretrain.draws import Purpose, hash_keys
+from pretrain.errors import InputError
+from pretrain.model.packing import Indices
+from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Splits:
+    training: Examples
+    validation: Examples | None
+    answers: list[str]
+    excluded_images: Indices
+
+
+def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -> Splits:
+    """Everything that is learnt or counted, the answer list included, comes from `training` alone."""
+    finder = ImageFinder(shards)
+    asked = read_examples(data.questions, data.annotations, finder, data.encoding)
+    excluded = excluded_images(shards, data.exclude)
+    training = asked.without_images(excluded)
+    if data.exclude:
+        log.info(f"data.exclude drops {len(asked) - len(training):,} of {len(asked):,} training questions")
+
+    validation = None
+    if data.validation_questions:
+        validation = read_examples(
+            data.validation_questions, data.validation_annotations, finder, data.encoding
+        )
+    elif data.hold_out:
+        training, validation = _hold_out(training, data.hold_out)
+    if not training:
+        raise InputError(f"{data.questions[0]}: data.exclude and data.hold_out leave no question to train on")
+    answers = _answer_list(data, training, kept_answers)
+
+    if data.visual_genome:
+        further = read_visual_genome(data.visual_genome, _coco_images(finder, asked), answers)
+        barred = np.union1d(excluded, validation.images) if validation else excluded
+        further = further.without_images(_with_copies(barred, finder))
+        if strangers := len(np.setdiff1d(further.images, training.images)):
+            log.warning(
+                f"Visual Genome adds {strangers:,} images that no training question is about;"
+                " if you will evaluate on any of them, name its questions in --data.exclude"
+            )
+        log.info(f"Visual Genome adds {len(further):,} questions outside validation and excluded images")
+        training = Examples.joined([training, further])
+    return Splits(training, validation, answers, excluded)
+
+
+def _hold_out(examples: Examples, share: float) -> tuple[Examples, Examples]:
+    """The same images for every seed, so that runs can be compared."""
+    images = np.unique(examples.images)
+    held = images[np.argsort(hash_keys(Purpose.HELD_OUT, images))[: math.ceil(share * len(images))]]
+    is_held = np.isin(examples.images, held)
+    log.info(f"holding out {is_held.sum():,} questions about {len(held):,} images")
+    return examples.where(~is_held), examples.where(is_held)
+
+
+def _answer_list(data: VqaData, training: Examples, kept: list[str] | None) -> list[str]:
+    if data.answers:
+        return read_answers(data.answers)
+    if kept:
+        return kept
+    min_count = data.min_answer_count or DEFAULT_MIN_ANSWER_COUNT
+    if answers := frequent_answers(training.annotations, min_count):
+        return answers
+    source = (data.annotations or data.questions)[0]
+    raise InputError(f"{source}: no answer occurs {min_count} times; lower --data.min_answer_count")
+
+
+def _coco_images(finder: ImageFinder, asked: Examples) -> dict[int, int]:
+    """Imported features may not say that their ids are COCO's. VQA's questions, which name them so, do."""
+    records = finder.lookup.records
+    numbered = reversed(list(enumerate(records)))  # of two copies the first wins, as it does for questions
+    known = {record.coco_id: number for number, record in numbered if record.coco_id is not None}
+    return known | {
+        question.image_id: image
+        for question, image in zip(asked.questions, asked.images.tolist(), strict=True)
+        if isinstance(question.image_id, int) and records[image].coco_id is None
+    }
+
+
+def _with_copies(images: Indices, finder: ImageFinder) -> Indices:
+    """Two shard sets may each hold the same COCO image."""
+    coco_ids = np.array(
+        [-1 if record.coco_id is None else record.coco_id for record in finder.lookup.records]
+    )
+    return np.union1d(images, np.flatnonzero(np.isin(coco_ids, coco_ids[images]) & (coco_ids >= 0)))
+
+
+def fingerprint(*columns: object) -> str:
+    return hashlib.sha256(json.dumps(columns).encode()).hexdigest()
+
+
+def fingerprints_of(splits: Splits) -> dict[str, str]:
+    """Of the content, so that files may be moved or saved again between a run's lives."""
+
+    def questions(examples: Examples) -> str:
+        return fingerprint(examples.texts, examples.images.tolist())
+
+    def annotations(examples: Examples) -> str:
+        return fingerprint([(entry.answers, entry.question_type) for entry in examples.annotations])
+
+    validation = splits.validation
+    return {
+        **exclusion_fingerprints(splits.excluded_images),
+        "data.questions": questions(splits.training),
+        "data.annotations": annotations(splits.training),
+        "data.answers": fingerprint(splits.answers),
+        # The best model so far was chosen on these.
+        "data.validation_questions": questions(validation) + annotations(validation) if validation else "",
+    }

@@ -1,0 +1,102 @@
+"""VQA with any model and any loss, as a task for the engine."""
+
+import logging
+from functools import partial
+
+import torch
+
+from finetune.vqa.answers import soft_targets
+from finetune.vqa.batches import Priors, VqaBatches
+from finetune.vqa.inference import validate
+from finetune.vqa.key_objects import KeyObjects
+from finetune.vqa.lmh import answer_priors, question_types
+from finetune.vqa.losses import VqaLosses
+from finetune.vqa.models import model_class
+from finetune.vqa.recipes.schema import VqaRecipe
+from finetune.vqa.splits import fingerprints_of, read_splits
+from finetune.vqa.start import start_model
+from pretrain.engine.optimizer import Schedule, build_optimizer
+from pretrain.engine.run import Run
+from pretrain.engine.task import Task
+from pretrain.errors import InputError
+from pretrain.model.stored import read_description
+from pretrain.shards.damage import DAMAGE_TALLY
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+
+def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
+    data, train = recipe.data, recipe.train
+    shards = data.open(run.folder)
+    if recipe.attreg.enabled:
+        _check_fit_for_attreg(recipe, shards)
+    splits = read_splits(data, shards, _kept_answers(recipe, run))
+    training, validation, answers = splits.training, splits.validation, splits.answers
+    targets = soft_targets(training.annotations, answers)
+    if not targets.coverage:
+        source = data.answers or recipe.branch_from or recipe.init
+        raise InputError(f"{source}: holds none of the answers to {data.questions[0]}")
+    log.info(
+        f"{len(training):,} questions; the {len(answers):,} answers cover {targets.coverage:.1%} of them"
+    )
+
+    torch.manual_seed(train.seed)
+    model = start_model(recipe, run, shards.extractor, training.texts, answers)
+    batches = VqaBatches(shards, model.packer, training.texts, training.images, targets, train.seed)
+    fingerprints = {"data.shards": shards.fingerprint, **fingerprints_of(splits)}
+    if recipe.lmh.enabled:
+        types = question_types(training)
+        batches.priors = Priors(types, answer_priors(types, targets, len(answers)))
+        log.info("LMH: the bias comes from %d types of training question", types.max() + 1)
+    if recipe.attreg.enabled and data.glove:
+        model.packer.warn_if_hiding_leaks()
+        batches.key_objects = KeyObjects(training, shards.extractor.class_names, data.glove, recipe.attreg)
+        fingerprints["data.glove"] = batches.key_objects.fingerprint
+
+    losses = VqaLosses(model.packer, recipe.lmh, recipe.attreg)
+    task = Task(
+        module=model,
+        batches=batches,
+        losses=losses,
+        weights=losses.weights,
+        tallies=[*losses.tallies, *([DAMAGE_TALLY] if shards.allowance else [])],
+        optimizer=build_optimizer(model, recipe.optimizer),
+        schedule=Schedule(recipe.optimizer, len(training) / train.batch_size),
+        fingerprints=fingerprints,
+        describe=model.describe,
+    )
+    if validation:
+        truth = soft_targets(validation.annotations, answers)
+        task.maximised = "accuracy"
+        task.validate = partial(
+            validate,
+            batches=VqaBatches(shards, model.packer, validation.texts, validation.images, truth),
+            annotations=validation.annotations,
+            answers=answers,
+            batch_size=train.micro_batch_size,
+            workers=train.workers,
+        )
+    else:
+        log.info("no validation questions and no --data.hold_out: no early stop, and the last model is kept")
+    return task
+
+
+def _kept_answers(recipe: VqaRecipe, run: Run) -> list[str] | None:
+    """A branch keeps its model's list, and so does a run from `init` that does not ask for a new one."""
+    if recipe.branch_from or (recipe.init and recipe.data.min_answer_count is None):
+        folder = run.checkpoint or run.branch_point or recipe.init
+        return read_description(folder).head.get("answers") if folder else None
+    return None
+
+
+def _check_fit_for_attreg(recipe: VqaRecipe, shards: Shards) -> None:
+    if not model_class(recipe.architecture).exposes_attention:
+        raise InputError(f"AttReg needs attention over regions, and {recipe.architecture} has none")
+    for folder, manifest in zip(shards.folders, shards.manifests, strict=True):
+        if manifest.extractor.class_scores == "none" or not manifest.extractor.class_names:
+            raise InputError(f"{folder}: its regions have no class names, which AttReg finds key objects by")
+        if manifest.extractor.class_names != shards.extractor.class_names:
+            raise InputError(
+                f"{folder}: has other class names than {shards.folders[0]}; AttReg needs one list"
+            )
