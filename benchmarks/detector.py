@@ -21,14 +21,14 @@ from PIL import Image
 from pretrain.commandline import print_result
 from pretrain.corpora.scene_texts import captions_of
 from pretrain.corpora.scenes import SIDE, Thing, draw_scene, random_scene
+from pretrain.detector.batches import DetectorBatches
+from pretrain.detector.examples import examples_of, photographs_in
+from pretrain.detector.validation import validate
+from pretrain.detector.visual_genome import read_visual_genome
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run import METRICS_FILE, MODEL_FOLDER
 from pretrain.files import write_json
 from pretrain.regions.bottom_up.stored import load_stored
-from pretrain.regions.bottom_up.training.batches import DetectorBatches
-from pretrain.regions.bottom_up.training.examples import examples_of, photographs_in
-from pretrain.regions.bottom_up.training.validation import validate
-from pretrain.regions.bottom_up.training.visual_genome import read_visual_genome
 
 _TRAINING_SCENES, _TEST_SCENES = range(1, 3001), range(3001, 3501)
 _PRETRAINING_STEPS, _AVERAGED_STEPS = 150, 20

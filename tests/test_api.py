@@ -17,7 +17,7 @@ from pretrain.model.packing import pack_regions, pack_text
 from pretrain.regions.extractor import weights_folder
 from pretrain.shards.reader import Shards
 from tests.finetune.vqa.small import ANSWERS, small_model
-from tests.pretrain.shards.inputs import GRID
+from tests.pretrain.sharding.inputs import GRID
 from tests.support import MICRO_MODEL, ROOT, VOCABULARY, flip_bit, needs_gpu
 
 

@@ -14,10 +14,10 @@ from pretrain.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives import survey
+from pretrain.report.samples import draw_samples
+from pretrain.sharding.photographs import photographs_at
 from pretrain.shards.catalog import manifest_at, shards_at
 from pretrain.shards.location import Location, location_argument
-from pretrain.shards.photographs import photographs_at
-from pretrain.shards.pictures import draw_samples
 from pretrain.shards.reader import Shards
 from pretrain.shards.verification import find_damage
 

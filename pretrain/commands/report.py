@@ -9,8 +9,8 @@ from pretrain.commandline import Parser
 from pretrain.report.gallery import Gallery, gallery_of
 from pretrain.report.page import check_destination, write_page
 from pretrain.report.runs import read_runs
+from pretrain.sharding.photographs import photographs_at
 from pretrain.shards.location import location_argument
-from pretrain.shards.photographs import photographs_at
 
 log = logging.getLogger(__name__)
 

@@ -29,15 +29,15 @@ from pretrain.regions.catalog import (
     extractor_of_model,
 )
 from pretrain.regions.names import read_names
-from pretrain.shards.features import Features
-from pretrain.shards.finished import FinishedShards
+from pretrain.sharding.features import Features
+from pretrain.sharding.finished import FinishedShards
+from pretrain.sharding.job import ShardingJob, Unmerged
+from pretrain.sharding.launch import Launch
+from pretrain.sharding.photographs import Extraction, ImageFolder, Webdataset
+from pretrain.sharding.sources import Source
+from pretrain.sharding.workspace import Part, Workspace
 from pretrain.shards.format import Manifest
-from pretrain.shards.job import ShardingJob, Unmerged
-from pretrain.shards.launch import Launch
 from pretrain.shards.location import location_argument
-from pretrain.shards.photographs import Extraction, ImageFolder, Webdataset
-from pretrain.shards.sources import Source
-from pretrain.shards.workspace import Part, Workspace
 from pretrain.shards.writer import IMAGES_PER_SHARD
 from sgparse.workers import Workers, usable_cores
 

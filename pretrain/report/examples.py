@@ -11,8 +11,8 @@ from PIL import Image
 from pretrain.errors import InputError
 from pretrain.objectives.config import NODE_KINDS
 from pretrain.regions.types import Regions
-from pretrain.shards.photographs import Photographs
-from pretrain.shards.pictures import first_synonym, found_photographs
+from pretrain.report.samples import first_synonym, found_photographs
+from pretrain.sharding.photographs import Photographs
 from pretrain.shards.reader import GraphJson, Shards
 
 _LONG_SIDE = 560

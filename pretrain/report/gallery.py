@@ -16,8 +16,8 @@ from pretrain.recipes.schema import PretrainingData
 from pretrain.report.examples import Example, choose_examples
 from pretrain.report.guesses import Guesses, guess
 from pretrain.report.runs import RunRecord
+from pretrain.sharding.photographs import Photographs
 from pretrain.shards.location import Location
-from pretrain.shards.photographs import Photographs
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from pretrain.model.tokenizer import Tokens
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.masking import NO_TARGET, TOKEN, MaskedText, mask_regions, mask_text
 from pretrain.report.examples import Example
-from pretrain.shards.pictures import first_synonym
+from pretrain.report.samples import first_synonym
 
 _GUESSES = 3
 _SEED = 0

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.records import coco_id_in, without_image_suffix
 from pretrain.shards.catalog import StoredShard, indexes_of
-from pretrain.shards.image_lists import read_image_list
 from pretrain.shards.location import Location
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards

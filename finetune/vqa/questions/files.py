@@ -8,10 +8,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
+from pretrain.corpora.image_lists import IMAGE_COLUMNS
 from pretrain.corpora.tables import read_table
 from pretrain.errors import InputError
 from pretrain.files import parse_json, read_plain_or_gzipped, validating
-from pretrain.shards.image_lists import IMAGE_COLUMNS
 
 T = TypeVar("T")
 QuestionId = int | str

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.regions.tsv import scan_lines
-from pretrain.shards import features
+from pretrain.sharding import features
 from pretrain.shards.format import read_manifest
-from tests.pretrain.shards.inputs import BOXES, DISTRIBUTIONS, FEATURES, LABELS, row, stored, write_npz
+from tests.pretrain.sharding.inputs import BOXES, DISTRIBUTIONS, FEATURES, LABELS, row, stored, write_npz
 from tests.support import shared, write_json
 
 

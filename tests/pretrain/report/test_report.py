@@ -15,7 +15,7 @@ from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.report import guesses
 from pretrain.report.examples import choose_examples
-from tests.pretrain.shards.inputs import jpeg, write_files
+from tests.pretrain.sharding.inputs import jpeg, write_files
 from tests.support import make_shards, run_process
 
 MARKUP = 'a red circle </p><script>document.title = "run"</script><img src=x> & {{ 1 + 1 }}'

@@ -14,7 +14,7 @@ from pretrain.corpora.records import IMAGE_SUFFIXES, without_image_suffix
 from pretrain.errors import InputError
 from pretrain.regions.images import decode_image, read_bytes
 from pretrain.regions.types import ExtractorInfo
-from pretrain.shards.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
+from pretrain.sharding.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
 from sgparse.workers import Workers
 
 if TYPE_CHECKING:

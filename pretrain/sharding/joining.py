@@ -11,8 +11,8 @@ from pretrain.corpora.account import Account
 from pretrain.corpora.coco_boxes import GivenBoxes
 from pretrain.corpora.records import Record, coco_id_at, coco_id_in, image_id
 from pretrain.errors import InputError, first_few
-from pretrain.shards.plan import Plan
-from pretrain.shards.sources import Item, Source
+from pretrain.sharding.plan import Plan
+from pretrain.sharding.sources import Item, Source
 
 log = logging.getLogger(__name__)
 

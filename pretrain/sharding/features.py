@@ -12,7 +12,7 @@ from pretrain.regions import tsv
 from pretrain.regions.imported import FeatureRow, describe_import
 from pretrain.regions.npz import read_npz
 from pretrain.regions.types import ExtractorInfo
-from pretrain.shards.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
+from pretrain.sharding.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
 from sgparse.workers import Workers
 
 STRETCH_BYTES = 2**28

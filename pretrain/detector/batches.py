@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pretrain.detector.examples import Example
 from pretrain.draws import Purpose, below, hash_keys, permute
 from pretrain.regions.bottom_up.pixels import PIXEL_MEAN, PIXEL_STD, resized
-from pretrain.regions.bottom_up.training.examples import Example
 from pretrain.regions.images import load_image
 
 LOSSES = ("anchor", "anchor_box", "class", "box", "attribute")

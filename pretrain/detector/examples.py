@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.records import IMAGE_SUFFIXES, image_id
+from pretrain.detector.recipes.schema import DetectorData
+from pretrain.detector.visual_genome import AnnotatedImage, plain_name, read_visual_genome
 from pretrain.draws import Purpose, hash_keys
 from pretrain.errors import InputError, first_few
-from pretrain.regions.bottom_up.recipes.schema import DetectorData
-from pretrain.regions.bottom_up.training.visual_genome import AnnotatedImage, plain_name, read_visual_genome
 from pretrain.regions.names import Names, read_names
-from pretrain.shards.image_lists import read_image_list
-from pretrain.shards.sources import files_under
+from pretrain.sharding.sources import files_under
 
 log = logging.getLogger(__name__)
 

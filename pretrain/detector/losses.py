@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from pretrain.detector.batches import LOSSES, DetectorBatch, Truth
+from pretrain.detector.recipes.schema import LossConfig
 from pretrain.draws import Purpose, uniform
 from pretrain.engine.task import Forward, Term
 from pretrain.regions.bottom_up.boxes import offsets_between
 from pretrain.regions.bottom_up.network import OFFSET_UNITS, Detected
 from pretrain.regions.bottom_up.proposals import Anchors, propose
-from pretrain.regions.bottom_up.recipes.schema import LossConfig
-from pretrain.regions.bottom_up.training.batches import LOSSES, DetectorBatch, Truth
 
 _POSITIVE_ANCHOR_IOU, _NEGATIVE_ANCHOR_IOU = 0.7, 0.3
 _POSITIVE_REGION_IOU = 0.5

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from pretrain.shards.format import read_manifest
-from tests.pretrain.shards.inputs import FEATURES, file_bytes, row, stored, write_npz
+from tests.pretrain.sharding.inputs import FEATURES, file_bytes, row, stored, write_npz
 from tests.support import ROOT, run_process, scene_captions
 
 IMAGES = 120

@@ -14,12 +14,12 @@ from pretrain.errors import InputError
 from pretrain.files import published, reading, writing
 from pretrain.regions.drawing import Outline, draw_outlines
 from pretrain.regions.types import ExtractorInfo, Regions
-from pretrain.shards.finished import digests_of
-from pretrain.shards.joining import items_of
-from pretrain.shards.photographs import Photographs, decode_item
-from pretrain.shards.plan import Plan
+from pretrain.sharding.finished import digests_of
+from pretrain.sharding.joining import items_of
+from pretrain.sharding.photographs import Photographs, decode_item
+from pretrain.sharding.plan import Plan
+from pretrain.sharding.sources import Scanner, digest_of
 from pretrain.shards.reader import Shards
-from pretrain.shards.sources import Scanner, digest_of
 from sgparse.workers import Workers, usable_cores
 
 _LONG_SIDE, _NARROWEST = 900, 600

@@ -9,7 +9,7 @@ import sgparse
 from pretrain.corpora.records import Record
 from pretrain.shards.format import read_manifest
 from pretrain.shards.reader import Shards
-from tests.pretrain.shards.inputs import file_bytes, stored
+from tests.pretrain.sharding.inputs import file_bytes, stored
 from tests.support import damage_image, flip_bit, make_shards
 
 CAPTIONS = [["a red cup", "a dog on a sofa"], [], *[[f"{number} cats"] for number in range(8)]]

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple, Self
 
-from pretrain.shards.workspace import Part
+from pretrain.sharding.workspace import Part
 
 
 class Launch(NamedTuple):

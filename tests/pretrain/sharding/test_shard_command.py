@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from pretrain.corpora.img2dataset import read_tar
-from tests.pretrain.shards.inputs import (
+from tests.pretrain.sharding.inputs import (
     GRID,
     captions_by_width,
     jpeg,

@@ -11,10 +11,10 @@ from pretrain.corpora.account import Account
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from pretrain.regions.types import ExtractorInfo
+from pretrain.sharding.sources import Found, Item, Scanner
 from pretrain.shards.catalog import StoredShard, indexes_of
 from pretrain.shards.location import Location
 from pretrain.shards.reader import Shards
-from pretrain.shards.sources import Found, Item, Scanner
 from sgparse.workers import Workers
 
 _NOTE = re.compile(r"\d+\.json")

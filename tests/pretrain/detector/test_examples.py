@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from pretrain.detector.batches import DetectorBatches
+from pretrain.detector.examples import read_splits
+from pretrain.detector.recipes.schema import DetectorData
 from pretrain.errors import InputError
-from pretrain.regions.bottom_up.recipes.schema import DetectorData
-from pretrain.regions.bottom_up.training.batches import DetectorBatches
-from pretrain.regions.bottom_up.training.examples import read_splits
 from tests.pretrain.regions.bottom_up.small import edit_json, uneven_scenes
 from tests.support import shared, write_json
 

@@ -16,13 +16,13 @@ from pretrain.corpora.records import Record, coco_id_in
 from pretrain.errors import InputError
 from pretrain.regions.catalog import FILE_SETTINGS
 from pretrain.regions.types import ExtractorInfo
-from pretrain.shards.finished import FinishedShards
+from pretrain.sharding.finished import FinishedShards
+from pretrain.sharding.identical import find_identical
+from pretrain.sharding.joining import join_boxes, join_captions, take_every_item, take_samples
+from pretrain.sharding.plan import Entry, Plan
+from pretrain.sharding.sources import Scanner, Source, digest_of
+from pretrain.sharding.workspace import Receipt, Workspace
 from pretrain.shards.format import FORMAT_VERSION, Job, Manifest
-from pretrain.shards.identical import find_identical
-from pretrain.shards.joining import join_boxes, join_captions, take_every_item, take_samples
-from pretrain.shards.plan import Entry, Plan
-from pretrain.shards.sources import Scanner, Source, digest_of
-from pretrain.shards.workspace import Receipt, Workspace
 from pretrain.shards.writer import COUNTED, StoredGraph, StoredSample, shard_name, write_shard
 from sgparse.workers import Workers
 

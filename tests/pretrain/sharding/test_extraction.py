@@ -12,7 +12,7 @@ from pretrain.regions.extractor import weights_folder
 from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.format import read_manifest
 from tests.finetune.vqa.small import small_model
-from tests.pretrain.shards.inputs import GRID, file_bytes, jpeg, stored, write_files, write_tar
+from tests.pretrain.sharding.inputs import GRID, file_bytes, jpeg, stored, write_files, write_tar
 from tests.support import write_json
 
 

@@ -8,10 +8,10 @@ import torch
 import yaml
 
 from benchmarks.jobs import Job
-from pretrain.regions.bottom_up.recipes.schema import DetectorData, LossConfig
-from pretrain.regions.bottom_up.training.batches import DetectorBatches
-from pretrain.regions.bottom_up.training.examples import read_splits
-from pretrain.regions.bottom_up.training.losses import DetectorLosses
+from pretrain.detector.batches import DetectorBatches
+from pretrain.detector.examples import read_splits
+from pretrain.detector.losses import DetectorLosses
+from pretrain.detector.recipes.schema import DetectorData, LossConfig
 from pretrain.shards.reader import Shards
 from tests.pretrain.regions.bottom_up.small import data_flags, edit_json, random_detector, uneven_scenes
 from tests.support import losses_of, metrics_of, run_process, shared

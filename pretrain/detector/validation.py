@@ -15,6 +15,7 @@ from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 from torchvision.ops import batched_nms, box_convert, box_iou
 
+from pretrain.detector.batches import DetectorBatches, Truth
 from pretrain.engine.loader import load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
@@ -22,7 +23,6 @@ from pretrain.engine.watchdog import note_progress
 from pretrain.regions.bottom_up.boxes import Size, moved
 from pretrain.regions.bottom_up.network import OFFSET_UNITS, Detected
 from pretrain.regions.bottom_up.selection import NMS_IOU
-from pretrain.regions.bottom_up.training.batches import DetectorBatches, Truth
 
 _MATCH_IOU = 0.5
 _CANDIDATES, _DETECTIONS = 1000, 100  # of an image

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from pretrain.regions.bottom_up.training.batches import Truth
-from pretrain.regions.bottom_up.training.validation import Detections, figures, scored
+from pretrain.detector.batches import Truth
+from pretrain.detector.validation import Detections, figures, scored
 
 LEFT, RIGHT = [0.0, 0, 10, 10], [20.0, 0, 30, 10]
 NEAR_LEFT, OFF_LEFT = [3.0, 0, 13, 10], [4.0, 0, 14, 10]  # IoUs of 0.54 and 0.43

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pretrain.corpora.coco_boxes import GivenBoxes
 from pretrain.corpora.records import Record, coco_id_in, without_image_suffix
 from pretrain.errors import InputError
-from pretrain.shards.sources import Item, digest_of
+from pretrain.sharding.sources import Item, digest_of
 
 _PROBED_IMAGES = 16
 _SCHEMA = """

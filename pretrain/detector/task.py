@@ -5,17 +5,17 @@ from functools import partial
 
 import torch
 
+from pretrain.detector.batches import DetectorBatches
+from pretrain.detector.examples import read_splits
+from pretrain.detector.imagenet import fix_first_stage, take_classifier
+from pretrain.detector.losses import DetectorLosses
+from pretrain.detector.recipes.schema import DetectorRecipe
+from pretrain.detector.validation import validate
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.run import Run
 from pretrain.engine.task import Task
 from pretrain.regions.bottom_up.network import Detector
-from pretrain.regions.bottom_up.recipes.schema import DetectorRecipe
 from pretrain.regions.bottom_up.stored import describe, load_weights
-from pretrain.regions.bottom_up.training.batches import DetectorBatches
-from pretrain.regions.bottom_up.training.examples import read_splits
-from pretrain.regions.bottom_up.training.imagenet import fix_first_stage, take_classifier
-from pretrain.regions.bottom_up.training.losses import DetectorLosses
-from pretrain.regions.bottom_up.training.validation import validate
 from pretrain.regions.names import Names
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,1 @@
+"""The job that turns captions and regions into shards."""
