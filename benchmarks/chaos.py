@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.jobs import Job
 from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.engine.checkpoints import list_checkpoints, read_state
+from pretrain.engine.run.checkpoints import list_checkpoints, read_state
 from tests.support import make_shards, metrics_of, scene_captions, write_recipe, write_text_checkpoint
 
 TOLERANCE = 1e-3

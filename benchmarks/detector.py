@@ -26,7 +26,7 @@ from pretrain.detector.examples import examples_of, photographs_in
 from pretrain.detector.validation import validate
 from pretrain.detector.visual_genome import read_visual_genome
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.run import METRICS_FILE, MODEL_FOLDER
+from pretrain.engine.run.folder import METRICS_FILE, MODEL_FOLDER
 from pretrain.files import write_json
 from pretrain.regions.bottom_up.stored import load_stored
 

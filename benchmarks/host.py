@@ -18,11 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import corpus
 from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.engine.launcher import joined_ranks
-from pretrain.engine.loop import train
+from pretrain.engine.fit import train
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.run import Run
+from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
+from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.model.packing import GPU_GRID_STEP
 from pretrain.shards.reader import Shards
 

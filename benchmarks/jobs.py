@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
-_PRELOADED = ["pretrain.engine.loop", "pretrain.task", "transformers.models.bert.modeling_bert"]
+_PRELOADED = ["pretrain.engine.fit", "pretrain.task", "transformers.models.bert.modeling_bert"]
 _PRELOADED += [
     "deepspeed.runtime.zero.muon.muon_optimizer"
 ]  # `initialize` imports it, and with it a compiler

@@ -13,7 +13,7 @@ from pretrain.engine.loader import Feed, MicroBatch, load_steps
 from pretrain.engine.optimizer import build_optimizer
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.transfer import Delivery, Parcel
-from pretrain.engine.zero import ZeroEngine
+from pretrain.engine.zero.step import ZeroEngine
 from pretrain.objectives.batches import PretrainingBatch
 from pretrain.recipes.schema import PretrainingRecipe
 from pretrain.shards.reader import Shards

@@ -17,9 +17,9 @@ from benchmarks.measuring import spread
 from benchmarks.sides import MAX_REGIONS, Side, seconds_of
 from benchmarks.useful_flops import useful_flops
 from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.engine.flops import DTYPES, published_peak
-from pretrain.engine.launcher import joined_ranks
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.zero.flops import DTYPES, published_peak
+from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.errors import CommandError
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.recipes.schema import PretrainingRecipe

@@ -13,9 +13,9 @@ from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.recipes.reader import read_vqa_recipe
 from finetune.vqa.task import vqa_task
-from pretrain.engine.loop import train
+from pretrain.engine.fit import train
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.run import METRICS_FILE, Run
+from pretrain.engine.run.folder import METRICS_FILE, Run
 from pretrain.shards.reader import Shards
 
 

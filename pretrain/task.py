@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from pretrain.engine.checkpoints import newest_checkpoint
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.optimizer import Schedule, build_optimizer
-from pretrain.engine.run import Run
+from pretrain.engine.run.checkpoints import newest_checkpoint
+from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.engine.totals import evaluate
 from pretrain.model.start import inherited_config, start_model

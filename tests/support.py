@@ -215,7 +215,7 @@ def run_forked(*arguments, prepare=None, **environment):
     """`vil-pretrain` in a process of its own, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["pretrain.engine.loop", "pretrain.task", "transformers.models.bert.modeling_bert", "tests.support"]
+        ["pretrain.engine.fit", "pretrain.task", "transformers.models.bert.modeling_bert", "tests.support"]
     )
     with tempfile.TemporaryDirectory() as name:
         folder, environment = Path(name), {**os.environ, **environment}

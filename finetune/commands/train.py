@@ -3,7 +3,7 @@
 from finetune.vqa.recipes.reader import read_vqa_recipe
 from finetune.vqa.task import vqa_task
 from pretrain.engine.command import run_command
-from pretrain.engine.run import Run
+from pretrain.engine.run.folder import Run
 
 
 def main(program: str, arguments: list[str]) -> None:

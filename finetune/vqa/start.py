@@ -8,7 +8,7 @@ from finetune.vqa.models import model_class
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.models.words import UNKNOWN, WordModel
 from finetune.vqa.recipes.schema import VqaRecipe
-from pretrain.engine.run import Run
+from pretrain.engine.run.folder import Run
 from pretrain.model.start import check_shards_fit
 from pretrain.model.stored import read_description
 from pretrain.model.tokenizer import Tokenizer

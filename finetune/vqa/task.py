@@ -16,7 +16,7 @@ from finetune.vqa.recipes.schema import VqaRecipe
 from finetune.vqa.splits import fingerprints_of, read_splits
 from finetune.vqa.start import start_model
 from pretrain.engine.optimizer import Schedule, build_optimizer
-from pretrain.engine.run import Run
+from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.errors import InputError
 from pretrain.model.stored import read_description

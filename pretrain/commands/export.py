@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from pretrain.commandline import Parser
-from pretrain.engine.checkpoints import export_model, find_checkpoint, list_checkpoints
+from pretrain.engine.run.checkpoints import export_model, find_checkpoint, list_checkpoints
 from pretrain.errors import InputError
 
 

@@ -27,7 +27,7 @@ def add_model_and_shards(parser: Parser) -> None:
 def ranks_if_launched() -> AbstractContextManager["Ranks"]:
     """A lone process needs no DeepSpeed, which takes seconds to import."""
     if "RANK" in os.environ:
-        from pretrain.engine.launcher import joined_ranks
+        from pretrain.engine.zero.process_group import joined_ranks
 
         return joined_ranks()
     from pretrain.engine.ranks import Ranks

@@ -12,6 +12,6 @@ def main(program: str, arguments: list[str]) -> None:
 
 def _builders() -> Builders:
     from pretrain.detector.task import detector_task
-    from pretrain.engine.run import Run
+    from pretrain.engine.run.folder import Run
 
     return Run, detector_task

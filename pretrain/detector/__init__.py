@@ -1,1 +1,1 @@
-"""The detector as a task for the engine."""
+"""Training the bottom-up detector, as a task for the engine."""

@@ -12,7 +12,7 @@ from pretrain.detector.losses import DetectorLosses
 from pretrain.detector.recipes.schema import DetectorRecipe
 from pretrain.detector.validation import validate
 from pretrain.engine.optimizer import Schedule, build_optimizer
-from pretrain.engine.run import Run
+from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.regions.bottom_up.network import Detector
 from pretrain.regions.bottom_up.stored import describe, load_weights

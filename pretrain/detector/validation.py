@@ -16,10 +16,10 @@ from torch import Tensor
 from torchvision.ops import batched_nms, box_convert, box_iou
 
 from pretrain.detector.batches import DetectorBatches, Truth
+from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.loader import load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
-from pretrain.engine.watchdog import note_progress
 from pretrain.regions.bottom_up.boxes import Size, moved
 from pretrain.regions.bottom_up.network import OFFSET_UNITS, Detected
 from pretrain.regions.bottom_up.selection import NMS_IOU

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
 from pretrain.corpora.json_stream import read_list
-from pretrain.engine.watchdog import note_progress
+from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.errors import InputError
 
 

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pretrain.commandline import Parser, positive_int
-from pretrain.engine.apex import check_apex
+from pretrain.engine.cluster.signals import end_with_launcher
+from pretrain.engine.cluster.slurm import run_job
 from pretrain.engine.config import RunRecipe
-from pretrain.engine.ownership import refuse_if_owned
-from pretrain.engine.signals import end_with_launcher
-from pretrain.engine.slurm import run_job
+from pretrain.engine.run.lease import refuse_if_owned
+from pretrain.engine.zero.apex import check_apex
 from pretrain.errors import InputError
 
 if TYPE_CHECKING:
-    from pretrain.engine.run import Run
+    from pretrain.engine.run.folder import Run
     from pretrain.engine.task import Task
 
 Builders = tuple[Callable[[Any], "Run"], Callable[[Any, "Run"], "Task"]]
@@ -72,7 +72,7 @@ def run_command(
 
 
 def _train(program: str, recipe: RunRecipe, builders: Callable[[], Builders], *, profile: bool) -> int:
-    from pretrain.engine.watchdog import watched
+    from pretrain.engine.cluster.watchdog import watched
 
     with watched(program, recipe.train.timeout_seconds):
         open_run, build_task = builders()
@@ -80,6 +80,6 @@ def _train(program: str, recipe: RunRecipe, builders: Callable[[], Builders], *,
         task = build_task(recipe, run)
         run.check_data(task.fingerprints)
 
-        from pretrain.engine.loop import launch
+        from pretrain.engine.fit import launch
 
         return launch(task, run, profile=profile)

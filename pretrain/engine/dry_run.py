@@ -14,13 +14,13 @@ import torch
 import yaml
 
 from pretrain.engine.config import RunRecipe
-from pretrain.engine.deepspeed_config import deepspeed_config
+from pretrain.engine.fit import check_task_fits
 from pretrain.engine.layout import Layout, worker_count
 from pretrain.engine.loader import PREFETCHED_STEPS
-from pretrain.engine.loop import check_task_fits
-from pretrain.engine.memory import activation_bytes, batch_bytes, state_bytes
-from pretrain.engine.run import Run
+from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
+from pretrain.engine.zero.config import deepspeed_config
+from pretrain.engine.zero.memory import activation_bytes, batch_bytes, state_bytes
 from pretrain.errors import InputError
 
 SHARED_MEMORY = Path("/dev/shm")

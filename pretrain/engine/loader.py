@@ -12,9 +12,9 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from pretrain.allocator import keep_freed_memory
+from pretrain.engine.cluster.signals import obey_only_the_rank, signals_blocked
 from pretrain.engine.layout import accumulation_steps, worker_count
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.signals import obey_only_the_rank, signals_blocked
 from pretrain.engine.task import BatchSource
 from pretrain.engine.transfer import Delivery, Parcel
 from pretrain.errors import CommandError

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from pretrain.engine.checkpoints import RECIPE_FILE, optimizer_file, read_state
 from pretrain.engine.config import RunRecipe, dotted
-from pretrain.engine.run import Run
+from pretrain.engine.run.checkpoints import RECIPE_FILE, optimizer_file, read_state
+from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
-from pretrain.engine.zero import ZeroEngine
+from pretrain.engine.zero.step import ZeroEngine
 from pretrain.errors import InputError
 from pretrain.files import read_yaml
 from pretrain.tensor_files import WEIGHTS_FILE, load_tensors

@@ -10,13 +10,19 @@ from typing import Self
 
 from torch import Tensor
 
-from pretrain.engine import checkpoints
-from pretrain.engine.checkpoints import Progress, TrainingState, checkpoint_of, list_checkpoints, read_state
-from pretrain.engine.ownership import Claim
-from pretrain.engine.run import Run
-from pretrain.engine.status import write_status
-from pretrain.engine.watchdog import note_progress
-from pretrain.engine.zero import ZeroEngine
+from pretrain.engine.cluster.watchdog import note_progress
+from pretrain.engine.run import checkpoints
+from pretrain.engine.run.checkpoints import (
+    Progress,
+    TrainingState,
+    checkpoint_of,
+    list_checkpoints,
+    read_state,
+)
+from pretrain.engine.run.folder import Run
+from pretrain.engine.run.lease import Claim
+from pretrain.engine.run.status import write_status
+from pretrain.engine.zero.step import ZeroEngine
 from pretrain.errors import CommandError, InputError
 from pretrain.files import published, remove
 from pretrain.tensor_files import WEIGHTS_FILE, save_tensors

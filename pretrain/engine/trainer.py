@@ -8,15 +8,15 @@ from dataclasses import replace
 import torch
 
 from pretrain.draws import Purpose, hash_keys
-from pretrain.engine.best import after_validation, out_of_patience
-from pretrain.engine.epochs import Epochs
+from pretrain.engine.cluster.stopping import Poll, Stop, Stopped
 from pretrain.engine.loader import Feed, MicroBatch, load_steps
-from pretrain.engine.metrics import Metrics
-from pretrain.engine.run import Run
+from pretrain.engine.metrics.epochs import Epochs
+from pretrain.engine.metrics.recorder import Metrics
+from pretrain.engine.run.best import after_validation, out_of_patience
+from pretrain.engine.run.folder import Run
+from pretrain.engine.run.status import STOP_FILE, State, write_status
 from pretrain.engine.saving import Saver
-from pretrain.engine.status import State, write_status
-from pretrain.engine.stopping import STOP_FILE, Poll, Stop, Stopped
-from pretrain.engine.zero import ZeroEngine
+from pretrain.engine.zero.step import ZeroEngine
 from pretrain.errors import CommandError
 
 log = logging.getLogger(__name__)

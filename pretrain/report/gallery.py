@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from pretrain.engine.run import CONFIG_FILE
+from pretrain.engine.run.folder import CONFIG_FILE
 from pretrain.errors import InputError
 from pretrain.evaluation.loading import model_for
 from pretrain.files import validating

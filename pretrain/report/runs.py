@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pretrain.engine.checkpoints import list_checkpoints
 from pretrain.engine.config import RECIPE_VERSION
-from pretrain.engine.run import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER
-from pretrain.engine.status import read_status
+from pretrain.engine.run.checkpoints import list_checkpoints
+from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER
+from pretrain.engine.run.status import read_status
 from pretrain.errors import InputError
 from pretrain.files import check_version, read_yaml
 from pretrain.report.curves import Curve, read_curves

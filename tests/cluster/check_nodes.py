@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from pretrain.engine.status import read_status
+from pretrain.engine.run.status import read_status
 from tests.cluster.hosts import ENVIRONMENT, call, host
 from tests.pretrain.engine.helpers import ENDLESS, wait_for, wait_for_the_end_of
 from tests.support import ROOT, losses_of, metrics_of

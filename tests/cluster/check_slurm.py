@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from benchmarks.jobs import Job
-from pretrain.engine.checkpoints import checkpoint_of, list_checkpoints
-from pretrain.engine.status import read_status
+from pretrain.engine.run.checkpoints import checkpoint_of, list_checkpoints
+from pretrain.engine.run.status import read_status
 from tests.cluster.hosts import call, host
 from tests.pretrain.engine.helpers import ENDLESS, wait_for
 from tests.support import ROOT, losses_of, metrics_of, write_questions

@@ -10,7 +10,7 @@ from typing import Any
 from finetune.vqa.glove import glove_width
 from finetune.vqa.models import ARCHITECTURES, model_class
 from finetune.vqa.recipes.schema import VqaRecipe
-from pretrain.engine.checkpoints import newest_checkpoint
+from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.errors import InputError
 from pretrain.files import read_yaml
 from pretrain.model.start import FREE_KEYS, inherited_config

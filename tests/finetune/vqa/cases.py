@@ -7,9 +7,9 @@ from pathlib import Path
 
 from finetune.vqa.recipes.reader import read_vqa_recipe
 from finetune.vqa.task import vqa_task
-from pretrain.engine.launcher import joined_ranks
-from pretrain.engine.loop import train
-from pretrain.engine.run import Run
+from pretrain.engine.fit import train
+from pretrain.engine.run.folder import Run
+from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.errors import InputError
 
 if __name__ == "__main__":

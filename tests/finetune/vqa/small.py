@@ -10,7 +10,7 @@ from finetune.vqa.models import model_class
 from finetune.vqa.recipes.reader import read_vqa_recipe
 from finetune.vqa.task import vqa_task
 from pretrain.corpora.records import Record
-from pretrain.engine.run import Run
+from pretrain.engine.run.folder import Run
 from pretrain.shards.writer import Sample, write_shards
 from tests.support import CLASS_COUNT, MICRO_MODEL, extractor_info, random_regions, run_on_ranks, write_json
 

@@ -16,8 +16,8 @@ from finetune.vqa.faithfulness import grad_cam, kept_regions
 from finetune.vqa.inference import for_each_question
 from finetune.vqa.models import ARCHITECTURES, model_class
 from finetune.vqa.recipes.reader import read_vqa_recipe
-from pretrain.engine.compilation import compile_layers
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.zero.compilation import compile_layers
 from pretrain.model import layers
 from pretrain.model.packing import pack_regions
 from pretrain.regions.types import ExtractorInfo

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import psutil
 
-from pretrain.engine import loader, watchdog
+from pretrain.engine import loader
+from pretrain.engine.cluster import watchdog
 from pretrain.errors import InputError
 from pretrain.objectives.batches import PretrainingBatches
 

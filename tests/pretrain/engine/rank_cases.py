@@ -8,15 +8,15 @@ from pathlib import Path
 
 import torch
 
-from pretrain.engine.launcher import joined_ranks
-from pretrain.engine.loop import train
-from pretrain.engine.quiet_deepspeed import deepspeed
-from pretrain.engine.run import Run
+from pretrain.engine.fit import train
+from pretrain.engine.run.folder import Run
+from pretrain.engine.zero.process_group import joined_ranks
+from pretrain.engine.zero.quiet_deepspeed import deepspeed
 from pretrain.errors import CommandError
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe
 from pretrain.task import pretraining_task
-from tests.pretrain.engine import like_apex
+from tests.pretrain.engine.zero import like_apex
 
 # So that the micro model, like a real one, takes several buckets and has ZeRO-3 release its weights.
 SMALL_BUFFERS = [

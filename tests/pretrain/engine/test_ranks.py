@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pretrain.engine.checkpoints import checkpoint_of, list_checkpoints, read_state
-from pretrain.engine.status import read_status
+from pretrain.engine.run.checkpoints import checkpoint_of, list_checkpoints, read_state
+from pretrain.engine.run.status import read_status
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe
 from pretrain.task import open_run, pretraining_task

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from benchmarks.jobs import Job
-from pretrain.engine.checkpoints import checkpoint_of, list_checkpoints, read_state
-from pretrain.engine.status import read_status
+from pretrain.engine.run.checkpoints import checkpoint_of, list_checkpoints, read_state
+from pretrain.engine.run.status import read_status
 from tests.finetune.vqa.small import SIZES, model_flags
 from tests.pretrain.engine.helpers import ENDLESS, flip_a_bit, is_training
 from tests.support import losses_of, write_questions

@@ -9,7 +9,7 @@ import yaml
 from PIL import Image
 
 from pretrain.corpora.records import Record
-from pretrain.engine.status import write_status
+from pretrain.engine.run.status import write_status
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig

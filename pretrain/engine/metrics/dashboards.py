@@ -11,7 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from pretrain.engine.run import Run
+from pretrain.engine.run.folder import Run
 from pretrain.files import published, read_text
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.engine.quiet_deepspeed import deepspeed
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.zero.quiet_deepspeed import deepspeed
 
 
 def make_lean(optimizer: Any, ranks: Ranks) -> None:

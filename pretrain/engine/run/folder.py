@@ -10,8 +10,9 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter
 
-from pretrain.engine.best import Best
-from pretrain.engine.checkpoints import (
+from pretrain.engine.config import RECIPE_VERSION, RunRecipe, dotted
+from pretrain.engine.run.best import Best
+from pretrain.engine.run.checkpoints import (
     CHECKPOINTS_FOLDER,
     Origin,
     Progress,
@@ -23,9 +24,7 @@ from pretrain.engine.checkpoints import (
     read_state,
     survey,
 )
-from pretrain.engine.config import RECIPE_VERSION, RunRecipe, dotted
-from pretrain.engine.status import read_status
-from pretrain.engine.stopping import STOP_FILE
+from pretrain.engine.run.status import STOP_FILE, read_status
 from pretrain.errors import InputError
 from pretrain.files import check_version, published, read_yaml, remove, sha256_of, visible_entries, writing
 from pretrain.tensor_files import WEIGHTS_FILE

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from pretrain.allocator import keep_freed_memory
-from pretrain.engine.quiet_deepspeed import deepspeed
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.zero.quiet_deepspeed import deepspeed
 from pretrain.errors import InputError
 
 _START_SECONDS = 1800

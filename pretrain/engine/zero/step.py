@@ -10,21 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from pretrain.engine.apex import fuse_layer_norms, fused_adam
-from pretrain.engine.compilation import compile_layers, compiler_works
 from pretrain.engine.config import TrainConfig
-from pretrain.engine.deepspeed_config import deepspeed_config
-from pretrain.engine.flops import FlopCount
 from pretrain.engine.layout import Layout
-from pretrain.engine.lean_zero import make_lean
 from pretrain.engine.loader import MicroBatch
 from pretrain.engine.precision import probe_precision
-from pretrain.engine.quiet_deepspeed import deepspeed
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.recompute import recompute_in_backward, repeated_layers
 from pretrain.engine.task import Task
 from pretrain.engine.totals import COUNT, LOSS, loss_sums, target_counts
-from pretrain.engine.zero_state import ZeroState
+from pretrain.engine.zero.apex import fuse_layer_norms, fused_adam
+from pretrain.engine.zero.compilation import compile_layers, compiler_works
+from pretrain.engine.zero.config import deepspeed_config
+from pretrain.engine.zero.flops import FlopCount
+from pretrain.engine.zero.patches import make_lean
+from pretrain.engine.zero.quiet_deepspeed import deepspeed
+from pretrain.engine.zero.recompute import recompute_in_backward, repeated_layers
+from pretrain.engine.zero.state import ZeroState
 from pretrain.errors import CommandError, InputError
 
 log = logging.getLogger(__name__)

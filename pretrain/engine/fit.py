@@ -5,36 +5,36 @@ from collections.abc import Collection
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
-from pretrain.engine.agreement import check_same_folder, check_same_view
-from pretrain.engine.best import out_of_patience
-from pretrain.engine.checkpoints import (
-    checkpoint_of,
-    export_model,
-    find_checkpoint,
-    list_checkpoints,
-    read_state,
-)
-from pretrain.engine.launcher import joined_ranks
-from pretrain.engine.metrics import Metrics
-from pretrain.engine.ownership import Claim, owned
-from pretrain.engine.profiling import traced
+from pretrain.engine.cluster.agreement import check_same_folder, check_same_view
+from pretrain.engine.cluster.signals import noting_signals
+from pretrain.engine.cluster.stopping import Poll, Stopped
+from pretrain.engine.cluster.watchdog import note_progress
+from pretrain.engine.metrics.profiling import traced
+from pretrain.engine.metrics.recorder import Metrics
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.recompute import repeated_layers
 from pretrain.engine.resuming import (
     check_branch_fits,
     check_branch_keeps_epochs,
     load_branch_weights,
     restore_optimizer,
 )
-from pretrain.engine.run import MODEL_FOLDER, Run
+from pretrain.engine.run.best import out_of_patience
+from pretrain.engine.run.checkpoints import (
+    checkpoint_of,
+    export_model,
+    find_checkpoint,
+    list_checkpoints,
+    read_state,
+)
+from pretrain.engine.run.folder import MODEL_FOLDER, Run
+from pretrain.engine.run.lease import Claim, owned
+from pretrain.engine.run.status import STOP_FILE, write_status
 from pretrain.engine.saving import Saver
-from pretrain.engine.signals import noting_signals
-from pretrain.engine.status import write_status
-from pretrain.engine.stopping import STOP_FILE, Poll, Stopped
 from pretrain.engine.task import Task
 from pretrain.engine.trainer import Trainer
-from pretrain.engine.watchdog import note_progress
-from pretrain.engine.zero import ZeroEngine
+from pretrain.engine.zero.process_group import joined_ranks
+from pretrain.engine.zero.recompute import repeated_layers
+from pretrain.engine.zero.step import ZeroEngine
 from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.engine.best import Best
 from pretrain.engine.config import Precision
+from pretrain.engine.run.best import Best
 from pretrain.errors import InputError
 from pretrain.files import published, read_versioned_json, reading, write_json, writing
 

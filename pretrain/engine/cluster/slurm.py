@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pretrain.engine.checkpoints import list_checkpoints
 from pretrain.engine.config import RunRecipe
-from pretrain.engine.status import read_status
+from pretrain.engine.run.checkpoints import list_checkpoints
+from pretrain.engine.run.status import read_status
 from pretrain.errors import CommandError, InputError
 from pretrain.files import read_versioned_json, write_json
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from pretrain.engine.config import dotted
 from pretrain.engine.layout import Layout
-from pretrain.engine.quiet_deepspeed import deepspeed
+from pretrain.engine.zero.quiet_deepspeed import deepspeed
 from pretrain.errors import InputError, did_you_mean
 from pretrain.files import validating
 

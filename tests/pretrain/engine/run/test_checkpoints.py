@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from pretrain import PretrainingModel
-from pretrain.engine.checkpoints import checkpoint_of, damage_in, list_checkpoints, read_state
-from pretrain.engine.status import read_status
+from pretrain.engine.run.checkpoints import checkpoint_of, damage_in, list_checkpoints, read_state
+from pretrain.engine.run.status import read_status
 from tests.pretrain.engine.helpers import contents, flip_a_bit, limit_file_size
 from tests.support import losses_of, metrics_of
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from benchmarks.jobs import free_port
-from pretrain.engine.checkpoints import list_checkpoints, read_state
-from pretrain.engine.status import read_status
+from pretrain.engine.run.checkpoints import list_checkpoints, read_state
+from pretrain.engine.run.status import read_status
 from tests.pretrain.engine.helpers import ENDLESS, is_training, wait_for, wait_for_the_end_of
 from tests.support import BIN, ROOT, metrics_of
 

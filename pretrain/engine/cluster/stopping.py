@@ -10,9 +10,7 @@ import psutil  # type: ignore[import-untyped]
 import torch
 
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.status import State
-
-STOP_FILE = "STOP"
+from pretrain.engine.run.status import STOP_FILE, State
 
 
 class Stop(NamedTuple):

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from pretrain.engine.apex import fuse_layer_norms
-from pretrain.engine.compilation import compiler_works
+from pretrain.engine.zero.apex import fuse_layer_norms
+from pretrain.engine.zero.compilation import compiler_works
 from pretrain.errors import InputError
-from tests.pretrain.engine import like_apex
+from tests.pretrain.engine.zero import like_apex
 from tests.support import losses_of, needs_gpu, run_process
 
 

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from pretrain.engine import ownership
-from pretrain.engine.checkpoints import list_checkpoints, read_state
-from pretrain.engine.ownership import owned, refuse_if_owned
+from pretrain.engine.run import lease as ownership
+from pretrain.engine.run.checkpoints import list_checkpoints, read_state
+from pretrain.engine.run.lease import owned, refuse_if_owned
 from pretrain.errors import CommandError, InputError
 from tests.pretrain.engine import helpers
 from tests.pretrain.engine.helpers import ENDLESS, is_training

@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain.engine import dry_run
-from pretrain.engine.flops import FlopCount
-from pretrain.engine.recompute import recompute_in_backward, repeated_layers
+from pretrain.engine.zero.flops import FlopCount
+from pretrain.engine.zero.recompute import recompute_in_backward, repeated_layers
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PretrainingRecipe
 from pretrain.task import open_run, pretraining_task

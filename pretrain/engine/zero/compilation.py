@@ -10,8 +10,8 @@ import torch._dynamo
 import torch.fx.experimental._config
 from torch import nn
 
-from pretrain.engine.recompute import repeated_layers
-from pretrain.engine.watchdog import note_progress
+from pretrain.engine.cluster.watchdog import note_progress
+from pretrain.engine.zero.recompute import repeated_layers
 from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ import torch
 from tqdm import tqdm
 
 from pretrain.engine.config import TrainConfig
-from pretrain.engine.flops import measured_peak, published_peak
-from pretrain.engine.zero import ZeroEngine
+from pretrain.engine.zero.flops import measured_peak, published_peak
+from pretrain.engine.zero.step import ZeroEngine
 
 log = logging.getLogger(__name__)
 

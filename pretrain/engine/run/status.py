@@ -9,6 +9,7 @@ from pretrain.files import read_versioned_json, write_json, writing
 
 FORMAT_VERSION = 1
 STATUS_FILE = "status.json"
+STOP_FILE = "STOP"
 
 State = Literal["running", "interrupted", "stopped", "diverged", "finished"]
 """A life that was killed, or that failed, stays `running`. Only the stop file leads to `stopped`."""

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pretrain.engine.checkpoints import LossScale
-from pretrain.engine.quiet_deepspeed import deepspeed
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.run.checkpoints import LossScale
+from pretrain.engine.zero.quiet_deepspeed import deepspeed
 
 
 class ZeroState:

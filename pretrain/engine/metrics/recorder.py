@@ -11,13 +11,13 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
-from pretrain.engine.dashboards import dashboards
-from pretrain.engine.epochs import Epochs, EpochTallies
-from pretrain.engine.health import Health, HealthMeter
-from pretrain.engine.ownership import Claim
-from pretrain.engine.run import METRICS_FILE, Run
+from pretrain.engine.metrics.dashboards import dashboards
+from pretrain.engine.metrics.epochs import Epochs, EpochTallies
+from pretrain.engine.metrics.speed import Health, HealthMeter
+from pretrain.engine.run.folder import METRICS_FILE, Run
+from pretrain.engine.run.lease import Claim
 from pretrain.engine.totals import figures
-from pretrain.engine.zero import StepResult, ZeroEngine
+from pretrain.engine.zero.step import StepResult, ZeroEngine
 from pretrain.errors import first_few
 from pretrain.files import sync, writing
 

@@ -4,8 +4,8 @@ import socket
 import time
 from collections.abc import Mapping
 
-from pretrain.engine.ownership import Claim
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.run.lease import Claim
 from pretrain.errors import InputError, first_few
 
 _NFS_LAG_SECONDS = 60

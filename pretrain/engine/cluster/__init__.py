@@ -1,0 +1,1 @@
+"""Keeping ranks together: signals, failures, stopping and Slurm."""

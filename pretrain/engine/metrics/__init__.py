@@ -1,0 +1,1 @@
+"""What a run records: losses, speed, dashboards and traces."""

@@ -1,0 +1,1 @@
+"""A run's files: its folder, checkpoints, status and lease."""

@@ -1,0 +1,1 @@
+"""One optimizer step under DeepSpeed ZeRO. No other folder imports DeepSpeed."""
