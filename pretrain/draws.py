@@ -4,6 +4,7 @@ A draw depends on its keys alone (seed, purpose, position, ...), so it is the sa
 any worker and in any batch. No library generator is involved: an upgrade cannot change a run.
 """
 
+import math
 from enum import IntEnum
 
 import numpy as np
@@ -67,6 +68,13 @@ def uniform(*keys: ArrayLike) -> NDArray[np.float64]:
 def below(bound: ArrayLike, *keys: ArrayLike) -> NDArray[np.int64]:
     """Draws from 0 to `bound` - 1."""
     return (hash_keys(*keys) % np.asarray(bound).astype(np.uint64)).astype(np.int64)
+
+
+def hold_out(ids: ArrayLike, share: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The places in `ids` to train on and to hold out: the same for every seed, so that runs compare."""
+    order = np.argsort(hash_keys(Purpose.HELD_OUT, ids))
+    count = math.ceil(share * len(order))
+    return order[count:], order[:count]
 
 
 def permute(indices: ArrayLike, size: ArrayLike, *keys: ArrayLike) -> NDArray[np.int64]:

@@ -1,5 +1,6 @@
 """Reading files into checked types, and writing them so that a crash leaves no half."""
 
+import errno
 import gzip
 import hashlib
 import json
@@ -21,6 +22,7 @@ from pretrain.errors import CommandError, InputError
 T = TypeVar("T")
 
 LOCK_FILE = ".lock"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -29,7 +31,8 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
+        failure = CommandError if error.errno in _NO_ROOM else InputError
+        raise failure(f"{path}: {error.strerror or error}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from error
 
@@ -132,9 +135,17 @@ def check_version(source: object, version: int, newest_version: int) -> None:
         )
 
 
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in ASCII: a number that is not finite becomes null."""
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent)
+
+
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
     with published(path) as draft:
-        draft.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
+        draft.write_text(to_json(value, indent) + "\n", encoding="utf-8")
 
 
 def sha256_of(path: Path) -> str:
@@ -172,6 +183,10 @@ def published(path: Path) -> Iterator[Path]:
         draft.replace(path)
         sync(path.parent)
         remove(previous)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:  # it may be about another file, which the caller was reading
+            raise
+        raise CommandError(f"{path}: could not be written: {error.strerror}") from error
     finally:
         remove(draft)
 
@@ -184,16 +199,22 @@ def visible_entries(folder: Path) -> list[Path]:
         return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
 
 
+def require_empty(folder: Path) -> None:
+    """Refuse an output folder that holds anything."""
+    if entries := visible_entries(folder):
+        raise InputError(f"{folder}: is not empty (it holds {entries[0].name}); choose another --out")
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create `folder` and be its only writer. The system frees the lock if this process dies."""
-    lock = filelock.FileLock(folder / LOCK_FILE)
+def locked(folder: Path, name: str = LOCK_FILE, refusal: str | None = None) -> Iterator[None]:
+    """Create `folder` and hold the lock `name` in it, or refuse. The system frees it if this process dies."""
+    lock = filelock.FileLock(folder / name)
     with reading(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise InputError(f"{folder}: another job is writing to this folder") from None
+            raise InputError(refusal or f"{folder}: another job is writing to this folder") from None
     try:
         yield
     finally:

@@ -16,6 +16,7 @@ from finetune.vqa.models.base import VqaModel
 from finetune.vqa.models.inputs import spread
 from finetune.vqa.questions.files import Annotation
 from pretrain.engine.ranks import Ranks
+from pretrain.finite import nan_unless_finite, require_finite
 
 ENDS = ("top", "bottom")
 _EXPLAINED_ANSWERS = 5
@@ -59,15 +60,16 @@ def faithfulness(
         scores = {
             ranking: attention if ranking == "attention" else grad_cam(model, batch) for ranking in rankings
         }
-        best = [logits.argmax(1)]
+        outputs = [logits]
         for ranking, end, percent in cases:
             kept = kept_regions(scores[ranking], packer.present(batch.regions), end, percent)
-            best.append(model(batch.text, packer.zeroed(batch.regions, ~kept)).logits.argmax(1))
-        return torch.stack(best, 1)
+            outputs.append(model(batch.text, packer.zeroed(batch.regions, ~kept)).logits)
+        return nan_unless_finite(torch.stack(outputs, 1).argmax(2), *outputs, *scores.values())
 
+    best = require_finite(for_each_question(answers, batches, ranks, batch_size))
     whole, *parts = (
         score([(model.answers[number], truth) for number, truth in zip(numbers, annotations, strict=True)])
-        for numbers in for_each_question(answers, batches, ranks, batch_size).long().T.tolist()
+        for numbers in best.long().T.tolist()
     )
     table: dict[str, Any] = {"all": whole["overall"]}
     for (ranking, end, percent), scores in zip(cases, parts, strict=True):

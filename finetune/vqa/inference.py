@@ -1,5 +1,6 @@
 """A model's answers to a set of questions, on any number of ranks."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,7 +16,7 @@ from pretrain.engine.loader import load_epoch
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
-from pretrain.errors import CommandError
+from pretrain.finite import nan_unless_finite, require_finite
 
 
 def for_each_question(
@@ -47,12 +48,11 @@ def best_answers(model: VqaModel, batches: VqaBatches, ranks: Ranks, batch_size:
     model.to(ranks.device)
 
     def best(batch: VqaBatch) -> Tensor:
-        return torch.stack(model(batch.text, batch.regions).logits.max(1), 1)
+        logits = model(batch.text, batch.regions).logits
+        return nan_unless_finite(logits.argmax(1, keepdim=True), logits)
 
     with fast_inference(ranks.device):
-        logits, numbers = for_each_question(best, batches, ranks, batch_size).T
-    if not logits.isfinite().all():
-        raise CommandError("the model's scores are not finite; its weights or the features are damaged")
+        [numbers] = require_finite(for_each_question(best, batches, ranks, batch_size)).T
     return [model.answers[number] for number in numbers.long().tolist()]
 
 
@@ -74,6 +74,8 @@ def validate(
         return torch.stack([logits.argmax(1), cross_entropies(logits, batch.dense_targets(logits))], 1)
 
     numbers, losses = for_each_question(answer_and_loss, batches, ranks, batch_size, workers).T
+    if not losses.isfinite().all():  # the run may yet recover, but this model is never its best
+        return {"loss": math.nan, "accuracy": math.nan}
     predictions = (answers[number] for number in numbers.long().tolist())
     scores = score(list(zip(predictions, annotations, strict=True)))
     by_type = {f"{name}_accuracy": value for name, value in scores["per_answer_type"].items()}

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +11,7 @@ from finetune.vqa.answers import frequent_answers, read_answers
 from finetune.vqa.examples import Examples, ImageFinder, read_examples
 from finetune.vqa.recipes.schema import DEFAULT_MIN_ANSWER_COUNT, VqaData
 from finetune.vqa.visual_genome import read_visual_genome
-from pretrain.draws import Purpose, hash_keys
+from pretrain.draws import hold_out
 from pretrain.errors import InputError
 from pretrain.model.packing import Indices
 from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
@@ -64,9 +63,8 @@ def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -
 
 
 def _hold_out(examples: Examples, share: float) -> tuple[Examples, Examples]:
-    """The same images for every seed, so that runs can be compared."""
     images = np.unique(examples.images)
-    held = images[np.argsort(hash_keys(Purpose.HELD_OUT, images))[: math.ceil(share * len(images))]]
+    held = images[hold_out(images, share)[1]]
     is_held = np.isin(examples.images, held)
     log.info(f"holding out {is_held.sum():,} questions about {len(held):,} images")
     return examples.where(~is_held), examples.where(is_held)
@@ -109,7 +107,7 @@ def fingerprint(*columns: object) -> str:
 
 
 def fingerprints_of(splits: Splits) -> dict[str, str]:
-    """Of the content, so that files may be moved or saved again between a run's lives."""
+    """Of the content, so that files may be moved or saved again between a run's attempts."""
 
     def questions(examples: Examples) -> str:
         return fingerprint(examples.texts, examples.images.tolist())

@@ -17,7 +17,6 @@ def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> Pret
             f"{folder} predicts {model.extractor.class_count} region classes,"
             f" but {shards} has {shards.extractor.class_count}"
         )
-    # A NaN loses every comparison, and so would seem to have no rivals.
     if not all(weight.isfinite().all() for weight in model.parameters()):
         raise InputError(f"{folder}: its weights are not all finite")
     return model

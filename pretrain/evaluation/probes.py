@@ -11,6 +11,7 @@ from torch import Tensor
 from pretrain.draws import Purpose, uniform
 from pretrain.engine.loader import load_epoch
 from pretrain.engine.ranks import Ranks
+from pretrain.finite import nan_unless_finite, require_finite
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import (
     Indices,
@@ -129,12 +130,12 @@ def probe(
 ) -> dict[str, Any]:
     source = Probes(Mixture(shards, seed), shards, model.tokenizer, model.config, seed, usual_grid_step())
     # For the true image and the other, and for each kind: the probes, and the hits at each of the tops.
-    totals = torch.zeros(2, WHOLE + 1, 1 + len(_TOPS), dtype=torch.int64, device=ranks.device)
+    totals = torch.zeros(2, WHOLE + 1, 1 + len(_TOPS), dtype=torch.float64, device=ranks.device)
     for batch, counted in load_epoch(source, max(1, batch_size // (WHOLE + 1)), ranks, workers=None):
         if counted:
             totals[0].index_add_(0, batch.kinds, _outcomes(model, batch, is_true=True))
             totals[1].index_add_(0, batch.kinds, _outcomes(model, batch, is_true=False))
-    totals = ranks.sum(totals).cpu()
+    totals = require_finite(ranks.sum(totals).cpu()).long()
 
     pairs, right, _ = totals[:, WHOLE].sum(0).tolist()
     return {
@@ -156,7 +157,8 @@ def _outcomes(model: PretrainingModel, batch: ProbeBatch, *, is_true: bool) -> T
     hits = [torch.where(is_whole, is_judged_right, worst < top) for top in _TOPS]
     # A true pair counts for matching only beside its false one, which keeps the two exactly balanced.
     counts = batch.has_other | (~is_whole & is_true)
-    return (torch.stack([counts, *hits], 1) & counts[:, None]).long()
+    outcomes = torch.stack([counts, *hits], 1) & counts[:, None]
+    return nan_unless_finite(outcomes, predictions.tokens, predictions.matching)
 
 
 def _cloze_figures(totals: Tensor) -> dict[str, float | None]:

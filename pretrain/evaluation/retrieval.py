@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from pretrain.engine.ranks import Ranks
+from pretrain.finite import require_finite
 from pretrain.model.packing import Indices, Layout, pack_regions, pack_text, usual_grid_step
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.shards.format import text_hash
@@ -85,7 +86,7 @@ def score_all(
                     words.repeat(len(block), 1), visual, layout_of(len(words), len(block)), visual_layout
                 )
                 bar.update(len(block))
-    return ranks.sum(scores).cpu()
+    return require_finite(ranks.sum(scores).cpu())
 
 
 def _choose_pool(shards: Shards, size: int, seed: int) -> tuple[Indices, list[range]]:

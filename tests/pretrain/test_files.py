@@ -1,7 +1,10 @@
+import errno
+import math
+
 import pytest
 
-from pretrain.errors import InputError
-from pretrain.files import locked, published
+from pretrain.errors import CommandError, InputError
+from pretrain.files import locked, published, require_empty, to_json
 
 
 def test_a_failed_write_leaves_the_old_content_and_no_draft(tmp_path):
@@ -26,3 +29,24 @@ def test_a_folder_has_one_writer_at_a_time(tmp_path):
         pass
     with locked(tmp_path):
         pass
+
+
+def test_a_full_disk_is_named_with_the_file_and_is_not_bad_input(tmp_path):
+    path = tmp_path / "results.json"
+    with pytest.raises(CommandError) as raised, published(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert str(raised.value) == f"{path}: could not be written: No space left on device"
+    assert raised.value.exit_status == 1
+
+
+def test_json_holds_null_for_what_is_not_finite():
+    value = {"a": [math.nan, 0.1], "b": {"c": -math.inf}, "NaN": "NaN"}
+    assert to_json(value) == '{"a": [null, 0.1], "b": {"c": null}, "NaN": "NaN"}'
+
+
+def test_an_output_folder_may_hold_only_hidden_files(tmp_path):
+    with locked(tmp_path):
+        require_empty(tmp_path)
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(InputError, match=r"is not empty \(it holds notes.txt\)"):
+        require_empty(tmp_path)

@@ -12,6 +12,7 @@ from pretrain.corpora.image_lists import IMAGE_COLUMNS
 from pretrain.corpora.tables import read_table
 from pretrain.errors import InputError
 from pretrain.files import parse_json, read_plain_or_gzipped, validating
+from sgparse.safe_text import without_surrogates
 
 T = TypeVar("T")
 QuestionId = int | str
@@ -25,11 +26,6 @@ _COLUMNS = {
     "question_type": ("question_type",),
     "answer_type": ("answer_type",),
 }
-
-
-def without_surrogates(text: str) -> str:
-    """The tokenizer refuses them: half an emoji in JSON, or bytes that a shell could not decode."""
-    return text.encode(errors="replace").decode()
 
 
 def _whole_number_as_text(value: object) -> object:

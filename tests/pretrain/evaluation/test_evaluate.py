@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.jobs import Job
 from pretrain.engine.ranks import Ranks
+from pretrain.errors import InputError
 from pretrain.evaluation.probes import WHOLE, Probes
 from pretrain.evaluation.retrieval import recalls, score_all
 from pretrain.model.config import ModelConfig
@@ -185,3 +186,13 @@ def test_bad_input(vil_pretrain, model, pretrained, shards, tmp_path):
     model.token_bias.data[0] = math.nan
     model.save_pretrained(tmp_path / "nan")
     vil_pretrain("evaluate", tmp_path / "nan", "--shards", shards).refused("not all finite")
+
+
+def test_finite_weights_that_overflow_give_no_figure(vil_pretrain, model, shards, tmp_path):
+    for weight in model.parameters():
+        weight.data *= 1e30
+    model.save_pretrained(tmp_path)
+    command = ["evaluate", tmp_path, "--shards", shards, "--retrieval_images", 0, "--json"]
+    vil_pretrain(*command).refused("scores are not finite")
+    with pytest.raises(InputError, match="scores are not finite"):
+        score_all(model, ["a star"], shards, np.arange(2), Ranks(0, 1, torch.device("cpu")), batch_size=2)
