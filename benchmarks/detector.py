@@ -19,8 +19,8 @@ import numpy as np
 from PIL import Image
 
 from pretrain.commandline import print_result
-from pretrain.corpora.scene_texts import captions_of
-from pretrain.corpora.scenes import SIDE, Thing, draw_scene, random_scene
+from pretrain.corpora.scenes.pictures import SIDE, Thing, draw_scene, random_scene
+from pretrain.corpora.scenes.texts import captions_of
 from pretrain.detector.batches import DetectorBatches
 from pretrain.detector.examples import examples_of, photographs_in
 from pretrain.detector.validation import validate

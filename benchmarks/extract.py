@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks.measuring import run_module, spread
 from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.corpora.coco_boxes import WHOLE_IMAGE, read_boxes
+from pretrain.corpora.layouts.coco_boxes import WHOLE_IMAGE, read_boxes
 from pretrain.corpora.records import IMAGE_SUFFIXES
 from pretrain.hub import quiet_transformers
 from pretrain.regions.catalog import build_extractor

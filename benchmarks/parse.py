@@ -14,8 +14,8 @@ from typing import Any
 import sgparse
 from benchmarks.measuring import run_module, spread
 from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.corpora.caption_file import CaptionFile
-from pretrain.corpora.coco import read_coco
+from pretrain.corpora.layouts.caption_file import CaptionFile
+from pretrain.corpora.layouts.coco import read_coco
 from sgparse.workers import one_thread
 
 GROWTH = 10

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from pretrain.corpora.records import Record
-from pretrain.corpora.scene_texts import SceneQuestion, questions_of
-from pretrain.corpora.scenes import COLOURS, SHAPES, SIDE, Thing, draw_scene, random_scene
+from pretrain.corpora.scenes.pictures import COLOURS, SHAPES, SIDE, Thing, draw_scene, random_scene
+from pretrain.corpora.scenes.texts import SceneQuestion, questions_of
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.writer import Sample, write_shards
 

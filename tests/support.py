@@ -18,8 +18,8 @@ import yaml
 
 import sgparse
 from pretrain.corpora.records import Record
-from pretrain.corpora.scene_texts import captions_of, questions_of
-from pretrain.corpora.scenes import random_scene
+from pretrain.corpora.scenes.pictures import random_scene
+from pretrain.corpora.scenes.texts import captions_of, questions_of
 from pretrain.engine.transfer import Delivery, Parcel
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.shards.reader import Shards

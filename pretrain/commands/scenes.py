@@ -6,8 +6,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.corpora.scene_texts import captions_of, questions_of
-from pretrain.corpora.scenes import SIDE, draw_scene, random_scene
+from pretrain.corpora.scenes.pictures import SIDE, draw_scene, random_scene
+from pretrain.corpora.scenes.texts import captions_of, questions_of
 from pretrain.errors import InputError
 from pretrain.files import reading, visible_entries, write_json
 

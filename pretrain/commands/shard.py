@@ -15,9 +15,9 @@ from jsonargparse import Namespace
 from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.corpora.account import MAX_DAMAGED_SHARE, Account
-from pretrain.corpora.caption_file import CaptionFile, check_image_name
-from pretrain.corpora.coco_boxes import read_boxes
-from pretrain.corpora.layouts import LAYOUTS, read_captions
+from pretrain.corpora.layouts.caption_file import CaptionFile, check_image_name
+from pretrain.corpora.layouts.catalog import LAYOUTS, read_captions
+from pretrain.corpora.layouts.coco_boxes import read_boxes
 from pretrain.corpora.records import Record
 from pretrain.corpora.text import codec_of
 from pretrain.errors import CommandError

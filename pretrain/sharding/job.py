@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 import sgparse
 from pretrain.corpora.account import Account
-from pretrain.corpora.coco_boxes import GivenBoxes
+from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.records import Record, coco_id_in
 from pretrain.errors import InputError
 from pretrain.regions.catalog import FILE_SETTINGS

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 import sgparse
 from pretrain.corpora.account import Account
-from pretrain.corpora.coco_boxes import GivenBoxes
+from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.records import Record, coco_id_at, coco_id_in, image_id
 from pretrain.errors import InputError, first_few
 from pretrain.sharding.plan import Plan

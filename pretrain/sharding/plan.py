@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from pretrain.corpora.coco_boxes import GivenBoxes
+from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.records import Record, coco_id_in, without_image_suffix
 from pretrain.errors import InputError
 from pretrain.sharding.sources import Item, digest_of

@@ -19,7 +19,7 @@ from braceexpand import braceexpand
 from tqdm import tqdm
 
 from pretrain.corpora.account import Account
-from pretrain.corpora.coco_boxes import GivenBoxes
+from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.errors import InputError
 from pretrain.files import published, reading
 from pretrain.regions.images import read_bytes

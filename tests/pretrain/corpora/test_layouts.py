@@ -6,8 +6,8 @@ import zlib
 
 import pytest
 
-from pretrain.corpora.caption_file import CaptionFile
-from pretrain.corpora.layouts import layout_of, read_captions
+from pretrain.corpora.layouts.caption_file import CaptionFile
+from pretrain.corpora.layouts.catalog import layout_of, read_captions
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from tests.support import shared

@@ -4,7 +4,7 @@ import random
 from itertools import permutations
 from typing import NamedTuple
 
-from pretrain.corpora.scenes import Thing
+from pretrain.corpora.scenes.pictures import Thing
 
 
 class SceneQuestion(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
-from pretrain.corpora.caption_file import URL, CaptionFile
 from pretrain.corpora.json_stream import read_list
+from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record
 from pretrain.corpora.text import read_lines
 from pretrain.errors import InputError

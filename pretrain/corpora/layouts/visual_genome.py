@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-from pretrain.corpora.caption_file import CaptionFile
 from pretrain.corpora.json_stream import read_list
+from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from pretrain.corpora.caption_file import URL, CaptionFile
 from pretrain.corpora.json_stream import read_list
+from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record, coco_id_in, image_id
 from pretrain.corpora.tables import Columns, MissingColumns, read_table, values_of_object
 from pretrain.errors import InputError

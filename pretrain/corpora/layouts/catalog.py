@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import sgparse
-from pretrain.corpora import coco, conceptual, flickr, karpathy, own_table, sbu, visual_genome
-from pretrain.corpora.caption_file import URL, CaptionFile
 from pretrain.corpora.json_stream import json_events
+from pretrain.corpora.layouts import coco, conceptual, flickr, karpathy, own_table, sbu, visual_genome
+from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record
 from pretrain.corpora.tables import DELIMITERS, cells_of, has_header
 from pretrain.corpora.text import opened

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from pretrain.corpora.caption_file import CaptionFile
+from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.records import Record, coco_id_in, image_id
 from pretrain.corpora.tables import read_headless
 

@@ -7,8 +7,8 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field, FiniteFloat, PositiveInt
 
-from pretrain.corpora.coco import CocoImage
 from pretrain.corpora.json_stream import read_list
+from pretrain.corpora.layouts.coco import CocoImage
 from pretrain.corpora.records import Record, image_id
 from pretrain.errors import InputError
 

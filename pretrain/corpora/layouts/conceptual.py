@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pretrain.corpora.caption_file import URL, CaptionFile
+from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record
 from pretrain.corpora.tables import read_headless
 from pretrain.errors import InputError

@@ -1,0 +1,1 @@
+"""The layouts of caption and box files: a small reader for each."""

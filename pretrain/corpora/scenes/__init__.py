@@ -1,0 +1,1 @@
+"""The generated corpus: pictures of shapes, with their captions and questions."""
