@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from finetune.examples import ImageFinder
 from finetune.vqa.batches import VqaBatches
-from finetune.vqa.examples import ImageFinder, read_examples
+from finetune.vqa.examples import read_examples
 from finetune.vqa.inference import best_answers
 from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel

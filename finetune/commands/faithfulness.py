@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 from finetune.commands.shared import add_encoding
+from finetune.examples import ImageFinder
 from finetune.vqa.batches import VqaBatches
-from finetune.vqa.examples import ImageFinder, read_examples
+from finetune.vqa.examples import read_examples
 from finetune.vqa.faithfulness import faithfulness
 from finetune.vqa.models.base import VqaModel
 from pretrain.commandline import Parser

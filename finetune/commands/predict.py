@@ -5,20 +5,16 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from finetune.commands.shared import add_encoding
+from finetune.examples import ImageFinder, shuffled_images
 from finetune.vqa.batches import VqaBatches
-from finetune.vqa.examples import ImageFinder
 from finetune.vqa.inference import best_answers
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.questions.joining import read_questions
 from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
-from pretrain.draws import Purpose, hash_keys
 from pretrain.errors import InputError
 from pretrain.files import read_json, reading, write_json
-from pretrain.model.packing import Indices
 from pretrain.model.start import load_model_for
 from pretrain.shards.reader import Shards
 
@@ -39,9 +35,9 @@ def main(program: str, arguments: list[str]) -> None:
     shards = Shards(options.shards)
     model = load_model_for(VqaModel, options.model, shards.extractor, options.allow_other_extractor)
     questions = read_questions(options.questions, options.encoding)
-    images = ImageFinder(shards).images_of(questions, options.questions)
+    images = ImageFinder(shards).find([entry.image_id for entry in questions], options.questions)
     if options.shuffle_images:
-        images = _other_images(images)
+        images = shuffled_images(images)
 
     batches = VqaBatches(shards, model.packer, [entry.question for entry in questions], images)
     with ranks_if_launched() as ranks:
@@ -54,17 +50,6 @@ def main(program: str, arguments: list[str]) -> None:
         ]
         ranks.on_main(lambda: write_json(options.out, results, indent=None))
     log.info("wrote %d answers to %s", len(results), options.out)
-
-
-def _other_images(images: Indices) -> Indices:
-    """Each image gives way to the next one on a random cycle, so that none stays."""
-    distinct, inverse = np.unique(images, return_inverse=True)
-    if len(distinct) < 2:
-        raise InputError("--shuffle_images needs questions about at least two images")
-    cycle = np.argsort(hash_keys(Purpose.SHUFFLED_IMAGE, distinct))
-    replacements = np.empty_like(distinct)
-    replacements[cycle] = distinct[np.roll(cycle, 1)]
-    return replacements[inverse]
 
 
 def _may_replace(path: Path) -> bool:

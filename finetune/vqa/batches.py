@@ -23,7 +23,7 @@ from pretrain.shards.reader import Shards
 class VqaBatch(NamedTuple):
     text: TextInput
     regions: RegionInput
-    questions: Tensor  # [B], their numbers
+    numbers: Tensor  # [B], of the questions
     target_cells: Tensor  # [2, entries]: a sample and an answer
     target_scores: Tensor  # [entries]
     counts: dict[str, int]

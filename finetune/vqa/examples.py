@@ -9,12 +9,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from finetune.examples import ImageFinder
 from finetune.vqa.questions.files import Annotation, Question, is_table
 from finetune.vqa.questions.joining import read_annotated_questions
 from pretrain.errors import InputError
 from pretrain.model.packing import Indices
-from pretrain.shards.lookup import ImageLookup
-from pretrain.shards.reader import Shards
 
 
 @dataclass
@@ -47,20 +46,6 @@ class Examples:
         return self.where(~np.isin(self.images, images))
 
 
-class ImageFinder:
-    def __init__(self, shards: Shards) -> None:
-        self.shards, self.lookup = shards, ImageLookup(shards.records())
-
-    def images_of(self, questions: Sequence[Question], source: Path) -> Indices:
-        """The number in the shards of each question's image."""
-        names = list(dict.fromkeys(question.image_id for question in questions))
-        try:
-            numbers = dict(zip(names, self.lookup.find_all(names), strict=True))
-        except InputError as error:
-            raise InputError(f"{source}, against {self.shards}: {error}") from error
-        return np.array([numbers[question.image_id] for question in questions])
-
-
 def read_examples(
     question_files: Sequence[Path], annotation_files: Sequence[Path], finder: ImageFinder, encoding: str
 ) -> Examples:
@@ -75,5 +60,6 @@ def read_examples(
     parts = []
     for path in question_files:
         questions, annotations = read_annotated_questions(path, partners.get(path), encoding)
-        parts.append(Examples(questions, annotations, finder.images_of(questions, path)))
+        images = finder.find([question.image_id for question in questions], path)
+        parts.append(Examples(questions, annotations, images))
     return Examples.joined(parts)

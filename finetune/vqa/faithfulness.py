@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finetune.inference import map_examples
 from finetune.vqa.batches import VqaBatch, VqaBatches
-from finetune.vqa.inference import for_each_question
 from finetune.vqa.losses import regions_in_share
 from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
@@ -66,7 +66,7 @@ def faithfulness(
             outputs.append(model(batch.text, packer.zeroed(batch.regions, ~kept)).logits)
         return nan_unless_finite(torch.stack(outputs, 1).argmax(2), *outputs, *scores.values())
 
-    best = require_finite(for_each_question(answers, batches, ranks, batch_size))
+    best = require_finite(map_examples(answers, batches, ranks, batch_size))
     whole, *parts = (
         score([(model.answers[number], truth) for number, truth in zip(numbers, annotations, strict=True)])
         for numbers in best.long().T.tolist()

@@ -1,45 +1,21 @@
 """A model's answers to a set of questions, on any number of ranks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from finetune.inference import map_examples
 from finetune.vqa.batches import VqaBatch, VqaBatches
 from finetune.vqa.losses import cross_entropies
 from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.questions.files import Annotation
-from pretrain.engine.loader import load_epoch
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
 from pretrain.finite import nan_unless_finite, require_finite
-
-
-def for_each_question(
-    measure: Callable[[VqaBatch], Tensor],
-    batches: VqaBatches,
-    ranks: Ranks,
-    batch_size: int,
-    workers: int | None = None,
-) -> Tensor:
-    """The rows [B, n] that `measure` gives, as [questions, n] on every rank. The ranks share the work."""
-    results = None
-    with tqdm(
-        total=len(batches), unit="question", leave=False, disable=None if ranks.is_main else True
-    ) as bar:
-        for batch, counted in load_epoch(batches, batch_size, ranks, workers):
-            rows = measure(batch).double()
-            if results is None:
-                results = rows.new_zeros(len(batches), rows.shape[1])
-            if counted:
-                results[batch.questions] = rows
-            bar.update(min(batch_size * ranks.count, len(batches) - bar.n))
-    assert results is not None
-    return ranks.sum(results).cpu()
 
 
 @torch.no_grad()
@@ -52,7 +28,7 @@ def best_answers(model: VqaModel, batches: VqaBatches, ranks: Ranks, batch_size:
         return nan_unless_finite(logits.argmax(1, keepdim=True), logits)
 
     with fast_inference(ranks.device):
-        [numbers] = require_finite(for_each_question(best, batches, ranks, batch_size)).T
+        [numbers] = require_finite(map_examples(best, batches, ranks, batch_size)).T
     return [model.answers[number] for number in numbers.long().tolist()]
 
 
@@ -73,7 +49,7 @@ def validate(
         logits = model(batch.text, batch.regions).logits
         return torch.stack([logits.argmax(1), cross_entropies(logits, batch.dense_targets(logits))], 1)
 
-    numbers, losses = for_each_question(answer_and_loss, batches, ranks, batch_size, workers).T
+    numbers, losses = map_examples(answer_and_loss, batches, ranks, batch_size, workers).T
     if not losses.isfinite().all():  # the run may yet recover, but this model is never its best
         return {"loss": math.nan, "accuracy": math.nan}
     predictions = (answers[number] for number in numbers.long().tolist())

@@ -1,17 +1,15 @@
 """A run's training and validation examples, and the answers that it chooses from."""
 
-import hashlib
-import json
 import logging
 from dataclasses import dataclass
 
 import numpy as np
 
+from finetune.examples import ImageFinder, fingerprint, held_out
 from finetune.vqa.answers import frequent_answers, read_answers
-from finetune.vqa.examples import Examples, ImageFinder, read_examples
+from finetune.vqa.examples import Examples, read_examples
 from finetune.vqa.recipes.schema import DEFAULT_MIN_ANSWER_COUNT, VqaData
 from finetune.vqa.visual_genome import read_visual_genome
-from pretrain.draws import hold_out
 from pretrain.errors import InputError
 from pretrain.model.packing import Indices
 from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
@@ -43,7 +41,8 @@ def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -
             data.validation_questions, data.validation_annotations, finder, data.encoding
         )
     elif data.hold_out:
-        training, validation = _hold_out(training, data.hold_out)
+        held = held_out(training.images, data.hold_out, "questions")
+        training, validation = training.where(~held), training.where(held)
     if not training:
         raise InputError(f"{data.questions[0]}: data.exclude and data.hold_out leave no question to train on")
     answers = _answer_list(data, training, kept_answers)
@@ -60,14 +59,6 @@ def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -
         log.info(f"Visual Genome adds {len(further):,} questions outside validation and excluded images")
         training = Examples.joined([training, further])
     return Splits(training, validation, answers, excluded)
-
-
-def _hold_out(examples: Examples, share: float) -> tuple[Examples, Examples]:
-    images = np.unique(examples.images)
-    held = images[hold_out(images, share)[1]]
-    is_held = np.isin(examples.images, held)
-    log.info(f"holding out {is_held.sum():,} questions about {len(held):,} images")
-    return examples.where(~is_held), examples.where(is_held)
 
 
 def _answer_list(data: VqaData, training: Examples, kept: list[str] | None) -> list[str]:
@@ -100,10 +91,6 @@ def _with_copies(images: Indices, finder: ImageFinder) -> Indices:
         [-1 if record.coco_id is None else record.coco_id for record in finder.lookup.records]
     )
     return np.union1d(images, np.flatnonzero(np.isin(coco_ids, coco_ids[images]) & (coco_ids >= 0)))
-
-
-def fingerprint(*columns: object) -> str:
-    return hashlib.sha256(json.dumps(columns).encode()).hexdigest()
 
 
 def fingerprints_of(splits: Splits) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The optimizer and its learning rate."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,18 @@ from torch import nn
 from torch.optim import Adadelta, Adamax, AdamW, Optimizer
 
 from pretrain.engine.optimizer_config import OptimizerConfig
+from pretrain.errors import InputError
 
 
 def build_optimizer(module: nn.Module, config: OptimizerConfig) -> Optimizer:
-    matrices = [parameter for parameter in module.parameters() if parameter.ndim > 1]
-    biases_and_norms = [parameter for parameter in module.parameters() if parameter.ndim <= 1]
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases_and_norms, "weight_decay": 0.0}]
+    scales, members = _rate_scales(module, config.layer_decay), defaultdict(list)
+    for parameter in module.parameters():
+        members[scales.get(parameter, 1.0), parameter.ndim <= 1].append(parameter)
+    # Biases and norms have no weight decay. The step multiplies the schedule's rate by `lr_scale`.
+    groups: list[dict[str, Any]] = [
+        {"params": members[scale, exempt], "lr_scale": scale, **({"weight_decay": 0.0} if exempt else {})}
+        for scale, exempt in sorted(members)
+    ]
     shared: dict[str, Any] = {
         "lr": config.learning_rate,
         "eps": config.epsilon,
@@ -27,6 +34,19 @@ def build_optimizer(module: nn.Module, config: OptimizerConfig) -> Optimizer:
             return Adamax(groups, betas=(config.beta1, config.beta2), **shared)
         case "adadelta":
             return Adadelta(groups, rho=config.beta2, **shared)
+
+
+def _rate_scales(module: nn.Module, decay: float) -> dict[nn.Parameter, float]:
+    """A network takes part in layer-wise decay by giving its layers' depths in `layers_from_top()`."""
+    networks: list[Any] = [part for part in module.modules() if hasattr(part, "layers_from_top")]
+    if decay < 1 and not networks:
+        raise InputError("optimizer.layer_decay: only ERNIE-ViL's layers have rates of their own")
+    return {
+        parameter: decay**depth
+        for network in networks
+        for layer, depth in network.layers_from_top().items()
+        for parameter in layer.parameters()
+    }
 
 
 @dataclass(frozen=True)

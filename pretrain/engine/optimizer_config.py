@@ -22,6 +22,8 @@ class OptimizerConfig:
     decay_epochs: list[PositiveFloat] = field(default_factory=list)
     """After each of these epochs, the rate is multiplied by `decay_factor`."""
     decay_factor: PositiveFloat = 0.1
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """For ERNIE-ViL: each layer learns at this share of the rate of the one above it. Heads get all of it."""
     beta1: Beta = 0.9
     beta2: Beta = 0.98
     """For `adadelta`, its rho."""

@@ -81,6 +81,16 @@ class ErnieVil(nn.Module):
         self.text_only_layers = config.text_layers - config.visual_layers
         initialise(config, self)
 
+    def layers_from_top(self) -> dict[nn.Module, int]:
+        """How far below the poolers each layer lies, as the official layer-wise decay counts it."""
+        blocks = len(self.co_attention)
+        steps = [*self.text_layers[: self.text_only_layers]]
+        for block in range(blocks):
+            steps += [self.co_attention[block], self.text_layers[self.text_only_layers + block]]
+        depths = {layer: len(steps) - place for place, layer in enumerate(steps)}
+        depths |= {layer: 2 * (blocks - block) - 1 for block, layer in enumerate(self.visual_layers)}
+        return depths | {self.text_embedding: len(steps) + 1, self.region_embedding: 2 * blocks + 1}
+
     def encode_text(self, text: TextInput) -> Tensor:
         """The text stream up to the first co-attention block, [T, text_width]."""
         words = self.text_embedding(text)

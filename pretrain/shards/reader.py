@@ -137,6 +137,9 @@ class Shards:
         contents = self._read_or_skip(self._regions_wanted(images))
         return [None if content is None else _regions(content) for content in contents]
 
+    def graphs_or_none(self, captions: Numbers) -> list[GraphJson | None]:
+        return _graphs(self._read_or_skip(self._graphs_wanted(captions)))
+
     def pairs_or_none(self, images: Numbers, captions: Numbers) -> list[tuple[Regions, GraphJson] | None]:
         contents = self._read_or_skip(self._graphs_wanted(captions) + self._regions_wanted(images))
         graphs = _graphs(islice(contents, len(captions)))

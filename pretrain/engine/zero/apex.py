@@ -26,7 +26,7 @@ def check_apex(config: TrainConfig) -> None:
 
 def fused_adam(adamw: "Optimizer") -> "Optimizer":
     """apex counts steps in each group, where torch counts them for each parameter."""
-    shared = ("params", "lr", "betas", "eps", "weight_decay")
+    shared = ("params", "lr", "betas", "eps", "weight_decay", "lr_scale")
     groups = [{"step": 0, **{key: group[key] for key in shared}} for group in adamw.param_groups]
     return import_module("apex.optimizers").FusedAdam(groups, adam_w_mode=True)
 

@@ -106,7 +106,7 @@ class ZeroEngine:
     def step(self, micro_batches: Sequence[MicroBatch], learning_rate: float) -> StepResult:
         self._steps_taken += 1
         for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * group.get("lr_scale", 1.0)
         finding_loss_scale = self.state.can_lower_loss_scale()
         try:
             return StepResult(*self._accumulate_and_step(micro_batches), finding_loss_scale)

@@ -48,7 +48,7 @@ def test_a_table_keeps_its_answers_as_typed_through_training_and_scoring(
     path.write_bytes(("\ufeff" + "\r\n".join(lines)).encode())
     task = updn("--data.shards", named_shards, "--data.questions", path)
     batch = task.batches[np.arange(5)]
-    assert [task.module.answers[n] for n in batch.target_cells[1]] == [answers[n] for n in batch.questions]
+    assert [task.module.answers[n] for n in batch.target_cells[1]] == [answers[n] for n in batch.numbers]
 
     guesses = [
         {"question_id": n, "answer": guess} for n, guess in enumerate(["000", "0", "2", "2.00", "NA"], 1)

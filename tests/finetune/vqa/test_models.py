@@ -11,9 +11,9 @@ from torch.autograd import grad
 from torch.testing import assert_close
 
 from finetune import VqaModel, models
+from finetune.inference import map_examples
 from finetune.vqa.batches import VqaBatch, VqaBatches
 from finetune.vqa.faithfulness import grad_cam, kept_regions
-from finetune.vqa.inference import for_each_question
 from finetune.vqa.models import ARCHITECTURES, model_class
 from finetune.vqa.recipes.reader import read_vqa_recipe
 from pretrain.engine.ranks import Ranks
@@ -202,7 +202,7 @@ def test_prediction_reads_an_image_once_for_all_its_questions(shards, monkeypatc
     expected = model(*model.packer.pack(texts, usual_read(numbers))).logits
     monkeypatch.setattr(shards, "regions_of", lambda wanted: read.extend(wanted) or usual_read(wanted))
     batches, ranks = VqaBatches(shards, model.packer, texts, numbers), Ranks(0, 1, torch.device("cpu"))
-    logits = for_each_question(lambda batch: model(batch.text, batch.regions).logits, batches, ranks, 8)
+    logits = map_examples(lambda batch: model(batch.text, batch.regions).logits, batches, ranks, 8)
     assert_close(logits.float(), expected)
     assert read == list(range(6))
 

@@ -1,0 +1,108 @@
+"""Examples that are each about one image of the shards: finding the images, and reading them in order."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pretrain.draws import Purpose, hash_keys, hold_out, permute
+from pretrain.errors import InputError
+from pretrain.regions.types import Regions
+from pretrain.shards.damage import with_stand_ins
+from pretrain.shards.lookup import ImageLookup
+from pretrain.shards.order import Indices
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+
+class ImageFinder:
+    """Finds images in shards by the names that annotation files use for them."""
+
+    def __init__(self, shards: Shards) -> None:
+        self.shards, self.lookup = shards, ImageLookup(shards.records())
+
+    def find(self, names: Sequence[int | str], source: Path) -> Indices:
+        """The number of each image. One that is missing or ambiguous is reported as a fault of `source`."""
+        distinct = list(dict.fromkeys(names))
+        try:
+            numbers = dict(zip(distinct, self.lookup.find_all(distinct), strict=True))
+        except InputError as error:
+            raise InputError(f"{source}, against {self.shards}: {error}") from error
+        return np.array([numbers[name] for name in names], np.int64)
+
+
+class ExamplesRead(NamedTuple):
+    numbers: Indices
+    """Which example stands at each position."""
+    images: list[Regions]
+    replaced: int
+    """How many of them take the place of one whose image is damaged."""
+
+
+@dataclass
+class ImageExamples:
+    """An endless stream of numbered examples with their images' regions, for a task's batches to read."""
+
+    shards: Shards
+    images: Indices
+    """Of each example, as `ImageFinder.find` gives them."""
+    seed: int | None = None
+    """For training: shuffles each epoch. Without it, an image's examples come together."""
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def read(self, positions: Indices) -> ExamplesRead:
+        samples, replaced = with_stand_ins(self._read, positions, self.seed or 0)
+        numbers, images = zip(*samples, strict=True)
+        return ExamplesRead(np.array(numbers), list(images), replaced)
+
+    @cached_property
+    def _by_image(self) -> Indices:
+        """So a batch reads an image once for all its examples, and the shards from front to back."""
+        return np.argsort(self.images, kind="stable")
+
+    def _read(self, positions: Indices) -> list[tuple[int, Regions] | None]:
+        epochs, numbers = np.divmod(positions, len(self))
+        if self.seed is None:
+            numbers = self._by_image[numbers]
+        else:
+            numbers = permute(numbers, len(self), self.seed, Purpose.QUESTION_ORDER, epochs)
+        distinct, places = np.unique(self.images[numbers], return_inverse=True)
+        # Only training may skip a damaged image: an evaluation owes an answer to every example.
+        regions = (self.shards.regions_of if self.seed is None else self.shards.regions_or_none)(distinct)
+        images = [regions[place] for place in places]
+        return [image and (number, image) for number, image in zip(numbers.tolist(), images, strict=True)]
+
+
+def held_out(images: Indices, share: float, noun: str) -> NDArray[np.bool_]:
+    """Marks the examples about `share` of the images, the same ones for every seed."""
+    distinct = np.unique(images)
+    held = distinct[hold_out(distinct, share)[1]]
+    is_held = np.isin(images, held)
+    log.info(f"holding out {is_held.sum():,} {noun} about {len(held):,} images")
+    return is_held
+
+
+def shuffled_images(images: Indices) -> Indices:
+    """Each image gives way to the next one on a random cycle, so that none stays."""
+    distinct, inverse = np.unique(images, return_inverse=True)
+    if len(distinct) < 2:
+        raise InputError("--shuffle_images needs questions about at least two images")
+    cycle = np.argsort(hash_keys(Purpose.SHUFFLED_IMAGE, distinct))
+    replacements = np.empty_like(distinct)
+    replacements[cycle] = distinct[np.roll(cycle, 1)]
+    return replacements[inverse]
+
+
+def fingerprint(*columns: object) -> str:
+    """A hash of JSON values, for `Task.fingerprints`."""
+    return hashlib.sha256(json.dumps(columns).encode()).hexdigest()
