@@ -1,22 +1,66 @@
 """Pretrained weights, from a folder or by their name on the Hugging Face hub."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
+import huggingface_hub
+
 from pretrain.errors import InputError
+
+MODEL_FILES = ("config.json", "model.safetensors")
+
+
+def weights_folder(name: str, files: Sequence[str] = MODEL_FILES) -> Path:
+    """The folder `name`, or the cache's folder with these `files` of the hub's model `name`.
+
+    Files are fetched by name, as many mirrors cannot list a repository. Cached ones need no network.
+    """
+    if Path(name).is_dir():
+        return Path(name)
+    with loading(name):
+        cached = all(is_cached(name, file) for file in files)
+        first = huggingface_hub.hf_hub_download(name, files[0], local_files_only=cached)
+        folder = Path(first).parent
+        for file in files[1:]:  # the folder is named after its commit, which all files must share
+            huggingface_hub.hf_hub_download(name, file, revision=folder.name, local_files_only=cached)
+    return folder
+
+
+def is_cached(name: str, *files: str) -> bool:
+    """Whether the cache holds any of these files of the hub's model `name`."""
+    return _could_be_on_hub(name) and any(
+        isinstance(huggingface_hub.try_to_load_from_cache(name, file), str) for file in files
+    )
 
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
     """Report the many ways in which the hub's libraries fail to load `name` as bad input."""
+    if Path(name).is_file():
+        raise InputError(f"{name}: is a file; give the model's folder, or its name on the model hub")
+    if not Path(name).is_dir() and not _could_be_on_hub(name):
+        raise InputError(f"{name}: No such file or folder")
     try:
         yield
     except InputError:
         raise
     except Exception as error:
+        is_folder = Path(name).is_dir()
+        problem = "cannot load it" if is_folder else "No such folder, and cannot load it from the model hub"
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{name}: cannot load it as a folder or from the model hub: {cause}") from error
+        raise InputError(f"{name}: {problem}: {cause}") from error
+
+
+def _could_be_on_hub(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
 
 
 def quiet_transformers() -> ModuleType:

@@ -12,9 +12,9 @@ from PIL import ExifTags, Image
 from finetune import VqaModel
 from pretrain import PretrainingModel
 from pretrain.cli import main
+from pretrain.hub import weights_folder
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import pack_regions, pack_text
-from pretrain.regions.extractor import weights_folder
 from pretrain.shards.reader import Shards
 from tests.finetune.vqa.small import ANSWERS, small_model
 from tests.pretrain.sharding.inputs import GRID

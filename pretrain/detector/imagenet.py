@@ -4,10 +4,9 @@ import re
 
 from torch import nn
 
-from pretrain.hub import loading
+from pretrain.hub import loading, weights_folder
 from pretrain.regions.bottom_up.foreign import Place, check_shapes, shapes_at, take_weights, without_counters
 from pretrain.regions.bottom_up.network import Detector
-from pretrain.regions.extractor import weights_folder
 from pretrain.tensor_files import WEIGHTS_FILE, load_tensors
 
 

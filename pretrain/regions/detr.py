@@ -10,8 +10,8 @@ from torchvision.ops import box_convert, generalized_box_iou
 
 from pretrain.errors import InputError
 from pretrain.files import sha256_of
-from pretrain.hub import loading, quiet_transformers
-from pretrain.regions.extractor import Extractor, check_box_counts, weights_folder
+from pretrain.hub import loading, quiet_transformers, weights_folder
+from pretrain.regions.extractor import Extractor, check_box_counts
 from pretrain.regions.folding import fold_batch_norms
 from pretrain.regions.images import with_short_side
 from pretrain.regions.pooling import pooled_regions

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pretrain.errors import InputError
 from pretrain.files import sha256_of
-from pretrain.hub import loading, quiet_transformers
-from pretrain.regions.extractor import Extractor, weights_folder
+from pretrain.hub import loading, quiet_transformers, weights_folder
+from pretrain.regions.extractor import Extractor
 from pretrain.regions.pooling import CELL_BOXES, pool_boxes
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.tensor_files import WEIGHTS_FILE

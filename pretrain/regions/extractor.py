@@ -12,14 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
 from PIL import Image
 from torch import Tensor
 
 from pretrain.errors import CommandError, InputError
 from pretrain.regions.images import load_image
 from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes
-from pretrain.tensor_files import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +38,6 @@ class _Pending:
     original_size: tuple[int, int]
     boxes: RelativeBoxes | None
     regions: Regions | None = None
-
-
-def weights_folder(weights: str) -> Path:
-    if Path(weights).is_dir():
-        return Path(weights)
-    return Path(snapshot_download(weights, allow_patterns=["config.json", WEIGHTS_FILE]))
 
 
 def check_box_counts(min_boxes: int, max_boxes: int) -> None:

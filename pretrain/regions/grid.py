@@ -9,8 +9,8 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor
 
 from pretrain.files import sha256_of
-from pretrain.hub import loading
-from pretrain.regions.extractor import Extractor, weights_folder
+from pretrain.hub import loading, weights_folder
+from pretrain.regions.extractor import Extractor
 from pretrain.regions.folding import fold_batch_norms
 from pretrain.regions.pooling import CELL_BOXES, GRID_SIDE, pool_boxes, pooled_regions
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
