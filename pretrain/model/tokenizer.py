@@ -13,10 +13,17 @@ from numpy.typing import NDArray
 
 from pretrain.errors import InputError
 from pretrain.files import read_json, read_text
-from pretrain.hub import loading, quiet_transformers
+from pretrain.hub import is_cached, loading, quiet_transformers
 
 _TOKENIZER_FILE = "tokenizer.json"
 _SETTINGS_FILE = "tokenizer_config.json"
+# For transformers' sake, which pads only with a token that it was told of. BERT's spelling, then RoBERTa's.
+_ROLES = {
+    "pad_token": ("[PAD]", "<pad>"),
+    "unk_token": ("[UNK]", "<unk>"),
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+}
 
 
 class Tokens(NamedTuple):
@@ -25,6 +32,12 @@ class Tokens(NamedTuple):
     ids: NDArray[np.int64]  # [T]
     lengths: NDArray[np.int64]  # [B]
     spans: NDArray[np.int64]  # [T, 2], characters of its own text; empty for [CLS] and [SEP]
+
+
+class SentenceTokens(NamedTuple):
+    ids: NDArray[np.int64]  # [T]
+    lengths: NDArray[np.int64]  # [B]
+    segments: NDArray[np.int64]  # [T]
 
 
 @dataclass
@@ -45,7 +58,9 @@ class Tokenizer:
     @classmethod
     def of_checkpoint(cls, name: str) -> Self:
         with loading(name):
-            tokenizer = quiet_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = quiet_transformers().AutoTokenizer.from_pretrained(
+                name, trust_remote_code=False, local_files_only=is_cached(name, _TOKENIZER_FILE, "vocab.txt")
+            )
             backend = tokenizer.backend_tokenizer
         if tokenizer.mask_token is None or backend.num_special_tokens_to_add(False) != 2:
             raise InputError(f"{name}: its tokenizer is not like BERT's, with [CLS], [SEP] and [MASK]")
@@ -73,6 +88,11 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.save(str(folder / _TOKENIZER_FILE), pretty=False)
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "mask_token": self.mask_token}
+        known = self.vocabulary
+        settings |= {
+            role: token for role, tokens in _ROLES.items() for token in tokens[::-1] if token in known
+        }
+        settings.setdefault("pad_token", self.mask_token)
         (folder / _SETTINGS_FILE).write_text(json.dumps(settings))
 
     def encode(self, texts: Sequence[str], max_tokens: int) -> Tokens:
@@ -84,4 +104,26 @@ class Tokenizer:
             ids=np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64),
             lengths=np.fromiter(map(len, encodings), np.int64),
             spans=np.fromiter(spans, np.int64).reshape(-1, 2),
+        )
+
+    def encode_pairs(self, pairs: Sequence[tuple[Sequence[str], str]], max_tokens: int) -> SentenceTokens:
+        """Each is a context of one sentence or more, and a last sentence, which makes segment 1.
+
+        [CLS] comes first and [SEP] after every sentence. Too long a pair loses the end of its longer side.
+        """
+        distinct = list(dict.fromkeys(text for context, last in pairs for text in (*context, last)))
+        ids, lengths, _ = self.encode(distinct, max_tokens)
+        ends, flat = np.cumsum(lengths).tolist(), ids.tolist()
+        closed = {text: flat[end - n + 1 : end] for text, end, n in zip(distinct, ends, lengths, strict=True)}
+        start, separator, room = flat[0], flat[-1], max_tokens - 3
+        sides = []
+        for context, last in pairs:
+            first, second = [token for text in context for token in closed[text]][:-1], closed[last][:-1]
+            first = first[: max(room - len(second), room - room // 2)]
+            sides += [[start, *first, separator], [*second[: room - len(first)], separator]]
+        counts = np.fromiter(map(len, sides), np.int64)
+        return SentenceTokens(
+            ids=np.fromiter(chain.from_iterable(sides), np.int64),
+            lengths=counts.reshape(-1, 2).sum(1),
+            segments=np.repeat(np.arange(len(sides)) % 2, counts),
         )
