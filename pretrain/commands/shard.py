@@ -103,7 +103,10 @@ def _parser(program: str) -> Parser:
     images = parser.add_argument_group("with --images or --webdataset")
     images.add_argument("--like", type=Path, metavar="MODEL", help="extract as for this model's training")
     images.add_argument(
-        "--boxes", type=Path, metavar="FILE", help="COCO's instances.json, in place of detection"
+        "--boxes",
+        type=Path,
+        metavar="PATH",
+        help="in place of detection: COCO's instances.json, MAttNet's detections, or VCR's folder",
     )
     images.add_argument(
         "--extractor", choices=list(EXTRACTORS), help="detr by default; dino and grid are cheap on a CPU"

@@ -64,9 +64,11 @@ class Extraction:
             image = decode_item(item, content)
             if item.boxes and image.width == item.boxes.height != item.boxes.width == image.height:
                 raise InputError(f"{item.place}: its boxes were drawn on it lying on its side")
+            if item.boxes:  # in place: boxes in pixels become shares only now, before the extractor uses them
+                boxes[number][:] = item.boxes.shares_of(image.size, item.place)
             return image
 
-        boxes = [item.boxes.corners for item in items if item.boxes]
+        boxes = [list(item.boxes.corners) for item in items if item.boxes]
         results = self._extractor().extract([partial(load, number) for number in range(len(items))], boxes)
         for number, result in enumerate(results):
             yield result if isinstance(result, InputError) else Found(result, digests[number])

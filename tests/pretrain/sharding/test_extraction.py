@@ -84,6 +84,25 @@ def test_given_boxes_take_the_place_of_detection(shard, boxes, images, tmp_path)
     assert "a.jpg: its boxes were drawn on it lying on its side" in turned.err
 
 
+def test_detections_in_pixels_and_vcrs_metadata_are_boxes_too(shard, images, tmp_path):
+    def boxes_in(name):
+        return {key: regions.boxes.round(3).tolist() for key, (_, regions) in stored(tmp_path / name).items()}
+
+    shutil.copy(images / "a.jpg", images / "COCO_train2014_000000000009.jpg")
+    detections = [{"det_id": n, "image_id": 9, "box": [5, n, 20, 30], "score": 0.7} for n in (10, 2)]
+    shard("mattnet", *GRID, "--boxes", write_json(tmp_path / "dets.json", detections))
+    assert boxes_in("mattnet") == {"9": [[5, 10, 25, 40], [5, 2, 25, 32]]}
+    detections[0]["box"][2] = 300
+    resized = shard("resized", *GRID, "--boxes", write_json(tmp_path / "dets.json", detections))
+    assert resized.status == 2 and "at their original size" in resized.err
+
+    write_json(images / "in/b.json", {"width": 120, "height": 80, "boxes": [[10, 20, 30, 60, 0.9]]})
+    shard("vcr", *GRID, "--boxes", images)
+    assert boxes_in("vcr") == {"in/b": [[5, 10, 15, 30]]}
+    write_json(images / "a.json", {"width": 50, "height": 40, "boxes": [[60, 0, 70, 9, 0.9]]})
+    shard("outside", *GRID, "--boxes", images).refused("a.json: boxes[0]: the box lies outside")
+
+
 def test_a_model_trained_on_given_boxes_says_so_when_it_gets_none(shard, boxes, tokenizer, tmp_path):
     info = ExtractorInfo("grid", "", 512, given_boxes=True)
     small_model("updn", tokenizer, extractor=info).save_pretrained(tmp_path / "model")
