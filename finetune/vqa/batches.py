@@ -1,8 +1,9 @@
 """Batches of questions with their images' regions, read from the shards on demand."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from finetune.vqa.answers import Targets
 from finetune.vqa.key_objects import KeyObjects
 from finetune.vqa.models.inputs import Packer
 from pretrain.draws import Purpose, permute
+from pretrain.model.filler import extended, filled_inputs, input_sizes
 from pretrain.model.packing import Indices, RegionInput, TextInput, places_of
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
@@ -31,7 +33,23 @@ class VqaBatch(NamedTuple):
     key_objects: Tensor | None = None  # [B, K], for AttReg
 
     def dense_targets(self, logits: Tensor) -> Tensor:
-        return torch.zeros_like(logits).index_put_(tuple(self.target_cells), self.target_scores)
+        samples, answers = self.target_cells
+        cells, dense = samples * logits.shape[1] + answers, logits.new_zeros(logits.numel())
+        # The maximum, as filler entries are zeros in the first cell, which may also hold a real one.
+        return dense.scatter_reduce_(0, cells, self.target_scores, "amax").view(logits.shape)
+
+    def sizes(self) -> dict[str, int]:
+        return input_sizes(self.text, self.regions) | {"entries": len(self.target_scores)}
+
+    def filled(self, capacity: Mapping[str, int]) -> Self:
+        """Not with key objects: AttReg's count is known too late for a CUDA graph."""
+        text, regions = filled_inputs(self.text, self.regions, capacity)
+        return self._replace(
+            text=text,
+            regions=regions,
+            target_cells=F.pad(self.target_cells, (0, capacity["entries"] - len(self.target_scores))),
+            target_scores=extended(self.target_scores, capacity["entries"]),
+        )
 
 
 class Priors(NamedTuple):

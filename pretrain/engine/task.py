@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,17 @@ class Batch(Protocol):
         """How many targets each loss has here, and the tallies that the batch knows."""
 
 
+class FillableBatch(Batch, Protocol):
+    """A batch that filler can bring to fixed shapes, without changing any loss or gradient."""
+
+    def sizes(self) -> Mapping[str, int]:
+        """All that varies between batches of equally many samples. A name that ends in `_width` is a
+        maximum over the samples, and any other a sum."""
+
+    def filled(self, capacity: Mapping[str, int], /) -> Self:
+        """With shapes that follow from `capacity` alone, which is nowhere below `sizes`."""
+
+
 class BatchSource(Protocol):
     """An endless stream of samples, each a function of its position alone."""
 
@@ -48,6 +59,8 @@ class BatchSource(Protocol):
 
 @dataclass
 class Task:
+    """All that the training loop needs: a module, its batches and losses, an optimizer and a schedule."""
+
     module: nn.Module
     """Every pass must use the same parameters in the same order, on every rank: ZeRO relies on it."""
     batches: BatchSource
@@ -66,5 +79,8 @@ class Task:
     """A figure of `validate`. The model with the highest is exported, instead of the last."""
     tallies: Sequence[str] = ()
     """Counts that are no losses. Each is logged for every step, and summed over every epoch."""
+    fixed_shapes: bool = False
+    """Allows flat parameters and CUDA graphs. Each batch is then a `FillableBatch` whose `counts` name every
+    loss, and `losses` works on its tensors alone, without ever reading a value back from the device."""
     adjustable: Sequence[str] = ("*dropout*", "*max_tokens", "extractor.settings.*")
     """Patterns for the keys in `describe`'s JSON that a branch may change: the weights keep their meaning."""

@@ -10,6 +10,8 @@ from torch import Tensor
 from pretrain.model import ragged
 from pretrain.model.packing import Grid
 
+KERNEL_HEAD_WIDTHS = (64, 128)
+
 # Rows and occupied cells pair off one to one, so the backward of each gather is the opposite
 # gather. Autograd's own would be a scatter-add: atomic on a GPU, and so slow and unrepeatable.
 
@@ -40,6 +42,11 @@ class _FromGrid(torch.autograd.Function):
         return row_gradients.index_select(0, row_of_cell).mul_(occupied.view(-1, 1, 1)), None, None, None
 
 
+def kernel_switch(head_width: int) -> bool | None:
+    """A layer's `attention_kernel` at the start: off until the engine has checked it, or None for never."""
+    return False if head_width in KERNEL_HEAD_WIDTHS else None
+
+
 def split_heads(rows: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
     """Split [N, parts * heads * head width], such as a fused QKV, into [N, heads, head width] each."""
     return rows.unflatten(1, (parts, heads, -1)).unbind(1) if parts > 1 else (rows.unflatten(1, (heads, -1)),)
@@ -52,10 +59,23 @@ def _to_grid(rows: Tensor, grid: Grid) -> Tensor:
 
 
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, query_grid: Grid, key_grid: Grid, dropout: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_grid: Grid,
+    key_grid: Grid,
+    dropout: float,
+    kernel: bool | None = False,
 ) -> Tensor:
-    """From rows made by `split_heads` to one row per query."""
-    if ragged.suits(queries, query_grid):
+    """From rows made by `split_heads` to one row per query. With `kernel`, in Triton wherever that fits."""
+    if kernel and query_grid.offsets is not None and key_grid.offsets is not None:
+        from pretrain.model.triton_attention import packed_attention, supports  # Triton is slow to import
+
+        widths = query_grid.occupied.shape[1], key_grid.occupied.shape[1]
+        if supports(queries.shape[2], *widths, queries.dtype):
+            offsets = query_grid.offsets, key_grid.offsets
+            return packed_attention(queries, keys, values, *offsets, *widths, dropout).flatten(1)
+    if ragged.suits(queries, query_grid, key_grid):
         return ragged.RaggedAttention.apply(queries, keys, values, query_grid, key_grid, dropout).flatten(1)
     attended = F.scaled_dot_product_attention(
         _to_grid(queries, query_grid),
@@ -64,7 +84,10 @@ def attend(
         attn_mask=key_grid.occupied[:, None, None, :],
         dropout_p=dropout,
     )
-    return _FromGrid.apply(attended.transpose(1, 2).flatten(0, 1), *query_grid).flatten(1)
+    cells = attended.transpose(1, 2).flatten(0, 1)
+    return _FromGrid.apply(
+        cells, query_grid.row_of_cell, query_grid.cell_of_row, query_grid.occupied
+    ).flatten(1)
 
 
 @torch.no_grad()

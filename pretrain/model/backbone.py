@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pretrain.model.aligned import AlignedLinear
 from pretrain.model.config import ModelConfig
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.layers import CoAttention, Layer
@@ -54,7 +55,7 @@ class RegionEmbedding(nn.Module):
         super().__init__()
         self.feature_dropout = QuickDropout(config.feature_dropout)
         self.features = nn.Linear(feature_width, config.visual_width)
-        self.boxes = nn.Linear(5, config.visual_width)
+        self.boxes = AlignedLinear(5, config.visual_width)
         self.norm = nn.LayerNorm(config.visual_width, config.norm_epsilon)
         self.dropout = QuickDropout(config.dropout)
 
@@ -63,6 +64,8 @@ class RegionEmbedding(nn.Module):
 
 
 class ErnieVil(nn.Module):
+    """The two-stream backbone: from packed text and regions to their fused vector and the targets' rows."""
+
     def __init__(self, config: ModelConfig, vocabulary_size: int, feature_width: int) -> None:
         super().__init__()
         self.text_embedding = TextEmbedding(config, vocabulary_size)

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.model.attention import attend, split_heads, weights_past_the_first
+from pretrain.model.attention import attend, kernel_switch, split_heads, weights_past_the_first
 from pretrain.model.config import ModelConfig
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Layout
@@ -59,6 +59,7 @@ class Layer(nn.Module):
         self.attention_output = AddAndNorm(width, width, config)
         self.feed_forward = FeedForward(width, ffn_width, config)
         self.attention_dropout = config.dropout
+        self.attention_kernel = kernel_switch(width // heads)
 
     def forward(self, rows: Tensor, layout: Layout, *, last: bool = False) -> Tensor:
         """A stream's last layer attends to every row, but returns only `layout.output_rows`."""
@@ -69,7 +70,7 @@ class Layer(nn.Module):
             outputs, output_grid = rows, layout.grid
             queries, keys, values = self.qkv(rows)
         dropout = self.attention_dropout if self.training else 0.0
-        attended = attend(queries, keys, values, output_grid, layout.grid, dropout)
+        attended = attend(queries, keys, values, output_grid, layout.grid, dropout, self.attention_kernel)
         return self.feed_forward(self.attention_output(attended, outputs))
 
 
@@ -85,6 +86,7 @@ class CoAttention(nn.Module):
         self.text_feed_forward = FeedForward(config.text_width, config.text_ffn, config)
         self.visual_feed_forward = FeedForward(config.visual_width, config.visual_ffn, config)
         self.attention_dropout = config.dropout
+        self.attention_kernel = kernel_switch(config.co_width // config.co_heads)
 
     def forward(
         self,
@@ -100,8 +102,12 @@ class CoAttention(nn.Module):
         visual_queries, visual_keys, visual_values = self.visual_qkv(visual)
         text_grid, visual_grid = text_layout.grid, visual_layout.grid
         dropout = self.attention_dropout if self.training else 0.0
-        seen = attend(text_queries, visual_keys, visual_values, text_grid, visual_grid, dropout)
-        read = attend(visual_queries, text_keys, text_values, visual_grid, text_grid, dropout)
+        seen = attend(
+            text_queries, visual_keys, visual_values, text_grid, visual_grid, dropout, self.attention_kernel
+        )
+        read = attend(
+            visual_queries, text_keys, text_values, visual_grid, text_grid, dropout, self.attention_kernel
+        )
         weights = None
         if watched:
             firsts = text_layout.output_rows[: len(text_grid.occupied)]

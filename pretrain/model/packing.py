@@ -4,7 +4,7 @@ Loader workers run this, so that the model itself never searches a mask or waits
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -27,6 +27,16 @@ class Grid(NamedTuple):
     row_of_cell: Tensor  # [B * L]; empty cells repeat row 0
     cell_of_row: Tensor  # [N]
     occupied: Tensor  # [B, L]
+    offsets: Tensor | None  # [B + 1], where each sample's rows begin; None if they do not lie together
+
+    @classmethod
+    def of_cells(cls, cell_of_row: Indices, samples: int, width: int, offsets: Tensor | None) -> Self:
+        row_of_cell = np.zeros(samples * width, np.int64)
+        row_of_cell[cell_of_row] = np.arange(len(cell_of_row))
+        occupied = np.zeros(samples * width, bool)
+        occupied[cell_of_row] = True
+        rows, cells, marks = map(torch.from_numpy, (row_of_cell, cell_of_row, occupied.reshape(-1, width)))
+        return cls(rows, cells, marks, offsets)
 
 
 class Layout(NamedTuple):
@@ -64,26 +74,22 @@ def places_of(lengths: Indices) -> tuple[Indices, Indices]:
     return samples, np.arange(len(samples)) - starts_of(lengths)[samples]
 
 
-def _grid(samples: Indices, columns: Indices, sample_count: int, step: int) -> Grid:
+def _grid(samples: Indices, columns: Indices, sample_count: int, step: int, offsets: Tensor | None) -> Grid:
     width = (int(columns.max()) // step + 1) * step
-    cell_of_row = samples * width + columns
-    row_of_cell = np.zeros(sample_count * width, np.int64)
-    row_of_cell[cell_of_row] = np.arange(len(cell_of_row))
-    occupied = np.zeros((sample_count, width), bool)
-    occupied[samples, columns] = True
-    return Grid(*map(torch.from_numpy, (row_of_cell, cell_of_row, occupied)))
+    return Grid.of_cells(samples * width + columns, sample_count, width, offsets)
 
 
 def _layout(lengths: Indices, target_rows: Indices, grid_step: int) -> Layout:
     sample_count = len(lengths)
     samples, columns = places_of(lengths)
     _, target_columns = places_of(np.bincount(samples[target_rows], minlength=sample_count))
-    output_rows = np.concatenate([starts_of(lengths), target_rows])
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    output_rows = np.concatenate([offsets[:-1], target_rows])
     output_columns = np.concatenate([np.zeros(sample_count, np.int64), 1 + target_columns])
     return Layout(
-        _grid(samples, columns, sample_count, grid_step),
+        _grid(samples, columns, sample_count, grid_step, torch.from_numpy(offsets)),
         torch.from_numpy(output_rows),
-        _grid(samples[output_rows], output_columns, sample_count, grid_step),
+        _grid(samples[output_rows], output_columns, sample_count, grid_step, None),
     )
 
 
@@ -92,12 +98,17 @@ def _rows_of(marked: NDArray[np.bool_] | None) -> Indices:
 
 
 def pack_text(
-    token_ids: Indices, lengths: Indices, targets: NDArray[np.bool_] | None = None, grid_step: int = 1
+    token_ids: Indices,
+    lengths: Indices,
+    targets: NDArray[np.bool_] | None = None,
+    grid_step: int = 1,
+    segments: Indices | None = None,
 ) -> TextInput:
-    """`targets` marks the tokens whose outputs a loss reads."""
+    """`targets` marks the tokens whose outputs a loss reads. `segments` numbers each token's sentence."""
     _, positions = places_of(lengths)
     ids, places = torch.from_numpy(token_ids), torch.from_numpy(positions)
-    return TextInput(ids, places, torch.zeros_like(places), _layout(lengths, _rows_of(targets), grid_step))
+    sentences = torch.zeros_like(places) if segments is None else torch.from_numpy(segments)
+    return TextInput(ids, places, sentences, _layout(lengths, _rows_of(targets), grid_step))
 
 
 def pack_regions(

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.errors import InputError
+from pretrain.model.aligned import AlignedLinear, aligned_linear
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.dropout import QuickDropout
@@ -35,6 +36,7 @@ class PretrainingModel(StoredModel):
     kind = "pretraining"
     lacking = "pretraining heads"
     config_type = ModelConfig
+    padded_heads = False
 
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
         super().__init__(config, tokenizer, extractor)
@@ -42,7 +44,9 @@ class PretrainingModel(StoredModel):
         self.token_transform = _transform(config.text_width, config)
         self.token_bias = nn.Parameter(torch.zeros(tokenizer.size))
         self.region_transform = _transform(config.visual_width, config)
-        self.region_decoder = nn.Linear(config.visual_width, extractor.class_count or extractor.feature_width)
+        self.region_decoder = AlignedLinear(
+            config.visual_width, extractor.class_count or extractor.feature_width
+        )
         self.matching_dropout = QuickDropout(config.dropout)
         self.matching_decoder = nn.Linear(config.co_width, 2)
         initialise(
@@ -78,15 +82,19 @@ class PretrainingModel(StoredModel):
     def forward(self, text: TextInput, regions: RegionInput) -> Predictions:
         # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.
         encoding = self.backbone(text, regions)
-        tokens = self.token_transform(encoding.token_targets)
-        with torch.autocast(tokens.device.type, enabled=False):  # bf16's few values would tie in a ranking
-            words = self.backbone.text_embedding.words.weight
-            logits = F.linear(tokens.to(words.dtype), words, self.token_bias)
         return Predictions(
-            tokens=logits,
+            tokens=self._token_logits(self.token_transform(encoding.token_targets)),
             regions=self.region_decoder(self.region_transform(encoding.region_targets)),
             matching=self.matching_decoder(self.matching_dropout(encoding.fused)),
         )
+
+    def _token_logits(self, tokens: Tensor) -> Tensor:
+        words = self.backbone.text_embedding.words.weight
+        linear = aligned_linear if self.padded_heads else F.linear
+        if torch.is_grad_enabled():
+            return linear(tokens, words, self.token_bias)
+        with torch.autocast(tokens.device.type, enabled=False):  # bf16's few values would tie in a ranking
+            return linear(tokens.to(words.dtype), words, self.token_bias)
 
     def matching_odds(
         self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout

@@ -14,13 +14,15 @@ from pretrain.model.packing import Grid
 MIN_WIDTH = 512
 
 
-def suits(queries: Tensor, query_grid: Grid) -> bool:
+def suits(queries: Tensor, *grids: Grid) -> bool:
     return (
         queries.is_cpu
         and not torch.compiler.is_compiling()
         and queries.dtype == torch.float32
         and queries.shape[1:].numel() >= MIN_WIDTH
-        and bool((query_grid.cell_of_row.diff() > 0).all())  # a last layer's rows are in another order
+        and all(
+            grid.offsets is not None and grid.offsets[-1] == len(grid.cell_of_row) for grid in grids
+        )  # no filler
     )
 
 

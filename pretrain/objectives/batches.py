@@ -1,8 +1,8 @@
 """Pretraining batches, as a function of positions in the stream of (image, caption) pairs."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pretrain.draws import Purpose, uniform
 from pretrain.model.config import ModelConfig
+from pretrain.model.filler import filled_inputs, filled_labels, input_sizes
 from pretrain.model.packing import Indices, RegionInput, TextInput, pack_regions, pack_text, usual_grid_step
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
@@ -32,6 +33,21 @@ class PretrainingBatch(NamedTuple):
     region_values: Tensor  # [region targets, K] probabilities of those, or else [region targets, F] features
     matches: Tensor  # [B], 1 where the caption is the image's own
     counts: dict[str, int]
+
+    def sizes(self) -> dict[str, int]:
+        return input_sizes(self.text, self.regions)
+
+    def filled(self, capacity: Mapping[str, int]) -> Self:
+        text, regions = filled_inputs(self.text, self.regions, capacity)
+        classes = self.region_classes
+        return self._replace(
+            text=text,
+            regions=regions,
+            token_labels=filled_labels(self.token_labels, text.layout),
+            token_objectives=filled_labels(self.token_objectives, text.layout),
+            region_classes=None if classes is None else filled_labels(classes, regions.layout),
+            region_values=filled_labels(self.region_values, regions.layout),
+        )
 
 
 class _Pair(NamedTuple):
@@ -126,7 +142,7 @@ class PretrainingBatches:
 
 
 def _set_tallies(shards: Shards) -> list[str]:
-    """Named by corpus, as the sets may move between the lives of a run."""
+    """Named by corpus, as the sets may move between the attempts of a run."""
     names = [re.sub(r"\W+", "_", manifest.corpus) for manifest in shards.manifests]
     if len(set(names)) < len(names):
         names = [f"{name}_{number}" for number, name in enumerate(names, 1)]

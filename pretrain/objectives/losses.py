@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.engine.task import Forward, Term
+from pretrain.model.filler import real_targets
 from pretrain.model.pretraining import Predictions
 from pretrain.objectives.batches import PretrainingBatch
 from pretrain.objectives.config import TEXT_OBJECTIVES
@@ -24,9 +25,7 @@ def pretraining_losses(model: Forward, batch: PretrainingBatch) -> dict[str, Ter
     matching_losses, matching_hits = _classify(predictions.matching, batch.matches)
     return {
         **dict(zip(TEXT_OBJECTIVES, map(Term, loss_sums, hit_sums), strict=True)),
-        "region": _region_term(
-            predictions.regions.float(), batch.region_classes, batch.region_values.float()
-        ),
+        "region": _region_term(predictions.regions.float(), batch),
         "matching": Term(matching_losses.sum(), matching_hits.sum()),
     }
 
@@ -35,11 +34,14 @@ def _classify(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return F.cross_entropy(logits.float(), labels, reduction="none"), (logits.argmax(1) == labels).float()
 
 
-def _region_term(outputs: Tensor, classes: Tensor | None, values: Tensor) -> Term:
+def _region_term(outputs: Tensor, batch: PretrainingBatch) -> Term:
+    classes, values = batch.region_classes, batch.region_values.float()
     if classes is None:
         # With no class to guess, a hit is getting the strongest feature right.
-        hits = outputs.argmax(1) == values.argmax(1)
-        return Term((outputs - values).square().mean(1).sum(), hits.sum(dtype=torch.float32))
-    # To a lone label with probability 1, the divergence is the cross-entropy.
-    divergence = F.kl_div(outputs.log_softmax(1).gather(1, classes), values, reduction="sum")
-    return Term(divergence, (outputs.argmax(1) == classes[:, 0]).sum(dtype=torch.float32))
+        losses, truth = (outputs - values).square().mean(1), values.argmax(1)
+    else:
+        # To a lone label with probability 1, the divergence is the cross-entropy.
+        losses = F.kl_div(outputs.log_softmax(1).gather(1, classes), values, reduction="none").sum(1)
+        truth = classes[:, 0]
+    real = real_targets(batch.regions.layout)
+    return Term((losses * real).sum(), ((outputs.argmax(1) == truth) & real).sum(dtype=torch.float32))

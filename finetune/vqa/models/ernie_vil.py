@@ -7,6 +7,7 @@ from torch import nn
 
 from finetune.vqa.models.base import Encoded, VqaModel
 from finetune.vqa.models.inputs import Packer
+from pretrain.model.aligned import AlignedLinear
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.bert import start_text_stream
 from pretrain.model.config import ModelConfig
@@ -36,7 +37,7 @@ class ErnieVilVqa(VqaModel):
         return width, 2 * width
 
     def new_decoder(self, width: int, answers: int) -> nn.Linear:
-        decoder = nn.Linear(width, answers)
+        decoder = AlignedLinear(width, answers)
         initialise(self.config, decoder)
         return decoder
 
