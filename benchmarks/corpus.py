@@ -18,7 +18,7 @@ from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.losses import pretraining_losses
 from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.recipes.schema import PRETRAINING, PretrainingRecipe
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.shards.reader import Shards
 from pretrain.shards.writer import Sample, write_shards
@@ -92,7 +92,7 @@ def random_shards(folder: Path, images: int, min_regions: int, max_regions: int)
 def recipe_with(name: str, out: Path, settings: dict[str, object]) -> PretrainingRecipe:
     flags = {"recipe": name, "out": out, "data.shards": out, **settings}
     arguments = [f"--{key}={value}" for key, value in flags.items()]
-    return read_recipe(PretrainingRecipe, "pretrain.recipes", "benchmark", "", arguments)
+    return read_recipe(PRETRAINING, arguments)
 
 
 def random_task(recipe: PretrainingRecipe, shards: Shards) -> Task:

@@ -11,9 +11,10 @@ import numpy as np
 
 from benchmarks.jobs import Job
 from pretrain.commandline import Parser, print_result
+from pretrain.engine.run.folder import Run
 from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PretrainingRecipe
-from pretrain.task import open_run, pretraining_task
+from pretrain.recipes.schema import PRETRAINING
+from pretrain.task import pretraining_task
 from tests.support import losses_of, make_shards, scene_captions, write_recipe, write_text_checkpoint
 
 TOLERANCE = 1e-3
@@ -36,8 +37,8 @@ LAYOUTS = [
 
 def _steps_with_an_idle_rank(flags: list[str], ranks: int) -> int:
     """Those in which one rank has no masked token and no masked region, and another has."""
-    recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", "layouts", "", flags)
-    batches = pretraining_task(recipe, open_run(recipe)).batches
+    recipe = read_recipe(PRETRAINING, flags)
+    batches = pretraining_task(recipe, Run(recipe)).batches
 
     def has_targets(share: np.ndarray) -> bool:
         counts = batches[share].counts

@@ -12,17 +12,18 @@ from finetune.vqa.examples import read_examples
 from finetune.vqa.inference import best_answers
 from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
-from finetune.vqa.recipes.reader import read_vqa_recipe
+from finetune.vqa.recipes.schema import VQA
 from finetune.vqa.task import vqa_task
 from pretrain.engine.fit import train
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import METRICS_FILE, Run
+from pretrain.recipes.reader import read_recipe
 from pretrain.shards.reader import Shards
 
 
 def trained(ranks: Ranks, *flags: object) -> Path:
     """The exported model of `vil-finetune train` with these flags. A finished run is not repeated."""
-    recipe = read_vqa_recipe("benchmark", "", [str(flag) for flag in flags])
+    recipe = read_recipe(VQA, flags)
     print(recipe.out, file=sys.stderr)
     gc.freeze()  # DeepSpeed collects garbage often as it starts, which then takes no time
     run = Run(recipe)

@@ -1,8 +1,9 @@
 """The vil-pretrain command."""
 
+import pkgutil
 from collections.abc import Sequence
 
-from pretrain.commandline import dispatch
+from pretrain.commandline import Main, dispatch
 
 COMMANDS = {
     "scenes": "draw a corpus of shapes, with captions and questions",
@@ -16,5 +17,9 @@ COMMANDS = {
 }
 
 
+def _find(command: str, _arguments: list[str]) -> Main:
+    return pkgutil.resolve_name(f"pretrain.commands.{command.replace('-', '_')}:main")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    return dispatch("vil-pretrain", "pretrain.commands", COMMANDS, arguments)
+    return dispatch("vil-pretrain", COMMANDS, _find, arguments)

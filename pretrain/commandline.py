@@ -1,13 +1,12 @@
 """What vil-pretrain and vil-finetune share: subcommands, logging and exit statuses."""
 
 import argparse
-import importlib
-import json
+import io
 import logging
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -15,14 +14,60 @@ import jsonargparse
 from tqdm import tqdm
 
 from pretrain.errors import CommandError, InputError, did_you_mean
+from pretrain.files import to_json
+from sgparse.safe_text import printable
+
+log = logging.getLogger(__name__)
 
 INTERRUPTED = 130
+
+Main = Callable[[str, list[str]], None]
+"""A command. It is given its name for messages, such as "vil-pretrain shard", and its arguments."""
 
 
 class _Help(jsonargparse.DefaultHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
-        """Without the usual note on Python types."""
-        return argparse.HelpFormatter._get_help_string(self, action) or ""
+        """With the default, but without the usual note on Python types."""
+        text, default = action.help or "", action.default
+        if default in (None, argparse.SUPPRESS, []) or action.nargs == 0 or "default" in text:
+            return text
+        return f"{text} (default: {as_flag_value(default).replace('%', '%%')})".lstrip()
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """A table stays as it is."""
+        return text if "\n  " in text else super()._fill_text(text, width, indent)
+
+
+def as_flag_value(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(as_flag_value, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def flag_groups(arguments: Sequence[str]) -> list[list[str]]:
+    """What precedes the first flag, and then each flag with the words that follow it."""
+    groups: list[list[str]] = [[]]
+    for argument in arguments:
+        if argument.startswith("--") and groups[-1][:1] != ["--"]:
+            groups.append([])
+        groups[-1].append(argument)
+    return groups
+
+
+def split_flag(group: list[str]) -> tuple[str, list[str]]:
+    flag, *attached = group[0].split("=", 1)
+    return flag, [*attached, *group[1:]]
+
+
+def warn_if_replaced(flag: str, earlier: list[str], later: list[str]) -> None:
+    """The last value wins, so that a script's flags can be overridden."""
+    if earlier != later:
+        ignored, kept = (_without_urls(" ".join(values)) for values in (earlier, later))
+        log.warning("%s takes one value but is given again: using %s, and ignoring %s", flag, kept, ignored)
+
+
+def _without_urls(text: str) -> str:
+    return re.sub(r"://\S+", "://...", text)  # a URL may hold a password
 
 
 class Parser(jsonargparse.ArgumentParser):
@@ -35,23 +80,19 @@ class Parser(jsonargparse.ArgumentParser):
 
     def parse_args(self, arguments: Sequence[str] | None = None) -> Any:  # type: ignore[override]
         """A list flag that is repeated adds to its values, where argparse would drop the earlier ones."""
-        groups: list[list[str]] = [[]]
-        for argument in sys.argv[1:] if arguments is None else arguments:
-            if argument.startswith("--"):
-                groups.append([])
-            groups[-1].append(argument)
-        merged, first_of = groups[:1], dict[str, list[str]]()
-        for group in groups[1:]:
-            flag, *attached = group[0].split("=", 1)
-            action = self._option_string_actions.get(flag)
-            if (
-                action
-                and action.nargs in ("*", "+")
-                and (first := first_of.setdefault(flag, group)) is not group
-            ):
-                first[:] = [*first[0].split("=", 1), *first[1:], *attached, *group[1:]]
-            else:
-                merged.append(group)
+        positionals, *groups = flag_groups(sys.argv[1:] if arguments is None else arguments)
+        merged, earlier = [positionals], dict[str, list[str]]()
+        for group in groups:
+            flag, values = split_flag(group)
+            action, before = self._option_string_actions.get(flag), earlier.get(flag)
+            if action and before and action.nargs in ("*", "+"):
+                before[:] = [flag, *split_flag(before)[1], *values]
+                continue
+            if action and before and not isinstance(action, argparse._AppendAction):
+                count = action.nargs if isinstance(action.nargs, int) else 1
+                warn_if_replaced(flag, split_flag(before)[1][:count], values[:count])
+            merged.append(group)
+            earlier[flag] = group
         return super().parse_args([argument for group in merged for argument in group])
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -59,8 +100,7 @@ class Parser(jsonargparse.ArgumentParser):
             raise InputError(
                 f"unknown key {unknown[1]}{did_you_mean(unknown[1], self._option_string_actions)}"
             )
-        message = re.sub(r"://\S+", "://...", " ".join(message.split()))  # a URL may hold a password
-        raise InputError(f"{message} (see {self.prog} --help)")
+        raise InputError(f"{_without_urls(' '.join(message.split()))} (see {self.prog} --help)")
 
 
 def positive_int(text: str | int) -> int:
@@ -71,19 +111,19 @@ def positive_int(text: str | int) -> int:
 
 def print_result(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(result))
+        print(to_json(result))
         return
     for key, value in result.items():
         if isinstance(value, Mapping):
             value = ", ".join(f"{name} {part}" for name, part in value.items()) or "none"
-        print(f"{key.replace('_', ' '):<24}{value}")
+        print(printable(f"{key.replace('_', ' '):<24}{value}"))
 
 
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # a run outlives whoever was reading its log
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 def _start_logging() -> None:
@@ -97,25 +137,34 @@ def _start_logging() -> None:
 def report(program: str, failure: object) -> None:
     """In one write, so that the lines of several ranks do not run into each other."""
     with suppress(OSError):
-        sys.stderr.write(f"{program}: {' '.join(str(failure).splitlines())}\n")
+        sys.stderr.write(f"{program}: {printable(' '.join(str(failure).splitlines()))}\n")
         sys.stderr.flush()
 
 
-def dispatch(program: str, package: str, commands: Mapping[str, str], arguments: Sequence[str] | None) -> int:
-    """Call `main` in the command's module of `package`. Only that one is imported, as torch is slow to."""
+def dispatch(
+    program: str,
+    commands: Mapping[str, str],
+    find: Callable[[str, list[str]], Main],
+    arguments: Sequence[str] | None,
+    epilog: str = "",
+) -> int:
+    """Run one of `commands`, and return the exit status. `find` imports only that one, as torch is slow."""
     _start_logging()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # loader workers are the parallelism
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    parser = Parser(program, "; ".join(f"{name}: {summary}" for name, summary in commands.items()))
-    parser.add_argument("command", choices=list(commands), help="each has its own --help")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    table = "".join(f"\n  {name:<16}{summary}" for name, summary in commands.items())
+    parser = Parser(program, f"commands:{table}", "%(prog)s COMMAND [ARGUMENT ...]")
+    parser.add_argument("command", choices=list(commands), help=argparse.SUPPRESS)
+    parser.epilog = f"Each command has its own --help. {epilog}"
     # `deepspeed` puts this flag before all others, and also sets LOCAL_RANK.
     given = sys.argv[1:] if arguments is None else arguments
     arguments = [argument for argument in given if not argument.startswith("--local_rank=")]
     try:
         command = parser.parse_args(arguments[:1]).command
-        module = importlib.import_module(f"{package}.{command.replace('-', '_')}")
-        module.main(f"{program} {command}", arguments[1:])
+        find(command, arguments[1:])(f"{program} {command}", arguments[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # quietly, and without a second failure when Python flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

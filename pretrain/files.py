@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import json
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
@@ -91,6 +92,12 @@ def read_json(path: Path, shape: type[T]) -> T:
 class _UniqueKeyLoader(yaml.SafeLoader):
     """PyYAML would let a repeated key, or a repeated section, silently replace the first."""
 
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """YAML 1.1 reads 0100 in base 8 and 4:00:00 in base 60. They stay text, as they would in a flag."""
+        if re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value):
+            return node.value
+        return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -101,6 +108,10 @@ class _UniqueKeyLoader(yaml.SafeLoader):
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+for _tag in ("int", "float"):
+    _UniqueKeyLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _UniqueKeyLoader.construct_number)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

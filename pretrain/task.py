@@ -4,29 +4,19 @@ import logging
 from dataclasses import asdict
 from functools import partial
 
-import torch
-
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.optimizer import Schedule, build_optimizer
-from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.engine.totals import evaluate
-from pretrain.model.start import inherited_config, start_model
+from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
-from pretrain.recipes.schema import ModelRecipe, PretrainingRecipe
+from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.recipes.start import start_model
 from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
 
 log = logging.getLogger(__name__)
-
-
-def open_run(recipe: ModelRecipe) -> Run:
-    """Settle the architecture, which `init` may dictate, and check the run's folder."""
-    if recipe.init:
-        # Once there is a checkpoint, the run no longer needs the model that it started from.
-        recipe.model = inherited_config(recipe.model, newest_checkpoint(recipe.out) or recipe.init)
-    return Run(recipe)
 
 
 def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
@@ -37,14 +27,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         checked.check_fit_for_pretraining()
     excluded = excluded_images(shards, data.exclude)
 
-    torch.manual_seed(train.seed)
-    model = start_model(
-        recipe.model,
-        shards.extractor,
-        checkpoint=run.checkpoint,
-        init=recipe.init,
-        allow_other_extractor=data.allow_other_extractor,
-    )
+    model = start_model(PretrainingModel, recipe, run, shards.extractor)
     log.info(f"{shards.caption_count:,} captions of {shards.image_count:,} images, from {shards.extractor}")
     log.info("masked regions: %s", REGION_LOSSES[shards.extractor.class_scores])
 

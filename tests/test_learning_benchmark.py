@@ -10,10 +10,10 @@ from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
 from benchmarks.learning.runs import train_and_measure
 from benchmarks.learning.sample import QUESTION_SETS, Folders, write_blind_shards
 from benchmarks.learning.tables import effect
-from finetune.vqa.recipes.reader import read_vqa_recipe
+from finetune.vqa.recipes.schema import VQA
 from pretrain.objectives.masking import NO_TARGET, mask_text
 from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.recipes.schema import PRETRAINING
 from pretrain.shards.reader import Shards
 from tests.support import make_shards, run_process, scene_captions
 
@@ -29,7 +29,7 @@ def folders(tmp_path_factory, text_checkpoint):
 
 def recipe_of(folders, variant):
     flags = [*pretraining.settings(folders, variant, seed=0), "--out=unused"]
-    return read_recipe(PretrainingRecipe, "pretrain.recipes", "train", "", flags)
+    return read_recipe(PRETRAINING, flags)
 
 
 def test_ordinary_masking_hides_as_many_tokens(folders, tokenizer):
@@ -67,7 +67,7 @@ def test_blind_shards_keep_the_captions_and_nothing_of_the_pictures(folders):
 @pytest.mark.parametrize("model", answering.MODELS)
 def test_the_answering_settings_are_a_recipe(questions, model):
     data = ["--data.shards=shards", "--data.questions=questions.csv", "--data.hold_out=0.1", "--out=unused"]
-    recipe = read_vqa_recipe("train", "", [*answering.settings(questions, model), *data])
+    recipe = read_recipe(VQA, [*answering.settings(questions, model), *data])
     assert all(epoch < recipe.train.epochs for epoch in recipe.optimizer.decay_epochs)
 
 

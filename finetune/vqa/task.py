@@ -3,8 +3,6 @@
 import logging
 from functools import partial
 
-import torch
-
 from finetune.vqa.answers import soft_targets
 from finetune.vqa.batches import Priors, VqaBatches
 from finetune.vqa.inference import validate
@@ -12,14 +10,15 @@ from finetune.vqa.key_objects import KeyObjects
 from finetune.vqa.lmh import answer_priors, question_types
 from finetune.vqa.losses import VqaLosses
 from finetune.vqa.models import model_class
+from finetune.vqa.models.words import WordModel
 from finetune.vqa.recipes.schema import VqaRecipe
 from finetune.vqa.splits import fingerprints_of, read_splits
-from finetune.vqa.start import start_model
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.errors import InputError
-from pretrain.model.stored import read_description
+from pretrain.model.description import read_description
+from pretrain.recipes.start import start_model
 from pretrain.shards.damage import DAMAGE_TALLY
 from pretrain.shards.reader import Shards
 
@@ -41,8 +40,19 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
         f"{len(training):,} questions; the {len(answers):,} answers cover {targets.coverage:.1%} of them"
     )
 
-    torch.manual_seed(train.seed)
-    model = start_model(recipe, run, shards.extractor, training.texts, answers)
+    model = start_model(
+        model_class(recipe.architecture),
+        recipe,
+        run,
+        shards.extractor,
+        texts=training.texts,
+        glove=data.glove,
+        answers=answers,
+        head_dropout=recipe.head_dropout,
+        mixin=recipe.lmh.enabled,
+    )
+    if isinstance(model, WordModel) and not run.checkpoint and (earlier := run.branch_point or recipe.init):
+        model.warn_of_unknown_words(training.texts, earlier)
     batches = VqaBatches(shards, model.packer, training.texts, training.images, targets, train.seed)
     fingerprints = {"data.shards": shards.fingerprint, **fingerprints_of(splits)}
     if recipe.lmh.enabled:

@@ -1,16 +1,93 @@
-"""Pretrain a model. Dotted flags override the recipe; the same command with the same --out resumes."""
+"""The one `train` command, which serves every task."""
 
-from pretrain.engine.command import Builders, run_command
-from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PretrainingRecipe
+import importlib.util
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from pretrain import plugins
+from pretrain.commandline import Parser, positive_int
+from pretrain.engine.cluster.signals import end_with_launcher
+from pretrain.engine.cluster.slurm import run_job
+from pretrain.engine.run.lease import refuse_if_owned
+from pretrain.engine.spec import TaskSpec
+from pretrain.engine.zero.apex import check_apex
+from pretrain.errors import InputError
+from pretrain.recipes.reader import Request, read_request
+from pretrain.recipes.schema import PRETRAINING
+
+if TYPE_CHECKING:
+    from pretrain.engine.run.folder import Run
+
+_ABOUT = "Dotted flags override the recipe; the same command with the same --out resumes."
 
 
 def main(program: str, arguments: list[str]) -> None:
-    recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", program, __doc__, arguments)
-    run_command(program, "pretrain", recipe, arguments, _builders)
+    train(PRETRAINING, "Pretrain a model.", program, arguments)
 
 
-def _builders() -> Builders:
-    from pretrain.task import open_run, pretraining_task
+def train(tasks: TaskSpec | plugins.Table, about: str, program: str, arguments: list[str]) -> None:
+    """torch and DeepSpeed take seconds to import, so each waits until the input before it is known good."""
+    request = read_request(tasks, arguments, _parser(program, about))
+    recipe, mode, (tool, _, command) = request.recipe, request.options, program.rpartition(" ")
+    if (mode.gpus or mode.nodes) and not mode.dry_run:
+        raise InputError(
+            "--gpus and --nodes are for --dry-run; a real run has the ranks that its launcher starts"
+        )
+    if recipe.train.wandb_project and not importlib.util.find_spec("wandb"):
+        raise InputError("train.wandb_project needs the wandb extra: pip install '.[wandb]' in the checkout")
+    check_apex(recipe.train)
+    end_with_launcher()
+    refuse_if_owned(recipe.out)
 
-    return open_run, pretraining_task
+    if mode.dry_run:
+        from pretrain.engine.dry_run import dry_run
+
+        if os.environ.get("RANK", "0") == "0":
+            gpus = mode.gpus or mode.nodes or 1
+            dry_run(_open_run(request), request.spec.build_task, gpus=gpus, nodes=mode.nodes)
+    elif mode.srun:
+        own = [argument for argument in arguments if argument != "--srun"]
+        run_job(recipe, [sys.executable, "-u", "-m", tool.removeprefix("vil-"), command, *own])
+    elif exit_status := _train(tool, request):
+        sys.exit(exit_status)
+
+
+def _parser(program: str, about: str) -> Parser:
+    parser = Parser(program, f"{about} {_ABOUT}", "%(prog)s --recipe RECIPE --out RUN [--KEY VALUE ...]")
+    parser.add_argument(
+        "--dry-run",
+        "--dry_run",
+        action="store_true",
+        help="Only check the files, and print the recipe, the batch arithmetic and the memory needed.",
+    )
+    parser.add_argument("--gpus", type=positive_int, metavar="N", help="For --dry-run: in all; by default 1.")
+    parser.add_argument(
+        "--nodes", type=positive_int, metavar="N", help="For --dry-run; by default 1 per 8 GPUs."
+    )
+    parser.add_argument(
+        "--profile", action="store_true", help="Write a trace of three steps on rank 0 to RUN/trace.json.gz."
+    )
+    parser.add_argument(
+        "--srun", action="store_true", help="Inside a Slurm job: start the ranks, and requeue."
+    )
+    return parser
+
+
+def _open_run(request: Request) -> "Run":
+    from pretrain.engine.run.folder import Run
+
+    return Run(request.recipe.settled(request.flags))
+
+
+def _train(program: str, request: Request) -> int:
+    from pretrain.engine.cluster.watchdog import watched
+
+    with watched(program, request.recipe.train.timeout_seconds):
+        run = _open_run(request)
+        task = request.spec.build_task(run.recipe, run)
+        run.check_data(task.fingerprints)
+
+        from pretrain.engine.fit import launch
+
+        return launch(task, run, profile=request.options.profile)

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import yaml
 
-from pretrain.engine.config import RunRecipe
 from pretrain.engine.fit import check_task_fits
 from pretrain.engine.layout import Layout, worker_count
 from pretrain.engine.loader import PREFETCHED_STEPS
@@ -29,19 +28,11 @@ _USUAL_GPUS_PER_NODE = 8
 _PROBED_SAMPLES = 8
 
 
-def dry_run(
-    recipe: RunRecipe,
-    open_run: Callable[[Any], Run],
-    build_task: Callable[[Any, Run], Task],
-    *,
-    gpus: int,
-    nodes: int | None,
-) -> None:
-    run = open_run(recipe)
+def dry_run(run: Run, build_task: Callable[[Any, Run], Task], *, gpus: int, nodes: int | None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         elsewhere = copy.copy(run)
         elsewhere.folder = Path(folder)  # a task may keep notes in its run's folder
-        task = build_task(recipe, elsewhere)
+        task = build_task(run.recipe, elsewhere)
         check_task_fits(task, run)
         plan = _plan(task, run, gpus, nodes or math.ceil(gpus / _USUAL_GPUS_PER_NODE))
     print(yaml.safe_dump({"recipe": run.settings, **plan}, sort_keys=False), end="")

@@ -75,9 +75,9 @@ class PretrainingModel(StoredModel):
     def _shown(self, photograph: Photograph, text: TextInput) -> Predictions:
         return self.infer(text, pack_regions([self.sight.regions(photograph)], self.config.image_token))
 
-    def can_take_head(self, other: Description) -> bool:
-        """Whether the outputs of `other`'s head mean the same as ours."""
-        return other.kind == self.kind and other.extractor.class_count == self.extractor.class_count
+    def reusable_parts(self, earlier: Description) -> set[str]:
+        same_heads = earlier.kind == self.kind and earlier.extractor.class_count == self.extractor.class_count
+        return self.parts if same_heads else {"backbone"}
 
     def forward(self, text: TextInput, regions: RegionInput) -> Predictions:
         # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.

@@ -1,59 +1,40 @@
 """A model as a folder: config.json, model.safetensors and the tokenizer."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from pretrain.errors import InputError
-from pretrain.files import published, read_json, read_versioned_json, validating, write_json
+from pretrain.files import published, write_json
+from pretrain.model.bert import start_text_stream
+from pretrain.model.description import CONFIG_FILE, ERNIE_VIL, FORMAT_VERSION, Description, read_description
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.sight import Sight
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
 from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors, save_tensors
 
-FORMAT_VERSION = 1
-CONFIG_FILE = "config.json"
-ERNIE_VIL = "ernie-vil"
-
-Config = TypeVar("Config")
 Inputs = TypeVar("Inputs")
 
 
-@dataclass
-class Description:
-    format_version: int
-    kind: str
-    model: dict[str, Any]
-    extractor: ExtractorInfo
-    head: dict[str, Any] = field(default_factory=dict)
-    architecture: str = ERNIE_VIL
-
-    def config(self, folder: Path, config_type: type[Config]) -> Config:
-        with validating(folder / CONFIG_FILE):
-            return TypeAdapter(config_type).validate_python(self.model)
-
-
-def read_description(folder: Path) -> Description:
-    if not (folder / CONFIG_FILE).exists():
-        hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
-        raise InputError(f"{folder}: no exported model here (no {CONFIG_FILE}){hint}")
-    if read_json(folder / CONFIG_FILE, dict[str, Any]).get("kind") == "detector":
-        raise InputError(f"{folder}: is a detector; it goes to `shard --extractor bottom-up --weights`")
-    return read_versioned_json(folder / CONFIG_FILE, Description, FORMAT_VERSION)
+def parts_of(names: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in names}
 
 
 class StoredModel(nn.Module):
-    """Weights, and all that it takes to feed them."""
+    """A module that is saved and loaded with its settings, its tokenizer and its extractor's identity.
+
+    A subclass names its `kind` and `config_type`, and keeps the two-stream Transformer as `backbone`.
+    """
 
     kind: ClassVar[str]
-    lacking: ClassVar[str]
+    """The name of its task."""
+    lacking: ClassVar[str] = "head for this task"
     """What a model of another kind lacks, for the error."""
     config_type: ClassVar[type[Any]]
 
@@ -74,6 +55,26 @@ class StoredModel(nn.Module):
     def head_settings(self) -> dict[str, Any]:
         """The subclass's further constructor arguments, as JSON values."""
         return {}
+
+    @classmethod
+    def new_tokenizer(cls, config: Any, texts: Sequence[str]) -> Tokenizer:
+        """For a model that starts from no other. `texts` are the training ones."""
+        return Tokenizer.of_checkpoint(config.text_checkpoint)
+
+    def start_text(self, glove: Path | None) -> None:
+        """Give such a model what is known about words beforehand."""
+        start_text_stream(self.backbone, self.config)  # type: ignore[arg-type]
+
+    @property
+    def parts(self) -> set[str]:
+        """The attributes that hold weights."""
+        return parts_of(name for name, _ in self.named_parameters())
+
+    def reusable_parts(self, earlier: Description) -> set[str]:
+        """The parts that mean the same in the model of `--init`. The others, and any it lacks, start new."""
+        return (
+            self.parts if (earlier.kind, earlier.head) == (self.kind, self.head_settings()) else {"backbone"}
+        )
 
     @classmethod
     def from_pretrained(cls, folder: str | Path, *, extractor_weights: str | Path | None = None) -> Self:
@@ -110,11 +111,13 @@ class StoredModel(nn.Module):
             self.train(was_training)
 
     def load_weights(
-        self, folder: Path, weights: Mapping[str, Tensor], prefix: str | tuple[str, ...] = ""
+        self, folder: Path, weights: Mapping[str, Tensor], parts: Collection[str] | None = None
     ) -> None:
-        """Take every parameter whose name starts with `prefix`. None may be missing or left over."""
-        given = {name: weight for name, weight in weights.items() if name.startswith(prefix)}
-        wanted = {name: weight for name, weight in self.named_parameters() if name.startswith(prefix)}
+        """Take every parameter, or those of some `parts`. None may be missing or left over."""
+        given, wanted = (
+            {name: weight for name, weight in named if parts is None or name.partition(".")[0] in parts}
+            for named in (weights.items(), self.named_parameters())
+        )
         for name in sorted(given.keys() | wanted.keys()):
             if name not in given or name not in wanted or given[name].shape != wanted[name].shape:
                 raise InputError(f"{folder / WEIGHTS_FILE}: {name} does not fit the model of {CONFIG_FILE}")

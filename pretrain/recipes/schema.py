@@ -1,15 +1,17 @@
 """Every key of a pretraining recipe."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from pretrain.engine.config import RunRecipe
+from pretrain.engine.run.checkpoints import newest_checkpoint
+from pretrain.engine.spec import TaskRecipe, TaskSpec
 from pretrain.model.config import ModelConfig
+from pretrain.model.description import inherited_config
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.shards.damage import DAMAGED_FOLDER, SkipAllowance
 from pretrain.shards.location import Location, RecipeLocation
@@ -18,6 +20,8 @@ from pretrain.shards.reader import Shards
 
 @dataclass(kw_only=True)
 class ShardsConfig:
+    """The `data` section of a recipe that trains on shards. A task adds its own files in a subclass."""
+
     shards: list[RecipeLocation]
     """One shard set or several: folders, or http, https or s3 URLs."""
     exclude: list[Path] = field(default_factory=list)
@@ -44,10 +48,24 @@ class ShardsConfig:
 
 
 @dataclass(kw_only=True)
-class ModelRecipe(RunRecipe):
+class ModelRecipe(TaskRecipe):
+    """The recipe of a task that trains a `StoredModel` on shards."""
+
     init: Path | None = None
     """An exported model to start from. Its architecture replaces the recipe's."""
     model: ModelConfig = field(default_factory=ModelConfig)
+    data: ShardsConfig
+
+    free_keys = TaskRecipe.free_keys | ShardsConfig.free_keys
+
+    @property
+    def earlier_model(self) -> Path | None:
+        """That of `init`, until the run has a checkpoint and no longer needs it."""
+        return self.init and (newest_checkpoint(self.out) or self.init)
+
+    def settled(self, flags: Collection[str]) -> Self:
+        folder = self.earlier_model
+        return replace(self, model=inherited_config(self.model, folder)) if folder else self
 
 
 @dataclass(kw_only=True)
@@ -71,4 +89,7 @@ class PretrainingRecipe(ModelRecipe):
     data: PretrainingData
     objectives: ObjectivesConfig = field(default_factory=ObjectivesConfig)
 
-    free_keys = RunRecipe.free_keys | ShardsConfig.free_keys | {"data.validation_shards"}
+    free_keys = ModelRecipe.free_keys | {"data.validation_shards"}
+
+
+PRETRAINING = TaskSpec("pretraining", "pretrain.recipes", PretrainingRecipe, "pretrain.task:pretraining_task")

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pretrain.engine.config import RECIPE_VERSION
 from pretrain.engine.run.checkpoints import list_checkpoints
 from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER
 from pretrain.engine.run.status import read_status
+from pretrain.engine.spec import task_of
 from pretrain.errors import InputError
 from pretrain.files import check_version, read_yaml
 from pretrain.report.curves import Curve, read_curves
 
-Kind = Literal["Pretraining", "VQA", "Detector"]
+_ACRONYMS = ("vqa", "vcr")
 
 
 @dataclass
@@ -27,10 +28,10 @@ class RunRecord:
     last_step: int
 
     @property
-    def kind(self) -> Kind:
-        if "objectives" in self.settings:
-            return "Pretraining"
-        return "VQA" if "architecture" in self.settings else "Detector"
+    def kind(self) -> str:
+        """Its task, as a heading."""
+        task = task_of(self.settings)
+        return task.upper() if task in _ACRONYMS else task.capitalize()
 
     def newest_model(self) -> Path | None:
         """A run that was made longer still holds the model of its earlier end."""

@@ -1,12 +1,13 @@
-"""The VQA models, a file each. docs/vqa-models.md shows how to add one.
+"""The VQA models, a file each. docs/extending.md shows how to add one.
 
 Inputs are packed as in pretrain.model, whose letters apply here too, with these beside them:
 
     K  the most regions of any image in the batch     A  answers
 """
 
-import pkgutil
 from typing import TYPE_CHECKING
+
+from pretrain import plugins
 
 if TYPE_CHECKING:
     from finetune.vqa.models.base import VqaModel
@@ -20,5 +21,9 @@ ARCHITECTURES = {
 }
 
 
-def model_class(architecture: str) -> type["VqaModel"]:
-    return pkgutil.resolve_name(ARCHITECTURES[architecture])
+def architectures() -> plugins.Table:
+    return plugins.with_plugins("vqa_models", ARCHITECTURES)
+
+
+def model_class(architecture: str, source: object = None) -> type["VqaModel"]:
+    return plugins.load("VQA model", architecture, architectures(), source)

@@ -1,7 +1,6 @@
 """What every VQA model is: an encoder of its own, under one kind of answer head."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from finetune.vqa.models import ARCHITECTURES, model_class
+from finetune.vqa.models import architectures, model_class
 from finetune.vqa.models.inputs import Packer
 from pretrain.errors import InputError
+from pretrain.model.description import Description
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.prompts import checked_text, likeliest
@@ -51,7 +51,10 @@ class Mixin(nn.Module):
 
 
 class VqaModel(StoredModel):
-    """A subclass names its `config_type`, and writes `build` and `encode`."""
+    """A model that answers questions about images.
+
+    A subclass names its `config_type`, and writes `build` and `encode`.
+    """
 
     kind = "vqa"
     lacking = "trained answer head; fine-tune it with `vil-finetune train --init`"
@@ -93,15 +96,6 @@ class VqaModel(StoredModel):
     def encode(self, text: TextInput, regions: RegionInput) -> Encoded:
         raise NotImplementedError
 
-    @classmethod
-    def new_tokenizer(cls, config: Any, questions: Sequence[str]) -> Tokenizer:
-        """For a model that starts from no other. `questions` are the training ones."""
-        raise NotImplementedError
-
-    def start_text(self, glove: Path | None) -> None:
-        """Give such a model what is known about words beforehand."""
-        raise NotImplementedError
-
     @property
     def packer(self) -> Packer:
         return Packer(self.tokenizer, self.config.max_tokens, image_token=None)
@@ -113,14 +107,22 @@ class VqaModel(StoredModel):
 
     @property
     def architecture(self) -> str:
-        mine = f"{type(self).__module__}:{type(self).__name__}"
-        return next(name for name, place in ARCHITECTURES.items() if place == mine)
+        mine = type(self)
+        for name, place in architectures().items():
+            if place.endswith(f":{mine.__name__}") and model_class(name) is mine:
+                return name
+        raise InputError(
+            f"{mine.__name__} has no name to be stored by: give it a scenevil.vqa_models entry point"
+        )
 
     @classmethod
     def class_of(cls, folder: Path, architecture: str) -> type["VqaModel"]:
-        if architecture not in ARCHITECTURES:
-            raise InputError(f"{folder}: this release does not know the architecture {architecture!r}")
-        return model_class(architecture)
+        return model_class(architecture, folder)
+
+    def reusable_parts(self, earlier: Description) -> set[str]:
+        if earlier.kind != self.kind:
+            return {"backbone"}
+        return self.parts if earlier.head.get("answers") == self.answers else self.parts - {"answer_decoder"}
 
     def head_settings(self) -> dict[str, Any]:
         return {"answers": self.answers, "head_dropout": self.answer_dropout.p, "mixin": bool(self.mixin)}

@@ -1,29 +1,17 @@
 """ERNIE-ViL with an answer head."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
 from torch import nn
 
 from finetune.vqa.models.base import Encoded, VqaModel
 from finetune.vqa.models.inputs import Packer
 from pretrain.model.aligned import AlignedLinear
 from pretrain.model.backbone import ErnieVil, initialise
-from pretrain.model.bert import start_text_stream
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import RegionInput, TextInput
-from pretrain.model.tokenizer import Tokenizer
 
 
 class ErnieVilVqa(VqaModel):
     config_type = ModelConfig
-
-    @classmethod
-    def new_tokenizer(cls, config: ModelConfig, questions: Sequence[str]) -> Tokenizer:
-        return Tokenizer.of_checkpoint(config.text_checkpoint)
-
-    def start_text(self, glove: Path | None) -> None:
-        start_text_stream(self.backbone, self.config)
 
     @property
     def packer(self) -> Packer:

@@ -68,6 +68,11 @@ class WordModel(VqaModel):
             weight[vocabulary[word]] = torch.from_numpy(vector)
         log.info(f"{glove} has {len(vectors):,} of the {len(vocabulary):,} words; the others start at zero")
 
+    def warn_of_unknown_words(self, questions: Sequence[str], source: Path) -> None:
+        ids = self.tokenizer.encode(questions[:: 1 + len(questions) // 10_000], self.config.max_tokens).ids
+        if share := (ids == self.tokenizer.vocabulary[UNKNOWN]).mean():
+            log.warning(f"{source} keeps its vocabulary, which lacks {share:.1%} of the words asked")
+
     def read(self, text: TextInput) -> Tensor:
         """The state after each word, [B, L, D]. Filler comes last in the grid, so no word has seen it."""
         return self.reader(self.words(spread(text.token_ids, text.layout.grid)))[0]

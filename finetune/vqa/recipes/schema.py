@@ -1,13 +1,22 @@
-"""Every key of a fine-tuning recipe. Those under `model` depend on its `architecture`."""
+"""Every key of a VQA recipe. Those under `model` depend on its `architecture`."""
 
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, make_dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from pretrain.model.config import Dropout
+from finetune.vqa.glove import glove_width
+from finetune.vqa.models import model_class
+from pretrain.engine.spec import TaskSpec
+from pretrain.model.config import Dropout, ModelConfig
+from pretrain.model.description import ERNIE_VIL, FREE_KEYS, inherited_config, read_description
 from pretrain.recipes.schema import ModelRecipe, ShardsConfig
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MIN_ANSWER_COUNT = 9
 
@@ -67,7 +76,7 @@ class AttRegConfig:
 
 @dataclass(kw_only=True)
 class VqaRecipe(ModelRecipe):
-    architecture: str = "ernie-vil"
+    architecture: str = ERNIE_VIL
     """Decides the keys under `model`; give --recipe with --help to see them."""
     model: Any = None
     data: VqaData
@@ -76,15 +85,55 @@ class VqaRecipe(ModelRecipe):
     lmh: LmhConfig = field(default_factory=LmhConfig)
     attreg: AttRegConfig = field(default_factory=AttRegConfig)
 
-    free_keys = (
-        ModelRecipe.free_keys
-        | ShardsConfig.free_keys
-        | {
-            *("data.questions", "data.annotations", "data.answers", "data.visual_genome"),
-            *("data.validation_questions", "data.validation_annotations", "data.glove", "data.encoding"),
-        }
-    )
+    free_keys = ModelRecipe.free_keys | {
+        *("data.questions", "data.annotations", "data.answers", "data.visual_genome"),
+        *("data.validation_questions", "data.validation_annotations", "data.glove", "data.encoding"),
+    }
 
     def __post_init__(self) -> None:
         if self.attreg.enabled and not self.data.glove:
             raise ValueError("AttReg finds key objects by word vectors; give --data.glove FILE")
+
+    @classmethod
+    def schema_for(cls, settings: Mapping[str, Any]) -> type[Self]:
+        return _schema_of(_config_type(str(settings.get("architecture", cls.architecture))))
+
+    def settled(self, flags: Collection[str]) -> Self:
+        if not (folder := self.earlier_model):
+            if self.data.glove and hasattr(self.model, "word_width"):
+                return replace(self, model=replace(self.model, word_width=glove_width(self.data.glove)))
+            return self
+        earlier = read_description(folder)
+        takes_any_model = self.lmh.enabled or self.attreg.enabled
+        regularises = self.attreg.enabled and "answers" in earlier.head
+        if not (regularises or (takes_any_model and earlier.architecture != self.architecture)):
+            return replace(self, model=inherited_config(self.model, folder, self.architecture))
+
+        # Such a recipe is about its loss. Its dropout and length limit are for a model made from scratch.
+        log.info("keeping the %s model of --init, with its dropout", earlier.architecture)
+        model = earlier.config(folder, _config_type(earlier.architecture, folder))
+        free = {key: getattr(self.model, key) for key in FREE_KEYS if f"model.{key}" in flags}
+        settings = vars(self) | {"architecture": earlier.architecture, "model": replace(model, **free)}
+        if "head_dropout" not in flags:
+            settings["head_dropout"] = earlier.head.get("head_dropout", self.head_dropout)
+        return _schema_of(type(model))(**settings)
+
+
+def _config_type(architecture: str, source: Path | None = None) -> type[Any]:
+    """ERNIE-ViL's keys are known without importing torch."""
+    return ModelConfig if architecture == ERNIE_VIL else model_class(architecture, source).config_type
+
+
+@cache
+def _schema_of(config_type: type) -> Any:
+    model = ("model", config_type, field(default_factory=config_type))
+    return make_dataclass("VqaRecipe", [model], bases=(VqaRecipe,), kw_only=True)
+
+
+VQA = TaskSpec(
+    "vqa",
+    "finetune.vqa.recipes",
+    VqaRecipe,
+    "finetune.vqa.task:vqa_task",
+    {name: f"finetune.vqa.commands.{name}:main" for name in ("evaluate", "predict", "ask", "faithfulness")},
+)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from pretrain.engine.config import RunRecipe
+from pretrain.engine.spec import TaskRecipe, TaskSpec
 from pretrain.regions.bottom_up.config import DetectorConfig
 
 
@@ -45,17 +45,22 @@ class LossConfig:
 
 
 @dataclass(kw_only=True)
-class DetectorRecipe(RunRecipe):
+class DetectorRecipe(TaskRecipe):
     model: DetectorConfig = field(default_factory=DetectorConfig)
     backbone: str | None = None
     """A timm ResNet to start from, by hub name or folder. Its stem and first stage stay fixed."""
     data: DetectorData
     losses: LossConfig = field(default_factory=LossConfig)
 
-    free_keys = RunRecipe.free_keys | {
+    free_keys = TaskRecipe.free_keys | {
         *("data.annotations", "data.images", "data.exclude", "data.class_names", "data.attribute_names")
     }
 
     def __post_init__(self) -> None:
         if self.backbone and self.model.caffe_strides:
             raise ValueError("timm's ResNets do not have model.caffe_strides; give --backbone null as well")
+
+
+DETECTOR = TaskSpec(
+    "detector", "pretrain.detector.recipes", DetectorRecipe, "pretrain.detector.task:detector_task"
+)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from pretrain.engine.config import RECIPE_VERSION, RunRecipe, dotted
 from pretrain.engine.run.best import Best
 from pretrain.engine.run.checkpoints import (
     CHECKPOINTS_FOLDER,
+    RECIPE_FILE,
     Origin,
     Progress,
     checkpoint_of,
@@ -25,6 +27,7 @@ from pretrain.engine.run.checkpoints import (
     survey,
 )
 from pretrain.engine.run.status import STOP_FILE, read_status
+from pretrain.engine.spec import task_of
 from pretrain.errors import InputError
 from pretrain.files import check_version, published, read_yaml, remove, sha256_of, visible_entries, writing
 from pretrain.tensor_files import WEIGHTS_FILE
@@ -37,11 +40,15 @@ MODEL_FOLDER = "model"
 
 
 class Run:
-    """Making one refuses a folder that holds anything but this very run, and touches nothing."""
+    """A training run: its recipe, its folder, and the checkpoint that it goes on from, if it has one.
+
+    Making one writes nothing, and refuses a folder that holds anything but this very run.
+    """
 
     def __init__(self, recipe: RunRecipe) -> None:
         self.recipe, self.folder = recipe, recipe.out
-        self.settings: dict[str, Any] = TypeAdapter(type(recipe)).dump_python(recipe, mode="json")
+        self._dump = partial(TypeAdapter(type(recipe)).dump_python, recipe, mode="json")
+        self.settings: dict[str, Any] = self._dump()
         self._published = list_checkpoints(self.folder)
         self.checkpoint = newest_checkpoint(self.folder)
         self._check_folder()
@@ -77,7 +84,7 @@ class Run:
                 )
 
     def check_unchanged(self) -> None:
-        """Once the folder is ours."""
+        """Call it on taking the folder's lease: until then, another job may have been writing."""
         if list_checkpoints(self.folder) != self._published:
             raise InputError(f"{self.folder}: another job wrote a checkpoint while this one was starting")
 
@@ -117,6 +124,8 @@ class Run:
             before, now = self.origins.get(key), _origin(path) if path else None
             if before and now and now.sha256 == before.sha256:
                 self.origins[key] = now
+            elif before and now and not now.sha256:
+                log.info("%s holds no model any more; a resume does not need it", path)
             elif (before and before.path) != (now and now.path):
                 raise self._changed(key, before and before.path, path)
             elif now and now.sha256:
@@ -146,9 +155,13 @@ class Run:
             if not (metrics.exists() and metrics.stat().st_size):
                 return  # an attempt that never took a step, so other settings lose nothing
 
-        before, now = self._without_free_keys(earlier), self.fixed_settings()
-        # Any other key that is new comes from a later release, whose default keeps the behaviour.
-        for key in [*before, *(key for key in now if key.startswith("deepspeed."))]:
+        # Anyone may have edited config.yaml, but a checkpoint's recipe has a checksum.
+        self._check_settings(read_yaml(self.checkpoint / RECIPE_FILE) if self.checkpoint else earlier)
+
+    def _check_settings(self, earlier: dict[str, Any]) -> None:
+        before, now = self._without_free_keys({"task": task_of(earlier)} | earlier), self.fixed_settings()
+        # A key that the earlier release lacked may be at its default, which keeps the behaviour.
+        for key in [*before, *self._without_free_keys(self._dump(exclude_defaults=True))]:
             if now.get(key) != before.get(key):
                 raise self._changed(key, before.get(key), now.get(key))
 

@@ -5,17 +5,18 @@ import json
 import sys
 from pathlib import Path
 
-from finetune.vqa.recipes.reader import read_vqa_recipe
+from finetune.vqa.recipes.schema import VQA
 from finetune.vqa.task import vqa_task
 from pretrain.engine.fit import train
 from pretrain.engine.run.folder import Run
 from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.errors import InputError
+from pretrain.recipes.reader import read_recipe
 
 if __name__ == "__main__":
     with joined_ranks() as ranks:
         for flags in json.loads(Path(sys.argv[-1]).read_text()):
-            recipe = read_vqa_recipe("case", "", flags)
+            recipe = read_recipe(VQA, flags)
             gc.freeze()  # DeepSpeed collects garbage often as it starts, which then takes no time
             run = Run(recipe)
             try:

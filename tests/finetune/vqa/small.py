@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from finetune.vqa.models import model_class
-from finetune.vqa.recipes.reader import read_vqa_recipe
+from finetune.vqa.recipes.schema import VQA
 from finetune.vqa.task import vqa_task
 from pretrain.corpora.records import Record
 from pretrain.engine.run.folder import Run
+from pretrain.recipes.reader import read_recipe
 from pretrain.shards.writer import Sample, write_shards
 from tests.support import CLASS_COUNT, MICRO_MODEL, extractor_info, random_regions, run_on_ranks, write_json
 
@@ -63,7 +64,7 @@ def model_flags(settings):
 
 
 def task_of(*flags):
-    recipe = read_vqa_recipe("test", "", [str(flag) for flag in flags])
+    recipe = read_recipe(VQA, flags)
     return vqa_task(recipe, Run(recipe))
 
 

@@ -136,7 +136,9 @@ def test_bad_input(vil_finetune, data_flags, named_shards, questions, glove, pre
     train("question-only", *data_flags, "--data.glove", glove, "--attreg.enabled", "true").refused("has none")
     train("butd", *data_flags, "--init", pretrained / "model").refused("ernie-vil, not butd")
     train("butd", *data_flags, "--model.layers", 2).refused("unknown key --model.layers")
-    train("butd", *data_flags, "--architecture", "ban").refused("'ban' is not one of")
+    train("butd", *data_flags, "--architecture", "ban").refused(
+        "'ban' is neither built in nor from an installed plug-in"
+    )
     assert not (tmp_path / "run").exists()
 
 

@@ -15,11 +15,12 @@ from finetune.inference import map_examples
 from finetune.vqa.batches import VqaBatch, VqaBatches
 from finetune.vqa.faithfulness import grad_cam, kept_regions
 from finetune.vqa.models import ARCHITECTURES, model_class
-from finetune.vqa.recipes.reader import read_vqa_recipe
+from finetune.vqa.recipes.schema import VQA
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.compilation import compile_layers
 from pretrain.model import layers
 from pretrain.model.packing import pack_regions
+from pretrain.recipes.reader import read_recipe
 from pretrain.regions.types import ExtractorInfo
 from tests.finetune.vqa import plain
 from tests.finetune.vqa.small import MCAN_FORMS, QUESTIONS, SIZES, model_flags, small_model, task_of
@@ -41,7 +42,7 @@ def images(*counts, seed=0):
     ],
 )
 def test_parameters_besides_the_embedding_count_as_in_the_released_models(flags, count):
-    recipe = read_vqa_recipe("", "", ["--data.shards=s", "--data.questions=q", "--out=o", "--recipe", *flags])
+    recipe = read_recipe(VQA, ["--data.shards=s", "--data.questions=q", "--out=o", "--recipe", *flags])
     model_type, answers = model_class(recipe.architecture), list(map(str, range(3129)))
     tokenizer = model_type.new_tokenizer(recipe.model, QUESTIONS)
     with torch.device("meta"):

@@ -123,7 +123,7 @@ def test_a_detector_is_not_taken_for_a_model(run, scenes, vil_pretrain, tmp_path
 
 def test_under_slurm_the_ranks_train_the_detector(vil_pretrain, tmp_path, monkeypatch):
     started = []
-    monkeypatch.setattr("pretrain.engine.command.run_job", lambda _, command: started.extend(command))
+    monkeypatch.setattr("pretrain.commands.train.run_job", lambda _, command: started.extend(command))
     flags = ["--recipe=tiny", "--data.annotations=a", "--data.images=i", f"--out={tmp_path}"]
     assert vil_pretrain("train-detector", "--srun", *flags).status == 0
     assert started[-6:] == ["pretrain", "train-detector", *flags]

@@ -14,7 +14,7 @@ from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
 from pretrain.errors import CommandError
 from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.recipes.schema import PRETRAINING
 from pretrain.task import pretraining_task
 from tests.pretrain.engine.zero import like_apex
 
@@ -67,7 +67,7 @@ if __name__ == "__main__":
     with joined_ranks() as ranks:
         for case in json.loads(Path(sys.argv[-1]).read_text()):
             flags = [*case["flags"], *SMALL_BUFFERS]
-            recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", "case", "", flags)
+            recipe = read_recipe(PRETRAINING, flags)
             run = Run(recipe)
             task = pretraining_task(recipe, run)
             poison(task, case["nan_passes"], case["infinite_passes"])

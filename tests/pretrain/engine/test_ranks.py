@@ -12,10 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 from pretrain.engine.run.checkpoints import checkpoint_of, list_checkpoints, read_state
+from pretrain.engine.run.folder import Run
 from pretrain.engine.run.status import read_status
 from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PretrainingRecipe
-from pretrain.task import open_run, pretraining_task
+from pretrain.recipes.schema import PRETRAINING
+from pretrain.task import pretraining_task
 from tests.support import losses_of, metrics_of, run_on_ranks, write_json
 
 STAGES = [0, 1, 2, 3]
@@ -24,8 +25,8 @@ CASES = Path(__file__).with_name("rank_cases.py")
 
 def plain_run(flags, steps=6):
     """No DeepSpeed, no accumulation: the whole batch at once."""
-    recipe = read_recipe(PretrainingRecipe, "pretrain.recipes", "plain", "", flags)
-    task, size, losses = pretraining_task(recipe, open_run(recipe)), recipe.train.batch_size, []
+    recipe = read_recipe(PRETRAINING, flags)
+    task, size, losses = pretraining_task(recipe, Run(recipe)), recipe.train.batch_size, []
     for step in range(1, steps + 1):
         batch = task.batches[np.arange((step - 1) * size, step * size)]
         terms = task.losses(task.module, batch)

@@ -2,15 +2,15 @@ from pathlib import Path
 
 import pytest
 
-from finetune.vqa.recipes.reader import read_vqa_recipe
+from finetune.vqa.recipes.schema import VQA
 from pretrain.errors import InputError
 from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.recipes.schema import PRETRAINING
 
 
 def read(recipe, *flags):
     arguments = ["--recipe", str(recipe), "--out", "run", "--data.shards", "a", "007", *flags]
-    return read_recipe(PretrainingRecipe, "pretrain.recipes", "train", "", arguments)
+    return read_recipe(PRETRAINING, arguments)
 
 
 def test_flags_override_the_file_which_overrides_the_defaults():
@@ -55,7 +55,7 @@ def test_epochs_on_the_command_line_replace_the_recipes_steps():
 @pytest.mark.parametrize("size", ["base", "large", "small", "tiny"])
 def test_each_size_has_a_vqa_recipe_of_the_same_architecture(size):
     flags = ["--out=o", "--data.shards=s", "--data.questions=q", "--data.annotations=a"]
-    vqa = read_vqa_recipe("train", "", [f"--recipe=ernie-vil-{size}", *flags])
+    vqa = read_recipe(VQA, [f"--recipe=ernie-vil-{size}", *flags])
     assert vqa.model == read(size).model
 
 
@@ -101,3 +101,25 @@ def test_bad_files(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(InputError, match=f"mine.yaml: .*{message}"):
         read(tmp_path / "mine.yaml")
+
+
+def test_numbers_are_read_in_base_ten_or_not_at_all(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text("train: {steps: 0100}\ndeepspeed: {steps_per_print: 010}")
+    assert (read(path).train.steps, read(path).deepspeed) == (100, {"steps_per_print": 10})
+    path.write_text("train: {steps: 1, time_limit_minutes: 4:00:00}")
+    with pytest.raises(InputError, match=r"train\.time_limit_minutes: .*valid number"):
+        read(path)
+
+
+def test_a_repeated_flag_of_one_value_is_warned_of(vil_pretrain, recipe, tmp_path):
+    flags = ["--recipe", recipe, "--train.seed", 1, "--train.seed=2", "--train.steps=3", "--train.steps", 3]
+    [warning, _] = vil_pretrain("train", *flags).err.splitlines()
+    assert warning == "warning: --train.seed takes one value but is given again: using 2, and ignoring 1"
+    done = vil_pretrain("shard", "--out", tmp_path / "a", "--out", tmp_path / "b")
+    assert f"using {tmp_path / 'b'}, and ignoring {tmp_path / 'a'}" in done.err
+
+
+def test_a_recipe_of_another_task_is_refused_by_name(vil_pretrain, vil_finetune, tmp_path):
+    (path := tmp_path / "mine.yaml").write_text("task: captioning")
+    vil_pretrain("train", "--recipe", path).refused("for the task captioning", "trains pretraining")
+    vil_finetune("train", "--recipe", path).refused("mine.yaml", "'captioning'", "plug-in")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.recipes.schema import PRETRAINING
 from pretrain.shards.mixture import Mixture, take_turns
 from pretrain.shards.order import PairOrder
 from pretrain.shards.reader import Shards
@@ -100,8 +100,7 @@ def test_the_second_stage_needs_a_model_of_the_first(vil_pretrain, size, tmp_pat
     monkeypatch.chdir(tmp_path)
     flags = ["--out=run", "--data.shards", "coco", "vg"]
     first, second = (
-        read_recipe(PretrainingRecipe, "pretrain.recipes", "train", "", [f"--recipe={name}", *flags])
-        for name in (size, f"{size}-in-domain")
+        read_recipe(PRETRAINING, [f"--recipe={name}", *flags]) for name in (size, f"{size}-in-domain")
     )
     assert (second.model, second.objectives) == (first.model, first.objectives)
     vil_pretrain("train", f"--recipe={size}-in-domain", *flags).refused("no exported model")

@@ -13,11 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from pretrain.engine import dry_run
+from pretrain.engine.run.folder import Run
 from pretrain.engine.zero.flops import FlopCount
 from pretrain.engine.zero.recompute import recompute_in_backward, repeated_layers
 from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PretrainingRecipe
-from pretrain.task import open_run, pretraining_task
+from pretrain.recipes.schema import PRETRAINING
+from pretrain.task import pretraining_task
 from tests.pretrain.engine import helpers
 from tests.pretrain.engine.helpers import contents
 from tests.support import metrics_of
@@ -26,8 +27,8 @@ from tests.support import metrics_of
 @pytest.fixture
 def task(recipe, shards, tmp_path):
     flags = [f"--recipe={recipe}", f"--data.shards={shards}", f"--out={tmp_path}", "--model.text_init=none"]
-    settings = read_recipe(PretrainingRecipe, "pretrain.recipes", "train", "", flags)
-    return pretraining_task(settings, open_run(settings))
+    settings = read_recipe(PRETRAINING, flags)
+    return pretraining_task(settings, Run(settings))
 
 
 @pytest.fixture

@@ -4,10 +4,16 @@ import shutil
 import sys
 
 import pytest
+import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pretrain.engine.optimizer import Schedule
 from pretrain.engine.optimizer_config import OptimizerConfig
+from pretrain.engine.run.checkpoints import read_state, write_state
+from pretrain.engine.run.folder import Run
+from pretrain.errors import InputError
+from pretrain.recipes.reader import read_recipe
+from pretrain.recipes.schema import PRETRAINING
 from tests.pretrain.engine.helpers import contents
 from tests.support import losses_of, make_shards, metrics_of, run_on_ranks, run_process, scene_captions
 
@@ -74,13 +80,34 @@ def test_a_setting_that_would_alter_the_curve_is_named(train_here, copied_run, f
     train_here(copied_run, flag).refused(message)
 
 
+def test_an_edited_config_is_held_to_the_checkpoints(vil_pretrain, copied_run):
+    config = copied_run / "config.yaml"
+    assert yaml.safe_load(config.read_text())["task"] == "pretraining"
+    config.write_text(config.read_text().replace("batch_size: 7", "batch_size: 32"))
+    vil_pretrain("train", "--recipe", config, "--out", copied_run).refused("train.batch_size = 7, not 32")
+
+
+def test_a_key_that_an_earlier_release_lacked_must_be_at_its_default(recipe, shards, copied_run):
+    last = copied_run / "checkpoints/step-00000006"
+    settings, state = yaml.safe_load((last / "recipe.yaml").read_text()), read_state(last)
+    del settings["task"], settings["objectives"]["node_rate"]
+    (last / "recipe.yaml").write_text(yaml.safe_dump(settings))
+    (last / "state.json").unlink()
+    write_state(last, state)
+    flags = ["--recipe", recipe, "--data.shards", shards, "--out", copied_run]
+    assert Run(read_recipe(PRETRAINING, flags)).checkpoint == last
+    with pytest.raises(InputError, match=r"objectives\.node_rate = None, not 0\.2"):
+        Run(read_recipe(PRETRAINING, [*flags, "--objectives.node_rate", 0.2]))
+
+
 def test_the_start_model_may_move_but_not_be_another(train, train_here, pretrained, tmp_path):
     run, model = tmp_path / "run", shutil.copytree(pretrained / "model", tmp_path / "model")
     assert train(run, "--init", model, "--train.steps", 1).status == 0
     moved = model.rename(tmp_path / "moved")
     assert "resuming" in train(run, "--init", moved, "--train.steps", 2).err
     shutil.rmtree(moved)
-    assert "resuming" in train(run, "--init", moved, "--train.steps", 3).err
+    run = run.rename(tmp_path / "moved-run")
+    assert "resuming" in train(run, "--init", tmp_path / "nowhere", "--train.steps", 3).err
     train_here(run, "--init", pretrained / "checkpoints/step-00000003").refused(f"init = {moved}, not")
     train_here(run).refused("init", "not None")
 

@@ -4,9 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from finetune.commands.shared import add_encoding
 from finetune.examples import ImageFinder
 from finetune.vqa.batches import VqaBatches
+from finetune.vqa.commands.shared import add_encoding
 from finetune.vqa.examples import read_examples
 from finetune.vqa.faithfulness import faithfulness
 from finetune.vqa.models.base import VqaModel

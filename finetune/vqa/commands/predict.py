@@ -5,9 +5,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from finetune.commands.shared import add_encoding
 from finetune.examples import ImageFinder, shuffled_images
 from finetune.vqa.batches import VqaBatches
+from finetune.vqa.commands.shared import add_encoding
 from finetune.vqa.inference import best_answers
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.questions.joining import read_questions

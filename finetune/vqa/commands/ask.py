@@ -9,6 +9,7 @@ from pretrain.commandline import Parser, positive_int
 from pretrain.errors import InputError
 from pretrain.files import reading
 from pretrain.regions.images import load_image
+from sgparse.safe_text import printable
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
@@ -35,7 +36,7 @@ def main(program: str, arguments: list[str]) -> None:
     if options.json:
         print(json.dumps([{"answer": answer, "probability": share} for answer, share in answers.items()]))
     else:
-        print("\n".join(f"{share:6.1%}  {answer}" for answer, share in answers.items()))
+        print("\n".join(f"{share:6.1%}  {printable(answer)}" for answer, share in answers.items()))
 
 
 def _check_picture(picture: Path, photograph: Path, model: VqaModel) -> None:

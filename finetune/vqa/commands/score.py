@@ -2,8 +2,9 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
-from finetune.commands.shared import add_encoding
+from finetune.vqa.commands.shared import add_encoding
 from finetune.vqa.metric import score
 from finetune.vqa.questions.joining import read_annotated_results
 from pretrain.commandline import Parser, print_result
@@ -21,13 +22,17 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="also gives the accuracy per question type")
     options = parser.parse_args(arguments)
 
-    scores = score(read_annotated_results(options.results, options.annotations, options.encoding))
+    results = read_annotated_results(options.results, options.annotations, options.encoding)
+    print_scores(score(results), options.json)
+
+
+def print_scores(scores: dict[str, Any], as_json: bool) -> None:
     if count := scores["scored_by_exact_match"]:
         log.info(
             "%d of %d questions have a single answer, and are scored by exact match",
             count,
             scores["questions"],
         )
-    if not options.json:
+    if not as_json:
         del scores["per_question_type"]
-    print_result(scores, options.json)
+    print_result(scores, as_json)

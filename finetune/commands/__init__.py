@@ -1,1 +1,0 @@
-"""The subcommands of vil-finetune, a module each."""

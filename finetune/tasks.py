@@ -1,0 +1,46 @@
+"""The fine-tuning tasks, and which of them a command on a stored model goes to."""
+
+import os
+import pkgutil
+from itertools import pairwise
+from pathlib import Path
+
+from pretrain import plugins
+from pretrain.commandline import Main
+from pretrain.errors import InputError
+from pretrain.model.description import read_description
+
+# The first is that of a recipe which names none.
+TASKS = {
+    "vqa": "finetune.vqa.recipes.schema:VQA",
+}
+
+
+def installed_tasks() -> plugins.Table:
+    return plugins.with_plugins("tasks", TASKS)
+
+
+def command_for_model(command: str, arguments: list[str]) -> Main:
+    """The `command` of the task whose model `arguments` name. Without a model it is VQA's, as for --help."""
+    folder = _model_among(arguments)
+    task = read_description(folder).kind if folder else next(iter(TASKS))
+    if task == "pretraining":
+        raise InputError(
+            f"{folder}: is a pretraining model, and has no trained answer head or other task's head;"
+            " fine-tune it with `vil-finetune train --init`, or score it with `vil-pretrain evaluate`"
+        )
+    commands = plugins.load("task", task, installed_tasks(), folder).commands
+    if command not in commands:
+        offered = ", ".join(commands) or "none"
+        raise InputError(f"{folder}: is a {task} model, which has no `{command}` (its commands: {offered})")
+    return pkgutil.resolve_name(commands[command])
+
+
+def _model_among(arguments: list[str]) -> Path | None:
+    """It may also follow flags, whose number of values only the task knows."""
+    if arguments and not arguments[0].startswith("-"):
+        return Path(arguments[0])
+    for before, argument in pairwise(arguments):
+        if before != "--weights" and os.path.isfile(f"{argument}/config.json"):  # noqa: PTH113
+            return Path(argument)
+    return None

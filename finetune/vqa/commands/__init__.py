@@ -1,0 +1,1 @@
+"""The commands for VQA models and their answers, a module each."""

@@ -1,0 +1,65 @@
+"""A stored model's config.json, which can be read without torch."""
+
+import logging
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from pretrain.errors import InputError
+from pretrain.files import read_json, read_versioned_json, validating
+from pretrain.regions.types import ExtractorInfo
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+ERNIE_VIL = "ernie-vil"
+FREE_KEYS = ("dropout", "feature_dropout", "max_tokens")
+"""The `model` keys that may change while the weights keep their meaning."""
+
+Config = TypeVar("Config")
+
+
+@dataclass
+class Description:
+    """All that a stored model says of itself: its task (`kind`), its settings and its head's."""
+
+    format_version: int
+    kind: str
+    model: dict[str, Any]
+    extractor: ExtractorInfo
+    head: dict[str, Any] = field(default_factory=dict)
+    architecture: str = ERNIE_VIL
+
+    def config(self, folder: Path, config_type: type[Config]) -> Config:
+        with validating(folder / CONFIG_FILE):
+            return TypeAdapter(config_type).validate_python(self.model)
+
+
+def read_description(folder: Path) -> Description:
+    if not (folder / CONFIG_FILE).exists():
+        hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
+        raise InputError(f"{folder}: no exported model here (no {CONFIG_FILE}){hint}")
+    if read_json(folder / CONFIG_FILE, dict[str, Any]).get("kind") == "detector":
+        raise InputError(f"{folder}: is a detector; it goes to `shard --extractor bottom-up --weights`")
+    return read_versioned_json(folder / CONFIG_FILE, Description, FORMAT_VERSION)
+
+
+def inherited_config(config: Any, folder: Path, architecture: str = ERNIE_VIL) -> Any:
+    """The settings of the model in `folder`, with those that its weights leave free taken from `config`."""
+    description = read_description(folder)
+    if description.architecture != architecture:
+        raise InputError(
+            f"{folder}: is a model of architecture {description.architecture}, not {architecture}"
+        )
+    theirs = description.config(folder, type(config))
+    try:
+        inherited = replace(theirs, **{key: value for key, value in vars(config).items() if key in FREE_KEYS})
+    except ValueError as error:
+        raise InputError(f"{folder}: model.{error}") from error
+    changed = [f"{key}={value}" for key, value in asdict(inherited).items() if value != getattr(config, key)]
+    if changed:
+        log.warning("the model of --init overrides the recipe's: %s", ", ".join(changed))
+    return inherited

@@ -1,0 +1,30 @@
+"""Finding tasks, objectives, extractors and VQA models by name. See docs/extending.md."""
+
+import pkgutil
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+from pretrain.errors import CommandError, InputError
+
+Table = Mapping[str, str]
+"""For each name, the `module:object` behind it. Stored files hold only names, so they choose no code."""
+
+
+def with_plugins(group: str, built_in: Table) -> Table:
+    """`built_in`, and then the entry points of `scenevil.<group>`, which cannot replace one of those."""
+    plugins = {point.name: point.value for point in entry_points(group=f"scenevil.{group}")}
+    return {**built_in, **{name: plugins[name] for name in sorted(plugins.keys() - built_in.keys())}}
+
+
+def load(what: str, name: str, table: Table, source: object = None) -> Any:
+    """Import the `what`, such as "task", that is called `name` in the file or folder `source`."""
+    if name not in table:
+        raise InputError(
+            f"{f'{source}: ' if source else ''}the {what} {name!r} is neither built in nor from an installed"
+            f" plug-in; install the plug-in that has it (installed: {', '.join(table) or 'none'})"
+        )
+    try:
+        return pkgutil.resolve_name(table[name])
+    except (ImportError, AttributeError) as error:
+        raise CommandError(f"the {what} {name!r} cannot be imported from {table[name]}: {error}") from error
