@@ -50,6 +50,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         fingerprints={"data.shards": shards.fingerprint, **exclusion_fingerprints(excluded)},
         describe=model.describe,
         tallies=batches.tallies,
+        fixed_shapes=True,
     )
     if validation_shards:
         task.validate = partial(

@@ -17,7 +17,7 @@ from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.errors import InputError
-from pretrain.model.description import read_description
+from pretrain.model.description import ERNIE_VIL, read_description
 from pretrain.recipes.start import start_model
 from pretrain.shards.damage import DAMAGE_TALLY
 from pretrain.shards.reader import Shards
@@ -75,6 +75,7 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
         schedule=Schedule(recipe.optimizer, len(training) / train.batch_size),
         fingerprints=fingerprints,
         describe=model.describe,
+        fixed_shapes=recipe.architecture == ERNIE_VIL and not recipe.attreg.enabled,
     )
     if validation:
         truth = soft_targets(validation.annotations, answers)
