@@ -1,6 +1,6 @@
 """The backbone with its three pretraining heads."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,10 @@ from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
 
 BLANK = "[MASK]"
+NO_HEADS = (
+    "has no pretraining heads, as its weights came without them, so it cannot judge or fill in a caption;"
+    " use it with `embed`, or train it with --init"
+)
 
 
 class Predictions(NamedTuple):
@@ -33,14 +37,24 @@ def _transform(width: int, config: ModelConfig) -> nn.Sequential:
 
 
 class PretrainingModel(StoredModel):
+    """The two-stream Transformer with heads that predict tokens, regions and whether a caption matches.
+
+    Without `heads`, as ERNIE-ViL's weights were released, it is only the backbone.
+    """
+
     kind = "pretraining"
     lacking = "pretraining heads"
     config_type = ModelConfig
     padded_heads = False
 
-    def __init__(self, config: ModelConfig, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
+    def __init__(
+        self, config: ModelConfig, tokenizer: Tokenizer, extractor: ExtractorInfo, heads: bool = True
+    ) -> None:
         super().__init__(config, tokenizer, extractor)
         self.backbone = ErnieVil(config, tokenizer.size, extractor.feature_width)
+        self.has_heads = heads
+        if not heads:
+            return
         self.token_transform = _transform(config.text_width, config)
         self.token_bias = nn.Parameter(torch.zeros(tokenizer.size))
         self.region_transform = _transform(config.visual_width, config)
@@ -53,13 +67,22 @@ class PretrainingModel(StoredModel):
             config, self.token_transform, self.region_transform, self.region_decoder, self.matching_decoder
         )
 
+    def head_settings(self) -> dict[str, Any]:
+        return {} if self.has_heads else {"heads": False}
+
+    def require_heads(self) -> None:
+        if not self.has_heads:
+            raise InputError(f"{self.sight.owner}: {NO_HEADS}")
+
     def match(self, photograph: Photograph, caption: str) -> float:
         """The probability that `caption` describes `photograph`, which is a path or a PIL image."""
+        self.require_heads()
         ids, lengths, _ = self.tokenizer.encode([checked_text(caption, "caption")], self.config.max_tokens)
         return float(self._shown(photograph, pack_text(ids, lengths)).matching[0].float().softmax(0)[1])
 
     def fill(self, photograph: Photograph, caption: str, *, top: int = 5) -> dict[str, float]:
         """The likeliest tokens for the one `[MASK]` in `caption`, best first, with their probabilities."""
+        self.require_heads()
         before, *after = checked_text(caption, "caption").split(BLANK)
         if len(after) != 1:
             raise InputError(f"the caption must hold {BLANK} once, not {len(after)} times")
