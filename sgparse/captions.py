@@ -11,18 +11,29 @@ from typing import TextIO
 
 import sgparse
 from sgparse.files import BadInput
+from sgparse.tables import CAPTION_COLUMNS as COLUMNS
+from sgparse.tables import (
+    DELIMITERS,
+    MAX_LINE_CHARACTERS,
+    MAX_LINES_ABOVE_HEADER,
+    UNQUOTED_DELIMITERS,
+    as_header,
+    cells_of,
+    find_column,
+    plain,
+)
 
 INPUT_FORMATS = ("text", "jsonl", "csv", "tsv")
-COLUMNS = ("caption", "text", "sentence", "description", "alt_text")
-MAX_LINE_CHARACTERS = 1_000_000
-MAX_LINES_ABOVE_HEADER = 100
+ID_COLUMNS = ("id", "image_id", "caption_id", "key")
 
 _SYNONYMS = {"json": "jsonl", "ndjson": "jsonl"}
 # An undecodable byte is read as a lone surrogate, so that its line can be named.
 _UNDECODED = re.compile(r"[\udc80-\udcff]")
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*+)"')
 
+Id = str | int | float | None
 Numbered = Iterator[tuple[int, str]]
+_Rows = Iterator[tuple[int, Id, str]]
 
 
 class _BadLine(Exception):
@@ -31,7 +42,7 @@ class _BadLine(Exception):
 
 
 def format_of(name: str) -> str:
-    suffix = PurePath(name).suffix.lower().removeprefix(".")
+    suffix = PurePath(name.lower().removesuffix(".gz")).suffix.removeprefix(".")
     return suffix if suffix in INPUT_FORMATS else _SYNONYMS.get(suffix, "text")
 
 
@@ -41,19 +52,21 @@ def check_arguments(captions: Sequence[str]) -> None:
             raise BadInput(f"caption {number}: {fault}")
 
 
-def read_captions(file: TextIO, label: str, input_format: str, column: str | None) -> Iterator[str]:
+def read_captions(
+    file: TextIO, label: str, input_format: str, column: str | None, id_column: str | None = None
+) -> Iterator[tuple[Id, str]]:
+    """Each caption, after its id: None where the input has none."""
     if input_format == "text":
-        captions = _lines(file, sgparse.MAX_CHARACTERS)
+        rows: _Rows = ((number, None, line) for number, line in _lines(file, sgparse.MAX_CHARACTERS))
+    elif input_format == "jsonl":
+        rows = _of_json(_lines(file, MAX_LINE_CHARACTERS), column, id_column)
     else:
-        lines = _lines(file, MAX_LINE_CHARACTERS)
-        captions = (
-            _of_json(lines, column) if input_format == "jsonl" else _of_table(lines, input_format, column)
-        )
+        rows = _of_table(_lines(file, MAX_LINE_CHARACTERS), input_format, column, id_column)
     try:
-        for number, caption in captions:
+        for number, identifier, caption in rows:
             if fault := _length_fault(caption):
                 raise _BadLine(number, fault)
-            yield caption
+            yield identifier, caption
     except _BadLine as error:
         raise BadInput(f"{label}, {error}") from error
 
@@ -76,59 +89,73 @@ def _lines(file: TextIO, limit: int) -> Numbered:
             raise _BadLine(number, f"longer than the limit of {limit:,} characters")
         if fault := _encoding_fault(line):
             raise _BadLine(number, fault)
-        yield number, line
-
-
-def _plain(name: str) -> str:
-    return "".join(filter(str.isalnum, name.casefold()))
-
-
-def _find(names: Sequence[str], column: str | None) -> int | None:
-    if column in names:
-        return names.index(column)
-    plain = list(map(_plain, names))
-    return next((plain.index(name) for name in map(_plain, _wanted(column)) if name in plain), None)
+        yield number, line.removeprefix("\ufeff")  # each of several joined files may bring one
 
 
 def _wanted(column: str | None) -> Sequence[str]:
     return [column] if column else COLUMNS
 
 
-def _of_json(lines: Numbered, column: str | None) -> Numbered:
+def _id_position(header: Sequence[str], id_column: str | None, number: int) -> int | None:
+    if (position := find_column(header, [id_column] if id_column else ID_COLUMNS)) is None and id_column:
+        raise _BadLine(number, f"nothing is named {id_column}, which --id_column asks for")
+    return position
+
+
+def _numbered(column: str | None) -> int | None:
+    return int(column) - 1 if column and re.fullmatch(r"[1-9]\d{0,5}", column) else None
+
+
+def _of_json(lines: Numbered, column: str | None, id_column: str | None) -> _Rows:
     for number, line in lines:
         try:
-            value = json.loads(line, parse_int=str, parse_float=str) if line.strip() else None
+            value = json.loads(line, parse_float=str, parse_constant=lambda _: None) if line.strip() else None
         except json.JSONDecodeError as error:
             raise _BadLine(
                 number, f"expected a whole JSON value on each line: {error.msg} at column {error.colno}"
             ) from error
-        except RecursionError as error:
-            raise _BadLine(number, "nested too deeply") from error
+        except (RecursionError, ValueError) as error:
+            raise _BadLine(number, "nested too deeply, or a number of absurd size") from error
+        identifier = None
         if isinstance(value, dict):
-            if (position := _find(list(value), column)) is None:
+            keys, values = list(value), list(value.values())
+            if (position := find_column(keys, _wanted(column))) is None:
                 raise _BadLine(number, f"no key {' or '.join(_wanted(column))}; name one with --column")
-            value = list(value.values())[position]
-        if not isinstance(value, str | None):
+            if (id_position := _id_position(keys, id_column, number)) is not None:
+                identifier = values[id_position]
+            value = values[position]
+        if not (value is None or type(value) in (str, int)):
             raise _BadLine(number, "the caption must be one string")
-        yield number, value or ""
+        yield number, identifier, "" if value is None else str(value)
 
 
-def _of_table(lines: Numbered, input_format: str, column: str | None) -> Numbered:
-    if column and re.fullmatch(r"[1-9]\d{0,5}", column):
-        delimiter, width, position = "\t" if input_format == "tsv" else ",", 0, int(column) - 1
+def _of_table(lines: Numbered, input_format: str, column: str | None, id_column: str | None) -> _Rows:
+    header: list[str] = []
+    if (position := _numbered(column)) is not None:
+        delimiter = "\t" if input_format == "tsv" else ","
     else:
         delimiter, header, position = _header(lines, column)
-        width, lines = len(header), _below_the_only_header(lines, header[position], column)
-    for number, cells in _tsv_rows(lines) if delimiter == "\t" else _csv_rows(lines, delimiter):
+        lines = _below_the_only_header(lines, header, position, column)
+    if (id_position := _numbered(id_column)) is None:
+        id_position = _id_position(header, id_column, 1)
+    width, last = len(header), max(position, id_position or 0) if id_column else position
+    is_quoted, names = delimiter not in UNQUOTED_DELIMITERS, list(map(plain, header))
+    for number, cells in (_csv_rows if is_quoted else _unquoted_rows)(lines, delimiter):
         if not any(map(str.strip, cells)):
-            yield number, ""
-        elif delimiter == "\t" and len(cells) < width and cells[-1].startswith('"'):
+            yield number, None, ""
+        elif not is_quoted and len(cells) < width and cells[-1].startswith('"'):
             raise _BadLine(number, "a quoted cell goes on in the next line, which only a CSV file allows")
-        elif len(cells) <= position or any(map(str.strip, cells[(width := width or len(cells)) :])):
-            advice = "" if delimiter == "\t" else f"; put quotes around a cell that holds {delimiter!r}"
-            raise _BadLine(number, f"expected {width or position + 1} cells, not {len(cells)}{advice}")
+        elif len(cells) <= last or any(map(str.strip, cells[(width := width or len(cells)) :])):
+            advice = f"; put quotes around a cell that holds {delimiter!r}" if is_quoted else ""
+            raise _BadLine(number, f"expected {width or last + 1} cells, not {len(cells)}{advice}")
+        elif len(names) > 1 and len(cells[position]) < 100 and sorted(map(plain, cells)) == sorted(names):
+            # Joined files repeat their header, perhaps in another order.
+            before, names = names, list(map(plain, cells))
+            position = names.index(before[position])
+            id_position = None if id_position is None else names.index(before[id_position])
         else:
-            yield number, cells[position]
+            has_id = id_position is not None and id_position < len(cells)
+            yield number, cells[id_position or 0].strip() if has_id else None, cells[position]
 
 
 def _header(lines: Numbered, column: str | None) -> tuple[str, list[str], int]:
@@ -136,38 +163,35 @@ def _header(lines: Numbered, column: str | None) -> tuple[str, list[str], int]:
     advice = "give --column a name, or a number from 1 if there is no header"
     above: list[str] = []
     for number, line in islice(lines, MAX_LINES_ABOVE_HEADER + 1):
-        for delimiter in sorted(",;\t", key=line.count, reverse=True):
-            cells = _cells(line, delimiter)
-            if (position := _find(cells, column)) is not None:
-                if cells.count(cells[position]) > 1:
-                    raise _BadLine(number, f"two columns are named {cells[position]}")
-                if any(sum(map(bool, _cells(other, delimiter))) == len(cells) > 1 for other in above):
-                    raise _BadLine(
-                        number,
-                        "looks like a header, but has whole rows above it; remove them, or number --column",
-                    )
-                if cells[-1].endswith("\n"):
-                    raise _BadLine(number, "a quoted cell of the header goes on in the next line; join them")
-                return delimiter, cells, position
+        if found := as_header(line, lambda cells: find_column(cells, _wanted(column)) is not None):
+            delimiter, cells = found
+            position = find_column(cells, _wanted(column)) or 0
+            if cells.count(cells[position]) > 1:
+                raise _BadLine(number, f"two columns are named {cells[position]}")
+            if any(sum(map(bool, cells_of(other, delimiter))) == len(cells) > 1 for other in above):
+                raise _BadLine(
+                    number,
+                    "looks like a header, but has whole rows above it; remove them, or number --column",
+                )
+            if line.count('"') % 2 and delimiter not in UNQUOTED_DELIMITERS:
+                raise _BadLine(number, "a quoted cell of the header goes on in the next line; join them")
+            return delimiter, cells, position
         above.append(line)
     raise _BadLine(1, f"no header names {' or '.join(_wanted(column))}; {advice}")
 
 
-def _below_the_only_header(lines: Numbered, name: str, column: str | None) -> Numbered:
+def _below_the_only_header(lines: Numbered, header: list[str], position: int, column: str | None) -> Numbered:
     """A title such as "Description" passes for a header, until the real one follows."""
+    name = header[position]
     for number, line in lines:
-        cells = re.split("[,;\t]", line)
-        if len(cells) > 1 and _find([*cells, name], column) != len(cells):
+        cells = re.split(f"[{DELIMITERS}]", line)
+        if len(cells) > 1 and cells != header and find_column([*cells, name], _wanted(column)) != len(cells):
             advice = f"if {name!r} above is a title, remove it; otherwise give --column a number"
             raise _BadLine(number, f"looks like a second header; {advice}")
         yield number, line
         if any(map(str.strip, cells)):
             break
     yield from lines
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[: csv.field_size_limit() - 1] + "\n"], delimiter=delimiter), [])
 
 
 def _csv_rows(lines: Numbered, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -188,10 +212,10 @@ def _csv_rows(lines: Numbered, delimiter: str) -> Iterator[tuple[int, list[str]]
         raise _BadLine(numbers[0], f"{error}; {advice}") from error
 
 
-def _tsv_rows(lines: Numbered) -> Iterator[tuple[int, list[str]]]:
+def _unquoted_rows(lines: Numbered, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """A row is a line. Quotes are text, unless a cell is quoted whole, as a spreadsheet does it."""
 
     def unquoted(cell: str) -> str:
         return match[1].replace('""', '"') if (match := _QUOTED_CELL.fullmatch(cell)) else cell
 
-    return ((number, list(map(unquoted, line.split("\t")))) for number, line in lines)
+    return ((number, list(map(unquoted, line.split(delimiter)))) for number, line in lines)

@@ -31,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             with files.open_input(args.input) as source:
                 files.refuse_to_overwrite(source, args.output)
                 label = "standard input" if args.input == files.STANDARD_STREAM else args.input
-                texts = captions.read_captions(source, label, args.input_format, args.column)
+                texts = (
+                    text for _, text in captions.read_captions(source, label, args.input_format, args.column)
+                )
                 _write_graphs(batches_of(texts, lambda: args.workers == 1 and files.is_paused(source)), args)
     except BrokenPipeError:
         pass  # the reader has all that it wants

@@ -15,6 +15,7 @@ from jsonargparse import Namespace
 from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.corpora.account import MAX_DAMAGED_SHARE, Account
+from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.corpora.layouts.caption_file import CaptionFile, check_image_name
 from pretrain.corpora.layouts.catalog import LAYOUTS, read_captions
 from pretrain.corpora.layouts.coco_boxes import read_boxes
@@ -69,9 +70,7 @@ def _parser(program: str) -> Parser:
         help="finished shards: keep the regions, parse the captions again",
     )
     parser.add_argument("--captions", type=Path, nargs="+", metavar="FILE", help="in any known layout")
-    parser.add_argument(
-        "--encoding", default="utf-8", metavar="NAME", help="of the captions; UTF-8 by default"
-    )
+    add_table_flags(parser, "image", "caption")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="new, empty or to be resumed")
     parser.add_argument(
         "--corpus", metavar="NAME", help="the corpus's name; by default that of --shards or --out"
@@ -98,8 +97,6 @@ def _parser(program: str) -> Parser:
     captions.add_argument(
         "--image_name", metavar="RULE", help="how a URL's download is named: '{row0}_{crc32}'"
     )
-    captions.add_argument("--image_column", metavar="NAME", help="in a table")
-    captions.add_argument("--caption_column", metavar="NAME", help="in a table")
     images = parser.add_argument_group("with --images or --webdataset")
     images.add_argument("--like", type=Path, metavar="MODEL", help="extract as for this model's training")
     images.add_argument(
@@ -181,12 +178,10 @@ def main(program: str, arguments: list[str]) -> None:
 
 
 def _records(options: Namespace, account: Account) -> Iterator[Record]:
-    settings: dict[str, Any] = {
-        name: options[name] or "" for name in ("image_name", "image_column", "caption_column")
-    }
+    columns = TableOptions.of(options).chosen
     splits = [name for names in options.split or [] for name in re.split("[,+]", names)]
     files = [
-        CaptionFile(path, options.encoding, splits, account=account, **settings)
+        CaptionFile(path, options.encoding, splits, options.image_name or "", columns, account=account)
         for path in dict.fromkeys(options.captions)
     ]
     return read_captions(files, options.format)

@@ -1,111 +1,132 @@
-"""The images that a file names: one a line, a table, or the JSON of VQA, COCO or Karpathy's splits."""
+"""The images that a file names: one a line, a table, questions, COCO's or Karpathy's JSON, or refs."""
 
 import csv
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from pretrain.corpora.records import without_image_suffix
-from pretrain.corpora.tables import MissingColumns, read_table
+from pretrain.corpora.columns import COLUMNS, TableOptions
+from pretrain.corpora.parquet import is_parquet
+from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number
+from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
+from pretrain.corpora.rows import Roles
+from pretrain.corpora.tables import is_json_lines, read_table
+from pretrain.corpora.text import head_of, opened
 from pretrain.errors import InputError
-from pretrain.files import parse_json, read_plain_or_gzipped
+from pretrain.files import parse_json
+from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header
 
 _LISTS = ("questions", "images", "annotations")
-# The best first. A plain `id` is left out, as it may be a question's or a renumbering.
-IMAGE_COLUMNS = (
-    "file_name",
-    "filename",
-    "image",
-    "image_name",
-    "image_path",
-    "file",
-    "photo",
-    "image_id",
-    "img_id",
-)
 _TRAINING_SPLITS = ("train", "restval")
 
-_JSON_LINE = re.compile(r"^[ \t]*[{\[]", re.MULTILINE)
+_JSON_LINE = re.compile(r"^[ \t]*(\{|\[(?!.*\.[a-zA-Z]{3,4}\s*$))", re.MULTILINE)
 _NUMBER = re.compile(r"(\d+)(?:\.00?)?", re.ASCII)  # as a spreadsheet may have saved it
 _LIKE_NUMBERS = re.compile(r"\d[\d\s.,']*(?:[eE]\+\d+)?")
-_WORD_END = re.compile(r"[\s#]|$")
+# Karpathy's lists put the id after it, and Flickr's a caption's number.
+_FILE_END = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?=[\s#]|$)", re.IGNORECASE)
 
 
-def read_image_list(path: Path) -> set[str]:
-    if "\0" in (text := read_plain_or_gzipped(path)):
-        raise InputError(f"{path}: is not UTF-8 text; save the file as UTF-8")
-    if _JSON_LINE.search(text) and path.suffix != ".jsonl":
-        names = set(_names_in_json(path, text))
-    else:
-        names = set(
-            filter(None, (_name_in(cells, f"{path}: line {line}") for line, cells in _rows(path, text)))
-        )
-    if not names:
+def read_image_list(path: Path, options: TableOptions | str = "utf-8") -> set[str]:
+    """Of a file with splits, as Karpathy's and a refs file have them, the images outside training."""
+    options = TableOptions(options) if isinstance(options, str) else options
+    # The column that was chosen for a command's own tables need not be in this one.
+    columns = {"image": (*options.chosen.get("image", ()), *COLUMNS["image"])}
+    if not (names := set(filter(None, _names(path, Roles(columns, TableOptions(options.encoding)))))):
         raise InputError(f"{path}: names no image")
     return names
 
 
-def _names_in_json(path: Path, text: str) -> Iterator[str]:
+def _names(path: Path, roles: Roles) -> Iterator[str]:
+    encoding = roles.options.encoding
+    if path.suffix.lower() in PICKLE_SUFFIXES:
+        return _names_in_entries(path, read_refs(path), roles)
+    if is_parquet(path):
+        return _names_in_table(path, roles)
+    head = head_of(path, encoding)
+    with opened(path, encoding) as file:
+        text = file.read()
+    if not _JSON_LINE.search(head):
+        return _names_in_text(path, text.split("\n"), roles)
+    if head.lstrip().startswith("{") and is_json_lines(path, roles):
+        return _names_in_table(path, roles)
     entries = parse_json(path, text)
     if isinstance(entries, dict):
         entries = next((entries[key] for key in _LISTS if key in entries), None)
-    if not isinstance(entries, list):
-        raise InputError(f"{path}: holds no list of {', '.join(_LISTS)}")
-    for number, entry in enumerate(entries):
-        if not (isinstance(entry, dict) and "sentences" in entry and entry.get("split") in _TRAINING_SPLITS):
-            yield _name_of_entry(entry, f"{path}: entry {number}")
-
-
-def _name_of_entry(entry: Any, place: str) -> str:
-    name = (
-        next((entry[key] for key in IMAGE_COLUMNS if entry.get(key) is not None), None)
-        if isinstance(entry, dict)
-        else entry
+    return (
+        _names_in_entries(path, entries, roles) if isinstance(entries, list) else _names_in_table(path, roles)
     )
-    if type(name) is float and name.is_integer():
-        name = int(name)
-    if type(name) not in (int, str) or not str(name).strip():
-        raise InputError(
-            f"{place}: names no image; expected a number or a text in {', '.join(IMAGE_COLUMNS)}"
-        )
-    return str(name).strip()
 
 
-def _rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
-    """Each line's number, and the cells that may name its image: one column, where a header tells which."""
-    if path.suffix.lower() != ".gz":
-        try:
-            return [(row.line, [row.values["image"]]) for row in read_table(path, {"image": IMAGE_COLUMNS})]
-        except MissingColumns:
-            if path.suffix == ".jsonl":
-                raise
-    rows = []
-    for number, line in enumerate(text.split("\n"), 1):
-        reader = csv.reader([line], delimiter=max("\t;,", key=line.count), skipinitialspace=True)
-        try:
-            rows.append((number, next(reader, [])))
-        except csv.Error as error:
-            raise InputError(f"{path}: line {number}: {error}") from error
-    return rows
+def _names_in_table(path: Path, roles: Roles) -> Iterator[str]:
+    for row in read_table(path, roles.columns, roles.options):
+        yield _plain_name([row["image"]], row.place)
 
 
-def _name_in(row: list[str], place: str) -> str | None:
+def _names_in_entries(path: Path, entries: list[Any], roles: Roles) -> Iterator[str]:
+    for number, entry in enumerate(entries):
+        name = entry
+        if isinstance(entry, dict):
+            if "sentences" in entry and entry.get("split") in _TRAINING_SPLITS:
+                continue
+            keys = [str(key) for key, value in entry.items() if value is not None]
+            # A ref's `file_name` is that of no file.
+            key = "image_id" if "ref_id" in entry else roles.names_in(keys).get("image", [""])[0]
+            name = entry.get(key)
+        if type(name) is float and name.is_integer():
+            name = int(name)
+        if type(name) not in (int, str) or not str(name).strip():
+            raise InputError(
+                f"{path}: entry {number}: names no image;"
+                f" expected a number or a text in {', '.join(roles.columns['image'])}"
+            )
+        yield str(name).strip()
+
+
+def _names_in_text(path: Path, lines: list[str], roles: Roles) -> Iterator[str]:
+    """A table where a header has several columns; otherwise each line speaks for itself."""
+    headers = [as_header(line, roles.fit) for line in lines[: MAX_LINES_ABOVE_HEADER + 1]]
+    above = next((n for n, header in enumerate(headers) if header and sum(map(bool, header[1])) > 1), None)
+    rows = {n: _cells(line, f"{path}: line {n}") for n, line in enumerate(lines[:above], 1) if line.strip()}
+    is_one_column = any(len(cells) == 1 and _FILE_END.search(cells[0]) for cells in rows.values())
+    for number, cells in rows.items():
+        line = lines[number - 1].strip()
+        if files := [file for cell in cells for file in _files_in(cell)]:
+            if len(files) == 1 < len(cells) and line.endswith(files[0]) and (is_one_column or ", " in line):
+                yield line  # a name with a comma in it
+                files = [] if is_one_column else files
+            yield from files
+        elif above is None and not (len(cells) == 1 and roles.fit(cells)):
+            yield _plain_name(cells, f"{path}: line {number}")
+    if above is not None:
+        yield from _names_in_table(path, roles)
+
+
+def _cells(line: str, place: str) -> list[str]:
+    reader = csv.reader(
+        [line.lstrip("\ufeff")], delimiter=max(DELIMITERS, key=line.count), skipinitialspace=True
+    )
+    try:
+        return [cell.strip() for cell in next(reader, []) if cell.strip()]
+    except csv.Error as error:
+        raise InputError(f"{place}: {error}") from error
+
+
+def _files_in(cell: str) -> list[str]:
+    ends = [end.end() for end in _FILE_END.finditer(cell)]
+    return [cell[start:end].strip() for start, end in pairwise([0, *ends])]
+
+
+def _plain_name(cells: list[str], place: str) -> str:
     """A title needs no special care: it passes for a name that no image has."""
-    cells = [cell.strip() for cell in row if cell.strip()]
-    if file := next(filter(None, map(_file_name_in, cells)), None):
-        return file
-    if len(cells) == 1 and (number := _NUMBER.fullmatch(cells[0])):
-        return number[1]
+    if len(cells) == 1 and (files := _files_in(cells[0])):
+        return files[0]
+    if len(cells) == 1 and _NUMBER.fullmatch(cells[0]):
+        return whole_number(cells[0])
     if any(map(_LIKE_NUMBERS.fullmatch, cells)):
         raise InputError(
             f"{place}: cannot tell the image from {' | '.join(cells)[:80]!r};"
             " give a file name or one plain id a line, or a header with image_id"
         )
-    return cells[0] if cells else None
-
-
-def _file_name_in(cell: str) -> str | None:
-    """Karpathy's lists put the id after it, and Flickr's a caption's number."""
-    starts = (cell[: end.start()] for end in _WORD_END.finditer(cell))
-    return next((start for start in starts if without_image_suffix(start) != start), None)
+    return cells[0] if cells else ""

@@ -2,10 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Self
 
 IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 
-_COCO_NAME = re.compile(r"(?:.*/)?(?:COCO_[a-z]+\d{4}_|(?=0))(\d{12})", re.ASCII)
+_TWELVE_DIGITS = re.compile(r"(?:.*/)?(?:COCO_[a-z]+\d{4}_)?(\d{12})", re.ASCII | re.IGNORECASE)
+# COCO's prefix of 2014, a folder named after it, or one of its own folders.
+_NAMES_COCO = re.compile(
+    r"(?<![a-z])(?:ms)?coco(?![a-z])|(?:train|val|test|unlabeled)201[457]/", re.IGNORECASE
+)
+_SAVED_AS_FLOAT = re.compile(r"(\d+)\.0+", re.ASCII)
 
 
 @dataclass
@@ -20,6 +26,17 @@ class Record:
     url: str = ""
     place: str = field(default="", compare=False)
     """The file and the line or entry that it was read from, for messages."""
+    digest: int = field(default=0, compare=False)
+    """Of the image's bytes, for a record of shards; 0 if they are unknown."""
+    of_other_split: bool = False
+    """It is only counted."""
+    neighbour: str = field(default="", compare=False)
+    """The file that it would name if rows were numbered from 1 instead of 0, or the reverse."""
+
+    @classmethod
+    def named(cls, name: str, captions: list[str], place: str, identifier: str = "") -> Self:
+        """Of a file's name as a user spelt it."""
+        return cls(image_id(identifier or name), clean_name(name), captions, coco_id_in(name), place=place)
 
 
 def without_image_suffix(name: str) -> str:
@@ -27,17 +44,33 @@ def without_image_suffix(name: str) -> str:
     return stem if dot + suffix.lower() in IMAGE_SUFFIXES else name
 
 
-def coco_id_in(name: str) -> int | None:
-    """The number in a COCO file name of 2014 or 2017."""
-    match = _COCO_NAME.fullmatch(without_image_suffix(name))
+def whole_number(text: str) -> str:
+    """`7` for the `7.0` that pandas or a spreadsheet made of it."""
+    return match[1] if (match := _SAVED_AS_FLOAT.fullmatch(text)) else text
+
+
+def clean_name(name: str | int) -> str:
+    """With forward slashes, and without `./`, or the `.0` of a number."""
+    return whole_number(str(name).replace("\\", "/").removeprefix("./"))
+
+
+def twelve_digits_in(name: str) -> int | None:
+    """The number in a name like COCO's. Bar codes and frame numbers look the same: see `coco_id_in`."""
+    match = _TWELVE_DIGITS.fullmatch(without_image_suffix(name.replace("\\", "/")))
     return int(match[1]) if match else None
 
 
+def coco_id_in(name: str) -> int | None:
+    """The number in a name that shows itself to be COCO's, by its prefix or by a folder."""
+    number = twelve_digits_in(name)
+    return number if number is not None and _NAMES_COCO.search(name.replace("\\", "/")) else None
+
+
 def image_id(name: str | int) -> str:
-    """One spelling per image: `391895` and `COCO_val2014_000000391895.jpg` give the same id."""
-    coco_id = coco_id_in(str(name))
-    return without_image_suffix(str(name)) if coco_id is None else str(coco_id)
+    """A name without its suffix. `391895` and `COCO_val2014_000000391895.jpg` give the same id."""
+    coco_id = coco_id_in(name := clean_name(name))
+    return without_image_suffix(name) if coco_id is None else str(coco_id)
 
 
 def coco_id_at(url: str) -> int | None:
-    return coco_id_in(url) if "cocodataset.org/" in url or "/COCO_" in url else None
+    return twelve_digits_in(url) if "cocodataset.org/" in url or "/COCO_" in url else None

@@ -1,16 +1,41 @@
 """Users' text files, line by line, in the encoding that they name."""
 
 import codecs
+import gzip
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from pretrain.errors import InputError
 from pretrain.files import reading
+from sgparse.tables import MAX_LINE_CHARACTERS
 
-MAX_LINE_CHARACTERS = 1_000_000
+_HEAD_CHARACTERS, _CHECKED_FOR_NUL = 2**16, 16
+_ADVICE = (
+    "name the file's encoding with --encoding, such as cp1252, utf-16 or utf-16-le"
+    " (in a recipe, data.encoding)"
+)
+_AS_FEATURES = (
+    "give features as a bottom-up TSV, or as one NAME.npz for each image with x, bbox, image_w and image_h,"
+    " and a table as CSV, JSON or Parquet"
+)
+_UNREAD_FORMATS = {
+    ("an Excel or other workbook", "save the sheet as CSV UTF-8"): (
+        ".xlsx",
+        ".xlsm",
+        ".xlsb",
+        ".xls",
+        ".ods",
+    ),
+    ("HDF5", _AS_FEATURES): (".h5", ".hdf5", ".hdf"),
+    ("LMDB", _AS_FEATURES): (".lmdb", ".mdb"),
+    ("NumPy's .npy", _AS_FEATURES): (".npy",),
+    ("Arrow", "save it as Parquet"): (".arrow", ".feather"),
+    ("this kind of archive", "unpack it first"): (".zip", ".7z", ".rar", ".bz2", ".xz", ".zst"),
+}
 
 
 def codec_of(encoding: str) -> str:
@@ -21,27 +46,52 @@ def codec_of(encoding: str) -> str:
     return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
 
 
+def refuse_unread_format(path: Path) -> None:
+    """Name the formats that people have and no command reads, with what to do instead."""
+    for (name, advice), suffixes in _UNREAD_FORMATS.items():
+        if path.suffix.lower() in suffixes:
+            raise InputError(f"{path}: {name} is not read; {advice}")
+
+
+def start_of(path: Path) -> bytes:
+    """The first bytes, which tell a binary format."""
+    refuse_unread_format(path)
+    with reading(path):
+        if path.is_fifo():
+            raise InputError(f"{path}: is a pipe, but must be read more than once; save it as a file")
+        with path.open("rb") as file:
+            return file.read(4)
+
+
 @contextmanager
 def opened(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Without a byte order mark, and with any kind of line end read as `\\n`."""
+    """Plain or gzipped, without a byte order mark, and with any kind of line end read as `\\n`."""
+    opener: Any = gzip.open if start_of(path).startswith(b"\x1f\x8b") else open
     with reading(path):
-        file = path.open(encoding=codec_of(encoding))
+        file = opener(path, "rt", encoding=codec_of(encoding))
     with file:
         try:
             yield file
         except UnicodeError as error:
-            line = _line_of(path, file, error) if isinstance(error, UnicodeDecodeError) else 1
-            raise InputError(
-                f"{path}: line {line} is not {encoding.upper()};"
-                " name the file's encoding with --encoding, such as cp1252 or utf-16"
-                " (in a recipe, data.encoding)"
-            ) from error
+            line = 1
+            if isinstance(error, UnicodeDecodeError):
+                offset = file.buffer.tell() - len(error.object) + error.start
+                with opener(path, "rb") as raw:
+                    line = next((n for n, end in enumerate(accumulate(map(len, raw)), 1) if end > offset), 1)
+            raise InputError(f"{path}: line {line} is not {encoding.upper()}; {_ADVICE}") from error
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"{path}: {error}") from error
 
 
-def _line_of(path: Path, file: TextIO, error: UnicodeDecodeError) -> int:
-    offset = file.buffer.tell() - len(error.object) + error.start
-    with path.open("rb") as raw:
-        return next((number for number, end in enumerate(accumulate(map(len, raw)), 1) if end > offset), 1)
+def head_of(path: Path, encoding: str) -> str:
+    """Enough of a text file to tell its layout."""
+    with opened(path, encoding) as file:
+        head = file.read(_HEAD_CHARACTERS)
+    if "\0" in head[:_CHECKED_FOR_NUL]:
+        raise InputError(
+            f"{path}: is not {encoding.upper()} text: it has NUL characters, as UTF-16 does; {_ADVICE}"
+        )
+    return head
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
@@ -50,4 +100,4 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise InputError(f"{path}: line {number} is longer than {MAX_LINE_CHARACTERS:,} characters")
-            yield line
+            yield line.removeprefix("\ufeff")  # each of several joined files may bring one

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.corpora.image_lists import read_image_list
-from pretrain.corpora.records import IMAGE_SUFFIXES, image_id
+from pretrain.corpora.records import IMAGE_SUFFIXES, image_id, twelve_digits_in
 from pretrain.detector.recipes.schema import DetectorData
 from pretrain.detector.visual_genome import AnnotatedImage, plain_name, read_visual_genome
 from pretrain.draws import Purpose, hash_keys
@@ -48,7 +48,10 @@ class Splits(NamedTuple):
 
 def read_splits(data: DetectorData) -> Splits:
     files = photographs_in(data.images)
-    exclusions = {file: set(map(image_id, read_image_list(file))) for file in data.exclude}
+    exclusions = {
+        file: {str(twelve_digits_in(name) or image_id(name)) for name in read_image_list(file)}
+        for file in data.exclude
+    }
     given = Names(*(read_names(file) if file else [] for file in (data.class_names, data.attribute_names)))
 
     images = _without_coco(list(read_visual_genome(data.annotations)), exclusions)

@@ -86,6 +86,7 @@ class ShardingJob:
             take_every_item(plan, self.source, items, self.account)
         if self.boxes:
             join_boxes(plan, self.boxes, self.source, self.account)
+        plan.settle_ids()
         plan.shuffle()
 
     def _extractor(self) -> ExtractorInfo:
@@ -165,7 +166,7 @@ class ShardingJob:
                 f"{self.source}: none of its {account.skipped[self._damage]} images could be read"
             )
         account.check_damage(self.source, self._damage, sum(map(len, shards.values())))
-        dropped = account.skipped["empty_captions"] + account.skipped["overlong_captions"]
+        dropped = sum(account.skipped[f"{kind}_captions"] for kind in ("empty", "overlong", "rejected"))
         account.skipped["captions_of_skipped_images"] = (
             account.read["captions"] - dropped - counts["captions"]
         )

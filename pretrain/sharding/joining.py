@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 
 from tqdm import tqdm
 
 import sgparse
 from pretrain.corpora.account import Account
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
-from pretrain.corpora.records import Record, coco_id_at, coco_id_in, image_id
+from pretrain.corpora.names import ends_alike, is_doubtful, parts_of, same_image
+from pretrain.corpora.records import Record, coco_id_at, coco_id_in, image_id, twelve_digits_in
 from pretrain.errors import InputError, first_few
 from pretrain.sharding.plan import Plan
 from pretrain.sharding.sources import Item, Source
@@ -30,14 +33,16 @@ def join_captions(
         account.read["images"] += 1
     plan.index_items()
 
+    _check_row_numbers(plan, source)
     missing: list[str] = []
     for number, record, is_ambiguous in tqdm(plan.records(), "joining", leave=False, disable=None):
         account.read["captioned_images"] += 1
         if is_ambiguous:
             account.skip("ambiguous_images", f"{record.file}: --image_name gives several URLs this name")
         elif found := items_of(plan, record, source.holds_photographs):
-            _check_unclaimed(plan, record, found)
-            plan.link(number, found)
+            account.read["captioned_images"] -= not _claim(
+                plan, number, record, found, source.holds_photographs
+            )
         else:
             account.skipped["missing_images"] += 1
             missing = [*missing, record.file or record.url or f"id {record.id}"][:_NAMES_KEPT]
@@ -50,7 +55,29 @@ def join_captions(
     if missing:
         log.warning("%s: lacks %d images: %s", source, account.skipped["missing_images"], first_few(missing))
     cause = "images_not_in_captions" if source.holds_photographs else "rows_not_in_captions"
-    account.skipped[cause] += plan.unlinked_items()
+    others = set[int]()
+    for record in plan.records_of_other_splits():
+        with suppress(InputError):  # an image that is not taken may be ambiguous
+            others.update(
+                item for item in items_of(plan, record, source.holds_photographs) if not plan.owner_of(item)
+            )
+    account.skipped["images_of_other_splits"] += len(others)
+    account.skipped[cause] += plan.unlinked_items() - len(others)
+
+
+def _check_row_numbers(plan: Plan, source: Source) -> None:
+    """A rule that is off by one still finds nearly every file, and puts each caption on the wrong one."""
+    own = other = 0
+    for _, record, _ in takewhile(lambda entry: entry[1].neighbour, plan.records()):
+        own += bool(plan.items_named(record.file))
+        other += bool(plan.items_named(record.neighbour))
+    if other > own:
+        raise InputError(
+            f"{source}: --image_name finds {own:,} files, but {other:,} with {{row0}} and {{row1}} exchanged;"
+            " the rows seem to be numbered the other way"
+        )
+    if other == own > 0:
+        log.warning("--image_name: {row0} and {row1} fit the files equally; check with `inspect --pictures`")
 
 
 def take_every_item(plan: Plan, source: Source, items: Iterable[Item], account: Account) -> None:
@@ -108,6 +135,8 @@ def _record_of_member(plan: Plan, record: Record, ordinal: int) -> Record:
 
 
 def _add_record(plan: Plan, record: Record, account: Account) -> int:
+    if record.of_other_split:
+        return plan.add_record(record)
     captions = [text for text in record.captions if text.strip()]
     account.read["captions"] += len(record.captions)
     account.skipped["empty_captions"] += len(record.captions) - len(captions)
@@ -118,29 +147,30 @@ def _add_record(plan: Plan, record: Record, account: Account) -> int:
 def items_of(plan: Plan, record: Record, are_photographs: bool) -> dict[int, Item]:
     """All are the same image. The closest match wins: by URL, by path, by COCO id, by bare id."""
     if record.url and not record.file:
-        return plan.items_at(record.url) or plan.items_of_coco(record.coco_id)
+        return plan.items_at(record.url) or plan.items_numbered(record.coco_id)
     name = record.file or record.id
     # Ids are scoped to their corpus, so a number is taken for COCO's only if nothing else names the image.
-    coco_id = int(name) if name.isdecimal() and len(name) <= 12 else record.coco_id
-    found = _items_by_path(plan, name) or plan.items_of_coco(coco_id)
+    digits = int(name) if name.isdecimal() and len(name) <= 12 else record.coco_id or twelve_digits_in(name)
+    found = plan.items_named(name) or {
+        number: item
+        for number, item in plan.items_numbered(digits).items()
+        if record.coco_id or same_image(name, item.name)
+    }
     if not are_photographs:
-        found = found or plan.items_named(image_id(name))  # the bare number of a COCO file
-        by_id = plan.items_named(record.id) if record.id != image_id(name) else {}
+        bare = str(twelve_digits_in(name) or image_id(name))  # the number of a COCO file
+        found = found or _items_called(plan, bare)
+        by_id = _items_called(plan, record.id) if record.id not in (bare, image_id(name)) else {}
         if found and by_id and found != by_id:
             raise _ambiguous(record, found | by_id)
         found = found or by_id
-    if len({coco_id_in(item.name) or item.name for item in found.values()}) > 1:
+    names = {item.name for item in found.values()}
+    if len({twelve_digits_in(name) or name for name in names}) > 1 or sum(map(is_doubtful, names)) > 1:
         raise _ambiguous(record, found)
     return found
 
 
-def _items_by_path(plan: Plan, name: str) -> dict[int, Item]:
-    """One path must end with the other: `1.jpg` finds `VG_100K/1.jpg`, but `cats/1.jpg` not `dogs/1.jpg`."""
-    found = plan.items_named(name) or plan.items_in_subfolders(name)
-    while not found and "/" in name:
-        name = name.partition("/")[2]
-        found = plan.items_named(name)
-    return {number: item for number, item in found.items() if item.name.endswith(name)} or found
+def _items_called(plan: Plan, identifier: str) -> dict[int, Item]:
+    return {n: item for n, item in plan.items_named(identifier).items() if image_id(item.name) == identifier}
 
 
 def _ambiguous(record: Record, found: dict[int, Item]) -> InputError:
@@ -148,9 +178,30 @@ def _ambiguous(record: Record, found: dict[int, Item]) -> InputError:
     return InputError(f"image {record.file or record.id} is ambiguous: it may be {' or '.join(names[:2])}")
 
 
-def _check_unclaimed(plan: Plan, record: Record, found: dict[int, Item]) -> None:
-    number, item = next(iter(found.items()))
-    other = plan.owner_of(number)
-    if other and not (record.file == other.file != "" or record.coco_id == other.coco_id is not None):
-        both = " or ".join(f"id {owner.id} ({owner.file or 'no file'})" for owner in (other, record))
-        raise InputError(f"{item.place}: image {item.name} is ambiguous: it may be {both}")
+def _claim(plan: Plan, number: int, record: Record, found: dict[int, Item], are_photographs: bool) -> bool:
+    """Link a record to its items. False if it only spells the name of an earlier one in another way."""
+    first, item = next(iter(found.items()))
+    # The longer of two names tells more images apart.
+    names = [record.file]
+    if record.file and ends_alike(record.file, item.name):
+        names.insert(0 if are_photographs else 1, item.name)
+    owner, other = plan.owner_of(first) or (number, None)
+    if other:
+        if not (
+            record.coco_id == other.coco_id is not None
+            or (record.file and same_image(record.file, other.file))
+        ):
+            both = " or ".join(f"id {each.id} ({each.file or 'no file'})" for each in (other, record))
+            raise InputError(f"{item.place}: image {item.name} is ambiguous: it may be {both}")
+        if record.id in (other.id, image_id(record.file)):
+            plan.merge(number, owner)
+            plan.rename(owner, max(other.file, record.file, key=_depth))
+            return False
+    if (file := max(names, key=_depth)) != record.file:
+        plan.rename(number, file)
+    plan.link(number, found)
+    return True
+
+
+def _depth(name: str) -> int:
+    return len(parts_of(name))

@@ -8,27 +8,35 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
-from pretrain.corpora.records import Record, coco_id_in, without_image_suffix
+from pretrain.corpora.names import closest, is_coco_corpus, keys_to_search, path_key, same_image
+from pretrain.corpora.records import Record, twelve_digits_in
 from pretrain.errors import InputError
 from pretrain.sharding.sources import Item, digest_of
+from sgparse.safe_text import without_surrogates
 
 _PROBED_IMAGES = 16
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA cache_size = -131072;
-    CREATE TABLE records (number INTEGER PRIMARY KEY, id UNIQUE, file, coco_id, url, ambiguous DEFAULT 0);
+    CREATE TABLE records (number INTEGER PRIMARY KEY, id, file, coco_id, url, neighbour, ambiguous DEFAULT 0);
+    CREATE TABLE other_splits (id, file, coco_id, url);
+    CREATE TABLE merged (record INTEGER PRIMARY KEY, owner);
     CREATE TABLE captions (record, text);
-    CREATE TABLE items (number INTEGER PRIMARY KEY, path TEXT, coco_id, url, item, boxes);
+    CREATE TABLE items (number INTEGER PRIMARY KEY, path TEXT, name, digits, url, item, boxes);
     CREATE TABLE links (record, item);
+    CREATE INDEX records_by_id ON records (id);
     CREATE INDEX records_by_url ON records (url) WHERE url != '';
     CREATE INDEX links_by_item ON links (item);
+    CREATE INDEX links_by_record ON links (record);
 """
 _ITEM_INDEXES = """
     CREATE INDEX IF NOT EXISTS items_by_path ON items (path);
-    CREATE INDEX IF NOT EXISTS items_by_coco_id ON items (coco_id) WHERE coco_id IS NOT NULL;
+    CREATE INDEX IF NOT EXISTS items_by_digits ON items (digits) WHERE digits IS NOT NULL;
     CREATE INDEX IF NOT EXISTS items_by_url ON items (url) WHERE url != '';
 """
 
@@ -39,20 +47,11 @@ class Entry(NamedTuple):
     """The first that can be read is used."""
 
 
-def _storable(text: str) -> str:
-    """Without the lone surrogates that JSON's escapes and file names can hold."""
-    return text.encode(errors="replace").decode()
-
-
-def _path_key(name: str) -> str:
-    """`a/b/c.jpg` as `c/b/a/`: the paths that end alike then stand together in an index."""
-    return "/".join(reversed(without_image_suffix(_storable(name)).split("/"))) + "/"
-
-
 class Plan:
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
         self._db.executescript(_SCHEMA)
+        self._folders: set[str] = set()
 
     def close(self) -> None:
         self._db.close()
@@ -61,34 +60,58 @@ class Plan:
         return self._value("SELECT count(DISTINCT record) FROM links")
 
     def add_record(self, record: Record) -> int:
-        """Records of one id become one. Returns its number."""
-        identifier, file, url = map(_storable, (record.id, record.file, record.url))
-        known = self._db.execute(
-            "SELECT number, file, url FROM records WHERE id = ?", [identifier]
-        ).fetchone()
-        if not known:
-            values = (identifier, file, record.coco_id, url)
-            number = self._insert("records (id, file, coco_id, url) VALUES (?, ?, ?, ?)", values)
-        elif url != known[2]:  # one name for two URLs: nobody can tell whose download it is
+        """Records of one id and file become one. Returns its number."""
+        identifier, file, url = map(without_surrogates, (record.id, record.file, record.url))
+        if record.of_other_split:
+            return self._insert("other_splits VALUES (?, ?, ?, ?)", (identifier, file, record.coco_id, url))
+        query = "SELECT number, file, url FROM records WHERE id = ? ORDER BY file != ? LIMIT 1"
+        known = self._db.execute(query, [identifier, file]).fetchone()
+        if known and url != known[2]:  # one name for two URLs: nobody can tell whose download it is
             self._db.execute("UPDATE records SET ambiguous = 1 WHERE number = ?", [number := known[0]])
-        elif file != known[1] and not coco_id_in(file) == coco_id_in(known[1]) is not None:
-            raise InputError(f"{record.place}: id {identifier} names both {known[1]} and {file}")
-        else:
+        elif known and file == known[1]:
             number = known[0]
+        elif known and not same_image(file, known[1]):
+            raise InputError(f"{record.place}: id {identifier} names both {known[1]} and {file}")
+        else:  # whether another spelling is the same file shows when both are looked for
+            values = (identifier, file, record.coco_id, url, without_surrogates(record.neighbour))
+            number = self._insert(
+                "records (id, file, coco_id, url, neighbour) VALUES (?, ?, ?, ?, ?)", values
+            )
         self._db.executemany(
-            "INSERT INTO captions VALUES (?, ?)", ((number, _storable(text)) for text in record.captions)
+            "INSERT INTO captions VALUES (?, ?)",
+            ((number, without_surrogates(text)) for text in record.captions),
         )
         return number
 
     def add_item(self, item: Item) -> int:
-        values = (_path_key(item.name), coco_id_in(item.name), _storable(item.url), json.dumps(item))
-        return self._insert("items (path, coco_id, url, item) VALUES (?, ?, ?, ?)", values)
+        name = without_surrogates(item.name)
+        values = (
+            key := path_key(name),
+            name,
+            twelve_digits_in(name),
+            without_surrogates(item.url),
+            json.dumps(item),
+        )
+        self._folders.update(key.split("/")[1:-1][-1:])
+        return self._insert("items (path, name, digits, url, item) VALUES (?, ?, ?, ?, ?)", values)
 
     def index_items(self) -> None:
         self._db.executescript(_ITEM_INDEXES)
 
     def link(self, record: int, items: Iterable[int]) -> None:
         self._db.executemany("INSERT INTO links VALUES (?, ?)", ((record, item) for item in items))
+
+    def rename(self, record: int, file: str) -> None:
+        self._db.execute("UPDATE records SET file = ? WHERE number = ?", [without_surrogates(file), record])
+
+    def merge(self, record: int, owner: int) -> None:
+        """Give a record's captions to another that names the same image."""
+        self._insert("merged VALUES (?, ?)", (record, owner))
+
+    def unlink(self, items: Iterable[int]) -> None:
+        """Drop the images that these items belong to."""
+        query = "DELETE FROM links WHERE record IN (SELECT record FROM links WHERE item = ?)"
+        self._db.executemany(query, ((item,) for item in items))
 
     def set_boxes(self, item: int, boxes: GivenBoxes) -> None:
         self._db.execute("UPDATE items SET boxes = ? WHERE number = ?", [json.dumps(boxes), item])
@@ -98,41 +121,76 @@ class Plan:
 
     def records(self) -> Iterator[tuple[int, Record, bool]]:
         """Each record's number, its names without captions, and whether several URLs share them."""
-        for number, identifier, file, coco_id, url, ambiguous in self._db.execute("SELECT * FROM records"):
-            yield number, Record(identifier, file, [], coco_id, url), bool(ambiguous)
+        for number, name, file, coco_id, url, neighbour, ambiguous in self._db.execute(
+            "SELECT * FROM records"
+        ):
+            yield number, Record(name, file, [], coco_id, url, neighbour=neighbour), bool(ambiguous)
+
+    def records_of_other_splits(self) -> Iterator[Record]:
+        for identifier, file, coco_id, url in self._db.execute("SELECT DISTINCT * FROM other_splits"):
+            yield Record(identifier, file, [], coco_id, url)
 
     def has_id(self, identifier: str) -> bool:
-        return bool(self._value("SELECT count(*) FROM records WHERE id = ?", _storable(identifier)))
+        return bool(self._value("SELECT count(*) FROM records WHERE id = ?", without_surrogates(identifier)))
 
     def record_at(self, url: str) -> Record | None:
-        return self._record("url = ? AND url != ''", _storable(url))
+        return self._record("url = ? AND url != ''", without_surrogates(url))
 
-    def owner_of(self, item: int) -> Record | None:
-        return self._record("number = (SELECT record FROM links WHERE item = ?)", item)
+    def owner_of(self, item: int) -> tuple[int, Record] | None:
+        number = self._value("SELECT min(record) FROM links WHERE item = ?", item)
+        return (number, record) if (record := self._record("number = ?", number)) else None
+
+    def linked_items(self) -> Iterator[tuple[int, Item]]:
+        """One for each image."""
+        for (number,) in self._db.execute("SELECT min(item) FROM links GROUP BY record ORDER BY 1"):
+            yield from self._items("number = ?", number).items()
 
     def items_at(self, url: str) -> dict[int, Item]:
         return self._items("url = ? AND url != ''", url)
 
-    def items_of_coco(self, coco_id: int | None) -> dict[int, Item]:
-        return self._items("coco_id = ?", coco_id)
+    def items_numbered(self, digits: int | None) -> dict[int, Item]:
+        """Whose names are this number in twelve digits, as COCO's are."""
+        return self._items("digits = ?", digits)
 
     def items_named(self, name: str) -> dict[int, Item]:
-        """With any image suffix, or none."""
-        return self._items("path = ?", _path_key(name))
-
-    def items_in_subfolders(self, name: str) -> dict[int, Item]:
-        key = _path_key(name)
-        return self._items("path > ? AND path < ?", key, f"{key[:-1]}0")  # "0" follows "/"
+        """By the rule of `corpora.names`."""
+        shorter, *longer = keys_to_search(name := without_surrogates(name))
+        found = self._items("path >= ? AND path < ?", *longer)
+        for key, folder in zip(shorter, longer[0].split("/")[1:], strict=False):
+            if folder not in self._folders:  # if that folder is here, the file beside it is another
+                found |= self._items("path = ?", key)
+        return {
+            number: found[number] for number in closest(name, {n: item.name for n, item in found.items()})
+        }
 
     def unlinked_items(self) -> int:
         return self._value("SELECT count(*) FROM items WHERE number NOT IN (SELECT item FROM links)")
+
+    def settle_ids(self) -> None:
+        """Make twelve digits a COCO id if the whole corpus is COCO's, and refuse an id of two files."""
+        linked = "number IN (SELECT record FROM links)"
+        query = (
+            f"SELECT number, id, file FROM records WHERE coco_id IS NULL AND {linked} AND id || file GLOB ?"
+        )
+        candidates = partial(self._db.execute, query, [f"*{'[0-9]' * 12}*"])
+        names = (name for (name,) in self._db.execute("SELECT name FROM items WHERE digits IS NOT NULL"))
+        if is_coco_corpus(chain(names, (file or identifier for _, identifier, file in candidates()))):
+            for number, identifier, file in candidates().fetchall():
+                if coco_id := twelve_digits_in(file or identifier):
+                    identifier = str(coco_id) if twelve_digits_in(identifier) == coco_id else identifier
+                    update = "UPDATE records SET id = ?, coco_id = ? WHERE number = ?"
+                    self._db.execute(update, [identifier, coco_id, number])
+        query = f"SELECT id, min(file), max(file) FROM records WHERE {linked} GROUP BY id HAVING count(*) > 1"
+        if twice := self._db.execute(query).fetchone():
+            raise InputError("id {} names both {} and {}".format(*twice))
 
     def shuffle(self) -> None:
         """By a hash of the id: the order depends neither on that of the input nor on the parts."""
         self._db.create_function("digest", 1, lambda text: digest_of(text.encode()) >> 1, deterministic=True)
         self._db.executescript("""
+            UPDATE captions SET record = (SELECT owner FROM merged WHERE merged.record = captions.record)
+                WHERE record IN (SELECT record FROM merged);
             CREATE INDEX captions_by_record ON captions (record);
-            CREATE INDEX links_by_record ON links (record);
             CREATE TABLE shuffled (position INTEGER PRIMARY KEY, record);
             INSERT INTO shuffled (record) SELECT number FROM records
                 WHERE number IN (SELECT record FROM links) ORDER BY digest(id), id;

@@ -3,15 +3,17 @@
 import hashlib
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.image_lists import read_image_list
-from pretrain.corpora.records import coco_id_in, without_image_suffix
+from pretrain.corpora.names import NameIndex, is_coco_corpus, parts_of, path_key
+from pretrain.corpora.records import clean_name, coco_id_in, twelve_digits_in
+from pretrain.errors import first_few
 from pretrain.shards.catalog import StoredShard, indexes_of
 from pretrain.shards.location import Location
 from pretrain.shards.order import Indices
@@ -24,47 +26,37 @@ _PLAIN_NUMBER = re.compile(r"0|[1-9]\d{0,17}", re.ASCII)
 
 
 class _Listed:
-    """The images of one file: numbers, which COCO's file names count as, and all other names."""
+    """The images of one file: numbers, which COCO's file names count as, and paths."""
 
-    def __init__(self, file: Path) -> None:
-        self.file = file
-        self.numbers: set[str] = set()
-        self._paths: dict[str, list[str]] = defaultdict(list)
-        for given in read_image_list(file):
-            name = given.replace("\\", "/").removeprefix("./")
-            if (coco_id := coco_id_in(name)) is not None:
-                self.numbers.add(str(coco_id))
-            elif _PLAIN_NUMBER.fullmatch(name):
-                self.numbers.add(name)
-            else:
-                path = without_image_suffix(name)
-                self._paths[path.rpartition("/")[2]].append(f"/{path}")
-        self.coco_ids = np.array([int(number) for number in self.numbers], np.int64)
+    def __init__(self, file: Path, options: TableOptions | str) -> None:
+        self.file, self.names = file, set(map(clean_name, read_image_list(file, options)))
+        self.paths = {name for name in self.names if not (_PLAIN_NUMBER.fullmatch(name) or coco_id_in(name))}
+        self.stems = set(map(_stem_of, self.paths))
+        self.numbers = {name: twelve_digits_in(name) or int(name) for name in self.names - self.paths}
+        if is_coco_corpus(self.paths):
+            self.numbers |= {name: number for name in self.paths if (number := twelve_digits_in(name))}
+        self.values = np.array(sorted(set(self.numbers.values())), np.int64)
+        self.unmatched = set(self.names)
 
-    def named_rows(self, ids: list[str], stems: list[str]) -> list[int]:
-        if not self._paths:
-            return []
-        return [
-            row
-            for row, (image_id, stem) in enumerate(zip(ids, stems, strict=True))
-            # Imported features have no file, and their id is what is left of its name.
-            if self._has_path(stem or image_id) or (image_id in self._paths and not image_id.isdecimal())
-        ]
+    def named_rows(self, rows: list[int], paths: list[str]) -> list[int]:
+        """Of the images in `rows`, which have `paths`. A name that may mean several drops them all."""
+        index = NameIndex(paths)
+        found = {name: index.find(name) for name in self.paths}
+        self.unmatched.difference_update(name for name in found if found[name])
+        return [rows[number] for numbers in found.values() for number in numbers]
 
-    def numbered_rows(self, ids: list[str], stems: list[str]) -> list[int]:
-        return [
-            row
-            for row, names in enumerate(zip(ids, stems, strict=True))
-            if not self.numbers.isdisjoint(names)
-        ]
-
-    def _has_path(self, path: str) -> bool:
-        """Either side may have more folders in front than the other."""
-        listed = self._paths.get(path.rpartition("/")[2], ())
-        return any(other.endswith(f"/{path}") or f"/{path}".endswith(other) for other in listed)
+    def numbered_rows(self, numbers: Indices) -> NDArray[np.bool_]:
+        """`numbers` has a row for each image, and a column for each number that it goes by."""
+        present = set(np.intersect1d(self.values, numbers).tolist())
+        self.unmatched.difference_update(name for name, number in self.numbers.items() if number in present)
+        return np.isin(numbers, self.values).any(axis=1)
 
 
-def excluded_images(shards: Shards, files: Sequence[Path]) -> Indices:
+def _stem_of(name: str) -> str:
+    return path_key(name).partition("/")[0]
+
+
+def excluded_images(shards: Shards, files: Sequence[Path], options: TableOptions | str = "utf-8") -> Indices:
     """The sorted numbers of the images that `files` name. How many that makes in each set is logged.
 
     Ids are scoped to their corpus, and Visual Genome's collide with COCO's. So a number is a COCO id in any
@@ -72,13 +64,17 @@ def excluded_images(shards: Shards, files: Sequence[Path]) -> Indices:
     """
     if not files:
         return np.empty(0, np.int64)
-    lists = [_Listed(file) for file in files]
+    lists = [_Listed(file, options) for file in files]
     sets = [_matches_in_set(*each, lists) for each in zip(shards.folders, shards.sets, strict=True)]
     coco_ids = np.concatenate([coco_ids for coco_ids, _ in sets])
     matched = np.concatenate([matched for _, matched in sets], axis=1)
-    for file, found in zip(files, matched, strict=True):
-        if not found.any():
-            log.warning("%s: none of its images is in %s, so it excludes nothing", file, shards)
+    for listed in lists:
+        if unmatched := sorted(listed.unmatched):
+            outcome = ", so it excludes nothing" if len(unmatched) == len(listed.names) else ""
+            log.warning(
+                f"{listed.file}: {len(unmatched):,} of its {len(listed.names):,} names match no image in"
+                f" {shards}{outcome}: {first_few(unmatched)}"
+            )
 
     excluded = matched.any(0)
     excluded |= np.isin(coco_ids, coco_ids[excluded & (coco_ids >= 0)])
@@ -89,7 +85,7 @@ def excluded_images(shards: Shards, files: Sequence[Path]) -> Indices:
 
 
 def exclusion_fingerprints(excluded: Indices) -> dict[str, str]:
-    """Lists may move or be rewritten between the lives of a run, so long as they drop the same images."""
+    """Lists may move or be rewritten between the attempts of a run, so long as they drop the same images."""
     fingerprint = hashlib.sha256(excluded.astype("<i8").tobytes()).hexdigest()
     return {"data.exclude": fingerprint} if len(excluded) else {}
 
@@ -98,32 +94,44 @@ def _matches_in_set(
     folder: Location, shards: list[StoredShard], lists: list[_Listed]
 ) -> tuple[Indices, NDArray[np.bool_]]:
     """Each image's COCO id or -1, and for each list which images it names."""
-    coco_ids = np.empty(sum(shard.about.images for shard in shards), np.int64)
-    named, numbered = np.zeros((2, len(lists), len(coco_ids)), bool)
+    count = sum(shard.about.images for shard in shards)
+    coco_ids, own_numbers = np.empty(count, np.int64), np.full((count, 2), -1)
+    # Only the images whose stem is listed are kept, as a set may have millions.
+    stems, rows, paths = set().union(*(listed.stems for listed in lists)), list[int](), list[str]()
     first = 0
     for index in indexes_of(shards):
-        ids, stems = index["ids"].tolist(), [without_image_suffix(file) for file in index["files"].tolist()]
+        ids, files = index["ids"].tolist(), index["files"].tolist()
         coco_ids[first : first + len(ids)] = index["coco_ids"]
-        for number, listed in enumerate(lists):
-            named[number, first:][listed.named_rows(ids, stems)] = True
-            numbered[number, first:][listed.numbered_rows(ids, stems)] = True
+        for row, (image_id, file) in enumerate(zip(ids, files, strict=True), first):
+            # Imported features have no file, and their id is what is left of its name.
+            path = file or (image_id.zfill(12) if coco_ids[row] >= 0 else image_id)
+            for name in {path, image_id} if stems else ():
+                # Any other id counts too, unless it could be taken for another image's file.
+                if (name == path or not (name.isdecimal() or "/" in name)) and _stem_of(name) in stems:
+                    rows.append(row)
+                    paths.append(name)
+            own_numbers[row] = _number_of(image_id), _number_of(parts_of(path)[0])
         first += len(ids)
 
-    for number, listed in enumerate(lists):
-        all_are_own = numbered[number].sum() >= len(listed.numbers)
+    matched = np.zeros((len(lists), count), bool)
+    for listed, marks in zip(lists, matched, strict=True):
+        marks[listed.named_rows(rows, paths)] = True
+        numbered = np.isin(listed.values, own_numbers)
         if (coco_ids >= 0).any():
-            numbered[number] = np.isin(coco_ids, listed.coco_ids)
-            if all_are_own and numbered[number].sum() < len(listed.numbers):
+            marks |= listed.numbered_rows(coco_ids[:, None])
+            if numbered.all() and not np.isin(listed.values, coco_ids).all():
                 log.warning(
                     f"{listed.file}: its numbers are taken for COCO ids, though all are also ids that"
                     f" {folder} has of its own; if those are meant, list the images by their file names"
                 )
-        elif numbered[number].any():
-            if not all_are_own and _was_downloaded_by_url(shards):
-                numbered[number] = False
-            else:
-                log.info(f"{folder}: has no COCO ids, so the numbers in {listed.file} are taken for its own")
-    return coco_ids, named | numbered
+        elif numbered.any() and (numbered.all() or not _was_downloaded_by_url(shards)):
+            marks |= listed.numbered_rows(own_numbers)
+            log.info(f"{folder}: has no COCO ids, so the numbers in {listed.file} are taken for its own")
+    return coco_ids, matched
+
+
+def _number_of(name: str) -> int:
+    return int(name) if _PLAIN_NUMBER.fullmatch(name) else -1
 
 
 def _was_downloaded_by_url(shards: list[StoredShard]) -> bool:

@@ -1,63 +1,98 @@
-"""Finding images by the names that questions and feature rows use for them."""
+"""Finding the images of shards by the names that questions and other tables use for them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
+from typing import Literal, overload
 
-from pretrain.corpora.records import Record, coco_id_in, image_id
+from pretrain.corpora.names import NameIndex, is_coco_corpus, is_doubtful, same_image
+from pretrain.corpora.records import Record, clean_name, coco_id_in, image_id, twelve_digits_in
 from pretrain.errors import InputError, first_few
 
 Name = int | str
 
 
 class ImageLookup:
-    """A name such as `dog.jpg` is clearly a file's. A bare `42` may be an id, a file's stem or a COCO id."""
+    """The images of some records, by name.
+
+    A name such as `dog.jpg` is clearly a file's. A bare `42` may be an id, a file's stem or a COCO id.
+    """
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.records = list(records)
-        self._schemes: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(3)]
-        self._ids, self._files, self._coco_ids = self._schemes
-        for number, record in enumerate(self.records):
+        # Imported features have no file, and their id is what is left of its name.
+        self._files = NameIndex(record.file or record.id for record in self.records)
+        schemes: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(3)]
+        self._ids, self._coco_ids, self._padded = schemes
+        is_coco = is_coco_corpus(self._files.names)
+        for number, (record, name) in enumerate(zip(self.records, self._files.names, strict=True)):
             self._ids[record.id].append(number)
-            # Imported features have no file, and their id is what is left of its name.
-            self._files[image_id(record.file) if record.file else record.id].append(number)
             if record.coco_id is not None:
                 self._coco_ids[str(record.coco_id)].append(number)
+            elif (digits := twelve_digits_in(name)) is not None:
+                (self._coco_ids if is_coco or coco_id_in(name) else self._padded)[str(digits)].append(number)
 
     def find(self, name: Name) -> int | None:
         """The number of the one record that `name` can mean."""
-        numbers = [number for scheme in self._schemes for number in self._matches(name, scheme)]
+        numbers = list(chain(*self._readings(name)))
         return self._only(name, numbers) if numbers else None
 
-    def find_all(self, names: Sequence[Name]) -> list[int]:
+    @overload
+    def find_all(self, names: Sequence[Name]) -> list[int]: ...
+    @overload
+    def find_all(self, names: Sequence[Name], missing_ok: Literal[True]) -> list[int | None]: ...
+    def find_all(self, names: Sequence[Name], missing_ok: bool = False) -> Sequence[int | None]:
         """Bare names must all be of one kind, or a renumbered COCO subset would be matched half right."""
-        readings = [[self._matches(name, scheme) for name in names] for scheme in self._schemes]
-        by_id, _, by_coco_id = readings
-        if all(set(own) & set(coco) for own, coco in zip(by_id, by_coco_id, strict=True)):
-            readings = [by_coco_id]  # COCO itself is here, so these are not Visual Genome's colliding ids
-        if complete := [reading for reading in readings if all(reading)]:
-            return [
-                self._only(name, list(chain(*found))) for name, *found in zip(names, *complete, strict=True)
-            ]
-        best = max(readings, key=lambda reading: sum(map(bool, reading)))
-        missing = [name for name, matches in zip(names, best, strict=True) if not matches]
-        raise InputError(f"{len(missing)} of its images are missing: {first_few(missing)}")
+        matches = {name: self._readings(name) for name in dict.fromkeys(names)}
+        kinds = range(3)
+        if all(set(own) & set(coco) for own, by_file, coco in matches.values() if own or by_file or coco):
+            kinds = range(2, 3)  # COCO itself is here, so these are not Visual Genome's colliding ids
+        hits = {kind: sum(bool(found[kind]) for found in matches.values()) for kind in kinds}
+        best = [kind for kind in kinds if hits[kind] == max(hits.values())]
+        if not missing_ok and (missing := [name for name in matches if not matches[name][best[0]]]):
+            raise InputError(f"{len(missing)} of its images are missing: {first_few(missing)}")
+        numbers = {
+            name: self._only(name, candidates)
+            for name, found in matches.items()
+            if (candidates := [number for kind in best for number in found[kind]])
+        }
+        self._check_distinct(numbers)
+        return list(map(numbers.get, names))
 
-    def _matches(self, name: Name, scheme: dict[str, list[int]]) -> list[int]:
-        key = image_id(name)
-        if key == str(name):
-            return scheme.get(key, [])
-        if coco_id_in(str(name)) is not None and key in self._coco_ids:
-            return self._coco_ids[key]
-        return self._files.get(key) or self._ids.get(key, [])
+    def _readings(self, given: Name) -> tuple[list[int], list[int], list[int]]:
+        """What it finds as an id, as a file and as a COCO id."""
+        name = clean_name(given)
+        key, digits = image_id(name), twelve_digits_in(name)
+        if key == name and digits is None:
+            by_file = self._files.find(name) or self._padded.get(name, [])
+            return self._ids.get(name, []), by_file, self._coco_ids.get(name, [])
+        by_number = self._coco_ids.get(str(digits), [])
+        if not is_doubtful(name):
+            found = by_number or self._files.find(name) or self._ids.get(key, [])
+        elif not (found := self._files.find(name) or self._ids.get(key, [])):
+            numbers = by_number or self._ids.get(str(digits), [])
+            found = [number for number in numbers if not is_doubtful(self._files.names[number])]
+        return found, found, found
 
     def _only(self, name: Name, numbers: list[int]) -> int:
         for number in numbers:
             first, other = self.records[numbers[0]], self.records[number]
-            # Ids are scoped to their corpus: only a shared COCO id shows that two records are one picture.
-            if first is not other and (first.coco_id is None or first.coco_id != other.coco_id):
+            # Ids are scoped to their corpus: only a COCO id or the bytes show two records to be one picture.
+            is_same = first.coco_id == other.coco_id is not None or first.digest == other.digest != 0
+            if first is not other and not is_same:
                 both = " or ".join(
                     f"id {record.id} ({record.file or 'no file'})" for record in (first, other)
                 )
-                raise InputError(f"image {name} is ambiguous: it may be {both}; name images by their files")
+                raise InputError(f"image {name} is ambiguous: it may be {both}; name images by their paths")
         return min(numbers)
+
+    def _check_distinct(self, numbers: dict[Name, int]) -> None:
+        """`front/1.jpg` and `back/1.jpg` both end with `1.jpg`, but cannot both be that image."""
+        longest: dict[int, str] = {}
+        for name, number in numbers.items():
+            if "/" in (path := clean_name(name)):
+                if not same_image(other := longest.setdefault(number, path), path):
+                    raise InputError(
+                        f"{other} and {path} are two files, but both find {self._files.names[number]}"
+                    )
+                longest[number] = max(other, path, key=lambda each: each.count("/"))

@@ -179,9 +179,9 @@ class Shards:
     def records(self) -> Iterator[Record]:
         """The names of every image, in order, without captions."""
         for index in indexes_of(self._shards):
-            columns = (index[column].tolist() for column in ("ids", "files", "coco_ids"))
-            for image_id, file, coco_id in zip(*columns, strict=True):
-                yield Record(image_id, file, coco_id=None if coco_id < 0 else coco_id)
+            columns = (index[column].tolist() for column in ("ids", "files", "coco_ids", "digests"))
+            for image_id, file, coco_id, digest in zip(*columns, strict=True):
+                yield Record(image_id, file, coco_id=None if coco_id < 0 else coco_id, digest=digest)
 
     def _locate(self, firsts: list[int], items: Numbers) -> list[tuple[_OpenShard, int]]:
         """The shard and the row of each item."""

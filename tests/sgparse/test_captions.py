@@ -11,7 +11,7 @@ from sgparse.files import BadInput
 
 
 def read(content, input_format, column=None):
-    return list(read_captions(io.StringIO(content), "in", input_format, column))
+    return [caption for _, caption in read_captions(io.StringIO(content), "in", input_format, column)]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
-from pretrain.corpora.image_lists import IMAGE_COLUMNS
+from pretrain.corpora.columns import COLUMNS
 from pretrain.corpora.tables import read_table
 from pretrain.errors import InputError
 from pretrain.files import parse_json, read_plain_or_gzipped, validating
@@ -19,7 +19,7 @@ QuestionId = int | str
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 _COLUMNS = {
-    "image": IMAGE_COLUMNS,
+    "image": COLUMNS["image"],
     "question": ("question",),
     "answer": ("answer",),
     "question_id": ("question_id",),
@@ -79,11 +79,11 @@ def _rows(
 ) -> Iterator[tuple[QuestionId, dict[str, str]]]:
     """Without a `question_id` column, the questions are numbered from 1."""
     rows = read_table(path, _COLUMNS, encoding, optional=_COLUMNS.keys() - required)
-    for number, (line, cells) in enumerate(rows, 1):
-        row = {column: cell.strip() for column, cell in cells.items()}
+    for number, cells in enumerate(rows, 1):
+        row = {column: cells[column] for column in cells.names}
         for column in (*required, "question_id"):
             if row.get(column) == "":
-                raise InputError(f"{path}: line {line}: the {column} is empty")
+                raise InputError(f"{cells.place}: the {column} is empty")
         yield row.get("question_id", number), row
 
 

@@ -10,6 +10,7 @@ from string import Formatter
 from urllib.parse import unquote
 
 from pretrain.corpora.account import Account
+from pretrain.corpora.columns import Columns
 from pretrain.corpora.records import Record, coco_id_at, image_id
 from pretrain.errors import InputError
 
@@ -45,15 +46,18 @@ class CaptionFile:
     splits: Sequence[str] = ()
     image_name: str = ""
     """How the download of a URL was named, such as `{row0}_{crc32}`."""
-    image_column: str = ""
-    caption_column: str = ""
+    columns: Columns = field(default_factory=dict)
+    """Of a table, those that the user chose."""
     companion: Path | None = None
     """The second file of a layout that has one, if the user named it."""
     account: Account = field(default_factory=Account)
 
-    def record_of_url(self, place: str, url: str, row: int, caption: str) -> Record:
+    def record_of_url(self, place: str, url: str, row: int, captions: list[str]) -> Record:
         if self.image_name:
-            name = self.image_name.format_map(_name_fields(url, row))
-            return Record(image_id(name), name, [caption], coco_id_at(url), url, place)
+            fields = _name_fields(url, row)
+            name = self.image_name.format_map(fields)
+            other = self.image_name.format_map(fields | {"row0": row + 1, "row1": row})
+            neighbour = "" if other == name else other
+            return Record(image_id(name), name, captions, coco_id_at(url), url, place, neighbour=neighbour)
         digest = hashlib.sha256(url.encode(errors="replace")).hexdigest()
-        return Record(digest[:16], "", [caption], coco_id_at(url), url, place)
+        return Record(digest[:16], "", captions, coco_id_at(url), url, place)

@@ -1,17 +1,27 @@
 """Telling a caption file's layout from its content, and reading it as records."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import sgparse
 from pretrain.corpora.json_stream import json_events
-from pretrain.corpora.layouts import coco, conceptual, flickr, karpathy, own_table, sbu, visual_genome
+from pretrain.corpora.layouts import (
+    coco,
+    conceptual,
+    flickr,
+    json_object,
+    karpathy,
+    own_table,
+    sbu,
+    visual_genome,
+)
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
+from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.records import Record
-from pretrain.corpora.tables import DELIMITERS, cells_of, has_header
-from pretrain.corpora.text import opened
+from pretrain.corpora.tables import MissingColumns, is_json
+from pretrain.corpora.text import head_of
 from pretrain.errors import InputError
+from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header, cells_of
 
 LAYOUTS: dict[str, Callable[[CaptionFile], Iterator[Record]]] = {
     "coco": coco.read_coco,
@@ -22,25 +32,26 @@ LAYOUTS: dict[str, Callable[[CaptionFile], Iterator[Record]]] = {
     "sbu-lines": sbu.read_sbu_lines,
     "flickr": flickr.read_flickr,
     "table": own_table.read_own_table,
-    "json-list": own_table.read_own_list,
+    "json-list": own_table.read_own_table,
+    "llava": own_table.read_own_table,
+    "json-object": json_object.read_json_object,
 }
 # Files that hold no captions themselves, and the layout that each completes.
 _COMPANIONS = {"image-data": "visual-genome", "urls": "sbu-lines"}
 
-_HEAD_CHARACTERS = 2**16
-_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
 _TELLING_KEYS = {
     "annotations.item": "coco",
     "images.item.sentences": "karpathy",
     "image_urls.item": "sbu-json",
     "item.regions": "visual-genome",
+    "item.conversations": "llava",
 }
 
 
 def layout_of(file: CaptionFile) -> str:
-    with opened(file.path, file.encoding) as text:
-        head = text.read(_HEAD_CHARACTERS)
-    if _JSON_START.match(head):
+    if is_parquet(file.path):
+        return "table"
+    if is_json(head := head_of(file.path, file.encoding)):
         return _json_layout(file)
     lines = [line for line in head.split("\n") if line.strip()][:10]
     if not lines:
@@ -49,7 +60,8 @@ def layout_of(file: CaptionFile) -> str:
         return "urls"
     if layout := _headless_layout(lines[:1]):
         return layout
-    if has_header(head, own_table.columns_of(file), optional=["id", "split"]):
+    fit = own_table.roles_of(replace(file, splits=())).fit
+    if any(as_header(line, fit) for line in head.split("\n")[: MAX_LINES_ABOVE_HEADER + 1]):
         return "table"
     return "sbu-lines" if sbu.urls_beside(file.path) else _headless_layout(lines) or "table"
 
@@ -64,11 +76,12 @@ def _headless_layout(lines: list[str]) -> str | None:
 
 def _json_layout(file: CaptionFile) -> str:
     """Reads no further than the first entry of the first list that tells."""
-    keys = set()
+    keys, objects, texts = set(), 0, 0
     with json_events(file.path, file.encoding) as events:
         for prefix, event, _ in events:
             if prefix in _TELLING_KEYS:
                 return _TELLING_KEYS[prefix]
+            objects, texts = objects + (event == "start_map"), texts + (event == "string")
             if event == "end_map" and prefix in ("", "item", "images.item"):
                 break
             keys.add(prefix)
@@ -76,6 +89,8 @@ def _json_layout(file: CaptionFile) -> str:
         return "coco"
     if keys >= {"item.coco_id", "item.flickr_id", "item.url"}:
         return "image-data"
+    if objects == 1 and texts and "item" not in keys and not own_table.roles_of(file).names_in(list(keys)):
+        return "json-object"
     return "json-list" if "item" in keys or keys == {""} else "table"
 
 
@@ -91,16 +106,23 @@ def read_captions(files: Sequence[CaptionFile], layout: str | None = None) -> It
             raise InputError(
                 f"{file.path}: holds no captions; give --captions this file and the one that does"
             )
-        if file.splits and name not in ("karpathy", "table", "json-list"):
+        if file.splits and name != "karpathy" and LAYOUTS[name] is not own_table.read_own_table:
             raise InputError(f"{file.path}: --split does not apply to the layout {name}")
     return _checked(files, layouts)
+
+
+def _records(file: CaptionFile, layout: str) -> Iterator[Record]:
+    try:
+        yield from LAYOUTS[layout](file)
+    except MissingColumns as error:
+        raise InputError(f"{error}, or the layout with --format: {', '.join(LAYOUTS)}") from error
 
 
 def _checked(files: Sequence[CaptionFile], layouts: Sequence[str]) -> Iterator[Record]:
     captions = 0
     for file, layout in zip(files, layouts, strict=True):
         before = captions
-        for record in LAYOUTS[layout](file):
+        for record in _records(file, layout):
             if any(len(caption) > sgparse.MAX_CHARACTERS for caption in record.captions):
                 raise InputError(
                     f"{record.place}: a caption has at most {sgparse.MAX_CHARACTERS:,} characters"
@@ -110,5 +132,7 @@ def _checked(files: Sequence[CaptionFile], layouts: Sequence[str]) -> Iterator[R
             captions += sum(bool(caption.strip()) for caption in record.captions)
             yield record
         if captions == before:
-            raise InputError(f"{file.path}: holds no captions in the layout {layout}")
+            raise InputError(
+                f"{file.path}: holds no captions in the layout {layout}; --format takes {', '.join(LAYOUTS)}"
+            )
         file.account.check_damage(file.path, "bad_lines", captions + file.account.skipped["bad_lines"])

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from pretrain.corpora.delimited import read_headless
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record
-from pretrain.corpora.tables import read_headless
 from pretrain.errors import InputError
 
 
@@ -18,7 +18,7 @@ def read_conceptual(file: CaptionFile) -> Iterator[Record]:
         if cells:
             # CC12M's order is tried first, as its raw alt-text may itself be a URL.
             url, caption = cells[:2] if URL.match(cells[0]) else cells[1::-1]
-            yield file.record_of_url(place, url, row, caption)
+            yield file.record_of_url(place, url, row, [caption])
         elif "{row" in file.image_name:
             raise InputError(f"{place}: is not a caption and a URL, so the rows' numbers are in doubt")
         else:

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from pretrain.corpora.delimited import read_headless
 from pretrain.corpora.layouts.caption_file import CaptionFile
-from pretrain.corpora.records import Record, coco_id_in, image_id
-from pretrain.corpora.tables import read_headless
+from pretrain.corpora.records import Record
 
 _NUMBERED_NAME = re.compile(r"([^\t]+)#\d+")
 
@@ -18,7 +18,6 @@ def read_flickr(file: CaptionFile) -> Iterator[Record]:
     for line, cells in read_headless(file.path, file.encoding, is_row):
         place = f"{file.path}: line {line}"
         if cells:
-            name = cells[0].rpartition("#")[0]
-            yield Record(image_id(name), name, [cells[1]], coco_id_in(name), place=place)
+            yield Record.named(cells[0].rpartition("#")[0], [cells[1]], place)
         else:
             file.account.skip("bad_lines", f"{place}: is not name.jpg#0 and a caption")

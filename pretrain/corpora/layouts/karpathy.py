@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pretrain.corpora.json_stream import read_list
 from pretrain.corpora.layouts.caption_file import CaptionFile
-from pretrain.corpora.records import Record, coco_id_in, image_id
+from pretrain.corpora.records import Record, clean_name, coco_id_in, image_id
 from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -32,13 +32,11 @@ def read_karpathy(file: CaptionFile) -> Iterator[Record]:
     wanted, seen = set(file.splits or TRAINING_SPLITS), set()
     for place, image in read_list(file.path, file.encoding, "images", _Image):
         seen.add(image.split)
-        if image.split not in wanted:
-            file.account.skipped["images_of_other_splits"] += 1
-            continue
         coco_id = image.cocoid or coco_id_in(image.filename)
         name = f"{image.filepath}/{image.filename}" if image.filepath else image.filename
         captions = [sentence.raw for sentence in image.sentences]
-        yield Record(image_id(coco_id or image.filename), name, captions, coco_id, place=place)
+        identifier, is_other = image_id(coco_id or image.filename), image.split not in wanted
+        yield Record(identifier, clean_name(name), captions, coco_id, place=place, of_other_split=is_other)
     if seen and not (seen & wanted and seen >= set(file.splits)):
         raise InputError(f"{file.path}: its splits are {', '.join(sorted(seen))}; choose some with --split")
     if not file.splits and seen - wanted:

@@ -40,7 +40,7 @@ def _paired(
     ):
         url, caption = url.strip(), caption.strip()
         if place and URL.match(url):
-            yield file.record_of_url(place, url, row, caption)
+            yield file.record_of_url(place, url, row, [caption])
         elif url or caption:
             lacking = "URL" if place else "caption"
             raise InputError(f"{place or url_place}: has no {lacking}, so the two lists are not aligned")

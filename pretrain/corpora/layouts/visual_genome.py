@@ -5,17 +5,13 @@ from collections.abc import Iterator
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
+from pretrain.corpora.image_data import read_image_data
 from pretrain.corpora.json_stream import read_list
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)
-
-
-class _ImageData(BaseModel):
-    id: int = Field(validation_alias=AliasChoices("image_id", "id"))
-    coco_id: int | None
 
 
 class _Region(BaseModel):
@@ -31,9 +27,7 @@ def read_visual_genome(file: CaptionFile) -> Iterator[Record]:
     image_data = file.companion or file.path.with_name("image_data.json")
     coco_ids = None
     if image_data.exists():
-        coco_ids = {
-            image.id: image.coco_id for _, image in read_list(image_data, file.encoding, "", _ImageData)
-        }
+        coco_ids = {key: image.coco_id for key, image in read_image_data(image_data, file.encoding).items()}
     else:
         log.warning(
             "%s is missing, so COCO ids stay unknown, and --data.exclude will not find COCO's evaluation"

@@ -28,7 +28,7 @@ def read(*paths, layout=None, **settings):
     """With the records of one id made one, as the sharding job does."""
     merged = {}
     for record in read_captions([CaptionFile(path, **settings) for path in paths], layout):
-        if (first := merged.setdefault(record.id, record)) is not record:
+        if not record.of_other_split and (first := merged.setdefault(record.id, record)) is not record:
             first.captions += record.captions
     return list(merged.values())
 
@@ -140,9 +140,9 @@ def test_karpathys_evaluation_splits_are_taken_only_when_named(saved):
 
 def test_a_table_may_have_other_columns_and_splits(saved):
     path = saved("Bild,Text2,split\na.jpg,x,train\nb.jpg,y,Val\n")
-    with pytest.raises(InputError, match="--image_column"):
-        read(path)
-    assert read(path, image_column="bild", caption_column="Text2", splits=["val"]) == [
+    with pytest.raises(InputError, match="it has Bild, Text2, split; name yours with --image_column"):
+        read(path, columns={"image": [], "caption": []})
+    assert read(path, columns={"image": ["bild"], "caption": ["Text2"]}, splits=["val"]) == [
         Record("b", "b.jpg", ["y"])
     ]
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.corpora.tables import Row, read_table
+from pretrain.corpora.tables import read_table
 from pretrain.errors import InputError
 
 COLUMNS = {"image": ("file_name", "image"), "caption": ("caption", "text"), "split": ("split",)}
@@ -14,13 +14,13 @@ CELLS = [("000", "NA"), ("2.00", 'a 12" pizza'), ("c.jpg", "un café")]
 CLEAN = "image,caption\n" + "".join(f"{image},{caption}\n" for image, caption in CELLS)
 
 
-def read(folder, content, **settings):
+def read(folder, content, encoding="utf-8", **settings):
     (folder / "table").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(read_table(folder / "table", COLUMNS, optional=["split"], **settings))
+    return list(read_table(folder / "table", COLUMNS, encoding, optional=["split"], **settings))
 
 
 def cells(rows):
-    return [(row.values["image"], row.values["caption"]) for row in rows]
+    return [(row["image"], row["caption"]) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -67,15 +67,11 @@ def test_a_quote_in_a_plain_tsv_is_text(tmp_path, captions):
 
 def test_rows_know_their_line_and_hold_the_columns_that_exist(tmp_path):
     rows = read(tmp_path, 'title\nsplit,image,caption,file_name\nval,1,"two\nlines",a\n\n,2,x,b\n')
-    assert rows == [
-        Row(3, {"image": "a", "caption": "two\nlines", "split": "val"}),
-        Row(6, {"image": "b", "caption": "x", "split": ""}),
+    assert [(row.place[-6:], row["image"], row["caption"], row["split"]) for row in rows] == [
+        ("line 3", "a", "two\nlines", "val"),
+        ("line 6", "b", "x", ""),
     ]
-
-
-def test_a_list_makes_a_row_of_each_item(tmp_path):
-    rows = read(tmp_path, '{"image": 1, "caption": ["a", "b"]}', lists=["caption"])
-    assert cells(rows) == [("1", "a"), ("1", "b")]
+    assert rows[1].cells == {"split": "", "image": "2", "caption": "x", "file_name": "b"}
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
@@ -97,13 +93,13 @@ def test_another_encoding_must_be_named(tmp_path, encoding):
         ("image,caption\na,red, round\n", "line 2: has more cells"),
         ('image,caption\na,b\nc,"open\nd,e\n', "line 3: .* must end with one"),
         ("image,caption\na," + "x" * 10**6, "line 2 is longer than"),
-        ('{"image": "a"}', "line 1: has no key for the caption"),
+        ('{"image": "a"}', "has no key for the caption"),
         ('{"image": "a", "caption": ["b"]}', "line 1: caption must be text"),
         ('{"image": "a", "caption": "b"}\n{"image"', "line 2: is not one JSON object"),
-        ('{"image": ' + "[" * 10**5, "line 1: is nested too deeply"),
+        ('{"image": ' + "[" * 10**5, "line 1: is nested more than 64 deep"),
     ],
     ids=range(10),
 )
 def test_faults_are_named_with_their_place(tmp_path, content, message):
     with pytest.raises(InputError, match=f"table: {message}"):
-        read(tmp_path, content)
+        cells(read(tmp_path, content))

@@ -125,7 +125,7 @@ def test_the_log_has_the_counts_and_the_doubts(dropped, messages):
         ('// held out\n{"questions": [{"image_id": 42}]}', "line 1 column 1"),
         ("1 42\n", "line 1: cannot tell"),
         ('{"questions": [\n{"image_id": 4', "line 2 column 15"),
-        ({"info": {}}, "holds no list of questions"),
+        ({"info": {}}, "has no key for the image"),
         ([{"image_id": 1}, {"id": 2}], "entry 1: names no image"),
         ([{"image_id": None}], "entry 0: names no image"),
         ("4\x002\x00", "not UTF-8"),

@@ -1,0 +1,134 @@
+"""A row of a user's table, whatever the file's format, and which of its cells plays which role."""
+
+import ast
+import json
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pretrain.corpora.columns import KEY, Columns, TableOptions, positions_of
+from pretrain.errors import InputError, first_few
+from sgparse.safe_text import without_surrogates
+
+_STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
+# As pandas writes a list into a CSV's cell, or NumPy's array, which has no commas.
+_LIST_OF_STRINGS = re.compile(rf"\[\s*+(?:(?:{_STRING.pattern})\s*+,?\s*+)*+\]")
+_HEADERS_KEPT = 256
+
+
+class MissingColumns(InputError):
+    """The file is no table with the wanted columns, though it may be something else."""
+
+
+@dataclass(slots=True)
+class Row:
+    """One row. `row["image"]` is the text in the column that has that role."""
+
+    place: str
+    """The file and the line or entry, for messages."""
+    cells: dict[str, Any]
+    """The whole row, by the header's names, with the types that the file gives it."""
+    names: dict[str, list[str]]
+    """For each role that the table has, its columns."""
+    is_short: bool = False
+    """Whether a delimited line ends before the cell of a required role."""
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.names
+
+    def __getitem__(self, role: str) -> str:
+        return self._text(self.names[role][0], self.raw(role))
+
+    def get(self, role: str) -> str | None:
+        return self[role] if role in self.names else None
+
+    def raw(self, role: str) -> Any:
+        """The cell as the file has it: `5` is a number in JSON, and text in a CSV."""
+        return self.cells[self.names[role][0]] if role in self else None
+
+    def texts(self, role: str) -> list[str]:
+        """Every text of the role: a list's items, and the cells of several columns that are not empty."""
+        names = self.names.get(role, [])
+        texts = [self._text(name, item) for name in names for item in _items(self.cells[name])]
+        return list(filter(None, texts)) if len(names) > 1 else texts
+
+    def _text(self, name: str, value: object) -> str:
+        if isinstance(value, str):
+            return without_surrogates(value.strip())
+        if isinstance(value, dict | list | bytes):
+            raise InputError(f"{self.place}: {name} must be text or a number")
+        if isinstance(value, bool):
+            return json.dumps(value)
+        return "" if value is None or value != value else str(value)  # NaN is pandas' empty cell
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str) and _LIST_OF_STRINGS.fullmatch(value):
+        with suppress(ValueError):
+            return json.loads(value)
+        with suppress(SyntaxError, ValueError):
+            return list(map(ast.literal_eval, _STRING.findall(value)))
+    return value if isinstance(value, list) else [value]
+
+
+class Roles:
+    """The columns that a reader wants, after the user's choices."""
+
+    def __init__(
+        self,
+        columns: Columns,
+        options: TableOptions,
+        optional: Collection[str] = (),
+        lists: Collection[str] = (),
+    ) -> None:
+        self.options, self.lists = options, lists
+        self.columns = {role: options.chosen.get(role) or names for role, names in columns.items()}
+        self.required = [role for role in columns if role not in optional or options.chosen.get(role)]
+        self._known: dict[tuple[str, ...], dict[str, list[str]]] = {}
+        for role in columns.keys() - lists:
+            if len(chosen := dict.fromkeys(options.chosen.get(role, ()))) > 1:
+                raise InputError(f"--{role}_column takes one column here, not {' and '.join(chosen)}")
+
+    def names_in(self, header: Sequence[str]) -> dict[str, list[str]]:
+        """For each role that `header` has, its columns."""
+        if (key := tuple(header)) not in self._known:
+            if len(self._known) == _HEADERS_KEPT:
+                self._known.clear()
+            found = {role: self._positions(header, role) for role in self.columns}
+            self._known[key] = {role: [header[at] for at in found[role]] for role in found if found[role]}
+        return self._known[key]
+
+    def missing_in(self, header: Sequence[str]) -> list[str]:
+        names = self.names_in(header)
+        return [role for role in self.required if role not in names]
+
+    def fit(self, header: Sequence[str]) -> bool:
+        return bool(self.names_in(header)) and not self.missing_in(header)
+
+    def row(self, place: str, cells: object) -> Row:
+        if not isinstance(cells, dict):
+            raise InputError(f"{place}: is not a JSON object")
+        if self.missing_in(header := tuple(cells)):
+            raise self.refusal(f"{place}: has no key for", header)
+        return Row(place, cells, self.names_in(header))
+
+    def refusal(self, start: str, header: Sequence[str]) -> MissingColumns:
+        missing = self.missing_in(header)
+        wanted = (
+            f"the {role} ({', '.join(name for name in self.columns[role] if name != KEY)})"
+            for role in missing
+        )
+        message = f"{start} {' and '.join(wanted)}"
+        if len(header) > 1:
+            message += f"; it has {first_few([name[:30] for name in header], 12)}"
+        if flags := [f"{role}_column" for role in missing if role in self.options.chosen]:
+            message += f"; name yours with --{' and --'.join(flags)} (in a recipe, data.{flags[0]})"
+        return MissingColumns(message)
+
+    def _positions(self, header: Sequence[str], role: str) -> list[int]:
+        if not (chosen := self.options.chosen.get(role)):
+            return positions_of(header, self.columns[role], numbered=role in self.lists)
+        each = [positions_of(header, [name], numbered=False) for name in chosen]
+        return list(dict.fromkeys(found[0] for found in each)) if all(each) else []
