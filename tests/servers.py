@@ -85,6 +85,9 @@ class _Forwarder(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(fault, int):
             self._reply(fault, {"Content-Length": 0}, b"")
+        elif isinstance(fault, tuple):
+            status, headers, body = fault
+            self._reply(status, {"Content-Length": len(body), **headers}, body * (self.command == "GET"))
         else:
             self._forward(fault)
 
@@ -121,7 +124,7 @@ class _Forwarder(BaseHTTPRequestHandler):
 
 
 class FaultyProxy(ThreadingHTTPServer):
-    """`plan(request)` names the fault for a request, if any: a status, or one that `_Forwarder` knows."""
+    """`plan(request)` names the fault for a request, if any: a status, a whole reply, or a name."""
 
     request_queue_size = 256
 
@@ -132,7 +135,7 @@ class FaultyProxy(ThreadingHTTPServer):
 
     def next_fault(self, request):
         fault = self.plan(request)
-        self.injected[fault] += 1
+        self.injected[fault[0] if isinstance(fault, tuple) else fault] += 1
         return fault
 
     def spoil_some(self, every):

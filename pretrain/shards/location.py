@@ -19,7 +19,7 @@ _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+]*)://")
 
 @dataclass(frozen=True)
 class Url:
-    """Only `with_credentials` gives away the login and the query, which may be a token."""
+    """A remote folder or file. It prints without its login and its query, which may be a token."""
 
     scheme: str
     host: str
@@ -32,10 +32,6 @@ class Url:
 
     def __truediv__(self, name: str | Path) -> Self:
         return replace(self, path=f"{self.path}/{name if self.scheme == 's3' else quote(str(name))}")
-
-    def with_credentials(self) -> str:
-        login, query = self.login and f"{self.login}@", self.query and f"?{self.query}"
-        return f"{self.scheme}://{login}{self.host}{self.path}{query}"
 
 
 Location = Path | Url

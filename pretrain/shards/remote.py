@@ -5,26 +5,20 @@ The libraries' own messages quote URLs and keys, so none is passed on: a failure
 
 import asyncio
 import logging
-import netrc
 import os
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 from functools import cache
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import quote, urlsplit
-from urllib.request import getproxies, proxy_bypass
 
-import aiohttp
 import fsspec.asyn  # type: ignore[import-untyped]
-from fsspec.implementations.http import HTTPFileSystem  # type: ignore[import-untyped]
 
 from pretrain.errors import CommandError, InputError
-from pretrain.files import reading
+from pretrain.shards import web
 from pretrain.shards.location import Url
+from pretrain.shards.web import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +36,15 @@ _PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _QUIET_ATTEMPTS = 4
 
 _hosts_heard: set[str] = set()
+_not_before: dict[str, float] = {}
 
 
 class _Passing(Exception):
     """A failure that may not happen again."""
+
+    def __init__(self, cause: str, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
 
 
 def fetch_all(
@@ -53,58 +52,29 @@ def fetch_all(
 ) -> list[Result]:
     """Call `request` with each of `arguments`, which start with a URL."""
     for scheme in {url.scheme for url, *_ in arguments}:
-        _file_system(scheme)  # made here, as it cannot be from inside fsspec's event loop
+        # Made here, as it cannot be from inside fsspec's event loop.
+        (_s3 if scheme == "s3" else web.file_system)(os.getpid())
     return fsspec.asyn.sync(fsspec.asyn.get_loop(), _Fetch(request).all, arguments)
 
 
 async def size_of(url: Url) -> int:
-    address, options = _route_to(url)
-    size = (await _file_system(url.scheme)._info(address, **options))["size"]
-    if size is None:
-        raise InputError(f"{url}: the server does not tell its size")
-    return size
+    if url.scheme == "s3":
+        return (await _s3(os.getpid())._info(str(url)))["size"]
+    return await web.size_of(url)
 
 
 async def content_of(url: Url) -> bytes:
-    address, options = _route_to(url)
-    return await _file_system(url.scheme)._cat_file(address, **options)
+    return await (_s3(os.getpid())._cat_file(str(url)) if url.scheme == "s3" else web.content_of(url))
 
 
 async def extent_of(url: Url, offset: int, length: int) -> bytes:
-    async def demand_range(response: aiohttp.ClientResponse) -> None:
-        """Before the body is read, which would be a whole tar."""
-        response.raise_for_status()
-        if response.status != HTTPStatus.PARTIAL_CONTENT:
-            response.close()
-            raise InputError(f"{url}: the server ignores range requests, which reading shards depends on")
-
-    address, options = _route_to(url)
-    if url.scheme != "s3":
-        options["raise_for_status"] = demand_range
-    content = await _file_system(url.scheme)._cat_file(address, start=offset, end=offset + length, **options)
+    if url.scheme == "s3":
+        content = await _s3(os.getpid())._cat_file(str(url), start=offset, end=offset + length)
+    else:
+        content = await web.extent_of(url, offset, length)
     if len(content) != length:
         raise _Passing(f"a reply of {len(content)} bytes instead of {length}")
     return content
-
-
-def _route_to(url: Url) -> tuple[str, dict[str, Any]]:
-    if url.scheme == "s3":
-        return str(url), {}
-    login, proxy = _login_and_proxy(url.scheme, url.host)
-    return replace(url, login=url.login or login).with_credentials(), {"proxy": proxy}
-
-
-@cache
-def _login_and_proxy(scheme: str, host: str) -> tuple[str, str | None]:
-    """aiohttp can look these up itself, but does so for every request, each time in another thread."""
-    path = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
-    try:
-        with reading(path):
-            entry = path.exists() and netrc.netrc(path).authenticators(urlsplit(f"//{host}").hostname or "")
-    except netrc.NetrcParseError as error:
-        raise InputError(f"{path}: line {error.lineno} is malformed") from None
-    login = f"{quote(entry[0], safe='')}:{quote(entry[2], safe='')}" if entry else ""
-    return login, None if proxy_bypass(host) else getproxies().get(scheme)
 
 
 class _Fetch:
@@ -129,8 +99,10 @@ class _Fetch:
 
     async def _persist(self, url: Url, others: list[Any]) -> Any:
         start, timeout, wait = time.monotonic(), FIRST_TIMEOUT_SECONDS, FIRST_WAIT_SECONDS
-        failures = 0
+        failures, was_refused = 0, False
         while True:
+            while (pause := _not_before.get(url.host, 0) - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
             try:
                 async with asyncio.timeout(timeout):
                     result = await self._request(url, *others)
@@ -141,33 +113,41 @@ class _Fetch:
                 timeout = min(2 * timeout, LONGEST_TIMEOUT_SECONDS)
             except Exception as error:
                 failure = error if isinstance(error, CommandError | _Passing) else _diagnosis(url, error)
-            if not isinstance(failure, _Passing):
+            if isinstance(failure, _Passing):
+                failures += 1
+                self._bear(url, failure, failures, start)
+            elif was_refused:
                 raise failure
-            patience = PATIENCE_SECONDS if url.host in _hosts_heard else FIRST_CONTACT_PATIENCE_SECONDS
-            if time.monotonic() - start > patience:
-                raise CommandError(f"{url}: {failure}, still after {patience:.0f} s of trying")
-            failures += 1
-            if failures >= _QUIET_ATTEMPTS and not self._warned:
-                self._warned = True
-                log.error("%s: %s; trying again", url, failure)  # the level at which every rank is heard
+            else:  # one cache or one node of a store may be out of step with the others
+                was_refused = True
             await asyncio.sleep(random.SystemRandom().uniform(0, wait))  # so that ranks do not return at once
             wait = min(2 * wait, LONGEST_WAIT_SECONDS)
 
+    def _bear(self, url: Url, failure: _Passing, failures: int, start: float) -> None:
+        """Give up if patience has run out. Otherwise hold the host's requests for as long as it asks."""
+        patience = PATIENCE_SECONDS if url.host in _hosts_heard else FIRST_CONTACT_PATIENCE_SECONDS
+        now = time.monotonic()
+        if now - start > patience:
+            raise CommandError(f"{url}: {failure}, still after {patience:.0f} s of trying")
+        if failure.retry_after > patience:
+            raise CommandError(
+                f"{url}: {failure}; the server asks for a pause of {failure.retry_after:.0f} s"
+            )
+        _not_before[url.host] = max(_not_before.get(url.host, 0), now + failure.retry_after)
+        if (failures >= _QUIET_ATTEMPTS or failure.retry_after > LONGEST_WAIT_SECONDS) and not self._warned:
+            self._warned = True
+            log.error("%s: %s; trying again", url, failure)  # the level at which every rank is heard
+
 
 def _diagnosis(url: Url, error: BaseException) -> Exception:
-    """fsspec and s3fs wrap what happened, even a 503 in a FileNotFoundError, so the causes are searched."""
+    """s3fs wraps what happened, even a 503 in a FileNotFoundError, so the causes are searched."""
     causes = [error]
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
-    if status := next(filter(None, map(_status_of, causes)), None):
+    if refusal := next(filter(None, map(_refusal_in, causes)), None):
         _hosts_heard.add(url.host)
-        told = f"HTTP status {status}"
-        if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _PASSING_STATUSES:
-            return _Passing(told)
-        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            return InputError(f"{url}: access is denied ({told}); check the credentials")
-        return InputError(f"{url}: no such file" if status == HTTPStatus.NOT_FOUND else f"{url}: {told}")
+        return _verdict(url, refusal)
     if kinds & {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}:
         return InputError(f"{url}: no AWS credentials; set them in the AWS_* variables or in ~/.aws")
     if "SSLCertVerificationError" in kinds:
@@ -178,27 +158,38 @@ def _diagnosis(url: Url, error: BaseException) -> Exception:
     return _Passing(f"the connection failed ({type(wrapped).__name__})")
 
 
-def _status_of(error: BaseException) -> int | None:
-    if isinstance(error, aiohttp.ClientResponseError):
-        return error.status
+def _refusal_in(error: BaseException) -> Refusal | None:
+    if isinstance(error, Refusal):
+        return error
     response = getattr(error, "response", None)  # botocore's
-    return response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+    about = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+    if not isinstance(response, dict) or not about.get("HTTPStatusCode"):
+        return None
+    return Refusal(
+        about["HTTPStatusCode"], about.get("HTTPHeaders", {}), response.get("Error", {}).get("Code")
+    )
 
 
-def _file_system(scheme: str) -> Any:
-    return _file_system_of_process(scheme == "s3", os.getpid())
+def _verdict(url: Url, refusal: Refusal) -> Exception:
+    status, code = refusal.status, refusal.code
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _PASSING_STATUSES or code == "RequestTimeout":
+        return _Passing(str(refusal), refusal.retry_after)
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return InputError(f"{url}: access is denied ({refusal}); check the credentials")
+    if status == HTTPStatus.NOT_FOUND:
+        return InputError(f"{url}: no such file" + (f" ({code})" if code else ""))
+    return InputError(f"{url}: {refusal}")
 
 
 @cache
-def _file_system_of_process(is_s3: bool, process: int) -> Any:
+def _s3(process: int) -> Any:
     """A forked worker needs its own, and must keep its parent's: freeing that would close shared sockets."""
-    if not is_s3:
-        return HTTPFileSystem(skip_instance_cache=True)
     try:
         import s3fs  # type: ignore[import-untyped]
     except ImportError:
         raise InputError("s3:// shards need the s3 extra: pip install '.[s3]' in the checkout") from None
     settings = {"max_pool_connections": CONCURRENT_REQUESTS, "retries": {"total_max_attempts": 1}}
-    file_system = s3fs.S3FileSystem(config_kwargs=settings, skip_instance_cache=True)
+    # With more concurrency it starts a file with a HEAD request, whose refusal has no error code.
+    file_system = s3fs.S3FileSystem(config_kwargs=settings, max_concurrency=1, skip_instance_cache=True)
     file_system.retries = 1  # ours are the only ones
     return file_system

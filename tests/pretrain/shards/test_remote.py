@@ -5,6 +5,8 @@ import json
 import shutil
 import sys
 import threading
+import time
+from email.utils import formatdate
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 
 from pretrain.errors import CommandError, InputError
 from pretrain.recipes.schema import ShardsConfig
-from pretrain.shards import remote
+from pretrain.shards import remote, web
 from pretrain.shards.location import location
 from pretrain.shards.reader import Shards
 from tests import servers
@@ -54,7 +56,7 @@ def stores(sets):
             patch.setenv(name, value)
         with servers.s3_server(sets) as s3_port, servers.faulty_proxy(s3_port) as s3:
             patch.setenv("AWS_ENDPOINT_URL", f"http://{s3.address}")
-            remote._file_system_of_process.cache_clear()
+            remote._s3.cache_clear()
             yield {
                 "http": Store(http, f"http://me:hunter2@{http.address}", "?sig=t0ken"),
                 "s3": Store(s3, f"s3://{servers.BUCKET}"),
@@ -65,7 +67,7 @@ def stores(sets):
 def store(request, stores, monkeypatch):
     monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.01)
     store = stores[request.param]
-    remote._login_and_proxy.cache_clear()
+    web._login_and_proxy.cache_clear()
     yield store
     store.proxy.plan = lambda request: None
     store.proxy.injected.clear()
@@ -161,11 +163,11 @@ def test_the_ranks_divide_the_search_for_missing_shards(store, tmp_path, monkeyp
         data.open(tmp_path)
 
 
-def test_a_refusal_is_not_retried(store):
+def test_a_refusal_is_believed_the_second_time(store):
     store.proxy.plan = lambda request: 403
     with pytest.raises(InputError, match=r"manifest\.json: access is denied") as raised:
         Shards([store.url()])
-    assert store.proxy.injected[403] <= 2
+    assert store.proxy.injected[403] == 2
     assert_no_secret(str(raised.value))
 
 
@@ -202,6 +204,65 @@ def test_a_server_without_range_requests_is_refused(store):
         Shards([store.url()]).regions(0)
 
 
+@only_http
+def test_no_request_asks_for_compression(store, shards):
+    store.proxy.plan = lambda request: None if request.headers["Accept-Encoding"] == "identity" else 406
+    assert Shards([store.url()]).graph(0) == shards.graph(0)
+
+
+@only_http
+def test_a_signed_url_is_sent_byte_for_byte_also_after_a_redirect(store, shards):
+    ours, theirs = "sig=a%2Fb%2a%27%7E+%2B", "signed=key%2F2026%2A%27%3d"
+
+    def plan(request):
+        path, _, query = request.path.partition("?")
+        return {ours: (302, {"Location": f"{path}?{theirs}"}, b""), theirs: None}.get(query, 403)
+
+    store.proxy.plan = plan
+    assert Shards([f"{store.root}/whole?{ours}"]).graph(0) == shards.graph(0)
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_host_is_left_alone_for_its_retry_after(store, method):
+    shard, times = location(store.url()) / "shard-00000.tar", []
+
+    def plan(request):
+        times.append(time.monotonic())
+        return (429, {"Retry-After": "1"}, b"") if len(times) == 1 else None
+
+    store.proxy.plan = plan
+    remote.fetch_all(remote.size_of if method == "HEAD" else remote.content_of, [(shard,)])
+    assert len(times) == 2 and times[1] - times[0] >= 1
+
+
+@only_http
+def test_a_retry_after_beyond_our_patience_is_told_at_once(store):
+    store.proxy.plan = lambda request: (
+        503,
+        {"Retry-After": formatdate(time.time() + 3600, usegmt=True)},
+        b"",
+    )
+    with pytest.raises(CommandError, match=r"HTTP status 503; the server asks for a pause of (359.|3600) s"):
+        Shards([store.url()])
+
+
+@only_http
+@pytest.mark.parametrize("stray", ["no range", 403, 404, (200, {"Content-Type": "text/html"}, b"<html>")])
+def test_one_stray_reply_to_any_request_is_tried_again(store, shards, stray):
+    Shards([store.url()]).graph(0)
+    for place in range(store.proxy.injected[None]):
+        faults = iter([None] * place + [stray])
+        store.proxy.plan = lambda request, faults=faults: next(faults, None)
+        assert Shards([store.url()]).graph(0) == shards.graph(0)
+
+
+def test_the_error_code_of_s3_is_shown_without_its_message(store):
+    body = b"<Error><Code>ExpiredToken</Code><Message>t0ken has expired</Message></Error>"
+    store.proxy.plan = lambda request: (400, {}, body)
+    with pytest.raises(InputError, match=r"manifest\.json: HTTP status 400, ExpiredToken$"):
+        Shards([store.url()])
+
+
 def test_a_folder_may_have_any_name(store):
     name = "a b#c" if store.root.startswith("s3") else "a%20b%23c"
     assert Shards([store.url(f"{name}/")]).graph(0)["text"]
@@ -209,7 +270,7 @@ def test_a_folder_may_have_any_name(store):
 
 @only_s3
 def test_the_missing_extra_is_named(store, monkeypatch):
-    remote._file_system_of_process.cache_clear()
+    remote._s3.cache_clear()
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(InputError, match=r"\[s3\]"):
         Shards([store.url()])
