@@ -1,4 +1,4 @@
-"""One life of a run: check, take the folder, restore, loop over the steps, and export."""
+"""One attempt at a run: check, take the folder, restore, loop over the steps, and export."""
 
 import logging
 from collections.abc import Collection
@@ -19,16 +19,11 @@ from pretrain.engine.resuming import (
     restore_optimizer,
 )
 from pretrain.engine.run.best import out_of_patience
-from pretrain.engine.run.checkpoints import (
-    checkpoint_of,
-    export_model,
-    find_checkpoint,
-    list_checkpoints,
-    read_state,
-)
+from pretrain.engine.run.checkpoints import read_state
+from pretrain.engine.run.export import finish_run
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
 from pretrain.engine.run.lease import Claim, owned
-from pretrain.engine.run.status import STOP_FILE, write_status
+from pretrain.engine.run.status import write_status
 from pretrain.engine.saving import Saver
 from pretrain.engine.task import Task
 from pretrain.engine.trainer import Trainer
@@ -70,7 +65,7 @@ def train(task: Task, run: Run, ranks: Ranks, *, profile: bool = False) -> Path:
         else:
             log.info("%s has already taken its %d steps", run.folder, run.progress.step)
             ranks.on_main(run.tidy)
-        ranks.on_main(lambda: _finish(run))
+        ranks.on_main(lambda: finish_run(run))
     return run.folder / MODEL_FOLDER
 
 
@@ -124,16 +119,6 @@ def _take_steps(
         steps = trainer.last_step - run.progress.step
         with traced(run.folder, steps) if profile else nullcontext(lambda: None) as after_step:
             trainer.run(after_step)
-
-
-def _finish(run: Run) -> None:
-    last = list_checkpoints(run.folder)[-1]
-    progress = read_state(last).progress
-    best = run.surviving(progress.best)
-    chosen = checkpoint_of(run.folder, best.step) if best else find_checkpoint(last, model_only=True)
-    export_model(chosen, run.folder / MODEL_FOLDER)
-    write_status(run.folder, "finished", progress.step)
-    (run.folder / STOP_FILE).unlink(missing_ok=True)
 
 
 def _log_plan(engine: ZeroEngine, run: Run) -> None:

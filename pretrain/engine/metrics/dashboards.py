@@ -1,15 +1,16 @@
-"""TensorBoard and Weights & Biases. Neither is worth losing a run for."""
+"""TensorBoard and Weights & Biases. One that fails or hangs is dropped: neither is worth losing a run for."""
 
 import importlib
 import logging
 import secrets
-import time
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import SummaryWriter
 
 from pretrain.engine.run.folder import Run
 from pretrain.files import published, read_text
@@ -17,68 +18,85 @@ from pretrain.files import published, read_text
 log = logging.getLogger(__name__)
 
 WANDB_ID_FILE = "wandb-id.txt"
+LONGEST_WAIT_SECONDS = 60
 
 Show = Callable[[int, Mapping[str, float]], None]
 
 
+class _Dashboard(NamedTuple):
+    show: Show
+    close: Callable[[], None]
+
+
 @contextmanager
 def dashboards(run: Run) -> Iterator[Show]:
-    wanted = {"TensorBoard": _tensorboard, **({"W&B": _wandb} if run.recipe.train.wandb_project else {})}
-    working: dict[str, Show] = {}
+    """Yields a function that shows a step's figures on each."""
+    seconds = min(LONGEST_WAIT_SECONDS, run.recipe.train.timeout_seconds / 4)  # or the watchdog ends the run
+    wanted = {"TensorBoard": partial(_tensorboard, run)}
+    if run.recipe.train.wandb_project:
+        wanted["W&B"] = partial(_wandb, run, seconds)
+    failed = set[str]()
 
-    @contextmanager
-    def dropped_on_failure(name: str) -> Iterator[None]:
+    def call(name: str, action: Callable[[], Any]) -> Any:
         try:
-            yield
+            return _within(seconds, action)
         except Exception as error:
-            working.pop(name, None)
+            failed.add(name)
             log.warning("going on without %s: %s", name, error)
 
     def show(step: int, values: Mapping[str, float]) -> None:
-        for name, show_there in list(working.items()):
-            with dropped_on_failure(name):
-                show_there(step, values)
+        for name in opened.keys() - failed:
+            call(name, partial(opened[name].show, step, values))
 
-    def close(name: str, dashboard: AbstractContextManager[Show]) -> None:
-        with dropped_on_failure(name):
-            dashboard.__exit__(None, None, None)
-
-    with ExitStack() as opened:
-        for name, open_dashboard in wanted.items():
-            with dropped_on_failure(name):
-                dashboard = open_dashboard(run)
-                working[name] = dashboard.__enter__()
-                opened.callback(close, name, dashboard)
+    opened = {name: dashboard for name, start in wanted.items() if (dashboard := call(name, start))}
+    try:
         yield show
+    finally:
+        for name, dashboard in opened.items():
+            call(name, dashboard.close)
 
 
-@contextmanager
-def _tensorboard(run: Run) -> Iterator[Show]:
-    """Without SummaryWriter's thread, whose last two minutes a kill would lose."""
-    folder = run.folder / "tensorboard"
-    folder.mkdir(exist_ok=True)
-    with (folder / f"events.out.tfevents.{time.time():.6f}").open("wb") as file:
+def _within(seconds: float, action: Callable[[], Any]) -> Any:
+    """In a daemon thread, since Python would wait for an executor's at exit."""
+    outcome = Future[Any]()
 
-        def write(**fields: object) -> None:
-            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
-            file.flush()
+    def act() -> None:
+        try:
+            outcome.set_result(action())
+        except Exception as error:
+            outcome.set_exception(error)
 
-        def show(step: int, values: Mapping[str, float]) -> None:
-            scalars = [Summary.Value(tag=key, simple_value=value) for key, value in values.items()]
-            write(step=step, summary=Summary(value=scalars))
-
-        write(file_version="brain.Event:2")
-        write(step=run.first_step, session_log=SessionLog(status=SessionLog.START))  # hides replayed steps
-        yield show
+    threading.Thread(target=act, daemon=True).start()
+    if wait([outcome], seconds).not_done:
+        raise TimeoutError(f"it did not answer within {seconds:g} s")
+    return outcome.result()
 
 
-@contextmanager
-def _wandb(run: Run) -> Iterator[Show]:
+def _tensorboard(run: Run) -> _Dashboard:
+    writer = SummaryWriter(run.folder / "tensorboard", purge_step=run.first_step)
+
+    def show(step: int, values: Mapping[str, float]) -> None:
+        for key, value in values.items():
+            writer.add_scalar(key, value, step)
+        writer.flush()
+
+    return _Dashboard(show, writer.close)
+
+
+def _wandb(run: Run, seconds: float) -> _Dashboard:
     wandb = importlib.import_module("wandb")
     id_file = run.folder / WANDB_ID_FILE
     if not id_file.exists():
         with published(id_file) as draft:
             draft.write_text(f"{secrets.token_hex(8)}\n", encoding="utf-8")
+    settings = wandb.Settings(
+        console="off",
+        silent=True,
+        x_disable_meta=True,  # it would hold the command line, where a URL may carry a token
+        init_timeout=seconds,
+        finish_timeout=seconds / 2,  # also bounds W&B's own wait when Python exits
+        finish_timeout_raises=True,
+    )
     session = wandb.init(
         project=run.recipe.train.wandb_project,
         id=read_text(id_file).strip(),
@@ -87,11 +105,7 @@ def _wandb(run: Run) -> Iterator[Show]:
         dir=run.folder,
         config=run.settings,
         allow_val_change=True,
-        # Its metadata would hold the command line, where a URL may carry a token.
-        settings=wandb.Settings(console="off", silent=True, x_disable_meta=True),
+        settings=settings,
     )
-    try:
-        # W&B keeps the steps that a killed life logged past its checkpoint, and drops their repeats.
-        yield lambda step, values: session.log(dict(values), step=step, commit=True)
-    finally:
-        session.finish()
+    # W&B keeps the steps that a killed attempt logged past its checkpoint, and drops their repeats.
+    return _Dashboard(lambda step, values: session.log(dict(values), step=step, commit=True), session.finish)

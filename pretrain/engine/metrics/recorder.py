@@ -3,9 +3,7 @@
 import json
 import logging
 import math
-import re
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -13,6 +11,7 @@ from tqdm import tqdm
 
 from pretrain.engine.metrics.dashboards import dashboards
 from pretrain.engine.metrics.epochs import Epochs, EpochTallies
+from pretrain.engine.metrics.history import truncate_metrics
 from pretrain.engine.metrics.speed import Health, HealthMeter
 from pretrain.engine.run.folder import METRICS_FILE, Run
 from pretrain.engine.run.lease import Claim
@@ -22,21 +21,6 @@ from pretrain.errors import first_few
 from pretrain.files import sync, writing
 
 log = logging.getLogger(__name__)
-
-_WHOLE_LINE = re.compile(rb'\{"step": (\d+),.*\}\s*\n')
-
-
-def truncate_metrics(path: Path, first_step: int) -> None:
-    """Drop the steps that a resume will take again, and whatever a crash left after the last whole line."""
-    with path.open("a+b") as file:
-        file.seek(0)
-        kept = 0
-        for line in file:
-            step = _WHOLE_LINE.fullmatch(line)
-            if not step or int(step[1]) >= first_step:
-                break
-            kept += len(line)
-        file.truncate(kept)
 
 
 def _json_line(record: dict[str, Any]) -> str:
@@ -68,6 +52,7 @@ class Metrics:
         self._last_step = run.recipe.train.last_step(epochs.samples)
         self._path = run.folder / METRICS_FILE
         self._pending: dict[int, StepResult] = {}
+        self._told_of_loss_scale = False
         self._opened = ExitStack()
         if self._ranks.is_main:
             truncate_metrics(self._path, run.first_step)
@@ -120,10 +105,18 @@ class Metrics:
                 sync(self._path)
         self._show(last["step"], scalars)
         self._report(last["step"], means, health, validation)
-        if skipped := [
-            step for step, result in pending.items() if result.skipped and not result.finding_loss_scale
-        ]:
-            log.warning("skipped for a loss or a gradient that was not finite: step %s", first_few(skipped))
+        self._report_skips({step: result for step, result in pending.items() if result.skipped})
+
+    def _report_skips(self, skipped: dict[int, StepResult]) -> None:
+        harmless = [step for step, result in skipped.items() if result.finding_loss_scale]
+        if harmless and not self._told_of_loss_scale:
+            self._told_of_loss_scale = True
+            log.info(
+                f"step {harmless[0]} was skipped while fp16 finds its loss scale, and a few more may be;"
+                f" that is usual, and {METRICS_FILE} marks each"
+            )
+        if others := [step for step in skipped if step not in harmless]:
+            log.warning("skipped for a loss or a gradient that was not finite: step %s", first_few(others))
 
     def _report(
         self, step: int, means: dict[str, float], health: Health, validation: dict[str, float] | None

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import logging
 import re
 import shutil
 from dataclasses import asdict, dataclass
@@ -13,6 +14,8 @@ from pretrain.engine.config import Precision
 from pretrain.engine.run.best import Best
 from pretrain.errors import InputError
 from pretrain.files import published, read_versioned_json, reading, write_json, writing
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 CHECKPOINTS_FOLDER = "checkpoints"
@@ -146,12 +149,24 @@ def find_checkpoint(path: Path, *, model_only: bool = False) -> Path:
     return path
 
 
-def export_model(checkpoint: Path, folder: Path) -> None:
-    names = filter(_is_model_file, read_state(checkpoint).sha256)
-    with writing(folder), published(folder) as draft:
-        draft.mkdir(parents=True)
-        for name in names:
-            shutil.copyfile(checkpoint / name, draft / name)
+def export_model(checkpoint: Path, folder: Path, *, overwrite: bool = True) -> None:
+    """Copy the model's files into `folder`. Whatever else a user keeps there stays."""
+    checksums = {name: value for name, value in read_state(checkpoint).sha256.items() if _is_model_file(name)}
+    with writing(folder):
+        if not folder.is_dir():
+            with published(folder) as draft:
+                draft.mkdir(parents=True)
+                for name in checksums:
+                    shutil.copyfile(checkpoint / name, draft / name)
+            return
+        for name, checksum in checksums.items():
+            if (path := folder / name).exists() and _checksum(path) == checksum:
+                continue
+            if path.exists() and not overwrite:
+                log.warning("%s has changed since its export, and is left so; delete it to get it back", path)
+                continue
+            with published(path) as draft:
+                shutil.copyfile(checkpoint / name, draft)
 
 
 def _is_model_file(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""RUN/status.json: how the latest life of a run ended. Launchers garble exit statuses, but not this."""
+"""RUN/status.json: how the latest attempt of a run ended. Launchers garble exit statuses, but not this."""
 
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ STATUS_FILE = "status.json"
 STOP_FILE = "STOP"
 
 State = Literal["running", "interrupted", "stopped", "diverged", "finished"]
-"""A life that was killed, or that failed, stays `running`. Only the stop file leads to `stopped`."""
+"""An attempt that was killed, or that failed, stays `running`. Only the stop file leads to `stopped`."""
 
 
 @dataclass

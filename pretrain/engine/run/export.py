@@ -1,0 +1,23 @@
+"""The end of a run: its best or last checkpoint becomes RUN/model."""
+
+from pretrain.engine.run.checkpoints import (
+    checkpoint_of,
+    export_model,
+    find_checkpoint,
+    list_checkpoints,
+    read_state,
+)
+from pretrain.engine.run.folder import MODEL_FOLDER, Run
+from pretrain.engine.run.status import STOP_FILE, read_status, write_status
+
+
+def finish_run(run: Run) -> None:
+    """Export the model and record the end. For a run that had finished, only missing files are written."""
+    last = list_checkpoints(run.folder)[-1]
+    progress, status = read_state(last).progress, read_status(run.folder)
+    best = run.surviving(progress.best)
+    chosen = checkpoint_of(run.folder, best.step) if best else find_checkpoint(last, model_only=True)
+    had_finished = status and (status.state, status.checkpoint_step) == ("finished", progress.step)
+    export_model(chosen, run.folder / MODEL_FOLDER, overwrite=not had_finished)
+    write_status(run.folder, "finished", progress.step)
+    (run.folder / STOP_FILE).unlink(missing_ok=True)
