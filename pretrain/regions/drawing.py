@@ -1,9 +1,13 @@
 """Labelled boxes on a photograph."""
 
+import unicodedata
 from collections.abc import Iterable
+from importlib.resources import files
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
+
+from sgparse.safe_text import printable
 
 
 class Outline(NamedTuple):
@@ -12,11 +16,22 @@ class Outline(NamedTuple):
     colour: str
 
 
+def font_of_size(size: int) -> ImageFont.FreeTypeFont:
+    """Roboto, which has the Latin, Greek and Cyrillic letters."""
+    return ImageFont.truetype(str(files("font_roboto") / "files" / "Roboto-Regular.ttf"), size)
+
+
+def drawable(text: str) -> str:
+    """`text` with each accent joined to its letter, as Pillow may not place a separate one."""
+    return unicodedata.normalize("NFC", printable(text))
+
+
 def draw_outlines(picture: Image.Image, outlines: Iterable[Outline]) -> None:
     """In place. Later ones cover earlier ones."""
     line = max(1, min(picture.size) // 200)
-    canvas, font = ImageDraw.Draw(picture), ImageFont.load_default(8 + 3 * line)
-    for box, label, colour in outlines:
+    canvas, font = ImageDraw.Draw(picture), font_of_size(8 + 3 * line)
+    for box, text, colour in outlines:
+        label = drawable(text)
         (left, right), (top, bottom) = sorted(box[::2]), sorted(box[1::2])
         canvas.rectangle((left, top, right, bottom), outline=colour, width=line)
         start = max(0, min(left + 2 * line, picture.width - canvas.textlength(label, font) - line))

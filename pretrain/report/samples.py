@@ -7,12 +7,12 @@ from contextlib import closing, suppress
 from itertools import cycle, islice
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from pretrain.corpora.account import Account
 from pretrain.errors import InputError
 from pretrain.files import published, reading, writing
-from pretrain.regions.drawing import Outline, draw_outlines
+from pretrain.regions.drawing import Outline, draw_outlines, drawable, font_of_size
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.sharding.finished import digests_of
 from pretrain.sharding.joining import items_of
@@ -86,9 +86,9 @@ def first_synonym(names: list[str], index: int) -> str:
 
 
 def _with_text(picture: Image.Image, paragraphs: list[str]) -> Image.Image:
-    width, font = max(picture.width, _NARROWEST), ImageFont.load_default(_FONT_SIZE)
+    width, font = max(picture.width, _NARROWEST), font_of_size(_FONT_SIZE)
     columns = round(1.8 * width / _FONT_SIZE)
-    text = "\n".join(textwrap.fill(paragraph, columns, max_lines=3) for paragraph in paragraphs)
+    text = "\n".join(textwrap.fill(drawable(paragraph), columns, max_lines=3) for paragraph in paragraphs)
     *_, text_height = ImageDraw.Draw(picture).textbbox((0, 0), text, font)
     sheet = Image.new("RGB", (width, picture.height + round(text_height) + 2 * _MARGIN), "white")
     sheet.paste(picture)
