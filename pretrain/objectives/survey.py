@@ -21,8 +21,8 @@ _UNCUT = 2**20
 _IMAGES_READ_TOGETHER = 100
 
 
-def sample_graphs(shards: Shards) -> list[GraphJson]:
-    return shards.graphs_of(_sample(shards.caption_count, SAMPLED_CAPTIONS))
+def sample_graphs(shards: Shards, most: int = SAMPLED_CAPTIONS) -> list[GraphJson]:
+    return shards.graphs_of(_sample(shards.caption_count, most))
 
 
 def region_figures(shards: Shards) -> dict[str, Any]:

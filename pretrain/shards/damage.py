@@ -40,7 +40,7 @@ def bad_checksum(tar: object, image_id: str, tar_header: bytes, offset: int) -> 
 
 @dataclass
 class SkipAllowance:
-    """A file per skipped image in `folder` makes one count for all ranks, workers and lives of a run."""
+    """A file per skipped image in `folder` makes one count for all ranks, workers and attempts of a run."""
 
     limit: int
     folder: Path
@@ -66,7 +66,7 @@ class SkipAllowance:
 def with_stand_ins(
     read: Callable[[Indices], Sequence[Sample | None]], positions: Indices, seed: int
 ) -> tuple[list[Sample], int]:
-    """The sample at each position, and how many of them are stand-ins.
+    """The sample at each position, and how many of them are replacements.
 
     `read` gives None for a damaged sample. One from a little further along the stream takes its place, so
     every other position keeps its sample, and the stream stays a function of the seed and the position.

@@ -41,10 +41,11 @@ class _OpenShard(NamedTuple):
     first_caption: int
     images: NDArray[np.void]
     captions: NDArray[np.void]
+    digests: NDArray[np.uint64]
 
     @property
     def index_bytes(self) -> int:
-        return self.images.nbytes + self.captions.nbytes
+        return self.images.nbytes + self.captions.nbytes + self.digests.nbytes
 
 
 class _Wanted(NamedTuple):
@@ -162,18 +163,27 @@ class Shards:
                 ranges.append(range(first, first + shard.images["caption_count"].item(row)))
         return ranges
 
+    def digests_of(self, images: Numbers) -> list[int]:
+        """Equal for images of the same bytes, and 0 where those are not known."""
+        return [shard.digests.item(row) for shard, row in self._locate(self._first_images, images)]
+
     def have_text_of(self, images: Numbers, captions: Numbers) -> list[bool]:
-        """Whether each caption reads like one of the captions of its image. Only indexes are consulted."""
-        text_hashes = [
-            shard.captions["text_hash"].item(row)
-            for shard, row in self._locate(self._first_captions, captions)
-        ]
+        """Whether each caption reads like one of its image's, or is of a photograph with the same bytes.
+
+        Such a caption is no negative. Only indexes are consulted.
+        """
         answers = []
-        for (shard, row), text_hash in zip(
-            self._locate(self._first_images, images), text_hashes, strict=True
+        for (shard, row), (other, caption) in zip(
+            self._locate(self._first_images, images),
+            self._locate(self._first_captions, captions),
+            strict=True,
         ):
             first, count = shard.images["first_caption"].item(row), shard.images["caption_count"].item(row)
-            answers.append(text_hash in shard.captions["text_hash"][first : first + count].tolist())
+            *_, other_row, text_hash = other.captions.item(caption)
+            answers.append(
+                0 != shard.digests.item(row) == other.digests.item(other_row)
+                or text_hash in shard.captions["text_hash"][first : first + count].tolist()
+            )
         return answers
 
     def records(self) -> Iterator[Record]:
@@ -194,7 +204,8 @@ class Shards:
         new = [number for number in numbers if number not in self._open]
         for number, index in zip(new, indexes_of([self._shards[number] for number in new]), strict=True):
             firsts = self._first_images[number], self._first_captions[number]
-            self._open[number] = _OpenShard(self._shards[number], *firsts, index["images"], index["captions"])
+            columns = index["images"], index["captions"], index["digests"]
+            self._open[number] = _OpenShard(self._shards[number], *firsts, *columns)
             self._open_bytes += self._open[number].index_bytes
         for number in numbers:
             self._open.move_to_end(number)
