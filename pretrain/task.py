@@ -12,7 +12,7 @@ from pretrain.engine.totals import evaluate
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
-from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.recipes.schema import EXTRA_OBJECTIVES, PretrainingRecipe
 from pretrain.recipes.start import start_model
 from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
 
@@ -27,7 +27,10 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         checked.check_fit_for_pretraining()
     excluded = excluded_images(shards, data.exclude)
 
-    model = start_model(PretrainingModel, recipe, run, shards.extractor)
+    extra = {name: dict(section) for name, section in run.settings.get(EXTRA_OBJECTIVES, {}).items()}
+    extra_weights = {name: section.pop("weight") for name, section in extra.items()}
+    model = start_model(PretrainingModel, recipe, run, shards.extractor, objectives=extra)
+    heads = {name: model.objective(name) for name in extra}
     log.info(f"{shards.caption_count:,} captions of {shards.image_count:,} images, from {shards.extractor}")
     log.info("masked regions: %s", REGION_LOSSES[shards.extractor.class_scores])
 
@@ -37,6 +40,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         model=model.config,
         objectives=recipe.objectives,
         seed=train.seed,
+        extra={name: partial(head.targets, head.settings) for name, head in heads.items()},
     )
     batches = batches_of(shards, weights=data.weights, excluded_images=excluded)
     _log_mix(batches, train)
@@ -44,13 +48,13 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         module=model,
         batches=batches,
         losses=pretraining_losses,
-        weights=asdict(recipe.objectives.weights),
+        weights=asdict(recipe.objectives.weights) | extra_weights,
         optimizer=build_optimizer(model, recipe.optimizer),
         schedule=Schedule(recipe.optimizer, len(batches) / train.batch_size),
         fingerprints={"data.shards": shards.fingerprint, **exclusion_fingerprints(excluded)},
         describe=model.describe,
         tallies=batches.tallies,
-        fixed_shapes=True,
+        fixed_shapes=not extra,
     )
     if validation_shards:
         task.validate = partial(

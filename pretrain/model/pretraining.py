@@ -1,13 +1,17 @@
 """The backbone with its three pretraining heads."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import TypeAdapter
 from torch import Tensor, nn
 
+from pretrain import plugins
 from pretrain.errors import InputError
+from pretrain.files import validating
 from pretrain.model.aligned import AlignedLinear, aligned_linear
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
@@ -20,6 +24,7 @@ from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
 
 BLANK = "[MASK]"
+_OBJECTIVE = "{}_objective"
 NO_HEADS = (
     "has no pretraining heads, as its weights came without them, so it cannot judge or fill in a caption;"
     " use it with `embed`, or train it with --init"
@@ -30,6 +35,7 @@ class Predictions(NamedTuple):
     tokens: Tensor  # [token targets, vocabulary]
     regions: Tensor  # [region targets, classes], or [region targets, F] where the shards have no classes
     matching: Tensor  # [B, 2]; column 1 is "the caption describes the image"
+    extra: Any = None  # the loss of each plug-in objective that was given targets, by name
 
 
 def _transform(width: int, config: ModelConfig) -> nn.Sequential:
@@ -40,6 +46,7 @@ class PretrainingModel(StoredModel):
     """The two-stream Transformer with heads that predict tokens, regions and whether a caption matches.
 
     Without `heads`, as ERNIE-ViL's weights were released, it is only the backbone.
+    `objectives` has the settings of each plug-in objective, whose head is then a part too.
     """
 
     kind = "pretraining"
@@ -48,11 +55,16 @@ class PretrainingModel(StoredModel):
     padded_heads = False
 
     def __init__(
-        self, config: ModelConfig, tokenizer: Tokenizer, extractor: ExtractorInfo, heads: bool = True
+        self,
+        config: ModelConfig,
+        tokenizer: Tokenizer,
+        extractor: ExtractorInfo,
+        heads: bool = True,
+        objectives: Mapping[str, dict[str, Any]] | None = None,
     ) -> None:
         super().__init__(config, tokenizer, extractor)
         self.backbone = ErnieVil(config, tokenizer.size, extractor.feature_width)
-        self.has_heads = heads
+        self.has_heads, self.objectives = heads, dict(objectives or {})
         if not heads:
             return
         self.token_transform = _transform(config.text_width, config)
@@ -66,8 +78,18 @@ class PretrainingModel(StoredModel):
         initialise(
             config, self.token_transform, self.region_transform, self.region_decoder, self.matching_decoder
         )
+        for name, values in self.objectives.items():
+            objective = plugins.load("objective", name, plugins.with_plugins("objectives", {}))
+            with validating(f"the settings of the objective {name!r}"):
+                settings = TypeAdapter(objective.settings_type).validate_python(values)
+            self.add_module(_OBJECTIVE.format(name), objective(settings, config, extractor))
+
+    def objective(self, name: str) -> Any:
+        return self.get_submodule(_OBJECTIVE.format(name))
 
     def head_settings(self) -> dict[str, Any]:
+        if self.objectives:
+            return {"objectives": self.objectives}
         return {} if self.has_heads else {"heads": False}
 
     def require_heads(self) -> None:
@@ -100,15 +122,21 @@ class PretrainingModel(StoredModel):
 
     def reusable_parts(self, earlier: Description) -> set[str]:
         same_heads = earlier.kind == self.kind and earlier.extractor.class_count == self.extractor.class_count
-        return self.parts if same_heads else {"backbone"}
+        theirs = earlier.head.get("objectives", {})
+        changed = {
+            _OBJECTIVE.format(name) for name, own in self.objectives.items() if theirs.get(name) != own
+        }
+        return self.parts - changed if same_heads else {"backbone"}
 
-    def forward(self, text: TextInput, regions: RegionInput) -> Predictions:
+    def forward(self, text: TextInput, regions: RegionInput, extra_targets: Any = None) -> Predictions:
         # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.
         encoding = self.backbone(text, regions)
         return Predictions(
             tokens=self._token_logits(self.token_transform(encoding.token_targets)),
             regions=self.region_decoder(self.region_transform(encoding.region_targets)),
             matching=self.matching_decoder(self.matching_dropout(encoding.fused)),
+            extra=extra_targets
+            and {name: self.objective(name)(encoding, own) for name, own in extra_targets.items()},
         )
 
     def _token_logits(self, tokens: Tensor) -> Tensor:

@@ -1,19 +1,21 @@
 """Pretraining batches, as a function of positions in the stream of (image, caption) pairs."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.draws import Purpose, uniform
+from pretrain.draws import Purpose, hash_keys, uniform
 from pretrain.model.config import ModelConfig
 from pretrain.model.filler import filled_inputs, filled_labels, input_sizes
 from pretrain.model.packing import Indices, RegionInput, TextInput, pack_regions, pack_text, usual_grid_step
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
+from pretrain.objectives.extra import Pairs
 from pretrain.objectives.masking import NO_TARGET, Marks, mask_regions, mask_text
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
@@ -33,6 +35,7 @@ class PretrainingBatch(NamedTuple):
     region_values: Tensor  # [region targets, K] probabilities of those, or else [region targets, F] features
     matches: Tensor  # [B], 1 where the caption is the image's own
     counts: dict[str, int]
+    extra_targets: dict[str, Any] | None = None  # of each plug-in objective
 
     def sizes(self) -> dict[str, int]:
         return input_sizes(self.text, self.regions)
@@ -58,6 +61,8 @@ class _Pair(NamedTuple):
 
 
 class PretrainingBatches:
+    """Masked and packed pairs at any positions. `extra` makes the targets of each plug-in objective."""
+
     def __init__(
         self,
         shards: Shards,
@@ -67,9 +72,10 @@ class PretrainingBatches:
         seed: int,
         weights: Sequence[float] = (),
         excluded_images: Numbers = (),
+        extra: Mapping[str, Callable[[Pairs], tuple[Any, int]]] | None = None,
     ) -> None:
         self.shards, self.tokenizer = shards, tokenizer
-        self.model, self.objectives, self.seed = model, objectives, seed
+        self.model, self.objectives, self.seed, self.extra = model, objectives, seed, extra or {}
         self.mixture = Mixture(shards, seed, weights, excluded_images)
         self.grid_step = usual_grid_step()
         self._set_ends = np.cumsum(shards.captions_per_set)
@@ -99,6 +105,12 @@ class PretrainingBatches:
         region_targets = chosen & matches.repeat(region_counts)
         region_classes, region_values = _region_labels(images, region_targets)
 
+        extra_targets, extra_counts = {}, {}
+        for name, targets_of in self.extra.items():
+            seeds = hash_keys(self.seed, zlib.crc32(name.encode()), positions)
+            unmasked = Pairs(images, graphs, matches, tokens.ids, token_targets, region_targets, seeds)
+            extra_targets[name], extra_counts[name] = targets_of(unmasked)
+
         return PretrainingBatch(
             text=pack_text(masked.ids, tokens.lengths, token_targets, self.grid_step),
             regions=pack_regions(images, self.model.image_token, hidden, region_targets, self.grid_step),
@@ -112,7 +124,9 @@ class PretrainingBatches:
                 "region": len(region_values),
                 "matching": len(positions),
                 **self._tally([pair.shard_set for pair in pairs], stand_ins),
+                **extra_counts,
             },
+            extra_targets=extra_targets or None,
         )
 
     def pairs_at(self, positions: Indices) -> tuple[Indices, Indices, Marks]:

@@ -18,7 +18,7 @@ REGION_LOSSES = {
 
 
 def pretraining_losses(model: Forward, batch: PretrainingBatch) -> dict[str, Term]:
-    predictions: Predictions = model(batch.text, batch.regions)
+    predictions: Predictions = model(batch.text, batch.regions, batch.extra_targets)
     token_losses, token_hits = _classify(predictions.tokens, batch.token_labels)
     loss_sums = (token_losses[:, None] * batch.token_objectives).sum(0)
     hit_sums = (token_hits[:, None] * batch.token_objectives).sum(0)
@@ -27,6 +27,7 @@ def pretraining_losses(model: Forward, batch: PretrainingBatch) -> dict[str, Ter
         **dict(zip(TEXT_OBJECTIVES, map(Term, loss_sums, hit_sums), strict=True)),
         "region": _region_term(predictions.regions.float(), batch),
         "matching": Term(matching_losses.sum(), matching_hits.sum()),
+        **(predictions.extra or {}),
     }
 
 

@@ -1,21 +1,26 @@
 """Every key of a pretraining recipe."""
 
 import os
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, make_dataclass, replace
+from keyword import iskeyword
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, PositiveFloat
 
+from pretrain import plugins
 from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.engine.spec import TaskRecipe, TaskSpec
+from pretrain.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.description import inherited_config
-from pretrain.objectives.config import ObjectivesConfig
+from pretrain.objectives.config import ObjectivesConfig, Weights
 from pretrain.shards.damage import DAMAGED_FOLDER, SkipAllowance
 from pretrain.shards.location import Location, RecipeLocation
 from pretrain.shards.reader import Shards
+
+EXTRA_OBJECTIVES = "extra_objectives"
 
 
 @dataclass(kw_only=True)
@@ -90,6 +95,24 @@ class PretrainingRecipe(ModelRecipe):
     objectives: ObjectivesConfig = field(default_factory=ObjectivesConfig)
 
     free_keys = ModelRecipe.free_keys | {"data.validation_shards"}
+
+    @classmethod
+    def schema_for(cls, settings: Mapping[str, Any]) -> Any:
+        """With a section for each plug-in objective that `settings` name."""
+        names = sorted({key.split(".")[1] for key in settings if key.startswith(f"{EXTRA_OBJECTIVES}.")})
+        if not names:
+            return cls
+        sections = make_dataclass("ExtraObjectives", [(name, _objective_section(name)) for name in names])
+        return make_dataclass(cls.__name__, [(EXTRA_OBJECTIVES, sections)], bases=(cls,), kw_only=True)
+
+
+def _objective_section(name: str) -> type:
+    objective = plugins.load("objective", name, plugins.with_plugins("objectives", {}))
+    if not name.isidentifier() or iskeyword(name) or hasattr(Weights, name):
+        raise InputError(
+            f"the objective {name!r} needs another name: an identifier that no built-in loss has"
+        )
+    return make_dataclass(name, [("weight", PositiveFloat)], bases=(objective.settings_type,), kw_only=True)
 
 
 PRETRAINING = TaskSpec("pretraining", "pretrain.recipes", PretrainingRecipe, "pretrain.task:pretraining_task")

@@ -2,10 +2,13 @@
 
 import inspect
 import logging
-import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from pydantic import TypeAdapter
+
+from pretrain import plugins
 from pretrain.errors import InputError
+from pretrain.files import validating
 from pretrain.regions.types import ExtractorInfo
 
 if TYPE_CHECKING:
@@ -24,19 +27,39 @@ NAME_SETTINGS = ("class_names", "attribute_names")
 FILE_SETTINGS = ("weights", *NAME_SETTINGS)
 
 
+def _extractor_class(name: str, source: object = None) -> Any:
+    return plugins.load("extractor", name, plugins.with_plugins("extractors", EXTRACTORS), source)
+
+
 def build_extractor(name: str, settings: dict[str, Any]) -> "Extractor":
-    extractor = pkgutil.resolve_name(EXTRACTORS[name])
-    if unknown := settings.keys() - inspect.signature(extractor).parameters.keys():
-        raise InputError(f"the {name} extractor has no setting --{min(unknown)}")
-    return extractor(**settings)
+    """`settings` are the arguments of its constructor, and are checked against their annotations."""
+    extractor_class, checked = _extractor_class(name), dict(settings)
+    parameters = inspect.signature(extractor_class, eval_str=True).parameters
+    for key, value in settings.items():
+        if key not in parameters:
+            raise InputError(f"the {name} extractor has no setting --{key}; it has {', '.join(parameters)}")
+        if (
+            key not in FILE_SETTINGS
+            and (annotation := parameters[key].annotation) is not inspect.Parameter.empty
+        ):
+            with validating(f"the {name} extractor's setting {key}"):
+                checked[key] = TypeAdapter(annotation).validate_python(value)
+    for key, parameter in parameters.items():
+        if key not in settings and parameter.default is inspect.Parameter.empty:
+            raise InputError(f"the {name} extractor needs its setting {key}")
+    extractor = extractor_class(**checked)
+    if extractor.info.name != name:  # or a model trained on its features would not find it again
+        raise InputError(f"the extractor that is installed as {name} calls itself {extractor.info.name}")
+    return extractor
 
 
 def check_can_extract(model: object, info: ExtractorInfo, *, with_boxes: bool = False) -> None:
-    if info.name not in EXTRACTORS:
+    if info.name == "imported":
         raise InputError(
             f"{model} was trained on features from {info}, which cannot be computed here from a photograph;"
             " import such features with `vil-pretrain shard --features`, and give the model those shards"
         )
+    _extractor_class(info.name, model)
     if info.given_boxes and not with_boxes:
         log.warning("%s was trained on given boxes, but will get those of %s", model, info.name)
 
@@ -50,7 +73,8 @@ def extractor_of_model(model: object, info: ExtractorInfo, changes: dict[str, An
         advice = "; if the extractor's weights have moved, give them with --weights or `extractor_weights`"
         raise InputError(f"{model}: {error}{'' if changes else advice}") from error
     if not extractor.info.is_same(info):
-        raise InputError(f"{model} was trained on {info}, but {settings['weights']} gives {extractor.info}")
+        source = settings.get("weights", "the one that is installed")
+        raise InputError(f"{model} was trained on {info}, but {source} gives {extractor.info}")
     # The model has the names, so the files that they came from are not needed.
     extractor.info.class_names, extractor.info.attribute_names = info.class_names, info.attribute_names
     return extractor

@@ -8,7 +8,7 @@ import numpy as np
 
 from pretrain.engine.config import dotted
 from pretrain.report.charts import Chart, Series, chart, shown
-from pretrain.report.runs import Kind, RunRecord
+from pretrain.report.runs import RunRecord
 
 _VALIDATION = "validation_"
 _SPEED = {
@@ -32,7 +32,7 @@ Rows = dict[str, list[str]]
 
 
 class Section(NamedTuple):
-    kind: Kind
+    kind: str
     runs: list[RunRecord]
     summary: Rows
     charts: dict[str, list[Chart]]

@@ -111,15 +111,16 @@ class VqaRecipe(ModelRecipe):
 
         # Such a recipe is about its loss. Its dropout and length limit are for a model made from scratch.
         log.info("keeping the %s model of --init, with its dropout", earlier.architecture)
-        model = earlier.config(folder, _config_type(earlier.architecture, folder))
+        config_type = _config_type(earlier.architecture, folder)
+        model: Any = earlier.config(folder, config_type)
         free = {key: getattr(self.model, key) for key in FREE_KEYS if f"model.{key}" in flags}
         settings = vars(self) | {"architecture": earlier.architecture, "model": replace(model, **free)}
         if "head_dropout" not in flags:
             settings["head_dropout"] = earlier.head.get("head_dropout", self.head_dropout)
-        return _schema_of(type(model))(**settings)
+        return _schema_of(config_type)(**settings)
 
 
-def _config_type(architecture: str, source: Path | None = None) -> type[Any]:
+def _config_type(architecture: str, source: Path | None = None) -> type:
     """ERNIE-ViL's keys are known without importing torch."""
     return ModelConfig if architecture == ERNIE_VIL else model_class(architecture, source).config_type
 
