@@ -1,6 +1,6 @@
 """Kill a run again and again with SIGKILL, and compare its curve with an unbroken run's.
 
-One run changes its ranks and ZeRO stage between lives. Another keeps its layout, and has dropout.
+One run changes its ranks and ZeRO stage between attempts. Another keeps its layout, and has dropout.
 """
 
 import random
@@ -13,10 +13,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.fixtures import make_shards, metrics_of, scene_captions, write_recipe, write_text_checkpoint
 from benchmarks.jobs import Job
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.engine.run.checkpoints import list_checkpoints, read_state
-from tests.support import make_shards, metrics_of, scene_captions, write_recipe, write_text_checkpoint
 
 TOLERANCE = 1e-3
 
@@ -57,7 +57,7 @@ def _drafts(run: Path) -> set[tuple[Path, int]]:
 
 
 def _kill(job: Job, run: Path, moment: str, rng: random.Random) -> str:
-    """Returns the moment that was in fact hit, judged by what the life left behind."""
+    """Returns the moment that was in fact hit, judged by what the attempt left behind."""
     earlier_drafts = _drafts(run)
     if moment == "starting":
         job.wait_until(lambda: "captions of" in job.err())
@@ -76,13 +76,13 @@ def _kill(job: Job, run: Path, moment: str, rng: random.Random) -> str:
 def _trial(
     start: Start, folder: Path, layouts: list[Layout], plain: Layout, rng: random.Random
 ) -> dict[str, Any]:
-    """A life for each layout. All but the last are killed."""
+    """An attempt for each layout. All but the last are killed."""
     broken, unbroken, kills = folder / "broken", folder / "unbroken", Counter[str]()
-    for life, layout in enumerate(layouts[:-1]):
+    for attempt, layout in enumerate(layouts[:-1]):
         with start(broken, layout, _ENDLESS) as job:
-            hit = _kill(job, broken, _MOMENTS[life % len(_MOMENTS)], rng)
+            hit = _kill(job, broken, _MOMENTS[attempt % len(_MOMENTS)], rng)
         kills[hit] += 1
-        print(f"life {life + 1}: {layout} killed {hit.replace('_', ' ')}", file=sys.stderr)
+        print(f"attempt {attempt + 1}: {layout} killed {hit.replace('_', ' ')}", file=sys.stderr)
     steps = 10 + max((read_state(path).progress.step for path in list_checkpoints(broken)), default=0)
     start(broken, layouts[-1], steps).finish()
     start(unbroken, plain, steps).finish()

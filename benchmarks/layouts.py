@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.fixtures import losses_of, make_shards, scene_captions, write_recipe, write_text_checkpoint
 from benchmarks.jobs import Job
 from pretrain.commandline import Parser, print_result
 from pretrain.engine.run.folder import Run
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING
 from pretrain.task import pretraining_task
-from tests.support import losses_of, make_shards, scene_captions, write_recipe, write_text_checkpoint
 
 TOLERANCE = 1e-3
 STEPS, BATCH_SIZE = 20, 16
