@@ -11,6 +11,7 @@ from pretrain.engine.task import Task
 from pretrain.engine.totals import evaluate
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
+from pretrain.objectives.checks import warn_of_misleading_pairs
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
 from pretrain.recipes.schema import EXTRA_OBJECTIVES, PretrainingRecipe
 from pretrain.recipes.start import start_model
@@ -25,7 +26,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     validation_shards = data.open_validation(run.folder, like=shards)
     for checked in filter(None, (shards, validation_shards)):
         checked.check_fit_for_pretraining()
-    excluded = excluded_images(shards, data.exclude)
+    excluded = excluded_images(shards, data.exclude, data.encoding)
 
     extra = {name: dict(section) for name, section in run.settings.get(EXTRA_OBJECTIVES, {}).items()}
     extra_weights = {name: section.pop("weight") for name, section in extra.items()}
@@ -44,6 +45,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     )
     batches = batches_of(shards, weights=data.weights, excluded_images=excluded)
     _log_mix(batches, train)
+    warn_of_misleading_pairs(batches, "data.shards")
     task = Task(
         module=model,
         batches=batches,
@@ -57,9 +59,11 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         fixed_shapes=not extra,
     )
     if validation_shards:
+        validation = batches_of(validation_shards)
+        warn_of_misleading_pairs(validation, "data.validation_shards")
         task.validate = partial(
             evaluate,
-            source=batches_of(validation_shards),
+            source=validation,
             losses=task.losses,
             weights=task.weights,
             micro_batch_size=train.micro_batch_size,

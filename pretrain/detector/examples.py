@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -16,7 +15,7 @@ from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.records import IMAGE_SUFFIXES, image_id, twelve_digits_in
 from pretrain.detector.recipes.schema import DetectorData
 from pretrain.detector.visual_genome import AnnotatedImage, plain_name, read_visual_genome
-from pretrain.draws import Purpose, hash_keys
+from pretrain.draws import hold_out
 from pretrain.errors import InputError, first_few
 from pretrain.regions.names import Names, read_names
 from pretrain.sharding.sources import files_under
@@ -49,7 +48,7 @@ class Splits(NamedTuple):
 def read_splits(data: DetectorData) -> Splits:
     files = photographs_in(data.images)
     exclusions = {
-        file: {str(twelve_digits_in(name) or image_id(name)) for name in read_image_list(file)}
+        file: {str(twelve_digits_in(name) or image_id(name)) for name in read_image_list(file, data.encoding)}
         for file in data.exclude
     }
     given = Names(*(read_names(file) if file else [] for file in (data.class_names, data.attribute_names)))
@@ -57,7 +56,10 @@ def read_splits(data: DetectorData) -> Splits:
     images = _without_coco(list(read_visual_genome(data.annotations)), exclusions)
     if missing := [image.id for image in images if str(image.id) not in files]:
         log.warning(f"{data.images}: lacks {len(missing):,} of {len(images):,} images: {first_few(missing)}")
-    training, validation = _held_out([image for image in images if str(image.id) in files], data.hold_out)
+    found = [image for image in images if str(image.id) in files]
+    training, validation = (
+        [found[row] for row in rows] for rows in hold_out([image.id for image in found], data.hold_out)
+    )
     names = Names(
         given.classes or _commonest((image.names for image in training), data.max_classes),
         given.attributes
@@ -128,12 +130,3 @@ def _without_coco(images: list[AnnotatedImage], exclusions: dict[Path, set[str]]
             " with --data.exclude, to train on the others"
         )
     return kept
-
-
-def _held_out(
-    images: list[AnnotatedImage], share: float
-) -> tuple[list[AnnotatedImage], list[AnnotatedImage]]:
-    """The same images for every seed, so that runs can be compared."""
-    order = np.argsort(hash_keys(Purpose.HELD_OUT, [image.id for image in images]))
-    count = math.ceil(share * len(images))
-    return [images[row] for row in order[count:]], [images[row] for row in order[:count]]

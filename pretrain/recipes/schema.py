@@ -35,9 +35,11 @@ class ShardsConfig:
     """How many images that fail their checksum the whole run may skip."""
     allow_other_extractor: bool = False
     """Accept shards from another extractor than the one that the model of `init` was trained on."""
+    encoding: str = "utf-8"
+    """That of the tables and lists."""
 
     free_keys: ClassVar[frozenset[str]] = frozenset(
-        {"data.shards", "data.exclude", "data.max_damaged_images"}
+        {"data.shards", "data.exclude", "data.max_damaged_images", "data.encoding"}
     )
     """May differ on a resume. A task compares the fingerprints of the first two instead."""
 

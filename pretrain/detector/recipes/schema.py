@@ -18,6 +18,8 @@ class DetectorData:
     """A folder with the photographs at any depth, each named after its image_id."""
     exclude: list[Path] = field(default_factory=list)
     """Lists of the COCO images that you will evaluate on. Without any, every COCO image is left out."""
+    encoding: str = "utf-8"
+    """That of those lists."""
     hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
     """The share of the images to validate on. The model with the best mAP is kept."""
     class_names: Path | None = None
@@ -53,7 +55,8 @@ class DetectorRecipe(TaskRecipe):
     losses: LossConfig = field(default_factory=LossConfig)
 
     free_keys = TaskRecipe.free_keys | {
-        *("data.annotations", "data.images", "data.exclude", "data.class_names", "data.attribute_names")
+        *("data.annotations", "data.images", "data.exclude", "data.class_names", "data.attribute_names"),
+        "data.encoding",
     }
 
     def __post_init__(self) -> None:
