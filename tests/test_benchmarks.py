@@ -2,6 +2,7 @@ import json
 import sys
 
 import numpy as np
+import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -12,6 +13,7 @@ from pretrain.model.config import ModelConfig
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
+from pretrain.shards.reader import Shards
 from tests.support import MICRO_MODEL, run_process
 
 
@@ -39,9 +41,27 @@ def test_the_engine_asks_little_of_the_host():
     assert (result["engine"]["scalar_reads"], result["model"]["scalar_reads"]) == (1, 0)
 
 
-def test_the_loader_benchmark_reads_the_same_shards_on_both_sides(shards):
+def test_the_loader_benchmark_reads_the_same_shards_on_both_sides(shards, monkeypatch):
+    ours, stock = [], []
+
+    def read(self, *arguments):
+        pairs = usual_read(self, *arguments)
+        ours.extend(regions.features.tobytes() for regions, _ in pairs)
+        return pairs
+
+    def noting(extension, decode):
+        return usual_handler(
+            extension, lambda content: stock.append(decode(content)["features"].tobytes()) or 1
+        )
+
+    usual_read, usual_handler = Shards.pairs_or_none, loader.webdataset.handle_extension
+    monkeypatch.setattr(Shards, "pairs_or_none", read)
+    monkeypatch.setattr(loader.webdataset, "handle_extension", noting)
     result = loader.measure(shards, size=16, rounds=20)
-    assert {"pairs_per_cpu_second", "speedup_over_webdataset"} <= result.keys()
+    assert len(ours) == len(stock) == 21 * 16
+    assert set(ours) == set(stock) and len(set(ours)) == shards.image_count
+    rates = result["pairs_per_cpu_second"] / result["webdataset_pairs_per_cpu_second"]
+    assert result["speedup_over_webdataset"] == pytest.approx(rates, rel=0.01)
 
 
 def test_useful_flops_are_those_of_each_pair_alone(shards, tokenizer):
@@ -52,5 +72,5 @@ def test_useful_flops_are_those_of_each_pair_alone(shards, tokenizer):
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         for position in np.arange(6)[:, None]:
             batch = batches[position]
-            sum(map(torch.sum, model(batch.text, batch.regions))).backward()
+            sum(map(torch.sum, model(batch.text, batch.regions)[:3])).backward()
     assert useful_flops(model, batches[np.arange(6)]) == counter.get_total_flops()

@@ -10,8 +10,7 @@ from benchmarks.jobs import Job
 from pretrain.regions.bottom_up import published
 from tests.finetune.vqa.small import model_flags
 from tests.pretrain.regions.bottom_up import small
-from tests.pretrain.regions.bottom_up.port_layout import port_shapes, random_weights
-from tests.pretrain.regions.bottom_up.test_published import write_pickle
+from tests.pretrain.regions.bottom_up.port_layout import port_shapes, random_weights, write_pickle
 from tests.pretrain.sharding.inputs import GRID, jpeg, write_files, write_tar
 from tests.support import MICRO_MODEL, ROOT, metrics_of, write_text_checkpoint
 

@@ -68,7 +68,10 @@ def test_blind_shards_keep_the_captions_and_nothing_of_the_pictures(folders):
 def test_the_answering_settings_are_a_recipe(questions, model):
     data = ["--data.shards=shards", "--data.questions=questions.csv", "--data.hold_out=0.1", "--out=unused"]
     recipe = read_recipe(VQA, [*answering.settings(questions, model), *data])
-    assert all(epoch < recipe.train.epochs for epoch in recipe.optimizer.decay_epochs)
+    assert recipe.architecture == (model if model in ("question-only", "butd", "mcan") else "ernie-vil")
+    assert (recipe.train.batch_size, recipe.train.steps) == (64, None)
+    decays = recipe.optimizer.decay_epochs
+    assert decays == [] if model in ("question-only", "butd") else 0 < max(decays) < recipe.train.epochs
 
 
 def test_a_measured_run_is_not_repeated(folders, tmp_path):

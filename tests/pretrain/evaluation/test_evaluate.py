@@ -116,7 +116,7 @@ def test_a_model_that_sees_scores_in_full_only_with_the_true_image(evaluate, mon
     words = torch.tensor([VOCABULARY.index(shape) for shape in shapes])
     forward = PretrainingModel.forward
 
-    def seeing(self, text, regions):
+    def seeing(self, text, regions, extra_targets=None):
         usual, count = forward(self, text, regions), len(text.layout.grid.occupied)
         firsts = regions.features[regions.layout.output_rows[:count] + 1]
         seen = words[(firsts[:, None] == known).sum(2).argmax(1)]

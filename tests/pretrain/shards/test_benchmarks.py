@@ -2,11 +2,20 @@ import torch
 
 from benchmarks import seek
 from pretrain.engine.ranks import Ranks
+from pretrain.objectives.batches import PretrainingBatches
 
 
 def test_the_last_rank_resumes_in_a_simulated_corpus(tmp_path, monkeypatch):
     monkeypatch.setattr(seek, "PAIRS_PER_SHARD", 20)
     monkeypatch.setattr(seek, "FURTHER_STEPS", 1)
     folder, shard_count = seek.simulate_corpus(tmp_path, 2000)
-    figures = seek.resume(folder, Ranks(7, 8, torch.device("cpu")))
-    assert shard_count == 100 and figures["peak_gigabytes"] >= figures["of_which_imports"] > 0
+    read, usual = [], PretrainingBatches.__getitem__
+    monkeypatch.setattr(
+        PretrainingBatches, "__getitem__", lambda *given: read.append(given[1]) or usual(*given)
+    )
+    seek.resume(folder, Ranks(7, 8, torch.device("cpu")))
+    assert shard_count == 100
+    # 2.5 epochs hold 9 whole steps of 8 x 64 pairs. The last rank reads the end of the next two, and no more.
+    assert [list(positions) for positions in read] == [
+        [*range(end - 64, end)] for end in (10 * 512, 11 * 512)
+    ]

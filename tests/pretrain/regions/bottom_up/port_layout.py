@@ -1,5 +1,8 @@
 """Random weights under the Detectron2 port's names, and a plain forward pass over them."""
 
+import pickle
+from collections import OrderedDict
+
 import torch
 import torch.nn.functional as F
 from torchvision.ops import roi_pool
@@ -77,3 +80,9 @@ def plain_regions(weights, blocks, rgb, boxes):
     embedded = weights[f"{PREDICTOR}.cls_embedding.weight"][class_logits.argmax(1)]
     hidden = linear("fc_attr", torch.cat([features, embedded], 1)).relu()
     return features, class_logits, linear("attr_score", hidden)
+
+
+def write_pickle(path, weights, protocol=3):
+    arrays = OrderedDict((name, tensor.numpy()) for name, tensor in weights.items())
+    path.write_bytes(pickle.dumps({"model": arrays, "__author__": "a test"}, protocol))
+    return path

@@ -1,5 +1,4 @@
 import pickle
-from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -21,15 +20,10 @@ from tests.pretrain.regions.bottom_up.port_layout import (
     plain_regions,
     port_shapes,
     random_weights,
+    write_pickle,
 )
 
 CONFIG = small.config(caffe_strides=True)
-
-
-def write_pickle(path, weights, protocol=3):
-    arrays = OrderedDict((name, tensor.numpy()) for name, tensor in weights.items())
-    path.write_bytes(pickle.dumps({"model": arrays, "__author__": "a test"}, protocol))
-    return path
 
 
 def photograph(width, height, seed=0):
