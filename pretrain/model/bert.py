@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pretrain.errors import InputError
-from pretrain.hub import loading, quiet_transformers
+from pretrain.hub import is_cached, loading, quiet_transformers
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.config import ModelConfig
 
@@ -33,7 +33,11 @@ def start_text_stream(backbone: ErnieVil, config: ModelConfig) -> None:
     name = config.text_checkpoint
     with loading(name):
         source, report = quiet_transformers().AutoModel.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+            local_files_only=is_cached(name, "model.safetensors", "pytorch_model.bin"),
         )
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise InputError(f"{name}: the checkpoint lacks {missing[0]}")

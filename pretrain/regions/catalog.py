@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 EXTRACTORS = {
     "bottom-up": "pretrain.regions.bottom_up.extractor:BottomUpExtractor",
     "detr": "pretrain.regions.detr:DetrExtractor",
-    "dino": "pretrain.regions.dino:DinoExtractor",
+    "dino": "pretrain.regions.grid:DinoExtractor",
+    "encoder": "pretrain.regions.grid:EncoderExtractor",
     "grid": "pretrain.regions.grid:GridExtractor",
 }
 NAME_SETTINGS = ("class_names", "attribute_names")

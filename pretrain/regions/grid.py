@@ -1,75 +1,151 @@
-"""The cheap extractor: an image classifier's last feature map, pooled to a grid."""
+"""Extractors without detection: a vision encoder's last feature map, pooled to a grid."""
+
+import re
 
 import numpy as np
-import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor
 
+from pretrain.errors import InputError
 from pretrain.files import sha256_of
-from pretrain.hub import loading, weights_folder
-from pretrain.regions.extractor import Extractor
-from pretrain.regions.folding import fold_batch_norms
-from pretrain.regions.pooling import CELL_BOXES, GRID_SIDE, pool_boxes, pooled_regions
+from pretrain.hub import loading
+from pretrain.regions.encoders import Preprocessing, load_encoder
+from pretrain.regions.extractor import IMAGENET_MEAN, IMAGENET_STD, Extractor
+from pretrain.regions.pooling import pool_boxes
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
-from pretrain.tensor_files import WEIGHTS_FILE
+
+DEFAULT_GRID = 4
+MAX_GRID_SIDE = 64
 
 
-class GridExtractor(Extractor):
-    """Each cell is a region, and the classifier applied to it gives its class distribution."""
+def grid_shape(grid: int | str) -> tuple[int, int]:
+    """Rows and columns, from 7 or "6x8"."""
+    found = re.fullmatch(r"(\d{1,9})(?:\s*[x\u00d7]\s*(\d{1,9}))?", str(grid).strip().lower())
+    rows, columns = map(int, found.groups(found[1])) if found else (0, 0)
+    if not (1 <= rows <= MAX_GRID_SIDE and 1 <= columns <= MAX_GRID_SIDE):
+        raise InputError(
+            f"grid {grid} is not a side such as 7, or rows x columns such as 6x8, up to {MAX_GRID_SIDE}"
+        )
+    return rows, columns
 
-    def __init__(self, weights: str = "timm/resnet18.a1_in1k", image_size: int = 224) -> None:
+
+class EncoderExtractor(Extractor):
+    """Any vision model of timm or transformers. A region is the mean of the map under a cell of the grid.
+
+    The image is squashed and never cropped, so that the regions cover it all.
+    """
+
+    name = "encoder"
+
+    def __init__(
+        self, weights: str | None = None, image_size: int | None = None, grid: int | str = DEFAULT_GRID
+    ) -> None:
         super().__init__()
-        with loading(weights):
-            folder = weights_folder(weights)
-            network = timm.create_model(f"local-dir:{folder}", pretrained=True)
-        fold_batch_norms(network)
-        self.network = network.eval().to(self.device, memory_format=torch.channels_last)
-        self.mean, self.std = network.pretrained_cfg["mean"], network.pretrained_cfg["std"]
-        self.image_size = image_size
+        rows, columns = self.grid = grid_shape(grid)
+        if not weights:
+            raise InputError("the encoder extractor needs --weights, such as google/vit-base-patch16-224")
+        corners = [(x, y, x + 1, y + 1) for y in range(rows) for x in range(columns)]
+        self.cells = torch.tensor(corners, device=self.device) / torch.tensor(
+            (columns, rows) * 2, device=self.device
+        )
+        self.encoder = load_encoder(weights, image_size)
+        with loading(weights), torch.no_grad():
+            own_size, self.resampling, self.mean, self.std = self._preprocessing()
+            self.image_size = size = image_size or own_size
+            if size != own_size and (patch := self.encoder.patch_size) and size % patch:
+                raise InputError(
+                    f"--image_size {size} is not a multiple of {patch}, the patch size of {weights}"
+                )
+            width = self.encoder.encode(torch.zeros(1, 3, size, size)).maps.shape[1]
+        self.encoder.network.to(self.device)
+        for part in self.encoder.network.modules():
+            if isinstance(part, torch.nn.Conv2d):
+                part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.batch_size = 64 if self.device.type == "cuda" else 8
-        subset = infer_imagenet_subset(network)
-        describe = ImageNetInfo(subset).index_to_description if subset else str
+        names = list(self.encoder.class_names)
+        shape = {} if rows == columns == DEFAULT_GRID else {"grid": f"{rows}x{columns}"}
         self.info = ExtractorInfo(
-            name="grid",
-            identity=sha256_of(folder / WEIGHTS_FILE),
-            feature_width=network.num_features,
-            class_count=network.num_classes,
-            class_scores="distribution",
+            name=self.name,
+            identity=sha256_of(self.encoder.weights_file),
+            feature_width=width,
+            class_count=len(names),
+            class_scores="distribution" if names else "none",
             has_pooled=True,
-            settings={"weights": weights, "image_size": image_size},
-            class_names=[describe(index) for index in range(network.num_classes)],
+            settings={"weights": weights, "image_size": size, **shape},
+            class_names=names,
         )
 
+    def _preprocessing(self) -> Preprocessing:
+        return self.encoder.preprocessing()
+
+    def _pool(self, feature_map: Tensor, boxes: Tensor) -> Tensor:
+        return pool_boxes(feature_map, boxes)
+
     def resize(self, image: Image.Image) -> Image.Image:
-        return image.resize((self.image_size, self.image_size), Image.Resampling.BICUBIC)
+        return image.resize((self.image_size, self.image_size), self.resampling)
 
     def regions_of(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> list[Regions]:
-        maps = self.network.forward_features(pixels).float()
-        cells = F.adaptive_avg_pool2d(maps, GRID_SIDE).flatten(2).transpose(1, 2)
-        probabilities = self._classify(cells).cpu().numpy()
-        features, pooled = (tensor.half().cpu().numpy() for tensor in (cells, maps.mean((2, 3))))
-        return [
-            Regions(
-                np.array(size, np.int32),
-                (CELL_BOXES * (*size, *size)).astype(np.float32),
-                features[number],
-                *top_classes(probabilities[number]),
-                pooled=pooled[number],
-            )
-            for number, size in enumerate(original_sizes)
-        ]
+        return self.regions_at(pixels, original_sizes, [self.cells] * len(pixels))
 
     def regions_at(
         self, pixels: Tensor, original_sizes: list[tuple[int, int]], boxes: list[Tensor]
     ) -> list[Regions]:
-        maps = self.network.forward_features(pixels).float()
-        return [
-            pooled_regions(feature_map, given, self._classify(pool_boxes(feature_map, given)), size)
-            for feature_map, given, size in zip(maps, boxes, original_sizes, strict=True)
+        maps, class_tokens = self.encoder.encode(pixels)
+        maps = maps.float()
+        features = [self._pool(*pair) for pair in zip(maps, boxes, strict=True)]
+        wholes = (maps.mean((2, 3)) if class_tokens is None else class_tokens).half().cpu().numpy()
+        found = [
+            Regions(
+                np.array(size, np.int32),
+                (given.cpu().numpy() * (*size, *size)).astype(np.float32),
+                own.half().cpu().numpy(),
+                pooled=whole,
+            )
+            for size, given, own, whole in zip(original_sizes, boxes, features, wholes, strict=True)
         ]
+        if self.info.class_count:
+            probabilities = self.encoder.classify(torch.cat(features)).float().softmax(-1).cpu()
+            for regions, own in zip(found, probabilities.split(list(map(len, boxes))), strict=True):
+                regions.class_ids, regions.class_probabilities = top_classes(own.numpy())
+        return found
 
-    def _classify(self, features: Tensor) -> Tensor:
-        return self.network.get_classifier()(features).float().softmax(-1)
+
+class GridExtractor(EncoderExtractor):
+    """The cheapest: a small classifier, which also gives each cell a class distribution."""
+
+    name = "grid"
+
+    def __init__(
+        self, weights: str = "timm/resnet18.a1_in1k", image_size: int = 224, grid: int | str = DEFAULT_GRID
+    ) -> None:
+        super().__init__(weights, image_size, grid)
+
+    def _preprocessing(self) -> Preprocessing:
+        return super()._preprocessing()._replace(resampling=Image.Resampling.BICUBIC)
+
+    def _pool(self, feature_map: Tensor, boxes: Tensor) -> Tensor:
+        """A cell of the grid takes in whole every place of the map that it touches."""
+        if boxes is self.cells:
+            return F.adaptive_avg_pool2d(feature_map, self.grid).flatten(1).T.contiguous()
+        return super()._pool(feature_map, boxes)
+
+
+class DinoExtractor(EncoderExtractor):
+    """DINOv2 at a small size: the best regions for their cost, but without classes."""
+
+    name = "dino"
+
+    def __init__(
+        self, weights: str = "facebook/dinov2-small", image_size: int = 168, grid: int | str = DEFAULT_GRID
+    ) -> None:
+        super().__init__(weights, image_size, grid)
+
+    def _preprocessing(self) -> Preprocessing:
+        """The same for every DINOv2, so its folder needs no file that says so."""
+        if not type(self.encoder.network).__name__.startswith("Dinov2"):
+            raise InputError(
+                f"{self.encoder.name}: not a DINOv2 model of transformers; use --extractor encoder"
+            )
+        return Preprocessing(224, Image.Resampling.BICUBIC, IMAGENET_MEAN, IMAGENET_STD)

@@ -6,9 +6,6 @@ from torch import Tensor
 
 from pretrain.regions.types import Regions, top_classes
 
-GRID_SIDE = 4
-CELL_BOXES = np.array([(x, y, x + 1, y + 1) for y in range(GRID_SIDE) for x in range(GRID_SIDE)]) / GRID_SIDE
-
 
 def pool_boxes(feature_map: Tensor, boxes: Tensor) -> Tensor:
     """The mean of a [D, H, W] map under each box in [0, 1], a cell counting by its area inside the box."""

@@ -7,8 +7,7 @@ from PIL import Image
 
 from pretrain.errors import InputError
 from pretrain.regions.detr import DetrExtractor
-from pretrain.regions.dino import DinoExtractor
-from pretrain.regions.grid import GridExtractor
+from pretrain.regions.grid import DinoExtractor, GridExtractor
 from pretrain.regions.images import load_image
 from pretrain.regions.pooling import pool_boxes
 from tests.support import shared
@@ -106,15 +105,6 @@ def test_dino_refuses_other_weights_and_a_size_that_cuts_a_patch(text_checkpoint
         DinoExtractor(image_size=100)
     with pytest.raises(InputError, match=str(text_checkpoint)):
         DinoExtractor(str(text_checkpoint))
-
-
-def test_dino_refuses_a_model_with_registers(tmp_path):
-    import transformers
-
-    config = transformers.Dinov2WithRegistersConfig(hidden_size=12, num_hidden_layers=1, patch_size=14)
-    transformers.Dinov2WithRegistersModel(config).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="with registers"):
-        DinoExtractor(str(tmp_path))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
