@@ -1,27 +1,23 @@
 """A recipe from its defaults, then a YAML file, then dotted flags."""
 
-import dataclasses
 import importlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+from typing import Any, NamedTuple
 
-import docstring_parser
 import yaml
 from pydantic import TypeAdapter
 
 from pretrain import plugins
-from pretrain.commandline import Parser, as_flag_value, flag_groups, split_flag, warn_if_replaced
+from pretrain.commandline import Parser, flag_groups, split_flag, warn_if_replaced
 from pretrain.engine.config import RECIPE_VERSION, dotted
 from pretrain.engine.spec import TaskRecipe, TaskSpec
 from pretrain.errors import InputError, did_you_mean
 from pretrain.files import check_version, read_yaml, validating
-
-_OPEN_SECTION = "deepspeed"  # its keys are DeepSpeed's to know
+from pretrain.recipes.keys import OPEN_SECTION, RENAMED, Key, keys_of, normalised, show_help
 
 
 class Request(NamedTuple):
@@ -33,31 +29,6 @@ class Request(NamedTuple):
     """The recipe's keys that were given as flags."""
     options: Any
     """The flags that are no keys, such as --dry-run."""
-
-
-class _Key(NamedTuple):
-    name: str
-    type: Any
-    required: bool
-    default: Any
-    section: type
-
-    @property
-    def is_list(self) -> bool:
-        return get_origin(self.type) is list
-
-    @property
-    def is_path(self) -> bool:
-        return Path in (self.type, *get_args(self.type))
-
-
-def _keys(section: Any, prefix: str = "") -> Iterator[_Key]:
-    for field in dataclasses.fields(section):
-        if dataclasses.is_dataclass(field.type):
-            yield from _keys(field.type, f"{prefix}{field.name}.")
-        elif prefix + field.name != _OPEN_SECTION:
-            default = field.default_factory() if callable(field.default_factory) else field.default
-            yield _Key(prefix + field.name, field.type, default is dataclasses.MISSING, default, section)
 
 
 def shipped_recipes(package: str) -> dict[str, Path]:
@@ -82,7 +53,7 @@ def read_request(tasks: TaskSpec | plugins.Table, arguments: list[str], parser: 
         if flag in parser._option_string_actions:
             own += group
         else:
-            flags.setdefault(flag[2:], []).append(values)
+            flags.setdefault(RENAMED.get(flag[2:], flag[2:]), []).append(values)
     options = parser.parse_args(own)
     if options.recipe is None and not wants_help:
         parser.error(f"--recipe is required: a YAML file, or one of {_recipe_names(tasks)}")
@@ -91,11 +62,11 @@ def read_request(tasks: TaskSpec | plugins.Table, arguments: list[str], parser: 
     peeked = from_file | {name: given[-1][-1] for name, given in flags.items() if given[-1]}
     spec = _choose_task(tasks, peeked.get("task", shipped_by), options.recipe)
     schema = spec.schema.schema_for(peeked)
-    keys = {key.name: key for key in _keys(schema)}
+    keys = {key.name: key for key in keys_of(schema)}
     from_file["task"] = spec.name
     if wants_help:
         choice.help = f"A YAML file, or one of: {_recipe_names(tasks)}. With --help, its keys and values."
-        _show_help(parser, keys, from_file)
+        show_help(parser, keys, from_file)
 
     _check_known(from_file, keys, path)
     if "train.epochs" in flags:  # or the recipe's steps would win over the user's epochs
@@ -103,7 +74,7 @@ def read_request(tasks: TaskSpec | plugins.Table, arguments: list[str], parser: 
     if "branch_from" in flags:  # or a branch of a branch would skip as much again
         from_file.pop("skip_steps", None)
     given = from_file | {name: _flag_value(name, values, keys, parser) for name, values in flags.items()}
-    settings = {name: _normalised(given[name], key) for name, key in keys.items() if name in given}
+    settings = {name: normalised(given[name], key) for name, key in keys.items() if name in given}
     for name, key in keys.items():
         if key.required and settings.get(name) in (None, "", []):
             parser.error(f"--{name} is required")
@@ -144,41 +115,11 @@ def _choose_task(tasks: TaskSpec | plugins.Table, name: object, recipe: str | No
     return tasks
 
 
-def _show_help(parser: Parser, keys: Mapping[str, _Key], from_file: Mapping[str, Any]) -> NoReturn:
-    descriptions = {
-        (section, attribute.arg_name): attribute.description
-        for section in {key.section for key in keys.values()}
-        for base in reversed(section.__mro__[:-1])
-        for attribute in _attributes(base)
-    }
-    for key in (key for key in keys.values() if key.name != "format_version"):
-        notes = [descriptions.get((key.section, key.name.rpartition(".")[2]))]
-        if get_origin(key.type) is Literal:
-            notes.append(f"One of: {', '.join(map(str, get_args(key.type)))}.")
-        value = from_file.get(key.name, key.default)
-        shown = "none" if value in (None, []) else as_flag_value(value)
-        notes.append("(required)" if value is dataclasses.MISSING else f"(default: {shown})")
-        parser.add_argument(
-            f"--{key.name}",
-            nargs="*" if key.is_list else None,
-            metavar="PATH" if key.is_path else "VALUE",
-            help=" ".join(filter(None, notes)).replace("%", "%%"),
-        )
-    parser.epilog = f"--{_OPEN_SECTION}.KEY VALUE passes a further key to DeepSpeed's configuration."
-    parser.print_help()
-    parser.exit()
-
-
-@cache
-def _attributes(section: type) -> list[docstring_parser.DocstringParam]:
-    return docstring_parser.parse_from_object(section).params
-
-
 def _is_passed_through(name: str) -> bool:
-    return name.startswith(f"{_OPEN_SECTION}.")
+    return name.startswith(f"{OPEN_SECTION}.")
 
 
-def _flag_value(name: str, given: list[list[str]], keys: Mapping[str, _Key], parser: Parser) -> Any:
+def _flag_value(name: str, given: list[list[str]], keys: Mapping[str, Key], parser: Parser) -> Any:
     """`given` has the words after each use of the flag. Their types are left to pydantic."""
     if name in keys and keys[name].is_list:
         return [value for values in given for value in values]
@@ -221,34 +162,14 @@ def _nested(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    settings = dict(dotted(read_yaml(path)))
+    settings = {RENAMED.get(name, name): value for name, value in dotted(read_yaml(path))}
     if isinstance(version := settings.get("format_version"), int):
         check_version(path, version, RECIPE_VERSION)
     return settings
 
 
-def _check_known(settings: Mapping[str, Any], keys: Mapping[str, _Key], path: Path | None) -> None:
+def _check_known(settings: Mapping[str, Any], keys: Mapping[str, Key], path: Path | None) -> None:
     for name, value in settings.items():
-        is_section = name == _OPEN_SECTION or any(key.startswith(f"{name}.") for key in keys)
+        is_section = name == OPEN_SECTION or any(key.startswith(f"{name}.") for key in keys)
         if not (name in keys or _is_passed_through(name) or (is_section and value is None)):
             raise InputError(f"{path}: unknown recipe key {name}{did_you_mean(name, keys)}")
-
-
-def _normalised(value: Any, key: _Key) -> Any:
-    """What pydantic would not convert by itself."""
-    if key.is_list:
-        items = value if isinstance(value, list) else [] if value is None else [value]
-        return [_normalised_item(item, key) for item in items]
-    return _normalised_item(value, key)
-
-
-def _normalised_item(value: Any, key: _Key) -> Any:
-    if not isinstance(value, str | int):
-        return value
-    if value == "null":
-        return None
-    if key.is_path:
-        return os.path.abspath(str(value))  # noqa: PTH100
-    if get_origin(key.type) is Literal:
-        return {str(choice): choice for choice in get_args(key.type)}.get(str(value), value)
-    return value

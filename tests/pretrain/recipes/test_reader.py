@@ -123,3 +123,9 @@ def test_a_recipe_of_another_task_is_refused_by_name(vil_pretrain, vil_finetune,
     (path := tmp_path / "mine.yaml").write_text("task: captioning")
     vil_pretrain("train", "--recipe", path).refused("for the task captioning", "trains pretraining")
     vil_finetune("train", "--recipe", path).refused("mine.yaml", "'captioning'", "plug-in")
+
+
+def test_a_renamed_key_keeps_working(tmp_path):
+    (path := tmp_path / "mine.yaml").write_text("train: {steps: 1, max_barren_lives: 7}")
+    assert read(path).train.max_failed_attempts == 7
+    assert read(path, "--train.max_barren_lives", "8").train.max_failed_attempts == 8
