@@ -1,6 +1,8 @@
 """Finding tasks, objectives, extractors and VQA models by name. See docs/extending.md."""
 
+import logging
 import pkgutil
+import re
 from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
@@ -24,7 +26,16 @@ def load(what: str, name: str, table: Table, source: object = None) -> Any:
             f"{f'{source}: ' if source else ''}the {what} {name!r} is neither built in nor from an installed"
             f" plug-in; install the plug-in that has it (installed: {', '.join(table) or 'none'})"
         )
+    _share_log_with(re.split("[.:]", table[name])[0])
     try:
         return pkgutil.resolve_name(table[name])
     except (ImportError, AttributeError) as error:
         raise CommandError(f"the {what} {name!r} cannot be imported from {table[name]}: {error}") from error
+
+
+def _share_log_with(package: str) -> None:
+    """So that a plug-in's lines show like our own, and on the main rank only."""
+    ours, theirs = logging.getLogger("pretrain"), logging.getLogger(package)
+    if ours.handlers and not theirs.handlers:
+        theirs.handlers, theirs.propagate = ours.handlers, False
+        theirs.setLevel(ours.level)

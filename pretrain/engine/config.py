@@ -80,8 +80,8 @@ class TrainConfig:
     """Save and stop this long after the command began."""
     timeout_seconds: PositiveInt = 480
     """All ranks end when one has made no progress for this long."""
-    max_barren_lives: PositiveInt = 3
-    """A Slurm job is not requeued after this many lives in a row without a new checkpoint."""
+    max_failed_attempts: PositiveInt = 3
+    """A Slurm job is not requeued after this many attempts in a row without a new checkpoint."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, instead of keeping its activations."""
     offload_optimizer: bool = False
@@ -134,7 +134,7 @@ class RunRecipe:
             *("train.activation_checkpointing", "train.offload_optimizer", "train.compile", "train.apex_*"),
             *("train.checkpoint_*", "train.keep_checkpoints", "train.milestone_every"),
             *("train.log_every", "train.validate_every", "train.peak_tflops", "train.wandb_project"),
-            *("train.max_skipped_steps", "train.max_barren_lives"),
+            *("train.max_skipped_steps", "train.max_failed_attempts", "train.max_barren_lives"),
             *("train.time_limit_minutes", "train.timeout_seconds"),
             *("deepspeed.*_bucket_size", "deepspeed.*.overlap_comm", "deepspeed.*.contiguous_gradients"),
             *("deepspeed.*.reduce_scatter", "deepspeed.*.stage3_*", "deepspeed.*.offload_*"),
@@ -151,7 +151,7 @@ class RunRecipe:
         if self.skip_steps and not self.branch_from:
             raise InputError("skip_steps needs branch_from, the checkpoint after which to skip")
         if self.train.apex_adam and self.optimizer.name != "adamw":
-            raise InputError(f"train.apex_adam stands in for adamw, not for {self.optimizer.name}")
+            raise InputError(f"train.apex_adam replaces adamw, not {self.optimizer.name}")
         for key, _ in dotted(self.deepspeed):
             for owner, patterns in _OWNED_BY.items():
                 if any(fnmatchcase(key, pattern) for pattern in patterns):

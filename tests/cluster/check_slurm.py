@@ -122,7 +122,7 @@ def test_a_job_on_a_full_disk_gives_up_and_its_checkpoint_resumes(
 ):
     run = small_disk / "run"
     shutil.copytree(pretrained, run, ignore=shutil.ignore_patterns("model", "step-00000006"))
-    flags = ["--recipe", recipe, "--data.shards", shards, "--train.max_barren_lives", 2]
+    flags = ["--recipe", recipe, "--data.shards", shards, "--train.max_failed_attempts", 2]
     slurm.submit("pretrain.sbatch", 1, *flags, "--out", run)
     slurm.wait_until(slurm.has_ended)
 

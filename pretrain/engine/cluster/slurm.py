@@ -66,11 +66,11 @@ def _next_life(lives_file: Path, recipe: RunRecipe) -> _Lives:
     newest = next((path.name for path in reversed(list_checkpoints(recipe.out))), None)
     earlier = read_versioned_json(lives_file, _Lives, FORMAT_VERSION) if lives_file.exists() else None
     barren = earlier.begun_there if earlier and earlier.checkpoint == newest else 0
-    if barren >= recipe.train.max_barren_lives:
+    if barren >= recipe.train.max_failed_attempts:
         lives_file.unlink()
         raise CommandError(
             f"{recipe.out}: {barren} lives in a row saved no new checkpoint, so the job is not requeued"
-            " (train.max_barren_lives)"
+            " (train.max_failed_attempts)"
         )
     return _Lives(FORMAT_VERSION, newest, barren + 1)
 
