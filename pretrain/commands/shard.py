@@ -22,6 +22,7 @@ from pretrain.corpora.layouts.coco_boxes import read_boxes
 from pretrain.corpora.records import Record
 from pretrain.corpora.text import codec_of
 from pretrain.errors import CommandError
+from pretrain.launcher import Launch
 from pretrain.regions.catalog import (
     EXTRACTORS,
     NAME_SETTINGS,
@@ -33,14 +34,13 @@ from pretrain.regions.names import read_names
 from pretrain.sharding.features import Features
 from pretrain.sharding.finished import FinishedShards
 from pretrain.sharding.job import ShardingJob, Unmerged
-from pretrain.sharding.launch import Launch
 from pretrain.sharding.photographs import Extraction, ImageFolder, Webdataset
 from pretrain.sharding.sources import Source
 from pretrain.sharding.workspace import Part, Workspace
 from pretrain.shards.format import Manifest
 from pretrain.shards.location import location_argument
 from pretrain.shards.writer import IMAGES_PER_SHARD
-from sgparse.workers import Workers, usable_cores
+from sgparse.workers import Workers
 
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
@@ -151,16 +151,17 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
 
 def main(program: str, arguments: list[str]) -> None:
     options, part = _read_options(program, arguments)
-    launch = Launch.from_environment()
+    launch = Launch.from_environment(meeting=False)  # each process writes a part of its own
     if launch.rank:  # it must still name the images that it skips
         logging.getLogger("pretrain").setLevel(logging.WARNING)
-    workspace, account = Workspace(options.out, launch.share_of(part)), Account(options.max_damaged)
+    own_part = Part((part.number - 1) * launch.count + launch.rank + 1, part.total * launch.count)
+    workspace, account = Workspace(options.out, own_part), Account(options.max_damaged)
     records = _records(options, account) if options.captions else None
     boxes = read_boxes(options.boxes, options.encoding) if options.boxes else None
     source = _source(options)
     default_corpus = source.corpus if isinstance(source, FinishedShards) else options.out.resolve().name
     corpus = options.corpus or default_corpus
-    with Workers(options.workers or max(1, usable_cores() // launch.on_this_machine)) as workers:
+    with Workers(options.workers or launch.cores()) as workers:
         job = ShardingJob(source, workspace, workers, account, corpus, options.images_per_shard, boxes)
         try:
             outcome = job.run(records)

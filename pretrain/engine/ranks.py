@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pretrain.devices import own_device
 from pretrain.errors import CommandError
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ class Ranks:
 
     @classmethod
     def alone(cls) -> Self:
-        return cls(0, 1, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        return cls(0, 1, own_device())
 
     @property
     def is_main(self) -> bool:

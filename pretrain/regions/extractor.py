@@ -1,7 +1,6 @@
 """What all extractors share: their weights, their input, and running over many photographs."""
 
 import logging
-import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from pretrain.devices import own_device
 from pretrain.errors import CommandError, InputError
+from pretrain.launcher import Launch
 from pretrain.regions.images import load_image
 from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes
 
@@ -46,13 +47,10 @@ def check_box_counts(min_boxes: int, max_boxes: int) -> None:
 
 
 def _own_device() -> torch.device:
-    """A launcher starts one process for each GPU, and tells it which."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    if torch.cuda.device_count() > 1 and "LOCAL_RANK" not in os.environ:
+    device = own_device(may_share=True)
+    if device.type == "cuda" and torch.cuda.device_count() > 1 and not Launch.from_environment().launched:
         log.info("using one GPU; `torchrun --nproc_per_node gpu -m pretrain shard ...` extracts on them all")
-    torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    return torch.device("cuda", index)
+    return device
 
 
 class Extractor(ABC):

@@ -1,6 +1,7 @@
 """Bytes from files and from URLs. Each call takes many, so that remote ones travel together."""
 
 import os
+import resource
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from pretrain.files import reading
 from pretrain.shards.location import Location, Url
 
-# Below the usual limit of 1,024 open files, and above what one window of the order touches.
+# Above what one window of the order touches.
 MAX_OPEN_FILES = 512
 
 
@@ -34,6 +35,7 @@ class ExtentReader:
 
     def __init__(self) -> None:
         self._descriptors: OrderedDict[str, int] = OrderedDict()
+        self._most_open = _open_file_allowance()
 
     def __del__(self) -> None:
         for descriptor in self._descriptors.values():
@@ -52,7 +54,7 @@ class ExtentReader:
     def _read_local(self, path: Path, offset: int, length: int) -> bytes:
         try:
             if (descriptor := self._descriptors.get(name := str(path))) is None:
-                if len(self._descriptors) == MAX_OPEN_FILES:
+                if len(self._descriptors) == self._most_open:
                     os.close(self._descriptors.popitem(last=False)[1])
                 descriptor = self._descriptors[name] = os.open(path, os.O_RDONLY)
             self._descriptors.move_to_end(name)
@@ -61,6 +63,15 @@ class ExtentReader:
         except OSError:
             with reading(path):  # entered only now, since it costs as much as the read
                 raise
+
+
+def _open_file_allowance() -> int:
+    """A quarter of `ulimit -n`, raised where that is allowed: a process has other readers, and sockets."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 4 * MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(4 * MAX_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return wanted // 4
 
 
 def _local_size(path: Path) -> int:

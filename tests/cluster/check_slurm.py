@@ -13,7 +13,7 @@ from tests.cluster.hosts import call, host
 from tests.pretrain.engine.helpers import ENDLESS, wait_for
 from tests.support import ROOT, losses_of, metrics_of, write_questions
 
-# Three devices pose as GPUs. Slurm grants them like real ones, and the ranks then run on the CPU.
+# Three devices pose as GPUs. Slurm grants them like real ones; DS_ACCELERATOR keeps the ranks on the CPU.
 CONFIG = """
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -31,7 +31,7 @@ SchedulerParameters=sched_interval=2
 SlurmdParameters=config_overrides
 MessageTimeout=60
 GresTypes=gpu
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=24 Gres=gpu:3
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=48 RealMemory=400000 Gres=gpu:3
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 DAEMONS = """
@@ -92,6 +92,34 @@ def slurm(tmp_path_factory, small_disk):
         yield Slurm(node, folder)
 
 
+@pytest.mark.parametrize(
+    ("request_", "own_file", "cores"),
+    [
+        ("--gres=gpu:2", False, 12),
+        ("--gpus-per-node=2 --cpus-per-gpu=5 --mem=1G --export=PATH,PYTHON,SLURM_CONF", False, 5),
+        ("--gpus-per-node=2 --gpus-per-task=1 --ntasks-per-node=2", False, 12),
+        ("--gpus-per-task=1 --ntasks-per-node=2 --cpus-per-task=7", True, 7),
+        ("--gres=gpu:2 --ntasks=1 --cpus-per-task=8", True, 4),
+    ],
+)
+def test_each_way_of_asking_gives_a_rank_per_gpu_that_sees_them_all(
+    slurm, tmp_path, request_, own_file, cores
+):
+    """In the place of Python, a script starts ranks that only say what they were given."""
+    rank = "echo rank $RANK of $WORLD_SIZE sees $CUDA_VISIBLE_DEVICES with $SLURM_CPUS_PER_TASK cores"
+    python = tmp_path / "python"
+    python.write_text(
+        f"#!{sys.executable}\nimport sys\nsys.path.insert(0, {str(ROOT)!r})\n"
+        f"from pretrain.engine.cluster.slurm import _srun\nsys.exit(_srun(['sh', '-c', {rank!r}]))"
+    )
+    python.chmod(0o755)
+    script = python if own_file else ROOT / "launch/pretrain.sbatch"
+    options = ["--parsable", "--nodes=1", f"--chdir={slurm.folder}", *request_.split()]
+    slurm.job = slurm("env", f"PYTHON={python}", "sbatch", *options, script)
+    slurm.wait_until(slurm.has_ended)
+    assert sorted(slurm.log().splitlines()) == [f"rank {n} of 2 sees 0,1 with {cores} cores" for n in (0, 1)]
+
+
 def test_a_job_saves_before_its_time_is_up_requeues_itself_and_finishes(slurm, recipe, shards, tmp_path):
     def set_steps(steps):
         settings = yaml.safe_load(recipe.read_text())
@@ -128,7 +156,7 @@ def test_a_job_on_a_full_disk_gives_up_and_its_checkpoint_resumes(
 
     assert (slurm.field("JobState"), slurm.field("Restarts")) == ("FAILED", "1"), slurm.log()
     assert slurm.log().count("could not be saved: No space left on device") == 2
-    assert "2 lives in a row saved no new checkpoint" in slurm.log() and "Traceback" not in slurm.log()
+    assert "2 attempts in a row saved no new checkpoint" in slurm.log() and "Traceback" not in slurm.log()
     assert list_checkpoints(run) == [checkpoint_of(run, 3)]
     call("mount", "-o", "remount,size=10m", small_disk)
     Job(["train", *flags, "--out", run]).finish()

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from pretrain.engine.run.checkpoints import list_checkpoints
 from pretrain.engine.run.status import read_status
 from pretrain.errors import CommandError, InputError
 from pretrain.files import read_versioned_json, write_json
+from pretrain.launcher import granted_gpus
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +25,19 @@ FORMAT_VERSION = 1
 # After one rank has ended, the watchdog ends the others. This is for one that is frozen.
 _STRAGGLER_SECONDS = 90
 _AS_RANK = 'export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS; exec "$@"'
+# srun would take these for wishes of its own. They are what sbatch was asked for, not what Slurm granted.
+_INHERITED = (
+    *("SLURM_CPUS_PER_GPU", "SLURM_CPUS_PER_TASK", "SLURM_EXPORT_ENV", "SLURM_GPUS", "SLURM_GPUS_PER_NODE"),
+    *("SLURM_GPUS_PER_SOCKET", "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_NTASKS_PER_GPU"),
+    *("SLURM_TRES_BIND", "SLURM_TRES_PER_TASK"),
+)
+# A busy controller often fails to answer.
+_RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
 
 
 @dataclass
-class _Lives:
-    """Counted as they begin, since a life that ends with its node has no chance to."""
+class _Attempts:
+    """Counted as they begin, since an attempt that ends with its node has no chance to."""
 
     format_version: int
     checkpoint: str | None
@@ -38,17 +48,17 @@ def run_job(recipe: RunRecipe, command: Sequence[str]) -> None:
     """`command` is that of one rank."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         raise InputError("--srun works only inside a Slurm job; submit launch/pretrain.sbatch with sbatch")
-    lives_file, before = Path(f"slurm-{job}.json"), read_status(recipe.out)
-    write_json(lives_file, asdict(_next_life(lives_file, recipe)))
+    attempts_file, before = Path(f"slurm-{job}.json"), read_status(recipe.out)
+    write_json(attempts_file, asdict(_next_attempt(attempts_file, recipe)))
 
     exit_status = _srun(command)
     status = read_status(recipe.out)
     state = status.state if status and status != before else None
     if state in ("finished", "stopped", "diverged") or exit_status == InputError.exit_status:
-        lives_file.unlink()
+        attempts_file.unlink()
     # Else Slurm has ended the job. It requeues a preempted one by itself, and a cancelled one must stay so.
     elif _slurm("squeue", "--noheader", "--format=%T", f"--jobs={_own_id()}") == "RUNNING":
-        _next_life(lives_file, recipe)
+        _next_attempt(attempts_file, recipe)
         log.info("requeueing job %s", job)
         _slurm("scontrol", "requeue", _own_id())
     if exit_status:
@@ -62,41 +72,48 @@ def _own_id() -> str:
     return os.environ["SLURM_JOB_ID"]
 
 
-def _next_life(lives_file: Path, recipe: RunRecipe) -> _Lives:
+def _next_attempt(attempts_file: Path, recipe: RunRecipe) -> _Attempts:
     newest = next((path.name for path in reversed(list_checkpoints(recipe.out))), None)
-    earlier = read_versioned_json(lives_file, _Lives, FORMAT_VERSION) if lives_file.exists() else None
-    barren = earlier.begun_there if earlier and earlier.checkpoint == newest else 0
-    if barren >= recipe.train.max_failed_attempts:
-        lives_file.unlink()
+    earlier = (
+        read_versioned_json(attempts_file, _Attempts, FORMAT_VERSION) if attempts_file.exists() else None
+    )
+    in_vain = earlier.begun_there if earlier and earlier.checkpoint == newest else 0
+    if in_vain >= recipe.train.max_failed_attempts:
+        attempts_file.unlink()
         raise CommandError(
-            f"{recipe.out}: {barren} lives in a row saved no new checkpoint, so the job is not requeued"
+            f"{recipe.out}: {in_vain} attempts in a row saved no new checkpoint, so the job is not requeued"
             " (train.max_failed_attempts)"
         )
-    return _Lives(FORMAT_VERSION, newest, barren + 1)
+    return _Attempts(FORMAT_VERSION, newest, in_vain + 1)
 
 
 def _srun(command: Sequence[str]) -> int:
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
-    per_node = int(os.environ.get("SLURM_GPUS_ON_NODE") or os.environ.get("SLURM_NTASKS_PER_NODE") or 1)
+    gpus = granted_gpus()
+    per_node = gpus or int(os.environ.get("SLURM_NTASKS_PER_NODE") or 1)
     cores = max(1, int(os.environ["SLURM_CPUS_ON_NODE"]) // per_node)
     with socket.create_server(("", 0)) as probe:  # rank 0 will run on this node
         port = probe.getsockname()[1]
     address = os.environ.get("MASTER_ADDR") or os.environ["SLURMD_NODENAME"]
-    environment = os.environ | {"MASTER_ADDR": address, "MASTER_PORT": str(port), "LOCAL_SIZE": str(per_node)}
-    # srun would take this for a second, conflicting way of counting cores.
-    environment.pop("SLURM_CPUS_PER_GPU", None)
+    environment = {name: value for name, value in os.environ.items() if name not in _INHERITED}
+    environment |= {"MASTER_ADDR": address, "MASTER_PORT": str(port), "LOCAL_SIZE": str(per_node)}
     log.info("%d ranks on each of %d nodes, meeting at %s:%d", per_node, nodes, address, port)
 
     # The ranks get these signals too, and this process must outlast their save.
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
-    options = [f"--ntasks={nodes * per_node}", f"--ntasks-per-node={per_node}", f"--cpus-per-task={cores}"]
+    # Per node: a rank that sees only its own GPU cannot reach the others directly.
+    options = ["--export=ALL", *([f"--gpus-per-node={gpus}"] if gpus else [])]
+    options += [f"--ntasks={nodes * per_node}", f"--ntasks-per-node={per_node}", f"--cpus-per-task={cores}"]
     options += ["--distribution=block", "--kill-on-bad-exit=0", f"--wait={_STRAGGLER_SECONDS}"]
     return subprocess.call(["srun", *options, "sh", "-c", _AS_RANK, "rank", *command], env=environment)
 
 
 def _slurm(*command: str) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode > 0:
-        raise CommandError(f"{' '.join(command)}: {done.stderr.strip()}")
-    return done.stdout.strip()
+    for pause in (0, *_RETRY_SECONDS):
+        time.sleep(pause)
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode <= 0:  # the signal that a requeue sends may reach it too
+            return done.stdout.strip()
+        log.warning("%s: %s", command[0], done.stderr.strip())
+    raise CommandError(f"{' '.join(command)}: failed {1 + len(_RETRY_SECONDS)} times; submit the job again")

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from pretrain.commandline import report
 from pretrain.errors import CommandError, InputError, first_few
+from pretrain.launcher import Launch
 
 SILENCE_SECONDS = 60
 """A rank that gives no sign of life for this long is dead."""
@@ -44,7 +45,7 @@ class _Verdict(NamedTuple):
 @contextmanager
 def watched(program: str, timeout_seconds: int) -> Iterator[None]:
     """Among several ranks, any failure inside ends the process: a plain exit would wait for the others."""
-    rank, count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank, count, *_ = Launch.from_environment()
     store = _meet(rank, count, timeout_seconds) if count > 1 else dist.HashStore()
     watchdog = _Watchdog(program, store, rank, count, timeout_seconds)
     try:

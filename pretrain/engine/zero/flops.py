@@ -1,5 +1,6 @@
 """The arithmetic that a forward pass does, and the most that the processor could do."""
 
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +14,8 @@ from pretrain.engine.config import Precision
 
 # Dense 16-bit tensor-core TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {
-    "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989,
-    "A100": 312, "V100-SXM": 125, "L40S": 362, "Tesla T4": 65,
+    "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
+    "A100": 312, r"V100-SXM\d": 125, "L40S": 362, "Tesla T4": 65,
 }  # fmt: skip
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -59,11 +60,12 @@ class FlopCount(TorchFunctionMode):
 
 
 def published_peak(device: torch.device, precision: Precision) -> float | None:
-    """In TFLOP/s."""
+    """In TFLOP/s. None for an unknown GPU, and for a MIG slice, which is only part of one."""
     if device.type != "cuda" or precision == "fp32":
         return None
     name = torch.cuda.get_device_name(device)
-    return next((peak for model, peak in _PEAKS.items() if model in name), None)
+    known = (peak for model, peak in _PEAKS.items() if re.search(rf"\b{model}\b", name))
+    return None if "MIG" in name else next(known, None)
 
 
 def measured_peak(device: torch.device, precision: Precision) -> float:

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 from pretrain.allocator import keep_freed_memory
+from pretrain.devices import own_device
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
-from pretrain.errors import InputError
+from pretrain.launcher import Launch
 
 _START_SECONDS = 1800
 
@@ -21,32 +22,31 @@ _START_SECONDS = 1800
 @contextmanager
 def joined_ranks(timeout_seconds: float = 0) -> Iterator[Ranks]:
     """Collectives wait longer than `timeout_seconds`, so that the watchdog speaks first."""
-    accelerator = deepspeed.get_accelerator()
-    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    launch, device, accelerator = Launch.from_environment(), own_device(), deepspeed.get_accelerator()
+    os.environ["LOCAL_RANK"] = str(launch.local_rank)  # DeepSpeed demands it
     if accelerator.device_name() == "cpu":
-        device = torch.device("cpu")
         keep_freed_memory()
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", 1))))
+            torch.set_num_threads(max(1, torch.get_num_threads() // launch.local_count))
         if interface := _interface_towards_rank_0():
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    else:
-        if local_rank >= accelerator.device_count():
-            raise InputError(
-                f"more ranks were started on this node than its {accelerator.device_count()} GPUs"
-            )
-        device = torch.device(accelerator.device_name(local_rank))
-        accelerator.set_device(local_rank)
+    elif device.type != "cuda":  # another maker's accelerator
+        device = torch.device(accelerator.device_name(launch.local_rank))
+        accelerator.set_device(launch.local_rank)
 
     backend = accelerator.communication_backend_name()
-    if "RANK" not in os.environ:
-        # A store in memory needs no port, so lone runs on one machine cannot collide.
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     timeout = timedelta(seconds=max(_START_SECONDS, 2 * timeout_seconds))
+    if not launch.launched:
+        os.environ.pop("RANK", None)  # beside our LOCAL_RANK, a stray one would pass for a launcher's
+        # A store in memory needs no port, so lone runs on one machine cannot collide.
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=timeout)
-    yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+    # The group that carries the gradients. DeepSpeed would make it with NCCL's own timeout of ten minutes.
+    deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=timeout)
+    yield Ranks(launch.rank, launch.count, device)
     # Not after an error: the other ranks may be inside a collective, and this would wait for them.
-    dist.barrier()
+    if launch.count > 1:
+        dist.barrier()
     dist.destroy_process_group()
 
 

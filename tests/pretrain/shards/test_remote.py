@@ -156,6 +156,7 @@ def test_the_environment_may_name_a_proxy(store, monkeypatch):
 def test_the_ranks_divide_the_search_for_missing_shards(store, tmp_path, monkeypatch):
     data = ShardsConfig(shards=[location(store.url("missing"))])
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("RANK", "0")
     assert data.open(tmp_path).image_count == 20
     monkeypatch.setenv("RANK", "1")

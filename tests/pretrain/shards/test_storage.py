@@ -1,6 +1,7 @@
 import json
 import pickle
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from pretrain.errors import InputError
 from pretrain.shards import reader, storage
 from pretrain.shards.reader import Shards
 from pretrain.shards.writer import Sample, write_shards
-from tests.support import extractor_info, make_shards, random_regions, scene_captions
+from tests.support import extractor_info, make_shards, random_regions, run_process, scene_captions
 
 CAPTIONS = [['a café, 猫 and "quotes"', "a red cup"], [], *scene_captions(14)]
 
@@ -99,3 +100,17 @@ def test_sets_of_two_image_sizes_bring_a_warning(tmp_path, caplog):
         write_shards(tmp_path / str(size), samples, corpus="test", extractor=info, skipped={})
     Shards([tmp_path / "56", tmp_path / "112"])
     assert "image sizes 56 and 112" in caplog.text
+
+
+def test_two_readers_keep_within_a_low_limit_on_open_files(tmp_path):
+    for number in range(100):
+        (tmp_path / str(number)).write_bytes(bytes([number]))
+    script = """
+import pathlib, resource, sys
+from pretrain.shards.storage import Extent, ExtentReader
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+extents = [Extent(path, 0, 1) for path in pathlib.Path(sys.argv[1]).iterdir()]
+readers = ExtentReader(), ExtentReader()
+print(sum(byte[0] for reader in readers for byte in reader.read(extents)))
+"""
+    assert run_process(sys.executable, "-c", script, tmp_path).out == f"{2 * sum(range(100))}\n"

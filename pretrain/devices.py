@@ -1,0 +1,38 @@
+"""The device that this process computes on."""
+
+import os
+
+import torch
+
+from pretrain.errors import CommandError, InputError
+from pretrain.launcher import Launch, granted_gpus
+
+
+def own_device(*, may_share: bool = False) -> torch.device:
+    """This rank's GPU, made the current one. The CPU only if there is none, or with DS_ACCELERATOR=cpu."""
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count()  # also those that the driver is too old to let torch use
+    if not torch.cuda.is_available():
+        if count or granted_gpus():
+            raise _unusable("this job has a GPU, but torch finds none that it can use")
+        return torch.device("cpu")
+
+    index = Launch.from_environment().local_rank
+    if index >= count and not may_share:
+        advice = "; give srun --gpus-per-node, and not --gpus-per-task" if granted_gpus() else ""
+        raise InputError(f"more ranks were started on this node than the {count} GPUs that they see{advice}")
+    torch.cuda.set_device(device := torch.device("cuda", index % count))
+    if torch.version.cuda and torch.version.cuda >= "13" and torch.cuda.get_device_capability() < (7, 5):
+        raise _unusable(f"the {torch.cuda.get_device_name()} is too old for this build of torch")
+    # cuDNN's attention, which torch prefers without dropout, builds a plan for every new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
+
+
+def _unusable(problem: str) -> CommandError:
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    return CommandError(
+        f"{problem}. torch {torch.__version__} is built {build}; CUDA 13 needs driver 580 and a newer GPU"
+        " than the V100. See nvidia-smi, CUDA_VISIBLE_DEVICES and docs/cluster.md, or set DS_ACCELERATOR=cpu"
+    )

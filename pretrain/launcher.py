@@ -1,0 +1,51 @@
+"""This process's place in a job, read from what `deepspeed`, `torchrun` or Slurm put in the environment."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+_CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
+
+
+class Launch(NamedTuple):
+    rank: int = 0
+    count: int = 1
+    local_rank: int = 0
+    local_count: int = 1
+    """The ranks on this machine."""
+    launched: bool = False
+
+    @classmethod
+    def from_environment(cls, *, meeting: bool = True) -> Self:
+        """Some clusters set RANK and WORLD_SIZE for every job, so those alone prove no launcher.
+
+        LOCAL_RANK does. So does MASTER_ADDR for ranks that are `meeting`, as they would miss an absent one.
+        """
+        rank, count = _number("RANK"), _number("WORLD_SIZE")
+        proven = "LOCAL_RANK" in os.environ or (meeting and "MASTER_ADDR" in os.environ)
+        if rank is None or not count or not proven:
+            return cls()
+        local_count = _number("LOCAL_WORLD_SIZE") or _number("LOCAL_SIZE") or 1
+        return cls(rank, count, _number("LOCAL_RANK") or 0, local_count, launched=True)
+
+    def cores(self) -> int:
+        """This rank's share of those that the job was granted, by Slurm, a container or `taskset`."""
+        visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # Slurm may have bound this rank to its share already, so what it sees is then not divided again.
+        on_node = _number("SLURM_CPUS_ON_NODE") or visible
+        with suppress(OSError, ValueError):  # no container, or one without a limit
+            quota, period = map(int, _CPU_QUOTA_FILE.read_text().split())
+            on_node = min(on_node, quota // period)
+        return max(1, min(visible, on_node // self.local_count))
+
+
+def granted_gpus() -> int:
+    """Those that Slurm gave the job on this node."""
+    listed = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
+    return _number("SLURM_GPUS_ON_NODE") or (len(listed.split(",")) if listed else 0)
+
+
+def _number(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else None

@@ -1,0 +1,87 @@
+import os
+
+import pytest
+import torch
+
+from pretrain import launcher
+from pretrain.devices import own_device
+from pretrain.engine.zero.flops import published_peak
+from pretrain.errors import CommandError, InputError
+from pretrain.launcher import Launch
+
+
+@pytest.fixture
+def environment(monkeypatch, tmp_path):
+    monkeypatch.setattr(launcher, "_CPU_QUOTA_FILE", tmp_path / "cpu.max")
+
+    def replace(text):
+        monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in text.split()))
+
+    return replace
+
+
+@pytest.mark.parametrize(
+    ("variables", "training", "sharding"),
+    [
+        ("", Launch(), Launch()),
+        ("RANK=3 WORLD_SIZE=8", Launch(), Launch()),
+        ("RANK= WORLD_SIZE= LOCAL_RANK=", Launch(), Launch()),
+        ("RANK=3 WORLD_SIZE=8 MASTER_ADDR=first", Launch(3, 8, 0, 1, True), Launch()),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_SIZE=4", *[Launch(5, 8, 1, 4, True)] * 2),
+        ("RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2", *[Launch(5, 8, 1, 2, True)] * 2),
+    ],
+)
+def test_only_a_launcher_makes_a_process_one_of_several(environment, variables, training, sharding):
+    environment(variables)
+    assert (Launch.from_environment(), Launch.from_environment(meeting=False)) == (training, sharding)
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible", "quota", "cores"),
+    [
+        ("", 96, "max 100000", 12),
+        ("", 96, "3200000 100000", 4),
+        ("", 2, "max 100000", 1),
+        ("SLURM_CPUS_ON_NODE=48", 128, "max 100000", 6),
+        ("SLURM_CPUS_ON_NODE=48", 6, "max 100000", 6),
+    ],
+)
+def test_eight_ranks_share_the_granted_cores(environment, monkeypatch, variables, visible, quota, cores):
+    environment(variables)
+    launcher._CPU_QUOTA_FILE.write_text(quota)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(visible), raising=False)
+    assert Launch(local_count=8).cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("variables", "found"), [("SLURM_GPUS_ON_NODE=8", 0), ("SLURM_JOB_GPUS=0", 0), ("", 1)]
+)
+def test_a_job_with_a_gpu_takes_the_cpu_only_when_told_to(environment, monkeypatch, variables, found):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: found)
+    environment(variables)
+    with pytest.raises(CommandError, match=r"has a GPU, but .* driver 580 .* DS_ACCELERATOR=cpu"):
+        own_device()
+    environment(f"{variables} DS_ACCELERATOR=cpu")
+    assert own_device().type == "cpu"
+
+
+def test_ranks_that_slurm_bound_to_one_gpu_each_are_told_what_to_use(environment, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    environment("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 SLURM_GPUS_ON_NODE=2")
+    with pytest.raises(InputError, match="--gpus-per-node"):
+        own_device()
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [
+        *[("NVIDIA A100-SXM4-80GB", 312), ("NVIDIA A100 80GB PCIe", 312), ("Tesla V100-SXM2-16GB", 125)],
+        *[("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA B200", 2250)],
+        *[("NVIDIA RTX A1000", None), ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None), ("NVIDIA GB200", None)],
+    ],
+)
+def test_only_a_whole_known_gpu_has_a_published_peak(monkeypatch, name, peak):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
+    assert published_peak(torch.device("cuda"), "bf16") == peak
