@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from pretrain.errors import CommandError, InputError, did_you_mean
 from pretrain.files import to_json
+from pretrain.launcher import Launch
 from sgparse.safe_text import printable
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ def _start_logging() -> None:
         logger = logging.getLogger(package)
         logger.handlers = [_AboveProgressBars()]
         logger.propagate = False
-        logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+        logger.setLevel(logging.ERROR if Launch.from_environment().rank else logging.INFO)
 
 
 def report(program: str, failure: object) -> None:

@@ -1,11 +1,11 @@
 """What the commands that run a model share: their arguments, and a launcher's ranks."""
 
-import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pretrain.commandline import Parser, positive_int
+from pretrain.launcher import Launch
 from pretrain.shards.location import location_argument
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def add_model_and_shards(parser: Parser) -> None:
 
 def ranks_if_launched() -> AbstractContextManager["Ranks"]:
     """A lone process needs no DeepSpeed, which takes seconds to import."""
-    if "RANK" in os.environ:
+    if Launch.from_environment().launched:
         from pretrain.engine.zero.process_group import joined_ranks
 
         return joined_ranks()

@@ -1,7 +1,6 @@
 """The one `train` command, which serves every task."""
 
 import importlib.util
-import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,7 @@ from pretrain.engine.run.lease import refuse_if_owned
 from pretrain.engine.spec import TaskSpec
 from pretrain.engine.zero.apex import check_apex
 from pretrain.errors import InputError
+from pretrain.launcher import Launch
 from pretrain.recipes.reader import Request, read_request
 from pretrain.recipes.schema import PRETRAINING
 
@@ -43,7 +43,7 @@ def train(tasks: TaskSpec | plugins.Table, about: str, program: str, arguments: 
     if mode.dry_run:
         from pretrain.engine.dry_run import dry_run
 
-        if os.environ.get("RANK", "0") == "0":
+        if Launch.from_environment().rank == 0:
             gpus = mode.gpus or mode.nodes or 1
             dry_run(_open_run(request), request.spec.build_task, gpus=gpus, nodes=mode.nodes)
     elif mode.srun:

@@ -1,6 +1,5 @@
 """Every key of a pretraining recipe."""
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, make_dataclass, replace
 from keyword import iskeyword
@@ -13,6 +12,7 @@ from pretrain import plugins
 from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.engine.spec import TaskRecipe, TaskSpec
 from pretrain.errors import InputError
+from pretrain.launcher import Launch
 from pretrain.model.config import ModelConfig
 from pretrain.model.description import inherited_config
 from pretrain.objectives.config import ObjectivesConfig, Weights
@@ -50,7 +50,8 @@ class ShardsConfig:
     def _open(self, folders: Sequence[Location], run: Path, like: Shards | None = None) -> Shards:
         limit = self.max_damaged_images
         # All ranks see one remote store, and it would throttle them if each asked after every shard.
-        share = slice(int(os.environ.get("RANK", 0)), None, int(os.environ.get("WORLD_SIZE", 1)))
+        launch = Launch.from_environment()
+        share = slice(launch.rank, None, launch.count)
         return Shards(folders, like, SkipAllowance(limit, run / DAMAGED_FOLDER) if limit else None, share)
 
 
