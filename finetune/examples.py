@@ -29,14 +29,18 @@ class ImageFinder:
     def __init__(self, shards: Shards) -> None:
         self.shards, self.lookup = shards, ImageLookup(shards.records())
 
-    def find(self, names: Sequence[int | str], source: Path) -> Indices:
-        """The number of each image. One that is missing or ambiguous is reported as a fault of `source`."""
-        distinct = list(dict.fromkeys(names))
+    def find(self, names: Sequence[int | str], source: Path, places: Sequence[str] = ()) -> Indices:
+        """The number of each image. One that is missing is reported by its place, or else by `source`."""
         try:
-            numbers = dict(zip(distinct, self.lookup.find_all(distinct), strict=True))
+            numbers = self.lookup.find_all(names, missing_ok=True) if places else self.lookup.find_all(names)
         except InputError as error:
             raise InputError(f"{source}, against {self.shards}: {error}") from error
-        return np.array([numbers[name] for name in names], np.int64)
+        if missing := [row for row, number in enumerate(numbers) if number is None]:
+            raise InputError(
+                f"{places[missing[0]]}: image {names[missing[0]]} is not in {self.shards}"
+                f" ({len({names[row] for row in missing}):,} of the images are missing)"
+            )
+        return np.array(numbers, np.int64)
 
 
 class ExamplesRead(NamedTuple):

@@ -41,6 +41,8 @@ class Purpose(IntEnum):
     FLIP = 41
     ANCHOR_SAMPLE = 42
     REGION_SAMPLE = 43
+    NEIGHBOUR = 50
+    NEIGHBOURS_CAPTION = 51
 
 
 def hash_keys(*keys: ArrayLike) -> NDArray[np.uint64]:

@@ -11,14 +11,13 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from finetune.examples import ImageExamples
 from finetune.vqa.answers import Targets
 from finetune.vqa.key_objects import KeyObjects
 from finetune.vqa.models.inputs import Packer
-from pretrain.draws import Purpose, permute
 from pretrain.model.filler import extended, filled_inputs, input_sizes
 from pretrain.model.packing import Indices, RegionInput, TextInput, places_of
-from pretrain.regions.types import Regions
-from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
+from pretrain.shards.damage import DAMAGE_TALLY
 from pretrain.shards.reader import Shards
 
 
@@ -73,13 +72,12 @@ class VqaBatches:
         return len(self.texts)
 
     def __getitem__(self, positions: Indices) -> VqaBatch:
-        samples, stand_ins = with_stand_ins(self._read, positions, self.seed or 0)
-        numbers, images = np.array([number for number, _ in samples]), [image for _, image in samples]
+        numbers, images, replaced = self._stream.read(positions)
         batch = VqaBatch(
             *self.packer.pack([self.texts[number] for number in numbers], images),
             torch.from_numpy(numbers),
             *self._targets_of(numbers),
-            counts={"answer": len(numbers), DAMAGE_TALLY: stand_ins},
+            counts={"answer": len(numbers), DAMAGE_TALLY: replaced},
         )
         if self.priors:
             priors = self.priors.of_type[self.priors.type_of_question[numbers]]
@@ -91,21 +89,8 @@ class VqaBatches:
         return batch
 
     @cached_property
-    def _by_image(self) -> Indices:
-        """So a batch reads an image once for all its questions, and the shards from front to back."""
-        return np.argsort(self.images, kind="stable")
-
-    def _read(self, positions: Indices) -> list[tuple[int, Regions] | None]:
-        epochs, numbers = np.divmod(positions, len(self))
-        if self.seed is None:
-            numbers = self._by_image[numbers]
-        else:
-            numbers = permute(numbers, len(self), self.seed, Purpose.QUESTION_ORDER, epochs)
-        distinct, places = np.unique(self.images[numbers], return_inverse=True)
-        # Only training may skip a damaged image: an evaluation owes an answer to every question.
-        regions = (self.shards.regions_of if self.seed is None else self.shards.regions_or_none)(distinct)
-        images = [regions[place] for place in places]
-        return [image and (number, image) for number, image in zip(numbers.tolist(), images, strict=True)]
+    def _stream(self) -> ImageExamples:
+        return ImageExamples(self.shards, self.images, self.seed)
 
     def _targets_of(self, numbers: Indices) -> tuple[Tensor, Tensor]:
         if self.targets is None:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from pretrain.engine.ranks import Ranks
 from pretrain.finite import require_finite
+from pretrain.model.backbone import ErnieVil
 from pretrain.model.packing import Indices, Layout, pack_regions, pack_text, usual_grid_step
-from pretrain.model.pretraining import PretrainingModel
+from pretrain.model.tokenizer import Tokenizer
 from pretrain.shards.format import text_hash
 from pretrain.shards.order import PairOrder
 from pretrain.shards.reader import Shards
@@ -23,14 +24,28 @@ CAPTIONS_PER_IMAGE = 5
 _TOPS = (1, 5, 10)
 
 
+class Matcher(Protocol):
+    """A pretrained model, or one fine-tuned for retrieval."""
+
+    config: Any
+    tokenizer: Tokenizer
+    backbone: ErnieVil
+
+    def on_device(self, inputs: Any) -> Any: ...
+
+    def matching_odds(
+        self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
+    ) -> Tensor: ...
+
+
 def retrieve(
-    model: PretrainingModel, shards: Shards, ranks: Ranks, *, pool: int, seed: int, batch_size: int
+    model: Matcher, shards: Shards, ranks: Ranks, *, pool: int, seed: int, batch_size: int
 ) -> dict[str, Any]:
     images, captions = _choose_pool(shards, pool, seed)
     texts_of = [[graph["text"] for graph in shards.graphs_of(numbers)] for numbers in captions]
     texts = [text for own in texts_of for text in own[:CAPTIONS_PER_IMAGE]]
     scores = score_all(model, texts, shards, images, ranks, batch_size)
-    relevant = _relevance(texts, texts_of)
+    relevant = _relevance(texts, texts_of, shards.digests_of(images))
     return {
         "retrieval_pool": {"images": len(images), "captions": len(texts)},
         "image_retrieval": recalls(scores, relevant),
@@ -47,7 +62,7 @@ def recalls(scores: Tensor, relevant: Tensor) -> dict[str, float]:
 
 @torch.no_grad()
 def score_all(
-    model: PretrainingModel,
+    model: Matcher,
     texts: Sequence[str],
     shards: Shards,
     images: Indices,
@@ -100,12 +115,14 @@ def _choose_pool(shards: Shards, size: int, seed: int) -> tuple[Indices, list[ra
     return np.array(list(found)[:size]), list(found.values())[:size]
 
 
-def _relevance(texts: Sequence[str], texts_of: Sequence[Sequence[str]]) -> Tensor:
-    """[texts, images]: whether the image has a caption that reads like the text."""
-    owners = defaultdict(list)
+def _relevance(texts: Sequence[str], texts_of: Sequence[Sequence[str]], digests: Sequence[int]) -> Tensor:
+    """[texts, images]: whether the image, or a copy of its photograph, has a caption like the text."""
+    owners, copies = defaultdict(list), defaultdict(list)
+    for image, digest in enumerate(digests):
+        copies[digest].append(image)
     for image, own in enumerate(texts_of):
         for text in own:
-            owners[text_hash(text)].append(image)
+            owners[text_hash(text)] += copies[digests[image]] if digests[image] else [image]
     relevant = np.zeros((len(texts), len(texts_of)), bool)
     for row, text in enumerate(texts):
         relevant[row, owners[text_hash(text)]] = True

@@ -79,7 +79,7 @@ def _grid(samples: Indices, columns: Indices, sample_count: int, step: int, offs
     return Grid.of_cells(samples * width + columns, sample_count, width, offsets)
 
 
-def _layout(lengths: Indices, target_rows: Indices, grid_step: int) -> Layout:
+def layout_of(lengths: Indices, target_rows: Indices, grid_step: int) -> Layout:
     sample_count = len(lengths)
     samples, columns = places_of(lengths)
     _, target_columns = places_of(np.bincount(samples[target_rows], minlength=sample_count))
@@ -108,7 +108,7 @@ def pack_text(
     _, positions = places_of(lengths)
     ids, places = torch.from_numpy(token_ids), torch.from_numpy(positions)
     sentences = torch.zeros_like(places) if segments is None else torch.from_numpy(segments)
-    return TextInput(ids, places, sentences, _layout(lengths, _rows_of(targets), grid_step))
+    return TextInput(ids, places, sentences, layout_of(lengths, _rows_of(targets), grid_step))
 
 
 def pack_regions(
@@ -145,5 +145,5 @@ def pack_regions(
     boxes[image_rows] = _WHOLE_IMAGE_BOX
     boxes[region_rows] = np.column_stack([corners, (corners[:, 2:] - corners[:, :2]).prod(1)])
     return RegionInput(
-        packed, torch.from_numpy(boxes), _layout(counts + lead, region_rows[_rows_of(targets)], grid_step)
+        packed, torch.from_numpy(boxes), layout_of(counts + lead, region_rows[_rows_of(targets)], grid_step)
     )

@@ -2,25 +2,15 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from finetune import packer
 from pretrain.model.packing import (
     Grid,
     RegionInput,
-    TextInput,
-    pack_regions,
-    pack_text,
-    starts_of,
-    usual_grid_step,
 )
-from pretrain.model.tokenizer import Tokenizer
-from pretrain.regions.types import Regions
 
 log = logging.getLogger(__name__)
 
@@ -46,23 +36,8 @@ def pooled(rows: Tensor, scores: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     return torch.bmm(weights[:, None].to(rows.dtype), spread(rows, grid))[:, 0], weights
 
 
-@dataclass
-class Packer:
-    """All that a loader worker needs of a model."""
-
-    tokenizer: Tokenizer
-    max_tokens: int
-    image_token: Literal["mean", "pooled"] | None
-    """How to fill an [IMG] row before each image's regions, if there is to be one."""
-    grid_step: int = field(default_factory=usual_grid_step)
-
-    def pack(self, questions: Sequence[str], images: Sequence[Regions]) -> tuple[TextInput, RegionInput]:
-        ids, lengths, _ = self.tokenizer.encode(questions, self.max_tokens)
-        ids = np.insert(ids, starts_of(lengths)[lengths == 0], 0)  # "?" alone has no word, but needs a row
-        return (
-            pack_text(ids, lengths.clip(1), grid_step=self.grid_step),
-            pack_regions(images, self.image_token, grid_step=self.grid_step),
-        )
+class Packer(packer.Packer):
+    """Also finds and hides regions in what it has packed."""
 
     def regions_in(self, cells: Tensor) -> Tensor:
         """The [B, K] part of a region grid, without [IMG]."""

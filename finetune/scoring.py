@@ -1,0 +1,54 @@
+"""The base of models that give each of several candidates a score."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from finetune.packer import Packer
+from pretrain.model.backbone import ErnieVil, initialise
+from pretrain.model.config import ModelConfig
+from pretrain.model.description import Description
+from pretrain.model.dropout import QuickDropout
+from pretrain.model.stored import StoredModel
+from pretrain.model.tokenizer import Tokenizer
+from pretrain.regions.types import ExtractorInfo
+
+ABSENT = -1e4
+"""The score of a candidate that is not there: finite, but with no loss, no gradient and no probability."""
+
+
+class ScoringModel(StoredModel):
+    """ERNIE-ViL under linear heads, which a subclass creates in `build_heads`."""
+
+    config_type = ModelConfig
+
+    def __init__(
+        self, config: ModelConfig, tokenizer: Tokenizer, extractor: ExtractorInfo, head_dropout: float = 0.0
+    ) -> None:
+        super().__init__(config, tokenizer, extractor)
+        self.backbone = ErnieVil(config, tokenizer.size, extractor.feature_width)
+        self.head_dropout = QuickDropout(head_dropout)
+        for name, head in self.build_heads().items():
+            initialise(config, head)
+            self.add_module(name, head)
+
+    def build_heads(self) -> dict[str, nn.Linear]:
+        """By the names of the attributes that will hold them."""
+        raise NotImplementedError
+
+    @property
+    def packer(self) -> Packer:
+        return Packer(self.tokenizer, self.config.max_tokens, self.config.image_token)
+
+    def head_settings(self) -> dict[str, Any]:
+        return {"head_dropout": self.head_dropout.p}
+
+    def reusable_parts(self, earlier: Description) -> set[str]:
+        return self.parts if earlier.kind == self.kind else {"backbone"}
+
+    def read_out(self, head: nn.Module, rows: Tensor) -> Tensor:
+        """`head` after dropout. Outside autocast, as bf16's few values would tie in a ranking."""
+        rows = self.head_dropout(rows).to(next(head.parameters()).dtype)
+        with torch.autocast(rows.device.type, enabled=False):
+            return head(rows).float()
