@@ -11,6 +11,7 @@ COMMANDS = {
     "inspect": "count what shards hold",
     "train": "pretrain a model, or resume",
     "train-detector": "train the bottom-up detector, or resume",
+    "import": "turn ERNIE-ViL's released weights, or VOLTA's ViLBERT, into a model",
     "export": "copy the model out of any checkpoint",
     "evaluate": "measure losses, matching, the cloze test and retrieval on other shards",
     "report": "write one HTML page of runs: their curves, their speed and examples",

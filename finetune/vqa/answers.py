@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +10,6 @@ from numpy.typing import NDArray
 from finetune.vqa.metric import answer_scores, commonest_answer, is_unanimous
 from finetune.vqa.normalise import normalise
 from finetune.vqa.questions.files import Annotation
-from pretrain.errors import InputError
-from pretrain.files import read_json, read_text
 
 
 def frequent_answers(annotations: Sequence[Annotation], min_count: int) -> list[str]:
@@ -20,22 +17,6 @@ def frequent_answers(annotations: Sequence[Annotation], min_count: int) -> list[
     counts = Counter(commonest_answer(annotation.answers) for annotation in annotations)
     frequent = [answer for answer, count in counts.items() if count >= min_count]
     return sorted(frequent, key=lambda answer: (-counts[answer], answer))
-
-
-def read_answers(path: Path) -> list[str]:
-    """A JSON list, or an answer a line. A lone empty line counts: the standard list has an empty answer."""
-    if path.suffix.lower() == ".json":
-        answers = read_json(path, list[str])
-    else:
-        answers = [line.strip() for line in read_text(path).strip().split("\n")]
-        if answers.count("") > 1:
-            answers = [answer for answer in answers if answer]
-    if not any(answers):
-        raise InputError(f"{path}: lists no answers")
-    [(commonest, count)] = Counter(answers).most_common(1)
-    if count > 1:
-        raise InputError(f"{path}: lists the answer {commonest!r} {count} times")
-    return answers
 
 
 @dataclass

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from finetune.examples import ImageFinder, fingerprint, held_out
-from finetune.vqa.answers import frequent_answers, read_answers
+from finetune.vqa.answers import frequent_answers
 from finetune.vqa.examples import Examples, read_examples
 from finetune.vqa.recipes.schema import DEFAULT_MIN_ANSWER_COUNT, VqaData
 from finetune.vqa.visual_genome import read_visual_genome
+from pretrain.corpora.answer_lists import read_answers
 from pretrain.errors import InputError
 from pretrain.model.packing import Indices
 from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints

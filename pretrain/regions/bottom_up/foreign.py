@@ -1,11 +1,15 @@
 """Weights that others trained, under their names and with their batch norms."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from pretrain.errors import InputError, first_few
+from pretrain.files import reading
+from pretrain.regions.bottom_up.array_pickle import PickledArray, load_array_pickle
 
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _NORM_EPSILON = 1e-5
@@ -62,3 +66,31 @@ def take_weights(model: nn.Module, places: Mapping[str, Place], tensors: Mapping
         else:
             state = {part: tensors[f"{place.layer}.{part}"] for part in layer.state_dict()}
         layer.load_state_dict(state)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """From a .pkl of arrays or a PyTorch file, without running any code that it names."""
+    with reading(path), path.open("rb") as file:
+        try:
+            if path.suffix.lower() == ".pkl":
+                content = load_array_pickle(file)
+            else:
+                content = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # on damaged bytes, unpickling raises errors of any type
+            # torch's own message is a page of advice on how to run the file's code after all.
+            cause = (
+                error
+                if path.suffix.lower() == ".pkl"
+                else "it is neither a .pkl nor a PyTorch file of tensors"
+            )
+            raise InputError(f"{path}: cannot be read as weights: {cause}") from error
+    if isinstance(content, Mapping):
+        content = content.get("model", content)
+    if not isinstance(content, Mapping):
+        raise InputError(f"{path}: holds no named tensors")
+    tensors = {}
+    for name, value in content.items():
+        tensors[str(name)] = torch.from_numpy(value.values) if isinstance(value, PickledArray) else value
+        if not isinstance(tensors[str(name)], Tensor):
+            raise InputError(f"{path}: {name} is not a tensor")
+    return tensors

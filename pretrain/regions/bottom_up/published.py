@@ -1,16 +1,18 @@
 """The published detector, as its Detectron2 port and unc-nlp/frcnn-vg-finetuned store it."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from pretrain.errors import InputError
-from pretrain.files import reading
-from pretrain.regions.bottom_up.array_pickle import PickledArray, load_array_pickle
 from pretrain.regions.bottom_up.config import DetectorConfig
-from pretrain.regions.bottom_up.foreign import Place, check_shapes, shapes_at, take_weights, without_counters
+from pretrain.regions.bottom_up.foreign import (
+    Place,
+    check_shapes,
+    read_tensors,
+    shapes_at,
+    take_weights,
+    without_counters,
+)
 from pretrain.regions.bottom_up.network import Detector
 from pretrain.regions.bottom_up.pixels import PIXEL_STD
 from pretrain.regions.bottom_up.resnet import FoldedConv
@@ -32,7 +34,7 @@ _PLAIN_LAYERS = {
 
 
 def load_published(path: Path) -> Detector:
-    tensors = without_counters(_read_tensors(path))
+    tensors = without_counters(read_tensors(path))
     with torch.device("meta"):
         detector = Detector(CONFIG, CLASS_COUNT, ATTRIBUTE_COUNT)
     places = _places(detector)
@@ -55,30 +57,3 @@ def _places(detector: Detector) -> dict[str, Place]:
             theirs = name.replace("stem", "stem.conv1").replace("head.", "roi_heads.")
             places[name] = Place(theirs, norm=f"{theirs}.norm")
     return places
-
-
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    with reading(path), path.open("rb") as file:
-        try:
-            if path.suffix.lower() == ".pkl":
-                content = load_array_pickle(file)
-            else:
-                content = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # on damaged bytes, unpickling raises errors of any type
-            # torch's own message is a page of advice on how to run the file's code after all.
-            cause = (
-                error
-                if path.suffix.lower() == ".pkl"
-                else "it is neither a .pkl nor a PyTorch file of tensors"
-            )
-            raise InputError(f"{path}: cannot be read as weights: {cause}") from error
-    if isinstance(content, Mapping):
-        content = content.get("model", content)
-    if not isinstance(content, Mapping):
-        raise InputError(f"{path}: holds no named tensors")
-    tensors = {}
-    for name, value in content.items():
-        tensors[str(name)] = torch.from_numpy(value.values) if isinstance(value, PickledArray) else value
-        if not isinstance(tensors[str(name)], Tensor):
-            raise InputError(f"{path}: {name} is not a tensor")
-    return tensors

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune.vqa.answers import frequent_answers, read_answers, soft_targets
+from finetune.vqa.answers import frequent_answers, soft_targets
 from finetune.vqa.metric import accuracy
 from finetune.vqa.normalise import normalise
 from finetune.vqa.questions.files import Annotation
+from pretrain.corpora.answer_lists import read_answers
 from pretrain.errors import InputError
 from tests.support import shared, write_json
 

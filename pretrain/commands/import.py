@@ -1,0 +1,60 @@
+"""Turn Baidu's ERNIE-ViL, as released or fine-tuned, or VOLTA's ViLBERT into a model of ours."""
+
+import logging
+from pathlib import Path
+
+from pretrain.commandline import Parser
+from pretrain.corpora.answer_lists import read_answers
+from pretrain.errors import InputError
+from pretrain.files import reading
+from pretrain.importing.ernie_vil import HEADS, import_ernie_vil
+from pretrain.importing.volta import import_volta
+from pretrain.regions.catalog import NAME_SETTINGS, build_extractor
+
+log = logging.getLogger(__name__)
+
+_PYTORCH_STARTS = (b"PK\x03\x04", b"\x80")  # a zip archive, or before PyTorch 1.6 a pickle
+
+
+def main(program: str, arguments: list[str]) -> None:
+    parser = Parser(program, __doc__)
+    parser.add_argument("source", type=Path, help="an archive, its folder, a folder step_N, or VOLTA's file")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--config", type=Path, metavar="FILE", help="its JSON, if the source holds none")
+    parser.add_argument("--vocabulary", type=Path, metavar="FILE", help="its vocab.txt, likewise")
+    parser.add_argument("--head", choices=[*HEADS, "none"], help="if it has several, or to leave one out")
+    parser.add_argument("--answers", type=Path, metavar="FILE", help="of a VQA head: trainval_label2ans.pkl")
+    regions = parser.add_mutually_exclusive_group()
+    regions.add_argument("--features_name", default="bottom-up", metavar="NAME", help="as given to `shard`")
+    regions.add_argument("--detector", type=Path, metavar="WEIGHTS", help="bottom-up's, to read photographs")
+    parser.add_argument("--class_names", type=Path, metavar="FILE", help="of that detector")
+    parser.add_argument("--attribute_names", type=Path, metavar="FILE", help="likewise")
+    options = parser.parse_args(arguments)
+    source, names = options.source, {name: options[name] for name in NAME_SETTINGS if options[name]}
+    if names and not options.detector:
+        parser.error(f"--{min(names)} goes only with --detector")
+    if options.out.exists() and (not options.out.is_dir() or any(options.out.iterdir())):
+        raise InputError(f"{options.out}: is not empty; choose another --out")
+
+    if source.is_dir() or not _is_pytorch_file(source):
+        answers = read_answers(options.answers) if options.answers else []
+        model = import_ernie_vil(source, options.config, options.vocabulary, answers, options.head)
+    elif not options.config or options.head or options.answers:
+        parser.error(
+            f"{source}: VOLTA's needs --config, such as vilbert_base.json, and no --head or --answers"
+        )
+    else:
+        model = import_volta(source, options.config, options.vocabulary)
+    extractor = model.imported_features(options.features_name)
+    if options.detector:
+        extractor = build_extractor("bottom-up", {"weights": str(options.detector.resolve()), **names}).info
+        model.fit_to_detector(extractor)
+    model.save(options.out.resolve(), extractor)
+    lack = "; it has no pretraining heads, and serves --init and `embed`" if "heads" in model.head else ""
+    log.info("a %s model that takes regions from %s%s", model.kind, extractor, lack)
+    print(options.out)
+
+
+def _is_pytorch_file(path: Path) -> bool:
+    with reading(path), path.open("rb") as file:
+        return file.read(4).startswith(_PYTORCH_STARTS)

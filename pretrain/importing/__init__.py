@@ -1,0 +1,1 @@
+"""Models that others released, turned into ours."""

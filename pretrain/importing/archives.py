@@ -1,0 +1,46 @@
+"""The files of a release, from a folder or a tar. Nothing is extracted: a name only ever serves as a key."""
+
+import lzma
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pretrain.errors import InputError
+from pretrain.files import reading
+
+MAX_BYTES = 10 * 2**30  # the large model with its optimizer's state has 6.3 GiB
+MAX_FILES = 100_000
+
+
+def read_release(source: Path, is_wanted: Callable[[str], object]) -> dict[Path, bytes]:
+    """Every visible file. Its content is left empty unless its last name `is_wanted`."""
+    files, total = {}, 0
+    try:
+        with reading(source):
+            for count, (name, size, read) in enumerate(_members(source)):
+                if (total := total + size) > MAX_BYTES or count >= MAX_FILES:
+                    raise InputError(
+                        f"{source}: holds more than {MAX_BYTES >> 30} GiB or {MAX_FILES:,} files"
+                    )
+                if not name.name.startswith("."):
+                    files[name] = read() if is_wanted(name.name) else b""
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{source}: is cut short, damaged or no tar archive; download it again") from error
+    return files
+
+
+def _members(source: Path) -> Iterator[tuple[Path, int, Callable[[], bytes]]]:
+    """Each file's name and size, and a function that reads it."""
+    if source.is_dir():
+        for depth in ("*", "*/*", "*/*/*"):
+            for path in filter(Path.is_file, source.glob(depth)):
+                yield path.relative_to(source), path.stat().st_size, path.read_bytes
+        return
+    with tarfile.open(source) as tar:
+        for member in tar:
+            if member.isreg() and (file := tar.extractfile(member)):
+                yield Path(member.name), member.size, file.read
+        # tarfile stops in silence at a damaged header, and gzip checks its CRC only at the very end.
+        if len(ending := tar.fileobj.read(2**24)) < tarfile.BLOCKSIZE or any(ending):
+            raise tarfile.ReadError
