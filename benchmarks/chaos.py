@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 Start = Callable[[Path, Layout, int], Job]
 
 
-def _starter(folder: Path, dropout: float) -> Start:
+def _starter(folder: Path, dropout: float, flat: bool) -> Start:
     flags = [
         "--recipe",
         folder / "recipe.yaml",
@@ -43,6 +43,7 @@ def _starter(folder: Path, dropout: float) -> Start:
     ]
     flags += ["--train.batch_size", 16, "--train.micro_batch_size", 8, "--optimizer.learning_rate", 0.003]
     flags += ["--train.checkpoint_every", 3, "--train.log_every", 1, "--model.text_init", "none"]
+    flags += ["--train.flat_parameters=always", "--train.filler=always"] * flat
     return lambda run, layout, steps: Job(
         ["train", *flags, "--out", run, "--train.zero_stage", layout.stage, "--train.steps", steps],
         layout.ranks,
@@ -101,7 +102,7 @@ def _trial(
     }
 
 
-def measure(folder: Path, kills: int, most_ranks: int, seed: int) -> dict[str, Any]:
+def measure(folder: Path, kills: int, most_ranks: int, seed: int, flat: bool = False) -> dict[str, Any]:
     rng = random.Random(seed)
     write_recipe(folder / "recipe.yaml", write_text_checkpoint(folder / "bert"))
     make_shards(folder / "shards", scene_captions(200))
@@ -110,9 +111,11 @@ def measure(folder: Path, kills: int, most_ranks: int, seed: int) -> dict[str, A
     layouts = [rng.choice(choices)]
     while len(layouts) <= kills:
         layouts.append(rng.choice([layout for layout in choices if layout != layouts[-1]]))
-    changing = _trial(_starter(folder, dropout=0), folder / "changing", layouts, Layout(1, 0), rng)
+    changing = _trial(_starter(folder, dropout=0, flat=flat), folder / "changing", layouts, Layout(1, 0), rng)
     kept = Layout(min(2, most_ranks), 2)
-    fixed = _trial(_starter(folder, dropout=0.1), folder / "fixed", [kept] * (kills + 1), kept, rng)
+    fixed = _trial(
+        _starter(folder, dropout=0.1, flat=flat), folder / "fixed", [kept] * (kills + 1), kept, rng
+    )
 
     passed = changing["each_step_once"] and changing["largest_loss_difference"] <= TOLERANCE
     passed &= fixed["each_step_once"] and fixed["largest_loss_difference"] == 0 and fixed["identical_model"]
@@ -124,10 +127,11 @@ def main() -> None:
     parser.add_argument("--kills", type=positive_int, default=20, help="of each of the two runs")
     parser.add_argument("--most_ranks", type=positive_int, default=4)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--flat", action="store_true", help="with flat parameters and filler, as on a GPU")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        result = measure(Path(folder), options.kills, options.most_ranks, options.seed)
+        result = measure(Path(folder), options.kills, options.most_ranks, options.seed, options.flat)
     print_result(result, options.json)
     sys.exit(0 if result["passed"] else 1)
 

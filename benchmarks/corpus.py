@@ -13,6 +13,7 @@ import sgparse
 from pretrain.corpora.records import Record
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.task import Task
+from pretrain.hub import quiet_transformers
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.batches import PretrainingBatches
@@ -42,6 +43,12 @@ _ROLES = ("", "attribute", "object", "", "relationship", "", "object", "relation
 def tokenizer() -> Tokenizer:
     vocabulary = {token: number for number, token in enumerate(_SPECIAL_TOKENS + _WORDS)}
     return Tokenizer(BertWordPieceTokenizer(vocabulary)._tokenizer, "[MASK]")
+
+
+def text_checkpoint(folder: Path) -> Path:
+    """That tokenizer, as a folder for `model.text_checkpoint`. It has no weights."""
+    quiet_transformers().BertTokenizer(vocab=tokenizer().vocabulary).save_pretrained(folder)
+    return folder
 
 
 def _graph(word_count: int, rng: np.random.Generator) -> sgparse.Graph:
@@ -108,4 +115,5 @@ def random_task(recipe: PretrainingRecipe, shards: Shards) -> Task:
         schedule=Schedule(recipe.optimizer, shards.caption_count / recipe.train.batch_size),
         fingerprints={},
         describe=model.describe,
+        fixed_shapes=True,
     )

@@ -1,115 +1,137 @@
-"""Count what a step asks of the host, which sets a GPU's pace at small batches: calls, reads and graphs.
+"""Count what a training step asks of the host, by running `vil-pretrain train` over the null GPU.
 
-The counts depend on how many layers there are, not on their widths, so a narrow `base` runs on any CPU.
+The null GPU computes nothing, so none of this is a GPU's speed. The first run compiles for several minutes.
 """
 
-import copy
+import logging
+import statistics
+import subprocess
 import tempfile
-from collections import Counter
-from collections.abc import Callable
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch._dynamo.utils import counters
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import corpus
+from benchmarks import corpus, null_gpu
 from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.engine.fit import train
-from pretrain.engine.ranks import Ranks
-from pretrain.engine.run.folder import Run
-from pretrain.engine.task import Task
-from pretrain.engine.zero.process_group import joined_ranks
+from pretrain.engine.fast.capacities import PROBED_BATCHES, FilledBatches, fits
 from pretrain.model.packing import GPU_GRID_STEP
+from pretrain.objectives.batches import PretrainingBatches
 from pretrain.shards.reader import Shards
 
-# Each stream has its own sizes, as in `base`, where that makes each a graph of its own.
-NARROW = {
-    **{"model.text_width": 24, "model.text_heads": 3, "model.text_ffn": 56},
-    **{"model.visual_width": 32, "model.visual_heads": 2, "model.visual_ffn": 32},
-    **{"model.co_width": 32, "model.co_heads": 2},
-    "deepspeed.zero_optimization.reduce_bucket_size": 130_000,  # eight buckets, as `base` has
-}
-PER_GPU = {"train.batch_size": 16, "train.zero_stage": 1, "train.log_every": 1000}
-USUAL_STEPS = range(10, 13)  # after those whose FLOPs the engine counts
+log = logging.getLogger("pretrain.benchmark")
+
+RELEASE = "c2a4c91"
+LARGE_PRODUCT_FLOPS = 1e8
+
+_SETTLING_STEPS = 10  # the optimizer's state is made in the first, and the hooked step counts FLOPs in eight
+_TIMED_STEPS = 30
+_LOG_EVERY = 50  # the default
 
 
-class Calls(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: Counter[str] = Counter()
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.counts["views" if operator.is_view else "operator_calls"] += 1
-        self.counts["scalar_reads"] += operator is torch.ops.aten._local_scalar_dense.default
-        return operator(*args, **(kwargs or {}))
+def usual_steps(trace: null_gpu.Trace) -> list[null_gpu.Span]:
+    """Those between log lines."""
+    steps = enumerate(trace.steps, 1)
+    return [step for number, step in steps if number > _SETTLING_STEPS and number % _LOG_EVERY]
 
 
-def _at_each_step(task: Task, read: Callable[[], Any]) -> list[Any]:
-    """Fills as the task is trained."""
-    readings, losses = [], task.losses
-
-    def reading_losses(model: Any, batch: Any) -> Any:
-        if torch.is_grad_enabled():
-            readings.append(read())
-        return losses(model, batch)
-
-    task.losses = reading_losses
-    return readings
+def slow_products(trace: null_gpu.Trace) -> list[null_gpu.Product]:
+    """Large ones that tensor cores cannot take at full speed: those of a usual step, or of any graph."""
+    products = usual_steps(trace)[0].products + [
+        null_gpu.Product(name, *numbers) for kind, name, numbers in trace.start.captured if kind == "product"
+    ]
+    large = [product for product in products if product.flops >= LARGE_PRODUCT_FLOPS]
+    return [product for product in large if product.alignment < 16 or product.dtype == "fp32"]
 
 
-def count_calls(folder: Path, shards: Shards, ranks: Ranks) -> dict[str, Any]:
-    """A whole turn of the real loop in bf16, less a plain forward and backward pass of the model."""
-    settings = {"train.precision": "bf16", "train.steps": USUAL_STEPS.stop + 1, "train.workers": 1}
-    recipe = corpus.recipe_with("base", folder, NARROW | PER_GPU | settings | {"train.compile": "never"})
-    task = corpus.random_task(recipe, shards)
-    model, batch = copy.deepcopy(task.module).bfloat16(), task.batches[np.arange(recipe.train.batch_size)]
-    with Calls() as plain:
-        sum(term.loss for term in task.losses(model, batch).values()).backward()
-
-    with Calls() as calls:
-        readings = _at_each_step(task, calls.counts.copy)
-        train(task, Run(recipe), ranks)
-    turns = [after - before for before, after in pairwise(readings[USUAL_STEPS.start :])]
-    own = {name: max(turn[name] for turn in turns) - count for name, count in plain.counts.items()}
-    return {"engine": own, "model": dict(plain.counts), "parameter_tensors": len(list(model.parameters()))}
-
-
-def count_graphs(folder: Path, shards: Shards, steps: int, ranks: Ranks) -> dict[str, Any]:
-    settings = {"train.precision": "fp32", "train.steps": steps, "train.compile": "always"}
-    recipe = corpus.recipe_with("base", folder, NARROW | PER_GPU | settings)
-    task = corpus.random_task(recipe, shards)
-    task.batches.grid_step = GPU_GRID_STEP
-    readings = _at_each_step(task, lambda: counters["stats"]["unique_graphs"])
-    train(task, Run(recipe), ranks)
-    before, first, *_ = readings
+def counts_of(trace: null_gpu.Trace) -> dict[str, Any]:
+    steps = usual_steps(trace)
     return {
-        "batches": steps,
-        "in_the_first_step": first - before,
-        "added_later": counters["stats"]["unique_graphs"] - first,
-        "breaks": counters["graph_break"].total(),
+        "launches": statistics.median_high(len(step.launches) for step in steps),
+        "waits": max(len(step.waits) for step in steps),
+        "host_ms": round(1e3 * statistics.median(step.cpu_seconds for step in steps), 2),
+        "slow_products": len(slow_products(trace)),
+        "steps": len(trace.steps),
+        "steps_without_a_graph": sum(not step.kinds["graph"] for step in trace.steps),
+        "later_compilations": sum(len(step.compilations) for step in trace.steps[1:]),
+        "later_captures": sum(step.captures for step in trace.steps),
     }
+
+
+def filler_of(batches: PretrainingBatches, pairs: int, count: int) -> dict[str, float]:
+    """Over batches that the capacities were not taken from."""
+    batches.grid_step = GPU_GRID_STEP
+    capacities = FilledBatches(batches, [pairs]).capacities[pairs]
+    real = filled = misfits = 0
+    for number in range(PROBED_BATCHES, PROBED_BATCHES + count):
+        sizes = batches[number * pairs + np.arange(pairs)].sizes()
+        capacity = next((each for each in capacities if fits(sizes, each)), sizes)
+        misfits += capacity is sizes
+        real += sizes["text_rows"] + sizes["region_rows"]
+        filled += capacity["text_rows"] + capacity["region_rows"]
+    return {
+        "batches": count,
+        "share_that_fit_no_capacity": misfits / count,
+        "filler_share": 1 - real / filled,
+    }
+
+
+def _checkout_of(commit: str, folder: Path) -> Path:
+    archive = subprocess.run(
+        ["git", "archive", commit], cwd=Path(__file__).parents[1], capture_output=True, check=True
+    )
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+def measure(
+    folder: Path, shards: Shards, steps: int, pairs: Sequence[int], baseline: str | None
+) -> dict[str, Any]:
+    text = corpus.text_checkpoint(folder / "text")
+
+    def train(ranks: int, steps: int, *flags: str, **options: Any) -> dict[str, Any]:
+        log.info("%d steps as rank 0 of %d %s", steps, ranks, " ".join([*flags, *map(str, options.values())]))
+        with tempfile.TemporaryDirectory() as out:
+            arguments = ["--recipe=base", f"--data.shards={shards.folders[0]}", f"--out={out}", *flags]
+            arguments += [f"--model.text_checkpoint={text}", "--model.text_init=none"]
+            return counts_of(
+                null_gpu.run("pretrain", "train", *arguments, ranks=ranks, steps=steps, **options)
+            )
+
+    result: dict[str, Any] = {}
+    release = baseline and _checkout_of(baseline, folder / "baseline")
+    for ranks in (1, 8):
+        result[f"ranks_{ranks}"] = ours = train(ranks, _SETTLING_STEPS + _TIMED_STEPS)
+        if release:
+            theirs = train(ranks, _SETTLING_STEPS + _TIMED_STEPS, checkout=release)
+            ours["baseline"] = {key: theirs[key] for key in ("launches", "waits", "host_ms", "slow_products")}
+            ours["host_time_against_baseline"] = round(ours["host_ms"] / theirs["host_ms"], 3)
+    for size in pairs:
+        result[f"pairs_{size}"] = train(
+            8, steps, f"--train.batch_size={8 * size}", f"--train.micro_batch_size={size}"
+        )
+    recipe = corpus.recipe_with("base", folder, {})
+    batches = PretrainingBatches(shards, corpus.tokenizer(), recipe.model, recipe.objectives, seed=0)
+    return result | {"capacities_at_64_pairs": filler_of(batches, 64, 5 * steps)}
 
 
 def main() -> None:
     parser = Parser("python -m benchmarks.host", __doc__)
-    parser.add_argument("--batches", type=int, default=200, help="through the compiled layers; 0 for none")
-    parser.add_argument("--backend", help="such as aot_eager, which traces alike but builds no kernels")
-    parser.add_argument("--images", type=positive_int, default=1024)
+    parser.add_argument("--batches", type=positive_int, default=200, help="steps at each of --pairs")
+    parser.add_argument("--pairs", type=positive_int, nargs="*", default=[64, 213, 512], help="on each GPU")
+    parser.add_argument("--baseline", default=RELEASE, help="a commit to time in the same run; '' for none")
+    parser.add_argument("--images", type=positive_int, default=4096, help="with 10 to 36 random regions")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
 
-    torch.compiler.set_stance(force_backend=options.backend)
-    with joined_ranks() as ranks, tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        shards = corpus.random_shards(folder / "shards", options.images, 10, 36)
-        result = count_calls(folder / "calls", shards, ranks)
-        if options.batches:
-            result["graphs"] = count_graphs(folder / "graphs", shards, options.batches, ranks)
-        print_result(result, options.json)
+    with tempfile.TemporaryDirectory() as name:
+        shards = corpus.random_shards(Path(name, "shards"), options.images, 10, 36)
+        print_result(
+            measure(Path(name), shards, options.batches, options.pairs, options.baseline), options.json
+        )
 
 
 if __name__ == "__main__":

@@ -9,11 +9,12 @@ from itertools import accumulate, islice
 import torch
 
 from benchmarks import corpus
+from pretrain.engine.fast.capacities import FilledBatches
 from pretrain.engine.loader import Feed, MicroBatch, load_steps
 from pretrain.engine.optimizer import build_optimizer
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.transfer import Delivery, Parcel
-from pretrain.engine.zero.step import ZeroEngine
+from pretrain.engine.zero.step import StepResult, ZeroEngine
 from pretrain.objectives.batches import PretrainingBatch
 from pretrain.recipes.schema import PretrainingRecipe
 from pretrain.shards.reader import Shards
@@ -46,13 +47,19 @@ class Side:
         if padded:
             reference = PaddedModel(self.model)
             optimizer = build_optimizer(reference, recipe.optimizer)
-            task = replace(task, module=reference, losses=padded_losses, optimizer=optimizer)
+            task = replace(
+                task, module=reference, losses=padded_losses, optimizer=optimizer, fixed_shapes=False
+            )
         self.engine = ZeroEngine(task, recipe.train, recipe.optimizer.clip_norm, ranks)
 
     def seconds(self, batch: PretrainingBatch) -> float:
         """For one optimizer step, with the batch already on the device."""
         micro_batches = self._on_device(batch)
-        return seconds_of(lambda: self._step(micro_batches), self.device)
+        results = []
+        seconds = seconds_of(lambda: results.append(self._step(micro_batches)), self.device)
+        if results[0].skipped and not results[0].finding_loss_scale:
+            raise RuntimeError("a gradient was not finite, so this step did less work than a real one")
+        return seconds
 
     def peak_bytes(self, batch: PretrainingBatch) -> int:
         """Above what lives between steps: the weights and the optimizer's state."""
@@ -71,7 +78,7 @@ class Side:
         """The share of the time spent waiting for the usual loader workers, over steps without a pause."""
         waits: list[float] = []
         samples = range((_SETTLING_STEPS + steps) * batch_size)
-        loaded = load_steps(self.engine.task.batches, samples, batch_size, batch_size, self.engine.ranks)
+        loaded = load_steps(self.engine.fast.batches, samples, batch_size, batch_size, self.engine.ranks)
         with closing(Feed(loaded, waits.append)) as feed:
             batches = iter(feed)
             for micro_batches in islice(batches, _SETTLING_STEPS):  # uses up what the workers had in store
@@ -83,9 +90,9 @@ class Side:
     def _on_device(self, batch: PretrainingBatch) -> list[MicroBatch]:
         if self.padded:
             batch = pad(batch, corpus.EXTRACTOR.class_count, self.model.config.max_tokens, 1 + MAX_REGIONS)
+        elif isinstance(source := self.engine.fast.batches, FilledBatches):
+            batch = source.filled(batch, len(batch.matches))
         return Delivery(Parcel.of([MicroBatch(batch, counted=True)]), self.device).receive()
 
-    def _step(self, micro_batches: list[MicroBatch]) -> None:
-        result = self.engine.step(micro_batches, self.engine.task.schedule(1))
-        if result.skipped and not result.finding_loss_scale:
-            raise RuntimeError("a gradient was not finite, so this step did less work than a real one")
+    def _step(self, micro_batches: list[MicroBatch]) -> StepResult:
+        return self.engine.step(micro_batches, self.engine.task.schedule(1))

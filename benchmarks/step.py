@@ -1,8 +1,10 @@
 """Time a training step of the packed model, of the padded reference and of a large product, in turns."""
 
+import gc
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import truediv
 from pathlib import Path
@@ -23,8 +25,10 @@ from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.errors import CommandError
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.recipes.schema import PretrainingRecipe
+from pretrain.shards.reader import Shards
 
 MIN_REGIONS, IMAGES = 10, 1024
+PLAIN = dict.fromkeys(["compile", "flat_parameters", "attention_kernel", "padded_heads"], "never")
 GPU_SWEEP = (16, 32, 64, 128, 256, 512)
 SWEEP_DEADLINE_SECONDS = 500  # the last row and the wait for data then fit in ten minutes
 
@@ -96,19 +100,21 @@ def sweep_row(
 
 
 def swept(
-    sides: dict[str, Side], batches: PretrainingBatches, sizes: list[int], warm_up: int, steps: int
+    fast_side: Callable[[int], Side], others: dict[str, Side], sizes: list[int], warm_up: int, steps: int
 ) -> Any:
     """Ends early rather than lose what it has, if time or memory runs out."""
     rows: dict[str, Any] = {}
+    batches = others["plain"].engine.task.batches
     for size in sorted(sizes):
         if time.time() > psutil.Process().create_time() + SWEEP_DEADLINE_SECONDS:
             return rows | {"stopped": "out of time"}
         try:
-            rows[f"batch_{size}"] = sweep_row(sides, batches, size, warm_up, steps)
+            fast = fast_side(size)
+            rows[f"batch_{size}"] = sweep_row({"fast": fast, **others}, batches, size, warm_up, steps)
         except CommandError as error:
             return rows | {"stopped": str(error)}
-    fastest = next(iter(sides.values()))
-    return rows | {f"data_wait_at_batch_{max(sizes)}": round(fastest.data_wait(max(sizes), 5 * steps), 4)}
+        rows[f"batch_{size}"]["fast"]["paths"] = fast.engine.fast.on
+    return rows | {f"data_wait_at_batch_{max(sizes)}": round(fast.data_wait(max(sizes), 5 * steps), 4)}
 
 
 def measure(recipe: PretrainingRecipe, steps: int, sweep: list[int], ranks: Ranks) -> dict[str, Any]:
@@ -120,17 +126,24 @@ def measure(recipe: PretrainingRecipe, steps: int, sweep: list[int], ranks: Rank
         for fewest in (MIN_REGIONS, MAX_REGIONS)
     )
 
-    def side(compile: Any, *, padded: bool = False) -> Side:
-        return Side(
-            replace(recipe, train=replace(recipe.train, compile=compile)), shards, ranks, padded=padded
-        )
+    def side(data: Shards = shards, *, padded: bool = False, **settings: Any) -> Side:
+        gc.collect()  # DeepSpeed's engines are cyclic, and hold gigabytes
+        return Side(replace(recipe, train=replace(recipe.train, **settings)), data, ranks, padded=padded)
 
-    packed, padded = side(recipe.train.compile), side("never", padded=True)
+    def packed_side(size: int, data: Shards = shards) -> Side:
+        """CUDA graphs hold one size of batch, from one corpus."""
+        return side(data, batch_size=size, micro_batch_size=size) if on_gpu else packed
+
+    packed, padded = side(), side(padded=True, **PLAIN)
     both, engine, varying = {"packed": packed, "padded": padded}, packed.engine, packed.engine.task.batches
     fixed = PretrainingBatches(fixed_shards, varying.tokenizer, varying.model, varying.objectives, seed=0)
     main_case = take_turns(both, varying, size, warm_up + 1, steps).summary()
-    fixed_case = take_turns(both, fixed, size, warm_up if on_gpu else 0, steps).summary()
-    larger_case = take_turns({"packed": packed}, varying, 4 * size, warm_up, -(-steps // 2)).summary()
+    fixed_case = take_turns(
+        both | {"packed": packed_side(size, fixed_shards)}, fixed, size, warm_up if on_gpu else 0, steps
+    ).summary()
+    larger_case = take_turns(
+        {"packed": packed_side(4 * size)}, varying, 4 * size, warm_up, -(-steps // 2)
+    ).summary()
     peaks = {name: side.peak_bytes(varying[np.arange(2 * size)]) for name, side in both.items()}
     result = {
         "speedup_over_padded": main_case["speedup_over_padded"]["median"],
@@ -143,14 +156,15 @@ def measure(recipe: PretrainingRecipe, steps: int, sweep: list[int], ranks: Rank
         f"batch_{2 * size}_peak_gib": {name: round(peak / 2**30, 3) for name, peak in peaks.items()},
     }
     if sweep:
-        sides = {"compiled": packed, "eager": side("never")} if engine.compiled else {"eager": packed}
-        result["sweep"] = swept(sides | {"padded": padded}, varying, sweep, warm_up, steps)
+        others = {"plain": side(**PLAIN), "padded": padded}
+        result["sweep"] = swept(packed_side, others, sweep, warm_up, steps)
     return result | {
         "parameters": engine.parameter_count,
         "steps": steps,
         "precision": engine.precision,
         "zero_stage": engine.stage,
         "compiled": engine.compiled,
+        "fast_paths": engine.fast.on,
         "device": torch.cuda.get_device_name() if on_gpu else f"cpu, {torch.get_num_threads()} threads",
         "torch": torch.__version__,
     }

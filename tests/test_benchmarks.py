@@ -30,15 +30,8 @@ def test_the_step_benchmark_runs_without_a_network(recipe, tmp_path):
     )
     assert {"speedup_over_padded", "share_of_matmul_peak"} <= result.keys()
     assert "data_wait_at_batch_3" in result["sweep"]
-    assert result["sweep"]["batch_3"].keys() == {"compiled", "eager", "padded"}
+    assert result["sweep"]["batch_3"].keys() == {"fast", "plain", "padded"}
     assert 0 < result["memory_share_of_padded"] < 1
-
-
-def test_the_engine_asks_little_of_the_host():
-    result = benchmark("host", "--batches", 0, "--images", 32)
-    assert result["parameter_tensors"] == 388
-    assert 388 < result["engine"]["operator_calls"] <= 1500
-    assert (result["engine"]["scalar_reads"], result["model"]["scalar_reads"]) == (1, 0)
 
 
 def test_the_loader_benchmark_reads_the_same_shards_on_both_sides(shards, monkeypatch):

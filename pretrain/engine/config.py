@@ -16,6 +16,7 @@ RECIPE_VERSION = 1
 _MAX_SECTION_DEPTH = 3  # YAML's aliases can nest without end
 
 Precision = Literal["fp32", "bf16", "fp16"]
+FastPath = Literal["auto", "always", "never"]
 
 # DeepSpeed's keys that cannot be passed through, under the recipe's key that sets them.
 _OWNED_BY = {
@@ -88,6 +89,16 @@ class TrainConfig:
     """Keep and update the fp32 weights and the optimizer's state in the host's memory."""
     compile: Literal["never", "gpu", "always"] = "never"
     """Compile the repeated layers. `gpu` does so where it can: on a GPU, with a C compiler, below ZeRO-3."""
+    flat_parameters: FastPath = "auto"
+    """Give ZeRO a few flat parameters, and step without a wait. `auto` is on a GPU, by the layout."""
+    cuda_graph: FastPath = "auto"
+    """Replay the forward and backward pass as one CUDA graph. It needs flat parameters and filler."""
+    filler: FastPath = "auto"
+    """Fill batches up to a few fixed capacities. `auto` is for a CUDA graph only."""
+    attention_kernel: FastPath = "auto"
+    """Attend straight from packed rows, in Triton. `auto` is on a GPU, where it times faster."""
+    padded_heads: FastPath = "auto"
+    """Pad the heads' matrix products to multiples of 8. `auto` is on a GPU."""
     apex_adam: bool = False
     """Use the FusedAdam of NVIDIA's apex for `adamw`."""
     apex_layer_norm: bool = False
@@ -132,6 +143,8 @@ class RunRecipe:
             *("format_version", "out", "train.steps", "train.epochs", "train.patience"),
             *("train.micro_batch_size", "train.zero_stage", "train.workers"),
             *("train.activation_checkpointing", "train.offload_optimizer", "train.compile", "train.apex_*"),
+            *("train.flat_parameters", "train.cuda_graph", "train.filler"),
+            *("train.attention_kernel", "train.padded_heads"),
             *("train.checkpoint_*", "train.keep_checkpoints", "train.milestone_every"),
             *("train.log_every", "train.validate_every", "train.peak_tflops", "train.wandb_project"),
             *("train.max_skipped_steps", "train.max_failed_attempts", "train.max_barren_lives"),

@@ -104,7 +104,9 @@ def _take_steps(
 ) -> None:
     recipe = run.recipe
     load_branch_weights(run, task)
-    engine = ZeroEngine(task, recipe.train, recipe.optimizer.clip_norm, ranks, recipe.deepspeed)
+    engine = ZeroEngine(
+        task, recipe.train, recipe.optimizer.clip_norm, ranks, recipe.deepspeed, run.progress.attention_kernel
+    )
     restore_optimizer(run, engine)
     task.module.register_forward_pre_hook(note_progress)
     ranks.on_main(run.tidy)
@@ -130,3 +132,5 @@ def _log_plan(engine: ZeroEngine, run: Run) -> None:
         f" {steps:,} steps of {config.batch_size} samples"
         f" ({steps * config.batch_size / samples:.1f} epochs), accumulation {engine.accumulation}"
     )
+    if engine.fast.on or ranks.device.type == "cuda":
+        log.info("fast paths: %s", ", ".join(engine.fast.on) or "none")

@@ -37,6 +37,12 @@ def loss_sums(losses: Losses, model: Forward, micro_batch: MicroBatch, names: It
     return sums if micro_batch.counted else sums * 0
 
 
+def weighted_loss(sums: Tensor, scales: Tensor) -> Tensor:
+    loss = (sums[:, LOSS] * scales).sum()
+    # The factor is 1, or NaN: an infinite loss can have a finite gradient, and must be skipped too.
+    return loss * (1 + 0 * loss.detach())
+
+
 def figures(
     totals: Sequence[Sequence[float]], weights: Mapping[str, float], tallies: Sequence[str] = ()
 ) -> dict[str, float]:

@@ -34,6 +34,8 @@ class Progress:
     """The steps that were not skipped."""
     skipped_in_a_row: int = 0
     best: Best | None = None
+    attention_kernel: bool | None = None
+    """Whether it was faster, once timed. A resume keeps to that, as the kernel draws other dropout masks."""
 
 
 @dataclass

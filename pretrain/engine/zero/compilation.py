@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._inductor.config
 import torch.fx.experimental._config
 from torch import nn
 
@@ -34,6 +35,9 @@ def compile_layers(module: nn.Module) -> None:
     """In place. Compiling the whole would trace DeepSpeed's hooks too, which change with every step."""
     # Or two lengths that happen to be equal in the first batch would be taken for one.
     torch.fx.experimental._config.use_duck_shape = False
+    # Or Inductor guards on the number of rows, and compiles again in mid-run, while all ranks wait.
+    if hasattr(torch._inductor.config.triton, "mix_order_reduction_non_strict_mode"):
+        torch._inductor.config.triton.mix_order_reduction_non_strict_mode = True
     torch._dynamo.on_compile_start(note_progress)  # all graphs together could outlast the watchdog
     for layer in repeated_layers(module):
         layer.forward = partial(_in_training, torch.compile(layer.forward, dynamic=True), layer.forward)

@@ -1,6 +1,6 @@
 """The fp32 weights and the optimizer's state by parameter name, however ZeRO has split them up."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.checkpoints import LossScale
+from pretrain.engine.zero.flat_parameters import FlatParameters
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
 
 
@@ -20,6 +21,7 @@ class ZeroState:
         self._engine, self._optimizer, self._ranks = engine, optimizer, ranks
         self._stage: int = engine.zero_optimization_stage()
         self._parameters: dict[str, Any] = dict(engine.module.named_parameters())
+        self._flat = engine.module if isinstance(engine.module, FlatParameters) else None
 
     def weights(self) -> dict[str, Tensor]:
         return self._gather(None)
@@ -97,20 +99,31 @@ class ZeroState:
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
     def _gather(self, key: str | None) -> dict[str, Tensor]:
-        tensors = {}
-        for name, parameter in self._parameters.items():
-            if self._stage == 0:
-                whole = self._optimizer.state[parameter][key] if key else parameter
-            elif key:
-                whole = deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
-            else:
-                whole = deepspeed.utils.safe_get_full_fp32_param(parameter)
-            if self._ranks.is_main:
-                tensors[name] = whole.detach().to("cpu", copy=True)
+        wholes: Iterable[tuple[str, Tensor]] = (
+            (name, self._whole(parameter, key)) for name, parameter in self._parameters.items()
+        )
+        if self._flat:
+            wholes = self._flat.split([whole for _, whole in wholes]).items()
+        # From a GPU they go to pinned memory, with one wait for them all.
+        tensors = {
+            name: whole.detach().to("cpu", copy=True, non_blocking=True)
+            for name, whole in wholes
+            if self._ranks.is_main
+        }
+        torch.get_device_module(self._ranks.device).synchronize()
         return tensors
+
+    def _whole(self, parameter: Tensor, key: str | None) -> Tensor:
+        if self._stage == 0:
+            return self._optimizer.state[parameter][key] if key else parameter
+        if key:
+            return deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
+        return deepspeed.utils.safe_get_full_fp32_param(parameter)
 
     @torch.no_grad()
     def _scatter(self, key: str | None, values: Mapping[str, Tensor]) -> None:
+        if self._flat:
+            values = dict(zip(self._parameters, self._flat.join(values), strict=True))
         for name, parameter in self._parameters.items():
             whole = values[name]
             if self._stage == 0:

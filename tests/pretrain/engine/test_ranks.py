@@ -12,35 +12,12 @@ import torch
 from safetensors.torch import load_file
 
 from pretrain.engine.run.checkpoints import checkpoint_of, list_checkpoints, read_state
-from pretrain.engine.run.folder import Run
 from pretrain.engine.run.status import read_status
-from pretrain.recipes.reader import read_recipe
-from pretrain.recipes.schema import PRETRAINING
-from pretrain.task import pretraining_task
+from tests.pretrain.engine.plain import plain_run
 from tests.support import losses_of, metrics_of, run_on_ranks, write_json
 
 STAGES = [0, 1, 2, 3]
 CASES = Path(__file__).with_name("rank_cases.py")
-
-
-def plain_run(flags, steps=6):
-    """No DeepSpeed, no accumulation: the whole batch at once."""
-    recipe = read_recipe(PRETRAINING, flags)
-    task, size, losses = pretraining_task(recipe, Run(recipe)), recipe.train.batch_size, []
-    for step in range(1, steps + 1):
-        batch = task.batches[np.arange((step - 1) * size, step * size)]
-        terms = task.losses(task.module, batch)
-        loss = sum(
-            task.weights[name] * term.loss / max(1, batch.counts[name]) for name, term in terms.items()
-        )
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(task.module.parameters(), recipe.optimizer.clip_norm)
-        for group in task.optimizer.param_groups:
-            group["lr"] = task.schedule(step)
-        task.optimizer.step()
-        task.optimizer.zero_grad()
-        losses.append((loss.item(), norm.item()))
-    return np.array(losses)
 
 
 @pytest.fixture(scope="module")
