@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.draws import Purpose, hash_keys, hold_out, permute
+from pretrain.draws import Purpose, derange, hold_out, permute
 from pretrain.errors import InputError
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import with_stand_ins
@@ -97,14 +97,10 @@ def held_out(images: Indices, share: float, noun: str) -> NDArray[np.bool_]:
 
 
 def shuffled_images(images: Indices) -> Indices:
-    """Each image gives way to the next one on a random cycle, so that none stays."""
-    distinct, inverse = np.unique(images, return_inverse=True)
-    if len(distinct) < 2:
+    """Another example's image for each."""
+    if len(np.unique(images)) < 2:
         raise InputError("--shuffle_images needs questions about at least two images")
-    cycle = np.argsort(hash_keys(Purpose.SHUFFLED_IMAGE, distinct))
-    replacements = np.empty_like(distinct)
-    replacements[cycle] = distinct[np.roll(cycle, 1)]
-    return replacements[inverse]
+    return derange(images, Purpose.SHUFFLED_IMAGE)
 
 
 def fingerprint(*columns: object) -> str:

@@ -14,11 +14,16 @@ COMMANDS = {
     "import": "turn ERNIE-ViL's released weights, or VOLTA's ViLBERT, into a model",
     "export": "copy the model out of any checkpoint",
     "evaluate": "measure losses, matching, the cloze test and retrieval on other shards",
+    "match": "score a table of images and captions",
+    "search": "rank photographs for a sentence",
+    "embed": "write the fused vector of each pair of an image and a caption",
     "report": "write one HTML page of runs: their curves, their speed and examples",
 }
 
 
 def _find(command: str, _arguments: list[str]) -> Main:
+    if command in ("match", "embed"):
+        return pkgutil.resolve_name(f"pretrain.commands.bulk:{command}")
     return pkgutil.resolve_name(f"pretrain.commands.{command.replace('-', '_')}:main")
 
 

@@ -79,6 +79,15 @@ def hold_out(ids: ArrayLike, share: float) -> tuple[NDArray[np.int64], NDArray[n
     return order[count:], order[:count]
 
 
+def derange(ids: NDArray[np.int64], *keys: ArrayLike) -> NDArray[np.int64]:
+    """Each id gives way to the next one on a random cycle, so that of two or more none stays."""
+    distinct, inverse = np.unique(ids, return_inverse=True)
+    cycle = np.argsort(hash_keys(*keys, distinct))
+    replacements = np.empty_like(distinct)
+    replacements[cycle] = distinct[np.roll(cycle, 1)]
+    return replacements[inverse]
+
+
 def permute(indices: ArrayLike, size: ArrayLike, *keys: ArrayLike) -> NDArray[np.int64]:
     """Where `indices` land in a random permutation of `size` things, without building it.
 

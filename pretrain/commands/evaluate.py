@@ -1,26 +1,11 @@
-"""Measure a pretrained model on shards: its losses, matching, the cloze test, and retrieval."""
+"""Measure a pretrained model on shards: its losses, matching, the cloze test and retrieval, or else foils."""
 
-import logging
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
-
-from jsonargparse import Namespace
 
 from pretrain.commandline import Parser, print_result
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
-from pretrain.engine.precision import fast_inference
-from pretrain.engine.ranks import Ranks
-from pretrain.engine.totals import evaluate
-from pretrain.evaluation.loading import model_for
-from pretrain.evaluation.probes import probe
-from pretrain.evaluation.retrieval import retrieve
-from pretrain.model.pretraining import PretrainingModel
-from pretrain.objectives.batches import PretrainingBatches
-from pretrain.objectives.config import ObjectivesConfig
-from pretrain.objectives.losses import pretraining_losses
-from pretrain.shards.reader import Shards
-
-log = logging.getLogger(__name__)
+from sgparse.safe_text import printable
 
 _LARGEST_POOL = 5000  # COCO's largest test; its scores take 500 MB
 
@@ -33,7 +18,14 @@ def main(program: str, arguments: list[str]) -> None:
         type=int,
         default=200,
         metavar="N",
-        help="the pool, whose cost grows with its square: 200 by default, 1000 in the paper, 0 for none",
+        help="the pool, whose cost grows with its square: 1000 in the paper, 0 for none",
+    )
+    parser.add_argument(
+        "--foils",
+        type=Path,
+        nargs="+",
+        metavar="PATH",
+        help="score only these files or folders of SugarCrepe, SugarCrepe++ or VALSE",
     )
     parser.add_argument("--seed", type=int, default=0, help="of the masks, the other images and the pool")
     parser.add_argument("--json", action="store_true")
@@ -43,37 +35,38 @@ def main(program: str, arguments: list[str]) -> None:
     if not 0 <= options.seed < 2**63:
         parser.error("--seed must be from 0 to 2**63 - 1")
 
+    from pretrain.engine.run.evaluations import record_evaluation
+    from pretrain.evaluation.measures import measure_foils, measure_pretraining
+    from pretrain.shards.reader import Shards
+
     shards = Shards(options.shards)
-    model = model_for(options.model, shards, options.allow_other_extractor)
-    with ranks_if_launched() as ranks, fast_inference(ranks.device):
-        figures = _measure(model.to(ranks.device), shards, ranks, options)
-    if figures["matching_accuracy"] is None:
-        log.warning("%s: no caption has an image that lacks it, so matching cannot be measured", shards)
-    if ranks.is_main:
-        print_result(_rounded(figures), options.json)
+    with ranks_if_launched() as ranks:
+        figures = _rounded((measure_foils if options.foils else measure_pretraining)(shards, ranks, options))
+        if not ranks.is_main:
+            return
+        if options.foils and not options.json:
+            _print_foils(figures["foils"])
+        else:
+            print_result(figures, options.json)
+        record_evaluation(
+            options.model, vars(options) | ({"retrieval_images": 0} if options.foils else {}), figures
+        )
 
 
-def _measure(model: PretrainingModel, shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
-    seed, batch_size, objectives = options.seed, options.batch_size, ObjectivesConfig()
-    log.info(f"losses over {shards.caption_count:,} pairs")
-    losses = evaluate(
-        model,
-        ranks,
-        source=PretrainingBatches(shards, model.tokenizer, model.config, objectives, seed),
-        losses=pretraining_losses,
-        weights=asdict(objectives.weights),
-        micro_batch_size=batch_size,
-    )
-    log.info("matching and the cloze test")
-    # The matching accuracy of the masked pairs gives way to that of the whole and balanced ones.
-    figures = losses | probe(model, shards, ranks, seed=seed, batch_size=batch_size)
-    if pool := options.retrieval_images:
-        log.info(f"retrieval among at most {pool:,} images")
-        figures |= retrieve(model, shards, ranks, pool=pool, seed=seed, batch_size=batch_size)
-    return {"pairs": shards.caption_count, **figures}
+def _print_foils(benchmarks: dict[str, dict[str, Any]]) -> None:
+    def shown(share: float, interval: list[float]) -> str:
+        return f"{share:6.1%} ({interval[0]:.1%} to {interval[1]:.1%})".ljust(28)
+
+    for benchmark, categories in benchmarks.items():
+        print(f"{benchmark:<26}items  {'accuracy (95% interval)':<28}with shuffled images")
+        for name, own in categories.items():
+            both = (shown(own[f"accuracy{suffix}"], own[f"interval{suffix}"]) for suffix in ("", "_shuffled"))
+            print(f"  {printable(name):<22}{own['items']:>7,}  {''.join(both).rstrip()}")
 
 
 def _rounded(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _rounded(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_rounded, value))
     return round(value, 4) if isinstance(value, float) else value

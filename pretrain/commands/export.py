@@ -1,10 +1,12 @@
-"""Copy the model out of a checkpoint, once its checksums hold. It serves pretraining and VQA runs alike."""
+"""Copy the model out of a checkpoint, once its checksums hold, and write its model card."""
 
 from pathlib import Path
 
 from pretrain.commandline import Parser
+from pretrain.engine.run.card import card_sections
 from pretrain.engine.run.checkpoints import export_model, find_checkpoint, list_checkpoints
-from pretrain.errors import InputError
+from pretrain.files import require_empty
+from pretrain.model_card import write_card
 
 
 def main(program: str, arguments: list[str]) -> None:
@@ -16,7 +18,7 @@ def main(program: str, arguments: list[str]) -> None:
     checkpoint = find_checkpoint(
         [options.checkpoint, *list_checkpoints(options.checkpoint)][-1], model_only=True
     )
-    if options.out.exists() and (not options.out.is_dir() or any(options.out.iterdir())):
-        raise InputError(f"{options.out}: is not empty; choose another --out")
+    require_empty(options.out)
     export_model(checkpoint, options.out.resolve())
+    write_card(options.out, card_sections(checkpoint))
     print(options.out)

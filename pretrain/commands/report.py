@@ -1,4 +1,4 @@
-"""Write one HTML file about runs, finished or not: curves, speed, and examples with the model's guesses."""
+"""Write one HTML file about runs, finished or not: curves, figures, and examples with the model's guesses."""
 
 import logging
 from pathlib import Path
@@ -6,10 +6,6 @@ from pathlib import Path
 from jsonargparse import Namespace
 
 from pretrain.commandline import Parser
-from pretrain.report.gallery import Gallery, gallery_of
-from pretrain.report.page import check_destination, write_page
-from pretrain.report.runs import read_runs
-from pretrain.sharding.photographs import photographs_at
 from pretrain.shards.location import location_argument
 
 log = logging.getLogger(__name__)
@@ -19,28 +15,33 @@ _MOST_EXAMPLES = 200
 
 def main(program: str, arguments: list[str]) -> None:
     options = _read_options(program, arguments)
+
+    from pretrain.report.gallery import Gallery, gallery_of, phrases_of
+    from pretrain.report.page import check_destination, write_page
+    from pretrain.report.runs import read_runs
+    from pretrain.sharding.photographs import photographs_at
+
     check_destination(options.out)
     photographs = photographs_at(options.images, options.webdataset)
     runs = read_runs(options.runs)
     gallery = Gallery()
-    if options.examples and (pretrained := [run for run in runs if run.kind == "Pretraining"]):
+    if (pretrained := [run for run in runs if run.kind == "Pretraining"]) and options.examples:
         gallery = gallery_of(
             pretrained, options.shards, photographs, options.examples, options.allow_other_extractor
         )
-    elif options.examples and (options.shards or photographs):
-        log.warning("no examples: only pretraining runs have them")
+    gallery.phrases = phrases_of(runs, photographs, options.examples)
+    if options.examples and (options.shards or photographs) and not (pretrained or gallery.phrases):
+        log.warning("no examples: only pretraining runs, and grounding runs with a validation, have them")
     write_page(options.out, runs, gallery)
     print(options.out)
 
 
 def _read_options(program: str, arguments: list[str]) -> Namespace:
     parser = Parser(program, __doc__)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="pretraining, VQA or detector runs")
-    parser.add_argument(
-        "--out", type=Path, default=Path("report.html"), metavar="FILE", help="report.html by default"
-    )
-    examples = parser.add_argument_group("examples, for pretraining runs")
-    examples.add_argument("--examples", type=int, default=8, metavar="N", help="8 by default; 0 for none")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="runs of any task")
+    parser.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE", help="the page")
+    examples = parser.add_argument_group("examples, for pretraining and grounding runs")
+    examples.add_argument("--examples", type=int, default=8, metavar="N", help="0 for none")
     examples.add_argument(
         "--shards",
         type=location_argument,

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 SHARDS_HELP = "one shard set or several: folders, or http, https or s3 URLs"
 
 
-def add_model_and_shards(parser: Parser) -> None:
+def add_model_and_shards(parser: Parser, *, required: bool = True) -> None:
     """The arguments of a command that runs a model over shards."""
-    parser.add_argument("model", type=Path, help="an exported model, such as RUN/model")
-    parser.add_argument("--shards", type=location_argument, nargs="+", required=True, help=SHARDS_HELP)
+    parser.add_argument("model", type=Path, help="an exported model, such as RUN/model, or its hub name")
+    parser.add_argument("--shards", type=location_argument, nargs="+", required=required, help=SHARDS_HELP)
     parser.add_argument("--batch_size", type=positive_int, default=128, metavar="N")
     parser.add_argument(
         "--allow_other_extractor", action="store_true", help="accept shards that the model was not made for"

@@ -11,6 +11,7 @@ from pretrain.shards.reader import Shards
 def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> PretrainingModel:
     """Refuses shards on which any of its objectives could not be judged."""
     model = load_model_for(PretrainingModel, folder, shards.extractor, allow_other_extractor)
+    model.require_heads()
     shards.check_fit_for_pretraining()
     if model.extractor.class_count != shards.extractor.class_count:
         raise InputError(

@@ -18,6 +18,9 @@ from pretrain.files import published, reading, to_json, writing
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
+Arrays = dict[str, tuple[DTypeLike, Iterable[Any]]]
+"""By name: the type of one row, and the rows."""
+
 _FORMULA = re.compile(r"\s*[=+\-@]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
 
@@ -59,8 +62,8 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
             writer.writerows(map(spreadsheet_cell, row) for row in chain([header], rows))
 
 
-def write_arrays(path: Path, length: int, arrays: dict[str, tuple[DTypeLike, Iterable[Any]]]) -> None:
-    """Write an .npz a row at a time. Each array is given by the type of one row, and its `length` rows."""
+def write_arrays(path: Path, length: int, arrays: Arrays) -> None:
+    """Write an .npz of arrays with `length` rows, a row at a time."""
     with writing(path), published(path) as draft, zipfile.ZipFile(draft, "w", compresslevel=1) as archive:
         for name, (row_type, rows) in arrays.items():
             row = np.dtype(row_type)

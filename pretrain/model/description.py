@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from pretrain.errors import InputError
 from pretrain.files import read_json, read_versioned_json, validating
+from pretrain.hub import MODEL_FILES, weights_folder
 from pretrain.regions.types import ExtractorInfo
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,8 @@ CONFIG_FILE = "config.json"
 ERNIE_VIL = "ernie-vil"
 FREE_KEYS = ("dropout", "feature_dropout", "max_tokens")
 """The `model` keys that may change while the weights keep their meaning."""
+
+_HUB_FILES = (*MODEL_FILES, "tokenizer.json", "tokenizer_config.json")
 
 Config = TypeVar("Config")
 
@@ -38,12 +41,31 @@ class Description:
             return TypeAdapter(config_type).validate_python(self.model)
 
 
-def read_description(folder: Path) -> Description:
+def model_folder(name: str | Path) -> Path:
+    """The folder of a model, which for a name such as `owner/model` is fetched from the Hugging Face hub.
+
+    Where `owner` is a folder here, as in `run/model`, the name is a path, and no stranger's model is taken.
+    """
+    path = Path(name)
+    if len(path.parts) != 2 or path.parent.exists() or str(name).startswith("."):
+        return path
+    _read(weights_folder(path.as_posix(), [CONFIG_FILE]), name)  # before gigabytes of another library's
+    return weights_folder(path.as_posix(), _HUB_FILES)
+
+
+def read_description(name: Path) -> Description:
+    return _read(model_folder(name), name)
+
+
+def _read(folder: Path, name: object) -> Description:
     if not (folder / CONFIG_FILE).exists():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise InputError(f"{folder}: no exported model here (no {CONFIG_FILE}){hint}")
-    if read_json(folder / CONFIG_FILE, dict[str, Any]).get("kind") == "detector":
-        raise InputError(f"{folder}: is a detector; it goes to `shard --extractor bottom-up --weights`")
+    content = read_json(folder / CONFIG_FILE, dict[str, Any])
+    if content.get("kind") == "detector":
+        raise InputError(f"{name}: is a detector; it goes to `shard --extractor bottom-up --weights`")
+    if "format_version" not in content and content.keys() & {"model_type", "architecture"}:
+        raise InputError(f"{name}: is a model of another library, not of SceneViL")
     return read_versioned_json(folder / CONFIG_FILE, Description, FORMAT_VERSION)
 
 

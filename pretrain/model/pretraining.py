@@ -1,11 +1,12 @@
 """The backbone with its three pretraining heads."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
@@ -17,8 +18,18 @@ from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Layout, RegionInput, TextInput, pack_regions, pack_text
-from pretrain.model.prompts import checked_text, likeliest
-from pretrain.model.sight import Photograph
+from pretrain.model.pairs import (
+    Batch,
+    Collate,
+    Outputs,
+    fused_vectors,
+    match_probabilities,
+    measure_arguments,
+    odds_of,
+    padded,
+)
+from pretrain.model.prompts import WrongType, checked_text, likeliest
+from pretrain.model.sight import Photograph, Photographs
 from pretrain.model.stored import Description, StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
@@ -96,11 +107,44 @@ class PretrainingModel(StoredModel):
         if not self.has_heads:
             raise InputError(f"{self.sight.owner}: {NO_HEADS}")
 
-    def match(self, photograph: Photograph, caption: str) -> float:
-        """The probability that `caption` describes `photograph`, which is a path or a PIL image."""
+    @overload
+    def match(self, photograph: Photograph, caption: str) -> float: ...  # type: ignore[overload-overlap]
+    @overload
+    def match(self, photograph: Photographs, caption: Iterable[str]) -> list[float]: ...
+    def match(self, photograph: Photographs, caption: Iterable[str]) -> float | list[float]:
+        """The probability that `caption` describes `photograph`: a path, a PIL image, or kept `Regions`.
+
+        Either may be a list, and then so is the result.
+        """
         self.require_heads()
-        ids, lengths, _ = self.tokenizer.encode([checked_text(caption, "caption")], self.config.max_tokens)
-        return float(self._shown(photograph, pack_text(ids, lengths)).matching[0].float().softmax(0)[1])
+        results, are_many = measure_arguments(self, match_probabilities, photograph, caption, "caption")
+        return list(map(float, results)) if are_many else float(results[0])
+
+    def embed(self, photograph: Photographs, caption: Iterable[str]) -> NDArray[np.float32]:
+        """The fused vector of a pair, [co_width]. Where either argument is a list, [pairs, co_width]."""
+        results, are_many = measure_arguments(self, fused_vectors, photograph, caption, "caption")
+        vectors = np.array([result.numpy() for result in results], np.float32).reshape(
+            -1, self.config.co_width
+        )
+        return vectors if are_many else vectors[0]
+
+    @property
+    def collate(self) -> Collate:
+        """The `collate_fn` of a DataLoader: from a list of `Pair` to a `Batch`."""
+        return Collate(self.tokenizer, self.config)
+
+    def encode(self, batch: Batch) -> Outputs:
+        """The outputs for a batch on its device, with gradients, and with dropout in training mode."""
+        if not isinstance(batch, Batch):
+            raise WrongType("batch", "a Batch, as `collate` makes", batch)
+        text, regions = batch.packed_text, batch.packed_regions
+        encoding = self.backbone(text, regions)
+        return Outputs(
+            encoding.fused,
+            odds_of(self.matching_decoder, self.matching_dropout(encoding.fused)) if self.has_heads else None,
+            *padded(encoding.token_targets, text.layout.output_grid),
+            *padded(encoding.region_targets, regions.layout.output_grid),
+        )
 
     def fill(self, photograph: Photograph, caption: str, *, top: int = 5) -> dict[str, float]:
         """The likeliest tokens for the one `[MASK]` in `caption`, best first, with their probabilities."""
@@ -115,10 +159,8 @@ class PretrainingModel(StoredModel):
         words = np.concatenate([left[:-1], [self.tokenizer.mask_id], right[1:-1]])
         ids = np.append(words[: limit - 1], right[-1])
         text = pack_text(ids, np.array([len(ids)]), ids == self.tokenizer.mask_id)
-        return likeliest(self._shown(photograph, text).tokens[0], self.tokenizer.spelling, top)
-
-    def _shown(self, photograph: Photograph, text: TextInput) -> Predictions:
-        return self.infer(text, pack_regions([self.sight.regions(photograph)], self.config.image_token))
+        regions = pack_regions([self.sight.regions(photograph)], self.config.image_token)
+        return likeliest(self.infer(text, regions).tokens[0], self.tokenizer.spelling, top)
 
     def reusable_parts(self, earlier: Description) -> set[str]:
         same_heads = earlier.kind == self.kind and earlier.extractor.class_count == self.extractor.class_count
@@ -151,6 +193,6 @@ class PretrainingModel(StoredModel):
         self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
     ) -> Tensor:
         """The log-odds of a match, [B], from both streams as they enter the first co-attention block."""
-        fused = self.backbone.fuse(words, visual, text_layout, visual_layout).fused
-        with torch.autocast(fused.device.type, enabled=False):  # bf16's few values would tie in a ranking
-            return self.matching_decoder(fused.float()).diff(dim=1)[:, 0]
+        return odds_of(
+            self.matching_decoder, self.backbone.fuse(words, visual, text_layout, visual_layout).fused
+        )

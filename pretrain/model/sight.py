@@ -1,14 +1,17 @@
 """A photograph as a model's training shards would have held it."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image, ImageOps
 
 from pretrain.errors import InputError
+from pretrain.model.prompts import WrongType
 from pretrain.regions.catalog import check_can_extract, extractor_of_model
 from pretrain.regions.images import in_rgb, load_image
 from pretrain.regions.types import ExtractorInfo, Regions
@@ -16,31 +19,73 @@ from pretrain.regions.types import ExtractorInfo, Regions
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
 
-Photograph = str | PathLike[str] | Image.Image
+Photograph = str | PathLike[str] | Image.Image | Regions
+Photographs = Photograph | Iterable[Photograph]
+
+
+def checked_photograph(photograph: object, name: str) -> Path | Image.Image | Regions:
+    if isinstance(photograph, str | PathLike):
+        return Path(photograph)
+    if isinstance(photograph, Image.Image | Regions):
+        return photograph
+    raise WrongType(name, "a path, a PIL image or Regions", photograph)
 
 
 @dataclass
 class Sight:
-    """The extractor loads on first use. The latest regions are kept, as they cost far more than a text."""
+    """A model's extractor, loaded on first use. The latest regions are kept, as they are costly."""
 
     info: ExtractorInfo
     owner: str = "this model"
     _latest: tuple[Image.Image, Regions] | None = None
 
     @cached_property
-    def _extractor(self) -> "Extractor":
+    def extractor(self) -> "Extractor":
         check_can_extract(self.owner, self.info)
         return extractor_of_model(self.owner, self.info, {})
 
     def regions(self, photograph: Photograph) -> Regions:
-        extractor = self._extractor
-        if isinstance(photograph, Image.Image):
-            image = in_rgb(ImageOps.exif_transpose(photograph))
-        else:
-            image = load_image(Path(photograph))
+        given = checked_photograph(photograph, "photograph")
+        if isinstance(given, Regions):
+            return self._fitting(given)
+        extractor, image = self.extractor, _pixels(given)
         if not self._latest or self._latest[0] != image:
-            [regions] = extractor.extract([lambda: image])
-            if isinstance(regions, InputError):
-                raise regions
-            self._latest = image, regions
+            self._latest = image, _readable(next(extractor.extract([lambda: image])))
         return self._latest[1]
+
+    def regions_of_each(
+        self, photographs: Sequence[Path | Image.Image | Regions]
+    ) -> Iterator[tuple[int, Regions]]:
+        """Each place in the list with its regions, in any order. A repeated photograph is extracted once."""
+        places = defaultdict(list)
+        for place, given in enumerate(photographs):
+            if isinstance(given, Regions):
+                yield place, self._fitting(given)
+            else:
+                places[given if isinstance(given, Path) else id(given)].append(place)
+        distinct: list[Any] = [photographs[own[0]] for own in places.values()]
+        if len(distinct) > 1:
+            found = map(_readable, self.extractor.extract([partial(_pixels, given) for given in distinct]))
+        else:
+            found = map(self.regions, distinct)
+        for own, regions in zip(places.values(), found, strict=True):
+            yield from ((place, regions) for place in own)
+
+    def _fitting(self, regions: Regions) -> Regions:
+        if (width := regions.features.shape[-1]) != self.info.feature_width:
+            raise InputError(
+                f"the photograph's regions have {width} features, but {self.owner} reads {self.info}"
+            )
+        return regions
+
+
+def _pixels(photograph: Path | Image.Image) -> Image.Image:
+    if isinstance(photograph, Path):
+        return load_image(photograph)
+    return in_rgb(ImageOps.exif_transpose(photograph))
+
+
+def _readable(found: Regions | InputError) -> Regions:
+    if isinstance(found, InputError):
+        raise found
+    return found

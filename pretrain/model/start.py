@@ -21,7 +21,11 @@ def load_model_for(
 ) -> Model:
     """An exported model that may be run on shards from `extractor`."""
     model = model_class.from_pretrained(folder)
-    flag = "--allow_other_extractor"
-    check_extractor(folder, model.extractor, extractor, allow_other=allow_other_extractor, flag=flag)
-    check_shards_fit(model.config, extractor)
+    check_model_fits(model, extractor, allow_other_extractor)
     return model
+
+
+def check_model_fits(model: StoredModel, extractor: ExtractorInfo, allow_other: bool) -> None:
+    flag = "--allow_other_extractor"
+    check_extractor(model.sight.owner, model.extractor, extractor, allow_other=allow_other, flag=flag)
+    check_shards_fit(model.config, extractor)

@@ -1,6 +1,7 @@
 """A model as a folder: config.json, model.safetensors and the tokenizer."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -12,11 +13,20 @@ from torch.utils._pytree import tree_map_only
 from pretrain.errors import InputError
 from pretrain.files import published, write_json
 from pretrain.model.bert import start_text_stream
-from pretrain.model.description import CONFIG_FILE, ERNIE_VIL, FORMAT_VERSION, Description, read_description
-from pretrain.model.packing import RegionInput, TextInput
-from pretrain.model.sight import Sight
+from pretrain.model.description import (
+    CONFIG_FILE,
+    ERNIE_VIL,
+    FORMAT_VERSION,
+    Description,
+    model_folder,
+    read_description,
+)
+from pretrain.model.packing import RegionInput, TextInput, pack_regions, pack_text, usual_grid_step
+from pretrain.model.prompts import is_list, listed
+from pretrain.model.sight import Photographs, Sight, checked_photograph
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.regions.types import ExtractorInfo
+from pretrain.model_card import write_card
+from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors, save_tensors
 
 Inputs = TypeVar("Inputs")
@@ -78,37 +88,59 @@ class StoredModel(nn.Module):
 
     @classmethod
     def from_pretrained(cls, folder: str | Path, *, extractor_weights: str | Path | None = None) -> Self:
-        """Load an exported model or a checkpoint, on the CPU and in evaluation mode.
+        """Load an export, a checkpoint or a model of the Hugging Face hub, on the CPU, for evaluation.
 
         Give `extractor_weights` if the weights that made its training shards have moved.
         """
-        folder = Path(folder)
+        name, folder = folder, model_folder(folder)
         description = read_description(folder)
         if description.kind != cls.kind:
-            raise InputError(f"{folder}: is a {description.kind} model, and has no {cls.lacking}")
+            raise InputError(f"{name}: is a {description.kind} model, and has no {cls.lacking}")
         model_class = cls.class_of(folder, description.architecture)
         config = description.config(folder, model_class.config_type)
         with torch.device("meta"):
             model = model_class(config, Tokenizer.load(folder), description.extractor, **description.head)
         model.load_weights(folder, load_checked_tensors(folder / WEIGHTS_FILE))
+        return model.ready(name, extractor_weights)
+
+    def ready(self, name: object, extractor_weights: str | Path | None) -> Self:
+        """The last step of loading the model that the user calls `name`."""
         if extractor_weights:  # also for `save_pretrained` to keep
             path = Path(extractor_weights)
-            model.extractor.settings["weights"] = str(path.resolve() if path.exists() else extractor_weights)
-        model.sight = Sight(model.extractor, str(folder))
-        return model.eval()
+            self.extractor.settings["weights"] = str(path.resolve() if path.exists() else extractor_weights)
+        self.sight = Sight(self.extractor, str(name))
+        return self.eval()
+
+    def extract(self, photograph: Photographs) -> Any:
+        """The `Regions` of a photograph, or a list for a list. Every method takes them in its place."""
+        found = dict(self.sight.regions_of_each(listed(photograph, "photograph", checked_photograph)))
+        return [found[place] for place in range(len(found))] if is_list(photograph) else found[0]
+
+    def pack(self, texts: Sequence[str], images: Sequence[Regions]) -> tuple[TextInput, RegionInput]:
+        """Pairs as the inputs of `forward`."""
+        step, tokens = usual_grid_step(), self.tokenizer.encode(texts, self.config.max_tokens)
+        text = pack_text(tokens.ids, tokens.lengths, grid_step=step)
+        return text, pack_regions(images, self.config.image_token, grid_step=step)
 
     def on_device(self, inputs: Inputs) -> Inputs:
         device = next(self.parameters()).device
         return tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
 
-    @torch.no_grad()
-    def infer(self, text: TextInput, regions: RegionInput) -> Any:
-        """A pass without dropout, in whichever mode and on whichever device the model is."""
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout and gradients, whichever mode the model is in."""
         was_training = self.training
         try:
-            return self.eval()(*self.on_device((text, regions)))
+            with torch.no_grad():
+                self.eval()
+                yield
         finally:
             self.train(was_training)
+
+    def infer(self, text: TextInput, regions: RegionInput) -> Any:
+        """A pass in evaluation mode, on whichever device the model is."""
+        with self.evaluating():
+            return self(*self.on_device((text, regions)))
 
     def load_weights(
         self, folder: Path, weights: Mapping[str, Tensor], parts: Collection[str] | None = None
@@ -131,6 +163,7 @@ class StoredModel(nn.Module):
         with published(folder / WEIGHTS_FILE) as draft:
             save_tensors(draft, self.state_dict())
         self.describe(folder)
+        write_card(folder)
 
     def describe(self, folder: Path) -> None:
         """Write everything but the weights."""

@@ -60,7 +60,7 @@ class ModelRecipe(TaskRecipe):
     """The recipe of a task that trains a `StoredModel` on shards."""
 
     init: Path | None = None
-    """An exported model to start from. Its architecture replaces the recipe's."""
+    """An exported model to start from, as a folder or a hub name. Its architecture replaces the recipe's."""
     model: ModelConfig = field(default_factory=ModelConfig)
     data: ShardsConfig
 

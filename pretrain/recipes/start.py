@@ -9,7 +9,7 @@ import torch
 
 from pretrain.engine.run.folder import Run
 from pretrain.errors import InputError
-from pretrain.model.description import read_description
+from pretrain.model.description import model_folder, read_description
 from pretrain.model.start import check_shards_fit
 from pretrain.model.stored import StoredModel, parts_of
 from pretrain.model.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ def start_model(
     check_shards_fit(recipe.model, extractor)
     if run.checkpoint:
         return model_class.from_pretrained(run.checkpoint)
-    earlier = run.branch_point or recipe.init
+    earlier = run.branch_point or (recipe.init and model_folder(recipe.init))
     tokenizer = Tokenizer.load(earlier) if earlier else model_class.new_tokenizer(recipe.model, texts)
     model = model_class(recipe.model, tokenizer, extractor, **head)
     if not earlier:

@@ -73,11 +73,11 @@ def _examples(shards: Shards, photographs: Photographs | None) -> Iterator[Examp
             names = shards.extractor.class_names
             classes = [] if regions.class_ids is None else regions.likeliest_classes(names).tolist()
             labels = [first_synonym(names, number) for number in classes]
-            jpeg = _jpeg(photograph) if photograph else None
+            jpeg = inline_jpeg(photograph) if photograph else None
             yield Example(image, name, jpeg, regions, labels, shards.graph(captions[0]))
 
 
-def _jpeg(photograph: Image.Image) -> str:
+def inline_jpeg(photograph: Image.Image) -> str:
     photograph.thumbnail((_LONG_SIDE, _LONG_SIDE))
     photograph.info.clear()  # a comment in the file is not the page's to pass on
     photograph.save(content := io.BytesIO(), "JPEG", quality=85)

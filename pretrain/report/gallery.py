@@ -11,16 +11,21 @@ from pretrain.engine.run.folder import CONFIG_FILE
 from pretrain.errors import InputError
 from pretrain.evaluation.loading import model_for
 from pretrain.files import validating
+from pretrain.inference.images import Album
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.recipes.schema import PretrainingData
-from pretrain.report.examples import Example, choose_examples
+from pretrain.report.examples import Example, choose_examples, inline_jpeg
 from pretrain.report.guesses import Guesses, guess
+from pretrain.report.phrases import Phrase, read_phrases
 from pretrain.report.runs import RunRecord
 from pretrain.sharding.photographs import Photographs
 from pretrain.shards.location import Location
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
+
+ShownPhrases = dict[int, list[tuple[Phrase, str | None]]]
+"""By a run's number: its phrases, each with its photograph in base 64 if that was found."""
 
 
 @dataclass
@@ -30,6 +35,7 @@ class Gallery:
     """What those shards were to a run, if they are its own."""
     examples: list[Example] = field(default_factory=list)
     guesses: list[tuple[RunRecord, list[Guesses]]] = field(default_factory=list)
+    phrases: ShownPhrases = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def note(self, text: str) -> None:
@@ -72,6 +78,14 @@ def gallery_of(
             objectives = TypeAdapter(ObjectivesConfig).validate_python(run.settings["objectives"])
         gallery.guesses.append((run, [guess(model, objectives, example) for example in gallery.examples]))
     return gallery
+
+
+def phrases_of(runs: Sequence[RunRecord], photographs: Photographs | None, count: int) -> ShownPhrases:
+    found = {run.number: own for run in runs if (own := read_phrases(run.folder, count))}
+    names = [phrase.image for own in found.values() for phrase in own]
+    pictures = Album(photographs).photographs_named(names) if names and photographs else []
+    jpegs = {name: inline_jpeg(picture) for name, picture in zip(names, pictures, strict=False) if picture}
+    return {number: [(phrase, jpegs.get(phrase.image)) for phrase in own] for number, own in found.items()}
 
 
 def _own_shards(run: RunRecord) -> tuple[Shards, str]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pretrain.finite import require_finite
 from pretrain.model.packing import Indices, pack_regions, pack_text
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.prompts import likeliest
@@ -64,7 +65,7 @@ def guess(model: PretrainingModel, objectives: ObjectivesConfig, example: Exampl
         for region, logits in zip(np.flatnonzero(chosen).tolist(), predictions.regions, strict=True)
     }
     seen = _seen(model, example.graph["text"], tokens, masked)
-    return Guesses(float(whole.matching[0].softmax(0)[1]), seen, words, regions)
+    return Guesses(float(require_finite(whole.matching)[0].softmax(0)[1]), seen, words, regions)
 
 
 def _telling_masks(

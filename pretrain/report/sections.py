@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from pretrain.engine.config import dotted
+from pretrain.engine.run.evaluations import read_evaluations
 from pretrain.report.charts import Chart, Series, chart, shown
+from pretrain.report.comparison import NO_VALUE, Group, cells, seed_groups, settings_of, weight_groups
 from pretrain.report.runs import RunRecord
 
 _VALIDATION = "validation_"
@@ -20,21 +22,25 @@ _SPEED = {
 _GROUPS = {  # a figure belongs to the first whose pattern it fits
     "Loss": r"(.*_)?loss",
     "Accuracy": r"(.*_)?(accuracy|map)",
+    "Other validation figures": f"{_VALIDATION}.*",
     "Speed": "|".join(_SPEED),
     "Optimisation and data": r"(?!epoch_|seconds_left|tflops_per_rank).*",
 }
 _TITLES = {"loss": "Total", "accuracy": "Overall", "map": "Mean average precision", **_SPEED}
 _STATES = {"running": "running, or killed"}
-_NO_VALUE = "\N{EN DASH}"
 
 Rows = dict[str, list[str]]
-"""A cell for each run, under each heading."""
+"""Under each heading, a cell for each run. Figures have another for each group of seeds."""
 
 
 class Section(NamedTuple):
     kind: str
     runs: list[RunRecord]
+    seed_groups: list[Group]
+    weights_differ: bool
     summary: Rows
+    evaluations: dict[str, Rows]
+    """By the flags of `evaluate`."""
     charts: dict[str, list[Chart]]
     differing_settings: Rows
     common_settings: Rows
@@ -46,61 +52,71 @@ def sections_of(runs: Sequence[RunRecord]) -> list[Section]:
 
 
 def _section(runs: list[RunRecord]) -> Section:
-    settings = [{key: _setting(value) for key, value in dotted(run.settings)} for run in runs]
-    keys = dict.fromkeys(key for own in settings for key in own if key not in ("out", "format_version"))
-    rows = {key: [own.get(key, _NO_VALUE) for own in settings] for key in keys}
-    differing = {key: cells for key, cells in rows.items() if len(set(cells)) > 1}
-    common = {key: cells[:1] for key, cells in rows.items() if key not in differing}
-    return Section(runs[0].kind, runs, _summary(runs), _charts(runs), differing, common)
+    settings = list(map(settings_of, runs))
+    rows = {key: [own.get(key, NO_VALUE) for own in settings] for each in settings for key in each}
+    differing = {key: row for key, row in rows.items() if len(set(row)) > 1}
+    seeds, weights = seed_groups(runs), weight_groups(runs)
+    return Section(
+        kind=runs[0].kind,
+        runs=runs,
+        seed_groups=seeds,
+        weights_differ=len(weights) > 1,
+        summary=_summary(runs, seeds, with_totals=len(weights) < 2),
+        evaluations=_evaluations(runs, seeds),
+        charts=_charts(runs, weights),
+        differing_settings=differing,
+        common_settings={key: row[:1] for key, row in rows.items() if key not in differing},
+    )
 
 
-def _setting(value: object) -> str:
-    """A list's own lists are not spelt out: YAML's aliases can nest without end."""
-    parts = value if isinstance(value, list) else [value]
-    words = ["..." if isinstance(part, list | dict) else str(part) for part in parts if part is not None]
-    return ", ".join(words) or _NO_VALUE
-
-
-def _summary(runs: Sequence[RunRecord]) -> Rows:
-    def latest(run: RunRecord, name: str) -> str:
-        if name not in run.curves:
-            return _NO_VALUE
-        return shown(_series(run, name).points[-1, 1], is_share=_is_share(name))
-
-    def speed(run: RunRecord) -> str:
-        curve = run.curves.get("samples_per_second")
-        return shown(float(np.median(curve.points()[:, 1]))) if curve else _NO_VALUE
-
-    headlines = {
-        "loss": "Latest loss",
-        "validation_loss": "Latest validation loss",
-        "validation_matching_accuracy": "Latest validation matching accuracy",
-        "validation_accuracy": "Latest validation accuracy",
-        "validation_map": "Latest validation mAP",
-    }
-    return {
+def _summary(runs: Sequence[RunRecord], seeds: list[Group], *, with_totals: bool) -> Rows:
+    rows = {
         "State": [_STATES.get(run.state, run.state) for run in runs],
         "Steps logged": [f"{run.last_step:,}" for run in runs],
-        **{
-            heading: [latest(run, name) for run in runs]
-            for name, heading in headlines.items()
-            if any(name in run.curves for run in runs)
-        },
-        "Samples per second, median": list(map(speed, runs)),
+    }
+    names = [name for run in runs for name in run.curves if name.startswith(_VALIDATION)]
+    totals = ["loss", f"{_VALIDATION}loss"] * with_totals
+    for name in dict.fromkeys([*totals, *(name for name in names if not name.endswith("_loss"))]):
+        if latest := {run.number: _series(run, name).points[-1, 1] for run in runs if name in run.curves}:
+            heading = f"Latest {re.sub('_map$', '_mAP', name).replace('_', ' ')}"
+            rows[heading] = cells(latest, runs, seeds, partial(shown, is_share=_is_share(name)))
+    curves = {run.number: run.curves.get("samples_per_second") for run in runs}
+    speeds = {number: float(np.median(curve.points()[:, 1])) for number, curve in curves.items() if curve}
+    return rows | {"Samples per second, median": cells(speeds, runs, seeds, shown)}
+
+
+def _evaluations(runs: Sequence[RunRecord], seeds: list[Group]) -> dict[str, Rows]:
+    found: dict[str, dict[str, dict[int, float]]] = {}
+    for run in runs:
+        for flags, figures in (read_evaluations(model) if (model := run.newest_model()) else {}).items():
+            for name, value in figures.items():
+                found.setdefault(flags, {}).setdefault(name, {})[run.number] = value
+    return {
+        flags: {name: cells(values, runs, seeds, _figure) for name, values in figures.items()}
+        for flags, figures in sorted(found.items())
     }
 
 
-def _charts(runs: Sequence[RunRecord]) -> dict[str, list[Chart]]:
-    """A figure's validation shares its chart."""
-    last_step = max(run.last_step for run in runs)
+def _figure(value: float) -> str:
+    return f"{round(value, 4):,.10g}"
+
+
+def _charts(runs: Sequence[RunRecord], weights: list[Group]) -> dict[str, list[Chart]]:
+    """A figure's validation shares its chart. Total losses share one only where their weights are equal."""
+    last_step, logged = max(run.last_step for run in runs), [name for run in runs for name in run.curves]
     groups: dict[str, list[Chart]] = {group: [] for group in _GROUPS}
-    for figure in dict.fromkeys(name.removeprefix(_VALIDATION) for run in runs for name in run.curves):
-        if group := next((group for group, names in _GROUPS.items() if re.fullmatch(names, figure)), None):
-            names = (figure, _VALIDATION + figure)
-            series = [_series(run, name) for name in names for run in runs if name in run.curves]
-            title = _TITLES.get(figure) or re.sub("_(loss|accuracy)$", "", figure).replace("_", " ")
+    for figure in dict.fromkeys(name.removeprefix(_VALIDATION) for name in logged):
+        names = [name for name in (figure, _VALIDATION + figure) if name in logged]
+        group = next((group for group, pattern in _GROUPS.items() if re.fullmatch(pattern, names[0])), None)
+        if not group:
+            continue
+        title = _TITLES.get(figure) or re.sub("_(loss|accuracy)$", "", figure).replace("_", " ")
+        apart = figure == "loss" and len(weights) > 1
+        for together in weights if apart else [runs]:
+            series = [_series(run, name) for name in names for run in together if name in run.curves]
+            own_title = f"{title} of {', '.join(run.name for run in together)}" if apart else title
             groups[group].append(
-                chart(title, series, last_step, is_share=_is_share(figure), is_loss=group == "Loss")
+                chart(own_title, series, last_step, is_share=_is_share(figure), is_loss=group == "Loss")
             )
     return {group: charts for group, charts in groups.items() if charts}
 
@@ -112,6 +128,6 @@ def _is_share(name: str) -> bool:
 def _series(run: RunRecord, name: str) -> Series:
     is_validation = name.startswith(_VALIDATION)
     points = run.curves[name].points(smooth=not is_validation and name != "learning_rate")
-    if run.kind == "VQA" and is_validation and _is_share(name):
-        points[:, 1] /= 100  # VQA's scores alone are logged in percent
+    if is_validation and _is_share(name) and (run.kind == "VQA" or points[:, 1].max() > 1):
+        points[:, 1] /= 100  # some tasks log their benchmark's score, which is in percent
     return Series(run.number, is_validation, points)

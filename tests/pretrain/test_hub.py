@@ -1,31 +1,45 @@
 import hashlib
+import json
+import shutil
+from functools import partial
 
 import pytest
 from huggingface_hub import constants
 from werkzeug import Request, Response
 
+from benchmarks.jobs import Job
+from pretrain import PretrainingModel
 from pretrain.errors import InputError
 from pretrain.hub import weights_folder
+from tests.finetune.vqa.small import small_model
 from tests.servers import _wsgi_server
+from tests.support import write_questions
 
 COMMIT = "c0" * 20
+_HUB_SETTINGS = ("HUGGINGFACE_CO_URL_TEMPLATE", "ENDPOINT", "HF_HUB_CACHE", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
 
 
 @pytest.fixture
-def mirror(text_checkpoint, tmp_path, monkeypatch):
-    """A hub that serves the files of `lab/bert`, and answers 404 to all else. Yields the paths asked for."""
+def published(text_checkpoint):
+    return {"lab/bert": text_checkpoint}
+
+
+@pytest.fixture
+def mirror(published, tmp_path, monkeypatch):
+    """A hub that serves the files of `published`, and answers 404 to all else. Yields the paths asked for."""
     asked = []
 
     @Request.application
     def serve(request):
         asked.append(request.path)
-        folder, _, name = request.path.rpartition("/")
-        if folder not in ("/lab/bert/resolve/main", f"/lab/bert/resolve/{COMMIT}"):
+        model, _, file = request.path[1:].partition("/resolve/")
+        revision, _, name = file.partition("/")
+        if model not in published or revision not in ("main", COMMIT):
             return Response(status=404)
         headers = {"X-Repo-Commit": COMMIT}
-        if not (text_checkpoint / name).exists():
+        if not (published[model] / name).exists():
             return Response(status=404, headers={**headers, "X-Error-Code": "EntryNotFound"})
-        content = (text_checkpoint / name).read_bytes()
+        content = (published[model] / name).read_bytes()
         return Response(content, headers={**headers, "ETag": hashlib.sha256(content).hexdigest()})
 
     with _wsgi_server(serve) as port:
@@ -64,3 +78,60 @@ def test_a_missing_path_is_called_that(mirror, name):
 def test_a_name_that_could_be_either_is_refused_as_both(mirror):
     with pytest.raises(InputError, match=r"runs/model: No such folder, and .* model hub"):
         weights_folder("runs/model")
+
+
+def test_our_models_load_by_name(mirror, published, pretrained, shards, vil_pretrain, vil_finetune, tmp_path):
+    small_model("updn").save_pretrained(tmp_path / "vqa")
+    published |= {"lab/vil": pretrained / "model", "lab/vqa": tmp_path / "vqa"}
+    hub, local = (PretrainingModel.from_pretrained(name) for name in ("lab/vil", pretrained / "model"))
+    assert hub.match(shards.regions(0), "a star") == local.match(shards.regions(0), "a star")
+
+    search = ["a star", "--shards", shards]
+    by_name = vil_pretrain("search", "lab/vil", *search)
+    assert by_name.status == 0 and by_name.out == vil_pretrain("search", pretrained / "model", *search).out
+    flags = ["--shards", shards, "--questions", write_questions(tmp_path, 2)[0], "--out", tmp_path / "a.json"]
+    assert vil_finetune("predict", "lab/vqa", *flags).status == 0
+    vil_finetune("predict", "lab/vil", *flags).refused("lab/vil: is a pretraining model")
+
+
+def _use_hub(settings):
+    vars(constants).update(settings)
+
+
+def test_a_run_starts_from_a_name_and_resumes_without_it(
+    mirror, published, pretrained, recipe, shards, tmp_path
+):
+    published["lab/vil"] = pretrained / "model"
+    flags = [
+        "train",
+        "--recipe",
+        recipe,
+        "--data.shards",
+        shards,
+        "--init",
+        "lab/vil",
+        "--out",
+        tmp_path / "run",
+    ]
+    prepare = partial(_use_hub, {name: getattr(constants, name) for name in _HUB_SETTINGS})
+    assert "new: nothing" in Job([*flags, "--train.steps", 1], prepare=prepare).finish().err()
+    state = json.loads((tmp_path / "run/checkpoints/step-00000001/state.json").read_text())
+    checksum = hashlib.sha256((pretrained / "model/model.safetensors").read_bytes()).hexdigest()
+    assert state["origins"] == {"init": {"path": "lab/vil", "sha256": checksum}}
+
+    shutil.rmtree(tmp_path / "cache")
+    mirror.clear()
+    Job([*flags, "--train.steps", 2], prepare=prepare).finish()
+    assert not mirror
+
+
+def test_another_library_s_model_and_a_mistyped_path_fetch_no_weights(mirror, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="lab/bert: is a model of another library"):
+        PretrainingModel.from_pretrained("lab/bert")
+    assert {path.rpartition("/")[2] for path in mirror} == {"config.json"}
+    mirror.clear()
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").mkdir()
+    with pytest.raises(InputError, match="run/model: no exported model here"):
+        PretrainingModel.from_pretrained("run/model")
+    assert not mirror

@@ -11,6 +11,7 @@ from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
 from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
+from pretrain.engine.run.evaluations import record_evaluation
 from pretrain.model.start import load_model_for
 from pretrain.shards.reader import Shards
 
@@ -32,4 +33,8 @@ def main(program: str, arguments: list[str]) -> None:
     with ranks_if_launched() as ranks:
         answers = best_answers(model, batches, ranks, options.batch_size)
         if ranks.is_main:
-            print_scores(score(list(zip(answers, examples.annotations, strict=True))), options.json)
+            scores = score(list(zip(answers, examples.annotations, strict=True)))
+            print_scores(scores, options.json)
+            record_evaluation(
+                options.model, vars(options), {key: scores[key] for key in ("overall", "per_answer_type")}
+            )

@@ -1,58 +1,113 @@
-"""Answer each question of a file once, and write the results in EvalAI's format."""
+"""Answer each question of a file once, and write EvalAI's JSON, or its rows with answer and confidence."""
 
 import logging
-import os
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
+
+import torch
+from jsonargparse import Namespace
+from torch import Tensor
 
 from finetune.examples import ImageFinder, shuffled_images
 from finetune.vqa.batches import VqaBatches
-from finetune.vqa.commands.shared import add_encoding
 from finetune.vqa.inference import best_answers
-from finetune.vqa.models.base import VqaModel
+from finetune.vqa.models.base import VqaModel, answer_logits
+from finetune.vqa.questions.files import Question, is_table
 from finetune.vqa.questions.joining import read_questions
-from pretrain.commandline import Parser
-from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
+from pretrain.commandline import Parser, print_result
+from pretrain.commands.bulk import add_model_and_images, check_usage
+from pretrain.commands.shared import ranks_if_launched
+from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.errors import InputError
-from pretrain.files import read_json, reading, write_json
-from pretrain.model.start import load_model_for
+from pretrain.files import read_json, write_json
+from pretrain.finite import nan_unless_finite
+from pretrain.inference.images import Images, images_for
+from pretrain.inference.worklist import Entry, Result, Worklist
+from pretrain.model.packing import RegionInput, TextInput
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
 
+_TABLE_SUFFIXES = (".csv", ".tsv")
+
 
 def main(program: str, arguments: list[str]) -> None:
     parser = Parser(program, __doc__)
-    add_model_and_shards(parser)
+    add_model_and_images(parser)
     parser.add_argument("--questions", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="a .csv or .tsv, or else EvalAI's JSON"
+    )
     parser.add_argument(
         "--shuffle_images", action="store_true", help="show each question another's image, as a control"
     )
-    add_encoding(parser)
+    add_table_flags(parser, "image", "question")
     options = parser.parse_args(arguments)
+    as_table = options.out.suffix.lower() in _TABLE_SUFFIXES
+    if not as_table and options.out.exists() and not _holds_results(options.out):
+        raise InputError(f"{options.out}: exists and is not a results file; choose another --out")
+    check_usage(options, (), options.questions)
 
-    shards = Shards(options.shards)
-    model = load_model_for(VqaModel, options.model, shards.extractor, options.allow_other_extractor)
-    questions = read_questions(options.questions, options.encoding)
+    model = VqaModel.from_pretrained(options.model, extractor_weights=options.weights)
+    images = images_for(model, options)
+    if isinstance(images, Shards) and not as_table:
+        _answer_all(model, images, options)
+    else:
+        _answer_rows(model, images, options, as_table=as_table)
+
+
+def _answer_all(model: VqaModel, shards: Shards, options: Namespace) -> None:
+    """A submission must be whole, so a missing image is an error."""
+    questions = _questions(options)
     images = ImageFinder(shards).find([entry.image_id for entry in questions], options.questions)
     if options.shuffle_images:
         images = shuffled_images(images)
-
     batches = VqaBatches(shards, model.packer, [entry.question for entry in questions], images)
     with ranks_if_launched() as ranks:
-        ranks.on_main(lambda: _prepare_destination(options.out))
-        results = [
-            {"question_id": question.question_id, "answer": answer}
-            for question, answer in zip(
-                questions, best_answers(model, batches, ranks, options.batch_size), strict=True
-            )
-        ]
+        answers = zip(questions, best_answers(model, batches, ranks, options.batch_size), strict=True)
+        results = [{"question_id": question.question_id, "answer": answer} for question, answer in answers]
         ranks.on_main(lambda: write_json(options.out, results, indent=None))
     log.info("wrote %d answers to %s", len(results), options.out)
 
 
-def _may_replace(path: Path) -> bool:
+def _answer_rows(model: VqaModel, images: Images, options: Namespace, *, as_table: bool) -> None:
+    def answer_and_confidence(result: Result) -> tuple[str, float]:
+        return model.answers[int(result[0])], float(f"{result[1]:.7g}")
+
+    if as_table and is_table(options.questions):
+        work = Worklist.of_table(options.questions, "question", TableOptions.of(options))
+    else:
+        entries = (Entry(each.image_id, each.question, asdict(each)) for each in _questions(options))
+        work = Worklist(entries, options.questions)
+    replace = shuffled_images if options.shuffle_images else None
+    with ranks_if_launched() as ranks:
+        counts = work.measure(model, _best, images, ranks, options.batch_size, replace)
+        if not ranks.is_main:
+            return
+        if as_table:
+            work.write(options.out, ["answer", "confidence"], answer_and_confidence)
+        else:
+            answers = (
+                "" if result is None else answer_and_confidence(result)[0] for result in work.results()
+            )
+            rows = zip(work.cells(), answers, strict=True)
+            results = [{"question_id": cells["question_id"], "answer": answer} for cells, answer in rows]
+            write_json(options.out, results, indent=None)
+        print_result(counts, options.json)
+
+
+def _questions(options: Namespace) -> list[Question]:
+    return read_questions(options.questions, options.encoding)
+
+
+def _best(model: VqaModel, text: TextInput, regions: RegionInput) -> Tensor:
+    """[B, 2]: the number of the likeliest answer, and its probability."""
+    logits = answer_logits(model, text, regions)
+    return nan_unless_finite(torch.stack([logits.argmax(1), logits.softmax(1).amax(1)], 1), logits)
+
+
+def _holds_results(path: Path) -> bool:
     """Earlier results may be replaced, but nothing else."""
     if not path.is_file():
         return False
@@ -60,12 +115,3 @@ def _may_replace(path: Path) -> bool:
         entries = read_json(path, list[dict[str, object]]) if path.stat().st_size else []
         return all(entry.keys() == {"question_id", "answer"} for entry in entries)
     return False
-
-
-def _prepare_destination(path: Path) -> None:
-    if path.exists() and not _may_replace(path):
-        raise InputError(f"{path}: exists and is not a results file; choose another --out")
-    with reading(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    if not os.access(path.parent, os.W_OK):
-        raise InputError(f"{path.parent}: Permission denied")

@@ -1,8 +1,9 @@
 """What every VQA model is: an encoder of its own, under one kind of answer head."""
 
 import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, overload
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +15,14 @@ from pretrain.errors import InputError
 from pretrain.model.description import Description
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.pairs import measure_arguments
 from pretrain.model.prompts import checked_text, likeliest
-from pretrain.model.sight import Photograph
+from pretrain.model.sight import Photograph, Photographs
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.regions.types import ExtractorInfo
+from pretrain.regions.types import ExtractorInfo, Regions
+
+Answers = dict[str, float]
 
 
 class Encoded(NamedTuple):
@@ -50,6 +54,10 @@ class Mixin(nn.Module):
         return Mixing(F.softplus(self.gate(fused).float()), self.smoothing.float().sigmoid())
 
 
+def answer_logits(model: "VqaModel", text: TextInput, regions: RegionInput) -> Tensor:
+    return model(text, regions).logits
+
+
 class VqaModel(StoredModel):
     """A model that answers questions about images.
 
@@ -78,9 +86,21 @@ class VqaModel(StoredModel):
         nn.init.constant_(self.answer_decoder.bias, -math.log(len(answers)))
         self.mixin = Mixin(fused_width) if mixin else None
 
-    def answer(self, photograph: Photograph, question: str, *, top: int = 5) -> dict[str, float]:
-        """The likeliest answers, best first, with their probabilities. Give a path or a PIL image."""
-        return likeliest(self.output_for(photograph, question).logits[0], self.answers.__getitem__, top)
+    @overload
+    def answer(self, photograph: Photograph, question: str, *, top: int = 5) -> Answers: ...  # type: ignore[overload-overlap]
+    @overload
+    def answer(self, photograph: Photographs, question: Iterable[str], *, top: int = 5) -> list[Answers]: ...
+    def answer(self, photograph: Photographs, question: Iterable[str], *, top: int = 5) -> Any:
+        """The likeliest answers, best first, with their probabilities.
+
+        `photograph` is a path, a PIL image or kept `Regions`. A list for either gives a list.
+        """
+        logits, are_many = measure_arguments(self, answer_logits, photograph, question, "question")
+        answers = [likeliest(each, self.answers.__getitem__, top) for each in logits]
+        return answers if are_many else answers[0]
+
+    def pack(self, texts: Sequence[str], images: Sequence[Regions]) -> tuple[TextInput, RegionInput]:
+        return self.packer.pack(texts, images)
 
     def output_for(self, photograph: Photograph, question: str) -> Output:
         questions = [checked_text(question, "question")]

@@ -1,5 +1,6 @@
 """The end of a run: its best or last checkpoint becomes RUN/model."""
 
+from pretrain.engine.run.card import card_sections
 from pretrain.engine.run.checkpoints import (
     checkpoint_of,
     export_model,
@@ -10,6 +11,7 @@ from pretrain.engine.run.checkpoints import (
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
 from pretrain.engine.run.status import STOP_FILE, read_status, write_status
 from pretrain.errors import CommandError
+from pretrain.model_card import CARD_FILE, write_card
 
 
 def finish_run(run: Run) -> None:
@@ -27,5 +29,7 @@ def finish_run(run: Run) -> None:
     chosen = checkpoint_of(run.folder, best.step) if best else find_checkpoint(last, model_only=True)
     had_finished = status and (status.state, status.checkpoint_step) == ("finished", progress.step)
     export_model(chosen, run.folder / MODEL_FOLDER, overwrite=not had_finished)
+    if not (had_finished and (run.folder / MODEL_FOLDER / CARD_FILE).exists()):
+        write_card(run.folder / MODEL_FOLDER, card_sections(chosen))
     write_status(run.folder, "finished", progress.step)
     (run.folder / STOP_FILE).unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.report import guesses
 from pretrain.report.examples import choose_examples
+from pretrain.report.phrases import Phrase, write_phrases
 from tests.pretrain.sharding.inputs import jpeg, write_files
 from tests.support import make_shards, run_process
 
@@ -150,3 +151,51 @@ def test_in_a_browser(report, copied_run, tmp_path):
     is_photograph = np.abs(pixels - (0, 255, 0)).max(2) < 8
     is_curve = np.abs(pixels[400:1200] - (0x2A, 0x6F, 0xDB)).max(2) < 30
     assert 0.8 * 400 * 300 < is_photograph.sum() < 400 * 300 and is_curve.sum() > 1000
+
+
+def test_runs_that_differ_only_in_their_seed_get_a_mean_and_a_range(report, tmp_path):
+    def run(name, seed, accuracy, steps=1, **settings):
+        records = [{"loss": 1, "validation_accuracy": accuracy, "validation_r1": seed}] * steps
+        return write_run(tmp_path / name, records, task="grounding", train={"seed": seed}, **settings)
+
+    seeds = [run("a", 1, 70.0), run("b", 2, 71.0), run("c", 6, 75.0)]
+    page = report(*seeds, run("other", 3, 10.0, head_dropout=0.5), run("ahead", 4, 20.0, steps=2))
+    text = text_of(page)
+    assert text.count("Mean (range)") == 1 and "Mean (range) of 3 seeds: a, b, c" in text
+    assert "accuracy 70.0% 71.0% 75.0% 10.0% 20.0% 72.0% (70.0% to 75.0%)" in text
+    assert "r1 1 2 6 3 4 3 (1 to 6)" in text and "<h3>Other validation figures" in page
+    assert "Mean (range)" not in report(seeds[0], run("again", 1, 72.0))
+
+
+def test_totals_are_compared_only_under_equal_weights(report, tmp_path):
+    def run(name, token, **settings):
+        records = [{"loss": 2, "token_loss": 1, "validation_loss": 3}]
+        return write_run(tmp_path / name, records, objectives={"weights": {"token": token}}, **settings)
+
+    alike = [run("a", 1), run("b", 1.0, optimizer={"weight_decay": 0.1}, data={"weights": [1, 2]})]
+    assert "Latest loss 2 2 Latest validation loss 3 3" in text_of(report(*alike, "--examples", 0))
+    page = report(*alike, run("c", 4), "--examples", 0)
+    assert re.findall(r"<figcaption><b>(.*?)</b>", page) == ["Total of a, b", "Total of c", "token"]
+    assert "Latest loss" not in page and "validation loss" not in page and "totals are not compared" in page
+
+
+def test_evaluations_are_shown_while_the_weights_are_the_same(report, vil_pretrain, copied_run, shards):
+    shutil.rmtree(copied_run / "evaluations", ignore_errors=True)
+    done = vil_pretrain(
+        "evaluate", copied_run / "model", "--shards", shards, "--retrieval_images", 3, "--json"
+    )
+    figures, text = json.loads(done.out), text_of(report(copied_run, "--examples", 0))
+    assert f"Evaluation with --shards {shards} --retrieval_images 3" in text
+    assert f"image_retrieval.r1 {figures['image_retrieval']['r1']:g} " in text
+    shutil.copy(copied_run / "checkpoints/step-00000003/model.safetensors", copied_run / "model")
+    assert "Evaluation with" not in report(copied_run, "--examples", 0)
+
+
+def test_a_task_s_phrases_are_drawn_with_both_boxes(report, tmp_path):
+    run = write_run(tmp_path / "run", [{"loss": 1}], task="grounding")
+    boxes = (0, 10, 25, 20), (10, 0, 50, 40)
+    write_phrases(run, [Phrase(name, (50, 40), MARKUP, *boxes) for name in ("a.jpg", "a.jpg", "gone.jpg")])
+    page = report(run, "--images", write_files(tmp_path / "photos", {"a.jpg": jpeg()}))
+    assert page.count('"box true" style="left:0.0%;top:25.0%;width:50.0%;height:25.0%"') == 2
+    assert page.count('"box chosen" style="left:20.0%;top:0.0%;width:80.0%;height:100.0%"') == 2
+    assert page.count("data:image/jpeg") == 1 and MARKUP in text_of(page) and "<script" not in page

@@ -1,0 +1,68 @@
+"""`match` and `embed`, and the flags that they share with `search` and `predict`."""
+
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from pretrain.commandline import Parser, print_result
+from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
+from pretrain.corpora.columns import TableOptions, add_table_flags
+from pretrain.errors import InputError
+from pretrain.inference.outputs import TABLE_SUFFIXES, prepare_destination
+
+
+def add_model_and_images(parser: Parser) -> None:
+    """The arguments of a command that takes photographs as well as shards."""
+    add_model_and_shards(parser, required=False)
+    parser.add_argument("--images", type=Path, metavar="DIR", help="photographs, to extract on the way")
+    parser.add_argument("--weights", help="those of the model's extractor, if they have moved")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def check_usage(options: Namespace, suffixes: tuple[str, ...], table: Path | None) -> None:
+    if bool(options.shards) == bool(options.images):
+        raise InputError("give either --shards or --images")
+    prepare_destination(options.out, suffixes, [table, options.model, *(options.shards or [])])
+
+
+def match(program: str, arguments: list[str]) -> None:
+    """Score a table of images and captions, and write its rows with the probability of a match."""
+    _measure_pairs(Parser(program, match.__doc__), arguments, matching=True)
+
+
+def embed(program: str, arguments: list[str]) -> None:
+    """Write each pair's image, caption and fused vector: for the shards' own captions, or a table's."""
+    _measure_pairs(Parser(program, embed.__doc__), arguments, matching=False)
+
+
+def _measure_pairs(parser: Parser, arguments: list[str], *, matching: bool) -> None:
+    suffixes = TABLE_SUFFIXES if matching else (".npz",)
+    add_model_and_images(parser)
+    parser.add_argument("--captions", type=Path, required=matching, metavar="FILE", help="a table of pairs")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help=" or ".join(suffixes))
+    add_table_flags(parser, "image", "caption")
+    options = parser.parse_args(arguments)
+    check_usage(options, suffixes, options.captions)
+    if options.images and not options.captions:
+        parser.error("a vector is that of a pair, so --images needs --captions")
+
+    from pretrain.inference.images import images_for
+    from pretrain.inference.scorer import Scorer
+    from pretrain.inference.worklist import Worklist
+    from pretrain.model.pairs import fused_vectors, match_probabilities
+
+    model = Scorer.load(options.model, matching=matching, extractor_weights=options.weights)
+    images, table = images_for(model, options), options.captions
+    work = (
+        Worklist.of_table(table, "caption", TableOptions.of(options)) if table else Worklist.of_shards(images)
+    )
+    with ranks_if_launched() as ranks:
+        measure = match_probabilities if matching else fused_vectors
+        counts = work.measure(model, measure, images, ranks, options.batch_size)
+        if not ranks.is_main:
+            return
+        if matching:
+            work.write(options.out, ["match"], lambda result: [float(f"{result.item():.7g}")])
+        else:
+            work.write_vectors(options.out, model.config.co_width)
+        print_result(counts, options.json)

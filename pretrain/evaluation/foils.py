@@ -1,0 +1,86 @@
+"""Does the model read the sentence? It must put a caption above a foil that differs in a word or two."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pretrain.draws import Purpose, derange
+from pretrain.engine.ranks import Ranks
+from pretrain.errors import InputError
+from pretrain.evaluation.foil_files import Categories
+from pretrain.inference.images import find_images
+from pretrain.inference.worklist import Entry, Worklist
+from pretrain.model.packing import Indices
+from pretrain.model.pairs import match_odds
+from pretrain.model.stored import StoredModel
+from pretrain.shards.reader import Shards
+
+_Z = 1.959964  # of a 95% interval
+
+
+def score_foils(
+    model: StoredModel, shards: Shards, categories: Categories, ranks: Ranks, *, seed: int, batch_size: int
+) -> dict[str, Any]:
+    """For each benchmark, the figures of all its items and of each category, on the images of `shards`."""
+    names = list(dict.fromkeys(item.image for items in categories.values() for item in items))
+    image_of = dict(zip(names, find_images(shards, names, "--foils"), strict=True))
+    kept = [(key, item) for key in categories for item in categories[key] if image_of[item.image] is not None]
+    images = np.array([image_of[item.image] for _, item in kept])
+    if len(set(images)) < 2:
+        raise InputError(f"--foils: {shards} has only one of its images, and shuffling them takes two")
+
+    shown = np.stack([images, derange(images, seed, Purpose.SHUFFLED_IMAGE)], 1).tolist()
+    texts = [(item.foil, item.caption, item.caption2 or item.caption) for _, item in kept]
+    pairs = [(image, text) for both, own in zip(shown, texts, strict=True) for image in both for text in own]
+    odds = _odds(model, shards, pairs, ranks, batch_size).reshape(len(kept), 2, 3)
+    hits = odds[..., 1:].min(2) > odds[..., 0]
+
+    places: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for place, ((benchmark, category), _) in enumerate(kept):
+        for name in dict.fromkeys(["overall", category]):
+            places[benchmark][name].append(place)
+    return {
+        benchmark: {name: _figures(hits[own], images[own]) for name, own in groups.items()}
+        for benchmark, groups in places.items()
+    }
+
+
+def interval(hits: NDArray[np.bool_], images: Indices) -> list[float]:
+    """Wilson's 95% interval, widened by as much as the items of one image are right or wrong together."""
+    share, count = hits.mean(), float(len(hits))
+    deviations = np.bincount(np.unique(images, return_inverse=True)[1], hits - share)
+    if 0 < share < 1:
+        count /= max(1, (deviations**2).sum() / (count * share * (1 - share)))  # the design effect
+    else:
+        count = len(deviations)
+    middle, reach = (
+        share + _Z**2 / (2 * count),
+        _Z * math.sqrt((share * (1 - share) + _Z**2 / (4 * count)) / count),
+    )
+    return np.clip(np.array([middle - reach, middle + reach]) / (1 + _Z**2 / count), 0, 1).tolist()
+
+
+def _odds(
+    model: StoredModel, shards: Shards, pairs: list[tuple[int, str]], ranks: Ranks, batch_size: int
+) -> NDArray[np.float64]:
+    """On the main rank. Texts with the same tokens are scored once, so that rounding picks no winner."""
+    texts = list(dict.fromkeys(text for _, text in pairs))
+    ids, lengths, _ = model.tokenizer.encode(texts, model.config.max_tokens)
+    firsts: dict[bytes, str] = {}
+    tokens = np.split(ids, np.cumsum(lengths)[:-1])
+    alike = {text: firsts.setdefault(own.tobytes(), text) for text, own in zip(texts, tokens, strict=True)}
+    distinct = list(dict.fromkeys((image, alike[text]) for image, text in pairs))
+    work = Worklist((Entry(image, text, {}) for image, text in distinct), "--foils", numbered=True)
+    work.measure(model, match_odds, shards, ranks, batch_size)
+    odds = dict(zip(distinct, work.results(), strict=True))
+    return np.array([odds[image, alike[text]] if ranks.is_main else [0] for image, text in pairs])
+
+
+def _figures(hits: NDArray[np.bool_], images: Indices) -> dict[str, Any]:
+    figures: dict[str, Any] = {"items": len(hits), "images": len(set(images))}
+    for suffix, own in zip(("", "_shuffled"), hits.T, strict=True):
+        figures |= {f"accuracy{suffix}": own.mean().item(), f"interval{suffix}": interval(own, images)}
+    return figures

@@ -1,0 +1,58 @@
+"""The two things that `vil-pretrain evaluate` does, each from its flags to its figures."""
+
+import logging
+from dataclasses import asdict
+from typing import Any
+
+from jsonargparse import Namespace
+
+from pretrain.engine.precision import fast_inference
+from pretrain.engine.ranks import Ranks
+from pretrain.engine.totals import evaluate
+from pretrain.evaluation.foil_files import read_foils
+from pretrain.evaluation.foils import score_foils
+from pretrain.evaluation.loading import model_for
+from pretrain.evaluation.probes import probe
+from pretrain.evaluation.retrieval import retrieve
+from pretrain.inference.scorer import Scorer
+from pretrain.model.start import check_model_fits
+from pretrain.objectives.batches import PretrainingBatches
+from pretrain.objectives.config import ObjectivesConfig
+from pretrain.objectives.losses import pretraining_losses
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+
+def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
+    model = model_for(options.model, shards, options.allow_other_extractor).to(ranks.device)
+    seed, batch_size, objectives = options.seed, options.batch_size, ObjectivesConfig()
+    with fast_inference(ranks.device):
+        log.info(f"losses over {shards.caption_count:,} pairs")
+        losses = evaluate(
+            model,
+            ranks,
+            source=PretrainingBatches(shards, model.tokenizer, model.config, objectives, seed),
+            losses=pretraining_losses,
+            weights=asdict(objectives.weights),
+            micro_batch_size=batch_size,
+        )
+        log.info("matching and the cloze test")
+        # The matching accuracy of the masked pairs gives way to that of the whole and balanced ones.
+        figures = losses | probe(model, shards, ranks, seed=seed, batch_size=batch_size)
+        if pool := options.retrieval_images:
+            log.info(f"retrieval among at most {pool:,} images")
+            figures |= retrieve(model, shards, ranks, pool=pool, seed=seed, batch_size=batch_size)
+    if figures["matching_accuracy"] is None:
+        log.warning("%s: no caption has an image that lacks it, so matching cannot be measured", shards)
+    return {"pairs": shards.caption_count, **figures}
+
+
+def measure_foils(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
+    categories, model = read_foils(options.foils), Scorer.load(options.model, matching=True)
+    check_model_fits(model, shards.extractor, options.allow_other_extractor)
+    return {
+        "foils": score_foils(
+            model, shards, categories, ranks, seed=options.seed, batch_size=options.batch_size
+        )
+    }

@@ -1,0 +1,93 @@
+"""Where a bulk command's regions come from: shards, or photographs that are extracted on the way."""
+
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from jsonargparse import Namespace
+from PIL import Image
+
+from pretrain.corpora.account import Account
+from pretrain.corpora.records import Record, coco_id_in, image_id
+from pretrain.errors import InputError, first_few
+from pretrain.model.sight import Sight
+from pretrain.model.start import check_model_fits
+from pretrain.model.stored import StoredModel
+from pretrain.regions.types import Regions
+from pretrain.sharding.photographs import ImageFolder, Photographs, decode_item
+from pretrain.sharding.sources import Scanner
+from pretrain.shards.lookup import ImageLookup, Name
+from pretrain.shards.reader import Shards
+from sgparse.workers import Workers, usable_cores
+
+log = logging.getLogger(__name__)
+
+_READ_TOGETHER = 256
+
+
+class Album:
+    """Photographs by number. With a model's `sight`, it gives their regions as `Shards` does."""
+
+    def __init__(self, source: Photographs, sight: Sight | None = None) -> None:
+        with tempfile.TemporaryDirectory() as findings, Workers(usable_cores()) as workers:
+            self._items = list(source.items(Scanner(Path(findings), workers), Account(max_damaged=1)))
+        self._source, self._sight, self.image_count = source, sight, len(self._items)
+
+    def __str__(self) -> str:
+        return str(self._source)
+
+    def records(self) -> Iterator[Record]:
+        return (Record(image_id(item.name), item.name, coco_id=coco_id_in(item.name)) for item in self._items)
+
+    def regions_of(self, images: Sequence[int]) -> Iterable[Regions | InputError]:
+        assert self._sight
+        return self._sight.extractor.extract([partial(self._photograph, image) for image in images])
+
+    def photographs_named(self, names: Iterable[str]) -> Iterator[Image.Image | None]:
+        """To be looked at, so None stands for one that is missing, ambiguous or unreadable."""
+        lookup = ImageLookup(self.records())
+        for name in names:
+            try:
+                yield None if (image := lookup.find(name)) is None else self._photograph(image)
+            except InputError:
+                yield None
+
+    def _photograph(self, image: int) -> Image.Image:
+        return decode_item(self._items[image], self._items[image].content())
+
+
+Images = Shards | Album
+
+
+def images_for(model: StoredModel, options: Namespace, *, any_name: bool = True) -> Images:
+    """Those of the flag --shards, or else of --images, where `any_name` is as for `ImageFolder`."""
+    if not options.shards:
+        return Album(ImageFolder(options.images, any_name), model.sight)
+    shards = Shards(options.shards)
+    check_model_fits(model, shards.extractor, options.allow_other_extractor)
+    return shards
+
+
+def find_images(images: Images, names: Sequence[Name], source: object) -> list[int | None]:
+    """The number of each name's image, or None where it is missing. Not all may be."""
+    try:
+        numbers = ImageLookup(images.records()).find_all(names, missing_ok=True)
+    except InputError as error:
+        raise InputError(f"{source}, against {images}: {error}") from error
+    missing = [name for name, number in zip(names, numbers, strict=True) if number is None]
+    if len(missing) == len(names):
+        raise InputError(f"{source}: none of its {len(names):,} images is in {images}: {first_few(missing)}")
+    if missing:
+        log.warning(f"{source}: {len(missing):,} of its images are not in {images}: {first_few(missing)}")
+    return numbers
+
+
+def readable_regions(images: Images, numbers: Sequence[int]) -> Iterator[Regions | None]:
+    """In order, with few in memory at a time. A photograph that cannot be read is logged, and gives None."""
+    for start in range(0, len(numbers), _READ_TOGETHER):
+        for found in images.regions_of(numbers[start : start + _READ_TOGETHER]):
+            if isinstance(found, InputError):
+                log.error("no result for %s", found)  # the level at which every rank is heard
+            yield None if isinstance(found, InputError) else found

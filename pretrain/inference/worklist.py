@@ -1,0 +1,221 @@
+"""A table of pairs to measure, of any length and in any order.
+
+It lives in a temporary SQLite file. Pairs are measured image by image, so that each photograph is extracted
+once and at once forgotten, and the results come back in the table's order.
+"""
+
+import json
+import logging
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from decimal import Decimal
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from pretrain.corpora.columns import TableOptions, columns_for
+from pretrain.corpora.tables import read_table
+from pretrain.engine.precision import fast_inference
+from pretrain.engine.ranks import Ranks
+from pretrain.errors import CommandError, InputError
+from pretrain.inference.images import Images, find_images, readable_regions
+from pretrain.inference.outputs import Arrays, write_arrays, write_table
+from pretrain.model.packing import Indices
+from pretrain.model.pairs import Measure, measure_batches
+from pretrain.model.stored import StoredModel
+from pretrain.regions.types import Regions
+from pretrain.shards.lookup import Name
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Result = NDArray[np.float32]
+
+_SENT_TOGETHER = 4096
+_SECONDS_BETWEEN_LOGS = 30
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    CREATE TABLE pairs (row INTEGER PRIMARY KEY, name, text, cells);
+    CREATE TABLE own_images (name INTEGER PRIMARY KEY, image);
+    CREATE TABLE results (row INTEGER PRIMARY KEY, value);
+"""
+_OWN_PAIRS = "FROM pairs JOIN own_images USING (name) WHERE text != ''"
+
+
+class Entry(NamedTuple):
+    image: Name
+    text: str
+    cells: dict[str, Any]
+    """What to give back with the result."""
+
+
+class Worklist:
+    """Pairs to measure, and then their results. If `numbered`, entries give their images by number."""
+
+    def __init__(self, entries: Iterable[Entry], source: object, *, numbered: bool = False) -> None:
+        self._db, self._source, self._numbered = sqlite3.connect(""), source, numbered
+        self._columns: dict[str, None] = {}
+        numbers: dict[Name, int] = {}
+
+        def stored(entry: Entry) -> tuple[int, str, str]:
+            self._columns |= dict.fromkeys(entry.cells)
+            cells = json.dumps(entry.cells, default=_plain)
+            return numbers.setdefault(entry.image, len(numbers)), entry.text.strip(), cells
+
+        self._db.executescript(_SCHEMA)
+        with _temporary_space():
+            self._db.executemany("INSERT INTO pairs VALUES (NULL, ?, ?, ?)", map(stored, entries))
+        self._names = list(numbers)
+        if not self._names:
+            raise InputError(f"{source}: holds no pairs of an image and a text")
+
+    @classmethod
+    def of_table(cls, path: Path, role: str, options: TableOptions) -> Self:
+        """The rows of a table that has a column for the image and one for `role`."""
+        rows = read_table(path, columns_for("image", role), options)
+        return cls((Entry(row["image"], row[role], row.cells) for row in rows), path)
+
+    @classmethod
+    def of_shards(cls, shards: Images) -> Self:
+        """Each caption with its own image."""
+        assert isinstance(shards, Shards)
+
+        def entries() -> Iterator[Entry]:
+            for image, record in enumerate(shards.records()):
+                for graph in shards.graphs_of(*shards.captions_of([image])):
+                    yield Entry(image, graph["text"], {"image": record.file or record.id})
+
+        return cls(entries(), shards, numbered=True)
+
+    def __len__(self) -> int:
+        return self._count("FROM pairs")
+
+    def measure(
+        self,
+        model: StoredModel,
+        measure: Measure,
+        images: Images,
+        ranks: Ranks,
+        batch_size: int,
+        replace: Callable[[Indices], Indices] | None = None,
+    ) -> dict[str, int]:
+        """Give the main rank every result, and count the rows that get none. `replace` gives other images."""
+        numbers: list[Any] = self._names if self._numbered else find_images(images, self._names, self._source)
+        names = np.flatnonzero([number is not None for number in numbers])
+        shown = np.array([numbers[name] for name in names])
+        shown = replace(shown) if replace else shown
+        is_own = np.isin(shown, np.array_split(np.unique(shown), ranks.count)[ranks.rank])
+        own, unreadable = zip(names[is_own].tolist(), shown[is_own].tolist(), strict=True), []
+
+        def pairs() -> Iterator[tuple[int, str, Regions]]:
+            wanted = [
+                image for (image,) in self._db.execute(f"SELECT DISTINCT image {_OWN_PAIRS} ORDER BY image")
+            ]
+            rows = self._db.execute(f"SELECT image, row, text {_OWN_PAIRS} ORDER BY image, row")
+            by_image = groupby(with_progress(rows, self._count(_OWN_PAIRS), ranks), itemgetter(0))
+            for (image, group), regions in zip(by_image, readable_regions(images, wanted), strict=True):
+                if regions is None:
+                    unreadable.append(image)
+                else:
+                    yield from ((row, text, regions) for _, row, text in group)
+
+        with _temporary_space(), fast_inference(ranks.device):
+            self._db.executemany("INSERT INTO own_images VALUES (?, ?)", own)
+            for rows, results in measure_batches(model.to(ranks.device), measure, pairs(), batch_size):
+                self._store(zip(rows, (result.tobytes() for result in results.numpy()), strict=True))
+            self._gather(ranks)
+        if not (measured := ranks.gather(self._count("FROM results"))[0]):
+            raise InputError(f"{self._source}: no row has both a text and a photograph that can be read")
+        return {
+            "rows": len(self),
+            "rows_without_result": len(self) - measured,
+            "empty_texts": self._count("FROM pairs WHERE text = ''"),
+            "missing_images": numbers.count(None),
+            "unreadable_images": sum(ranks.gather(len(unreadable))),
+        }
+
+    def cells(self) -> Iterator[dict[str, Any]]:
+        return (json.loads(cells) for (cells,) in self._db.execute("SELECT cells FROM pairs ORDER BY row"))
+
+    def results(self) -> Iterator[Result | None]:
+        values = self._db.execute("SELECT value FROM pairs LEFT JOIN results USING (row) ORDER BY row")
+        return (value and np.frombuffer(value, np.float32) for (value,) in values)
+
+    def write(self, path: Path, added: Sequence[str], cells_of: Callable[[Result], Sequence[object]]) -> None:
+        """The entries' cells as a table, with the `added` columns. No column of theirs gives way to those."""
+        taken, names = {column.casefold() for column in self._columns}, []
+        for name in added:
+            while name in taken:
+                log.info(f"{self._source}: has a column {name} already, so ours is predicted_{name}")
+                name = f"predicted_{name}"
+            names.append(name)
+        rows = (
+            [*map(cells.get, self._columns), *([None] * len(names) if result is None else cells_of(result))]
+            for cells, result in zip(self.cells(), self.results(), strict=True)
+        )
+        write_table(path, [*self._columns, *names], rows)
+
+    def write_vectors(self, path: Path, width: int) -> None:
+        """An .npz of each pair's `image`, `caption` and `vector`. A missing result is a row of NaN."""
+
+        def images() -> Iterator[str]:
+            if self._numbered:
+                return (cells["image"] for cells in self.cells())
+            return (
+                str(self._names[name]) for (name,) in self._db.execute("SELECT name FROM pairs ORDER BY row")
+            )
+
+        def captions() -> Iterator[str]:
+            return (text for (text,) in self._db.execute("SELECT text FROM pairs ORDER BY row"))
+
+        texts = {"image": images, "caption": captions}
+        arrays: Arrays = {name: (f"U{max(map(len, each()))}", each()) for name, each in texts.items()}
+        vectors = (np.full(width, np.nan) if result is None else result for result in self.results())
+        write_arrays(path, len(self), arrays | {"vector": (("f4", (width,)), vectors)})
+
+    def _count(self, clause: str) -> int:
+        return self._db.execute(f"SELECT count(*) {clause}").fetchone()[0]
+
+    def _store(self, results: Iterable[tuple[int, bytes]]) -> None:
+        self._db.executemany("INSERT INTO results VALUES (?, ?)", results)
+
+    def _gather(self, ranks: Ranks) -> None:
+        """A piece at a time, and through the process group, as the ranks may share no folder."""
+        own = self._db.execute("SELECT row, value FROM results WHERE ?", [not ranks.is_main])
+        while any(pieces := ranks.gather(own.fetchmany(_SENT_TOGETHER))):
+            if ranks.is_main:
+                self._store(result for piece in pieces for result in piece)
+
+
+def with_progress(pairs: Iterable[T], total: int, ranks: Ranks) -> Iterator[T]:
+    """The main rank's progress through its share: a bar on a terminal, and elsewhere a line now and then."""
+    bar = tqdm(pairs, total=total, unit="pair", leave=False, disable=None if ranks.is_main else True)
+    is_silent, logged = bar.disable, time.monotonic()
+    for done, pair in enumerate(bar):
+        if is_silent and time.monotonic() > logged + _SECONDS_BETWEEN_LOGS:
+            log.info(f"{done / total:.0%} of the pairs")
+            logged = time.monotonic()
+        yield pair
+
+
+def _plain(value: object) -> object:
+    """For the cells of JSON and Parquet that `json` cannot write."""
+    return float(value) if isinstance(value, Decimal) else str(value)
+
+
+@contextmanager
+def _temporary_space() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise CommandError(
+            f"the temporary file of pairs failed: {error}; set TMPDIR to a folder with room"
+        ) from error

@@ -1,0 +1,148 @@
+"""Pairs of a text and an image's regions in batches: for a user's own loop, and for inference."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from pretrain.errors import InputError
+from pretrain.finite import nan_unless_finite, require_finite
+from pretrain.model.config import ModelConfig
+from pretrain.model.packing import Grid, RegionInput, TextInput, pack_regions, pack_text, usual_grid_step
+from pretrain.model.prompts import WrongType, checked_text, is_list, listed
+from pretrain.model.sight import checked_photograph
+from pretrain.model.stored import StoredModel
+from pretrain.model.tokenizer import Tokenizer
+from pretrain.regions.types import Regions
+
+BATCH_SIZE = 64
+
+Key = TypeVar("Key")
+Measure = Callable[[Any, TextInput, RegionInput], Tensor]
+"""From a model and a batch on its device to a row, or a number, for each pair."""
+
+
+class Pair(NamedTuple):
+    """A caption and the regions of an image. `image` is its name, which the model does not read."""
+
+    regions: Regions
+    caption: str
+    image: str = ""
+
+
+class Batch(NamedTuple):
+    """Pairs, packed for `encode`. `images` and `captions` tell which they are; the rest may change."""
+
+    images: list[str]
+    captions: list[str]
+    packed_text: TextInput
+    packed_regions: RegionInput
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=non_blocking), self)
+
+
+class Outputs(NamedTuple):
+    """What `encode` returns. Tokens and regions are padded with zeros, where their masks are false."""
+
+    fused: Tensor  # [B, co_width]
+    match_logits: Tensor | None  # [B], whose sigmoid is `match`; None without pretraining heads
+    tokens: Tensor  # [B, L, text_width], from [CLS] to [SEP]
+    token_mask: Tensor  # [B, L]
+    regions: Tensor  # [B, K, visual_width], in the order of each pair's boxes
+    region_mask: Tensor  # [B, K]
+
+
+@dataclass
+class Collate:
+    """A model's collate function. It holds no weights, so it is cheap to send to a loader's workers."""
+
+    tokenizer: Tokenizer
+    config: ModelConfig
+
+    def __call__(self, pairs: Sequence[Pair]) -> Batch:
+        captions = [
+            checked_text(pair.caption, f"caption at index {place}") for place, pair in enumerate(pairs)
+        ]
+        images = [pair.regions for pair in pairs]
+        for place, regions in enumerate(images):
+            if not isinstance(regions, Regions):
+                raise WrongType(f"regions at index {place}", "Regions, as `extract` gives", regions)
+        ids, lengths, *_ = self.tokenizer.encode(captions, self.config.max_tokens)
+        every_region, step = np.ones(sum(len(image.boxes) for image in images), bool), usual_grid_step()
+        return Batch(
+            [pair.image for pair in pairs],
+            captions,
+            pack_text(ids, lengths, np.ones(len(ids), bool), step),
+            pack_regions(images, self.config.image_token, targets=every_region, grid_step=step),
+        )
+
+
+def padded(rows: Tensor, output_grid: Grid) -> tuple[Tensor, Tensor]:
+    """The targets' `rows` as [B, L, D], and their mask. Column 0 of the grid is the pooled row's."""
+    mask = output_grid.occupied[:, 1:]
+    return rows.new_zeros(*mask.shape, rows.shape[1]).masked_scatter(mask[..., None], rows), mask
+
+
+def fused_vectors(model: Any, text: TextInput, regions: RegionInput) -> Tensor:
+    return model.backbone(text, regions).fused
+
+
+def match_odds(model: Any, text: TextInput, regions: RegionInput) -> Tensor:
+    """Log-odds, which still rank pairs whose probabilities all round to 1."""
+    return odds_of(model.matching_decoder, fused_vectors(model, text, regions))
+
+
+def match_probabilities(model: Any, text: TextInput, regions: RegionInput) -> Tensor:
+    odds = match_odds(model, text, regions)
+    return nan_unless_finite(odds.sigmoid(), odds)
+
+
+def odds_of(matching_decoder: nn.Linear, fused: Tensor) -> Tensor:
+    with torch.autocast(fused.device.type, enabled=False):  # bf16's few values would tie in a ranking
+        return matching_decoder(fused.to(matching_decoder.weight.dtype)).diff(dim=1)[:, 0]
+
+
+def measure_batches(
+    model: StoredModel, measure: Measure, pairs: Iterable[tuple[Key, str, Regions]], batch_size: int
+) -> Iterator[tuple[tuple[Key, ...], Tensor]]:
+    """The keys of each batch with their results, on the CPU. A GPU works while the next batch is packed."""
+    remaining, running = iter(pairs), None
+    while batch := list(islice(remaining, batch_size)):
+        keys, texts, images = zip(*batch, strict=True)
+        inputs = model.pack(texts, images)
+        if running:
+            yield running[0], require_finite(running[1].cpu())
+        with model.evaluating():
+            running = keys, measure(model, *model.on_device(inputs)).float()
+    if running:
+        yield running[0], require_finite(running[1].cpu())
+
+
+def measure_arguments(
+    model: StoredModel, measure: Measure, photograph: object, text: object, role: str
+) -> tuple[list[Tensor], bool]:
+    """The result for each pair that a method's arguments stand for, and whether either was a list.
+
+    Two lists pair off, and a single photograph or text goes with every item of the other.
+    """
+    photographs, texts = (
+        listed(photograph, "photograph", checked_photograph),
+        listed(text, role, checked_text),
+    )
+    if not is_list(photograph):
+        photographs *= len(texts)
+    elif not is_list(text):
+        texts *= len(photographs)
+    if len(photographs) != len(texts):
+        raise InputError(f"photograph has {len(photographs)} items, but {role} has {len(texts)}")
+    pairs = ((place, texts[place], regions) for place, regions in model.sight.regions_of_each(photographs))
+    results = {}
+    for places, rows in measure_batches(model, measure, pairs, BATCH_SIZE):
+        results.update(zip(places, rows, strict=True))
+    return [results[place] for place in range(len(texts))], is_list(photograph) or is_list(text)
