@@ -18,7 +18,8 @@ _FORMATS = [
     for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
     if name in Image.registered_extensions().values()
 ]
-_DARKEST_PADDING = 235  # it is white, but for JPEG's ringing
+# Padding is white, but for JPEG's ringing within a block of the picture, whose edge may be a pixel off.
+_DARKEST_PADDING, _DARKEST_RINGING, _JPEG_BLOCK = 235, 128, 8
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS decides
 
@@ -77,10 +78,16 @@ def _without_padding(image: Image.Image, original_size: tuple[int, int]) -> Imag
         return image
     left, top = (side - width) // 2, (side - height) // 2
     box = (left, top, left + width, top + height)
-    bars = Image.new("1", image.size, 1)
+    grey, bars = in_rgb(image).convert("L"), Image.new("1", image.size, 1)
     bars.paste(0, box)
-    is_padded = ImageStat.Stat(in_rgb(image).convert("L"), bars).mean[0] >= _DARKEST_PADDING
-    return image.crop(box) if is_padded else image
+    if ImageStat.Stat(grey, bars).mean[0] < _DARKEST_PADDING:
+        return image
+    # A thin object on a white ground hardly moves the mean.
+    for margin, darkest in ((1, _DARKEST_RINGING), (_JPEG_BLOCK, _DARKEST_PADDING)):
+        bars.paste(0, (left - margin, top - margin, box[2] + margin, box[3] + margin))
+        if any(grey.histogram(bars)[:darkest]):
+            return image
+    return image.crop(box)
 
 
 def with_short_side(

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from PIL import Image
 from pretrain.errors import InputError
 from pretrain.regions.detr import DetrExtractor
 from pretrain.regions.grid import DinoExtractor, GridExtractor
-from pretrain.regions.images import load_image
+from pretrain.regions.images import decode_image, load_image
 from pretrain.regions.pooling import pool_boxes
 from tests.support import shared
 
@@ -138,6 +140,29 @@ def test_images_are_read_as_a_viewer_shows_them(tmp_path):
     assert (turned.size, turned.getpixel((0, 0))) == ((20, 30), (255, 0, 0))
     assert load_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
     assert load_image(tmp_path / "deep.png").getpixel((0, 0)) == (128, 128, 128)
+
+
+def size_once_unpadded(square, original_size, quality=95):
+    square.save(content := io.BytesIO(), "JPEG", quality=quality)
+    return decode_image(content.getvalue(), "image", original_size).size
+
+
+@given(st.integers(8, 120), st.sampled_from([75, 95]), st.booleans())
+def test_padding_is_cropped_however_its_edge_rings(height, quality, upright):
+    square = np.full((128, 128, 3), 255, np.uint8)
+    square[(128 - height) // 2 :][:height] = (
+        np.random.default_rng(height).integers(0, 2, (height, 128, 3)) * 255
+    )
+    size = (height, 128) if upright else (128, height)
+    image = Image.fromarray(square.transpose(1, 0, 2) if upright else square)
+    assert size_once_unpadded(image, (5 * size[0], 5 * size[1]), quality) == size
+
+
+@pytest.mark.parametrize(("colour", "top"), [("black", 5), ("silver", 5), ("black", 39)])
+def test_a_white_ground_is_not_taken_for_padding(colour, top):
+    square = Image.new("RGB", (256, 256), "white")
+    square.paste(colour, (127, top, 129, 200))
+    assert size_once_unpadded(square, (600, 400)) == (256, 256)
 
 
 def test_a_truncated_photograph_is_an_error(tmp_path):
