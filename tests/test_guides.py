@@ -6,12 +6,15 @@ import shlex
 
 import pytest
 
+from benchmarks.importing import pack
 from benchmarks.jobs import Job
 from pretrain.regions.bottom_up import published
+from pretrain.tensor_files import load_tensors
 from tests.finetune.vqa.small import model_flags
+from tests.pretrain.importing.small import write_small_release
 from tests.pretrain.regions.bottom_up import small
 from tests.pretrain.regions.bottom_up.port_layout import port_shapes, random_weights, write_pickle
-from tests.pretrain.sharding.inputs import GRID, jpeg, write_files, write_tar
+from tests.pretrain.sharding.inputs import FEATURES, GRID, jpeg, row, write_files, write_tar
 from tests.support import MICRO_MODEL, ROOT, metrics_of, write_text_checkpoint
 
 COLOURS = ["red", "green", "blue", "yellow", "purple"]
@@ -83,6 +86,7 @@ def test_from_the_paper_s_data_to_a_file_for_evalai(follow, tmp_path, monkeypatc
     for image, split in enumerate(["train2014", "val2014", "test2015"], 1):
         folder = "" if split == "test2015" else "trainval/"
         files[f"coco/{folder}{split}/COCO_{split}_{image:012d}.jpg"] = jpeg(colour=COLOURS[image])
+        files[f"features/{folder or split}/{split}.tsv"] = row(image) + "\n"
         ids = [{"question_id": 10 * image + number, "image_id": image} for number in range(5)]
         files[f"vqa-v2/v2_OpenEnded_mscoco_{split}_questions.json"] = {
             "questions": [{**each, "question": "What colour?"} for each in ids]
@@ -107,6 +111,8 @@ def test_from_the_paper_s_data_to_a_file_for_evalai(follow, tmp_path, monkeypatc
             "1.txt": "a blue star",
         }
         write_tar(tmp_path / corpus / "00000.tar", samples)
+    release = write_small_release(tmp_path / "model-ernie-vil-base-en", FEATURES.shape[1])
+    pack(release, tmp_path / "model-ernie-vil-base-en.1.tar.gz")
     # A folder of this name takes the place of the hub's model.
     write_text_checkpoint(tmp_path / "nghuyong/ernie-2.0-base-en", "Ernie", type_vocab_size=4)
 
@@ -115,5 +121,11 @@ def test_from_the_paper_s_data_to_a_file_for_evalai(follow, tmp_path, monkeypatc
     follow("guide-paper-vqa.md", {"vil-pretrain shard": ["--workers", 1], **training})
 
     assert len(metrics_of(tmp_path / "vqa")) == (5 + 5 + 4) / 2
-    results = json.loads((tmp_path / "results.json").read_text())
-    assert results == [{"question_id": number, "answer": "red"} for number in range(30, 35)]
+    for file in ("results.json", "released/results.json"):
+        results = json.loads((tmp_path / file).read_text())
+        assert results == [{"question_id": number, "answer": "red"} for number in range(30, 35)]
+    started, tuned = (
+        load_tensors(tmp_path / f"{name}/model.safetensors")
+        for name in ("ernie-vil-base", "released/vqa/model")
+    )
+    assert 0 < max((tuned[name] - weight).abs().max() for name, weight in started.items()) < 0.01

@@ -10,14 +10,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
+from PIL import Image
 
 from benchmarks.importing import BASE, official_shapes, pack, paddle_bytes
+from pretrain import PretrainingModel
 from pretrain.errors import InputError
 from pretrain.importing import archives
 from pretrain.importing.paddle import read_parameter
 from pretrain.model.description import read_description
+from pretrain.regions.bottom_up import published
 from pretrain.tensor_files import load_checked_tensors
 from tests.pretrain.importing.small import CONFIG, write_small_release
+from tests.pretrain.regions.bottom_up import small
+from tests.pretrain.regions.bottom_up.port_layout import port_shapes, random_weights, write_pickle
 from tests.support import extractor_info
 
 
@@ -171,3 +176,19 @@ def test_one_vcr_head_serves_both_steps_and_a_head_can_be_left_out(vil_pretrain,
     assert weights["answer_scorer.weight"].equal(weights["rationale_scorer.weight"])
     vil_pretrain("import", release, "--head", "none", "--out", tmp_path / "bare")
     assert read_description(tmp_path / "bare").head == {"heads": False}
+
+
+def test_tied_to_the_detector_it_reads_photographs(vil_pretrain, refused, release, tmp_path, monkeypatch):
+    config = small.config(caffe_strides=True)
+    for name, value in {"CONFIG": config, "CLASS_COUNT": 5, "ATTRIBUTE_COUNT": 3}.items():
+        monkeypatch.setattr(published, name, value)
+    weights = random_weights(port_shapes(config.blocks, config.width, config.proposer_width, 5, 3))
+    write_pickle(detector := tmp_path / "detector.pkl", weights)
+    refused(release, detector, "features, not 13", flags=["--detector", detector])
+
+    (tmp_path / "classes.txt").write_text("\n".join("abcde"))
+    flags = ["--detector", detector, "--class_names", tmp_path / "classes.txt", "--out", tmp_path / "model"]
+    vil_pretrain("import", write_small_release(tmp_path / "fitting", config.feature_width), *flags)
+    model = PretrainingModel.from_pretrained(tmp_path / "model")
+    assert model.extractor.class_names == list("abcde")
+    assert model.sight.regions(Image.new("RGB", (60, 40), "red")).features.shape[1] == config.feature_width
