@@ -14,6 +14,7 @@ from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.recipes.schema import VQA
 from finetune.vqa.task import vqa_task
+from pretrain.corpora.columns import TableOptions
 from pretrain.engine.fit import train
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import METRICS_FILE, Run
@@ -36,7 +37,7 @@ def metrics_of(model: Path) -> list[dict[str, Any]]:
 
 def accuracy(folder: Path, shards: Path, questions: Path) -> float:
     model, stored = VqaModel.from_pretrained(folder), Shards([shards])
-    examples = read_examples([questions], [], ImageFinder(stored), "utf-8")
+    examples = read_examples([questions], [], ImageFinder(stored), TableOptions())
     batches = VqaBatches(stored, model.packer, examples.texts, examples.images)
     answers = best_answers(model, batches, Ranks.alone(), batch_size=256)
     return score(list(zip(answers, examples.annotations, strict=True)))["overall"]

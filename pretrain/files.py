@@ -1,13 +1,11 @@
 """Reading files into checked types, and writing them so that a crash leaves no half."""
 
 import errno
-import gzip
 import hashlib
 import json
 import os
 import re
 import shutil
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -52,22 +50,13 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
-def read_plain_or_gzipped(path: Path) -> str:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with reading(path), opener(path, "rt", encoding="utf-8-sig") as file:
-            return file.read()
-    except (EOFError, zlib.error) as error:
-        raise InputError(f"{path}: {error}") from error
-
-
-def parse_json(path: Path, text: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def parse_json(path: Path, text: str, **hooks: Callable[[Any], Any]) -> Any:
     """For a file that may have any of several shapes. `read_json` checks for one."""
     try:
-        return json.loads(text, object_hook=object_hook)
+        return json.loads(text, **hooks)  # type: ignore[arg-type]
     except json.JSONDecodeError as error:
         raise InputError(f"{path}: line {error.lineno} column {error.colno}: {error.msg}") from error
-    except (RecursionError, ValueError) as error:
+    except (RecursionError, ValueError, ArithmeticError) as error:
         raise InputError(f"{path}: not readable as JSON: {error}") from error
 
 

@@ -99,7 +99,7 @@ def answer_prior(folders: Folders, questions: str) -> Figures:
     }
     counts = defaultdict(Counter)
     for annotation in annotations.pop("train"):
-        counts[annotation.question_type][commonest_answer(annotation.answers)] += 1
+        counts[annotation.question_type][commonest_answer(annotation)] += 1
     favourites = {kind: answers.most_common(1)[0][0] for kind, answers in counts.items()}
     return {
         split: score([(favourites.get(each.question_type, ""), each) for each in asked])["overall"]

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from finetune.examples import ImageFinder
-from finetune.vqa.questions.files import Annotation, Question, is_table
-from finetune.vqa.questions.joining import read_annotated_questions
-from pretrain.errors import InputError
+from finetune.vqa.questions.joining import read_annotated_files
+from finetune.vqa.questions.records import Annotation, Question
+from pretrain.corpora.columns import TableOptions
 from pretrain.model.packing import Indices
 
 
@@ -47,19 +47,15 @@ class Examples:
 
 
 def read_examples(
-    question_files: Sequence[Path], annotation_files: Sequence[Path], finder: ImageFinder, encoding: str
+    question_files: Sequence[Path],
+    annotation_files: Sequence[Path],
+    finder: ImageFinder,
+    options: TableOptions,
 ) -> Examples:
-    """Tables bring their own answers. The other files pair off in order, or share one annotation file."""
-    needing = [path for path in question_files if not is_table(path)]
-    if len(annotation_files) > len(needing) or 1 < len(annotation_files) < len(needing):
-        raise InputError(
-            f"{annotation_files[-1]}: {len(annotation_files)} annotation files do not fit {len(needing)} JSON"
-            " question files; give one for each, in the same order, and none for a table"
-        )
-    partners = dict(zip(needing, [*annotation_files] * len(needing), strict=False))
-    parts = []
-    for path in question_files:
-        questions, annotations = read_annotated_questions(path, partners.get(path), encoding)
-        images = finder.find([question.image_id for question in questions], path)
-        parts.append(Examples(questions, annotations, images))
-    return Examples.joined(parts)
+    parts = read_annotated_files(question_files, annotation_files, options)
+    return Examples.joined(
+        [
+            Examples(questions, annotations, finder.find([question.image_id for question in questions], path))
+            for path, (questions, annotations) in zip(question_files, parts, strict=True)
+        ]
+    )

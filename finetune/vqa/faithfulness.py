@@ -14,7 +14,7 @@ from finetune.vqa.losses import regions_in_share
 from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.models.inputs import spread
-from finetune.vqa.questions.files import Annotation
+from finetune.vqa.questions.records import Annotation
 from pretrain.engine.ranks import Ranks
 from pretrain.finite import nan_unless_finite, require_finite
 

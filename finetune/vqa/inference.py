@@ -11,7 +11,7 @@ from finetune.vqa.batches import VqaBatch, VqaBatches
 from finetune.vqa.losses import cross_entropies
 from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
-from finetune.vqa.questions.files import Annotation
+from finetune.vqa.questions.records import Annotation
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward

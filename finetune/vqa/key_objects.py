@@ -74,7 +74,7 @@ class KeyObjects:
         self, examples: Examples, class_names: Sequence[str], glove: Path, config: AttRegConfig
     ) -> None:
         self.count, self.class_names = config.key_objects, class_names
-        answers = map(commonest_answer, (annotation.answers for annotation in examples.annotations))
+        answers = map(commonest_answer, examples.annotations)
         pairs = list(zip(examples.texts, answers, strict=True))
         texts = list(dict.fromkeys(text for pair in pairs for text in pair))
         words_of_texts = _nouns(texts, config.noun_tagger) if config.noun_tagger else map(_words, texts)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from finetune.vqa.normalise import normalise, trim
-from finetune.vqa.questions.files import Annotation
+from finetune.vqa.normalise import answer_key, normalise, trim
+from finetune.vqa.questions.records import Annotation
 
 
 def is_unanimous(answers: Sequence[str]) -> bool:
@@ -33,18 +33,32 @@ def answer_scores(answers: Sequence[str]) -> dict[str, float]:
     }
 
 
-def commonest_answer(answers: Sequence[str]) -> str:
-    return next(iter(answer_scores(answers)))
+def commonest_answer(annotation: Annotation) -> str:
+    """Empty for a question that has no answer."""
+    return next(
+        iter(answer_scores(annotation.answers) if annotation.scores is None else annotation.answers), ""
+    )
 
 
-def accuracy(prediction: str, answers: Sequence[str]) -> float:
+def exact_scores(annotation: Annotation) -> dict[str, float] | None:
+    """The worth of each `answer_key`, for a question that is scored by exact match and not by votes."""
+    if annotation.scores is None:
+        return {answer_key(annotation.answers[0]): 1.0} if len(annotation.answers) == 1 else None
+    worst_first = sorted(zip(annotation.scores, annotation.answers, strict=True))
+    return {answer_key(answer): worth for worth, answer in worst_first}
+
+
+def accuracy(prediction: str, annotation: Annotation) -> float:
+    if (scores := exact_scores(annotation)) is not None:
+        return scores.get(answer_key(prediction), 0.0)
+    answers = annotation.answers
     form = trim(prediction) if is_unanimous(answers) else normalise(trim(prediction))
     return answer_scores(answers).get(form, 0.0)
 
 
 def score(results: Sequence[tuple[str, Annotation]]) -> dict[str, Any]:
     """Percentages, overall and by the annotated types."""
-    accuracies = [accuracy(prediction, annotation.answers) for prediction, annotation in results]
+    accuracies = [accuracy(prediction, annotation) for prediction, annotation in results]
 
     def percent(values: list[float]) -> float:
         return round(100 * fmean(values), 2)
@@ -59,7 +73,7 @@ def score(results: Sequence[tuple[str, Annotation]]) -> dict[str, Any]:
     return {
         "overall": percent(accuracies),
         "questions": len(results),
-        "scored_by_exact_match": sum(len(annotation.answers) == 1 for _, annotation in results),
+        "scored_by_exact_match": sum(exact_scores(annotation) is not None for _, annotation in results),
         "per_answer_type": by("answer_type"),
         "per_question_type": by("question_type"),
     }

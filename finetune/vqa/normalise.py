@@ -1,10 +1,11 @@
-"""The official evaluator's normalisation of answers, oddities included.
+"""When two answers are the same: the official evaluator's normalisation with its oddities, and `answer_key`.
 
-The rules and the word tables are those of the VQA evaluation tools by Aishwarya Agrawal
+The former's rules and word tables are those of the VQA evaluation tools by Aishwarya Agrawal
 (GT-Vision-Lab/VQA at a013f00, BSD-2-Clause).
 """
 
 import re
+import unicodedata
 from functools import lru_cache
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
@@ -38,6 +39,12 @@ _CONTRACTIONS = {
 
 def trim(answer: str) -> str:
     return answer.replace("\n", " ").replace("\t", " ").strip()
+
+
+def answer_key(answer: str) -> str:
+    """Equal for one answer's spellings: in any letter case or Unicode form, with a final full stop or not."""
+    text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", trim(answer)).casefold())
+    return text.removesuffix(".").rstrip() or text
 
 
 @lru_cache(maxsize=2**16)

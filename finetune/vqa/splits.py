@@ -1,6 +1,7 @@
 """A run's training and validation examples, and the answers that it chooses from."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,12 @@ import numpy as np
 from finetune.examples import ImageFinder, fingerprint, held_out
 from finetune.vqa.answers import frequent_answers
 from finetune.vqa.examples import Examples, read_examples
+from finetune.vqa.normalise import answer_key, normalise
 from finetune.vqa.recipes.schema import DEFAULT_MIN_ANSWER_COUNT, VqaData
 from finetune.vqa.visual_genome import read_visual_genome
 from pretrain.corpora.answer_lists import read_answers
-from pretrain.errors import InputError
+from pretrain.corpora.columns import TableOptions
+from pretrain.errors import InputError, first_few
 from pretrain.model.packing import Indices
 from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
 from pretrain.shards.reader import Shards
@@ -29,24 +32,24 @@ class Splits:
 
 def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -> Splits:
     """Everything that is learnt or counted, the answer list included, comes from `training` alone."""
-    finder = ImageFinder(shards)
-    asked = read_examples(data.questions, data.annotations, finder, data.encoding)
-    excluded = excluded_images(shards, data.exclude)
+    finder, options = ImageFinder(shards), TableOptions.of(data)
+    asked = read_examples(data.questions, data.annotations, finder, options)
+    excluded = excluded_images(shards, data.exclude, options)
     training = asked.without_images(excluded)
     if data.exclude:
         log.info(f"data.exclude drops {len(asked) - len(training):,} of {len(asked):,} training questions")
 
     validation = None
     if data.validation_questions:
-        validation = read_examples(
-            data.validation_questions, data.validation_annotations, finder, data.encoding
-        )
+        validation = read_examples(data.validation_questions, data.validation_annotations, finder, options)
+        _warn_of_repeats(validation, training, finder)
     elif data.hold_out:
         held = held_out(training.images, data.hold_out, "questions")
         training, validation = training.where(~held), training.where(held)
     if not training:
         raise InputError(f"{data.questions[0]}: data.exclude and data.hold_out leave no question to train on")
     answers = _answer_list(data, training, kept_answers)
+    _warn_of_other_forms(training, answers)
 
     if data.visual_genome:
         further = read_visual_genome(data.visual_genome, _coco_images(finder, asked), answers)
@@ -64,7 +67,8 @@ def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -
 
 def _answer_list(data: VqaData, training: Examples, kept: list[str] | None) -> list[str]:
     if data.answers:
-        return read_answers(data.answers)
+        listed = _one_spelling_each(read_answers(data.answers))
+        return kept if kept and _one_spelling_each(kept) == listed else listed
     if kept:
         return kept
     min_count = data.min_answer_count or DEFAULT_MIN_ANSWER_COUNT
@@ -72,6 +76,34 @@ def _answer_list(data: VqaData, training: Examples, kept: list[str] | None) -> l
         return answers
     source = (data.annotations or data.questions)[0]
     raise InputError(f"{source}: no answer occurs {min_count} times; lower --data.min_answer_count")
+
+
+def _one_spelling_each(answers: list[str]) -> list[str]:
+    first: dict[str, str] = {}
+    return [answer for answer in answers if first.setdefault(answer_key(answer), answer) == answer]
+
+
+def _warn_of_other_forms(training: Examples, answers: list[str]) -> None:
+    keys, forms = set(map(answer_key, answers)), {normalise(answer): answer for answer in answers}
+    lone = dict.fromkeys(entry.answers[0] for entry in training.annotations if len(entry.answers) == 1)
+    if respelt := [each for each in lone if answer_key(each) not in keys and normalise(each) in forms]:
+        log.warning(
+            "the answer list has some answers only in another form, which is taught, but is wrong in an"
+            f" exact match: {first_few([f'{each!r} as {forms[normalise(each)]!r}' for each in respelt])}"
+        )
+
+
+def _warn_of_repeats(validation: Examples, training: Examples, finder: ImageFinder) -> None:
+    def asked(examples: Examples) -> Iterator[tuple[int, str]]:
+        for image, text in zip(examples.images.tolist(), examples.texts, strict=True):
+            yield finder.lookup.records[image].digest or image, text.casefold().strip(" ?")
+
+    seen = set(asked(training))
+    if repeats := sum(pair in seen for pair in asked(validation)):
+        log.warning(
+            f"{repeats:,} of the {len(validation):,} validation questions repeat a training question about"
+            " the same image, so the validation accuracy will be too high"
+        )
 
 
 def _coco_images(finder: ImageFinder, asked: Examples) -> dict[int, int]:
@@ -101,7 +133,9 @@ def fingerprints_of(splits: Splits) -> dict[str, str]:
         return fingerprint(examples.texts, examples.images.tolist())
 
     def annotations(examples: Examples) -> str:
-        return fingerprint([(entry.answers, entry.question_type) for entry in examples.annotations])
+        return fingerprint(
+            [(entry.answers, entry.question_type, *(entry.scores or ())) for entry in examples.annotations]
+        )
 
     validation = splits.validation
     return {

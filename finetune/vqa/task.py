@@ -18,6 +18,7 @@ from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.errors import InputError
 from pretrain.model.description import ERNIE_VIL, read_description
+from pretrain.objectives.checks import warn_of_cut_texts
 from pretrain.recipes.start import start_model
 from pretrain.shards.damage import DAMAGE_TALLY
 from pretrain.shards.reader import Shards
@@ -34,7 +35,7 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     training, validation, answers = splits.training, splits.validation, splits.answers
     targets = soft_targets(training.annotations, answers)
     if not targets.coverage:
-        source = data.answers or recipe.branch_from or recipe.init
+        source = data.answers or run.checkpoint or recipe.branch_from or recipe.init
         raise InputError(f"{source}: holds none of the answers to {data.questions[0]}")
     log.info(
         f"{len(training):,} questions; the {len(answers):,} answers cover {targets.coverage:.1%} of them"
@@ -53,6 +54,7 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     )
     if isinstance(model, WordModel) and not run.checkpoint and (earlier := run.branch_point or recipe.init):
         model.warn_of_unknown_words(training.texts, earlier)
+    warn_of_cut_texts(training.texts, model.tokenizer, model.config.max_tokens, "questions")
     batches = VqaBatches(shards, model.packer, training.texts, training.images, targets, train.seed)
     fingerprints = {"data.shards": shards.fingerprint, **fingerprints_of(splits)}
     if recipe.lmh.enabled:
@@ -94,8 +96,8 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
 
 
 def _kept_answers(recipe: VqaRecipe, run: Run) -> list[str] | None:
-    """A branch keeps its model's list, and so does a run from `init` that does not ask for a new one."""
-    if recipe.branch_from or (recipe.init and recipe.data.min_answer_count is None):
+    """A resume and a branch keep their model's list. So does a run from `init` that asks for no new one."""
+    if run.checkpoint or recipe.branch_from or (recipe.init and recipe.data.min_answer_count is None):
         folder = run.checkpoint or run.branch_point or recipe.init
         return read_description(folder).head.get("answers") if folder else None
     return None

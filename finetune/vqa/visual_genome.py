@@ -6,21 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pydantic import AliasChoices, Field
 
 from finetune.vqa.examples import Examples
 from finetune.vqa.normalise import normalise, trim
-from finetune.vqa.questions.files import Annotation, Question
+from finetune.vqa.questions.records import Annotation, Question
+from pretrain.corpora.image_data import read_image_data
 from pretrain.errors import InputError
 from pretrain.files import read_json
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class _Image:
-    coco_id: int | None
-    image_id: int = Field(validation_alias=AliasChoices("image_id", "id"))  # `id` up to version 1.1
 
 
 @dataclass(slots=True)
@@ -46,8 +40,8 @@ def read_visual_genome(path: Path, image_of_coco_id: Mapping[int, int], answers:
     """Those whose image is one of the given ones, and whose answer is in the list."""
     questions_file, images_file = visual_genome_files(path)
     images = {
-        image.image_id: image_of_coco_id[image.coco_id]
-        for image in read_json(images_file, list[_Image])
+        image.id: image_of_coco_id[image.coco_id]
+        for image in read_image_data(images_file).values()
         if image.coco_id is not None and image.coco_id in image_of_coco_id
     }
     if not images:

@@ -21,7 +21,7 @@ COLUMNS: Columns = {
         *("photo", "picture", "image_id", "img_id", "img_path", "img_name", "url", "image_url"),
     ),
     "caption": (*CAPTION_COLUMNS, "title", "sentences", "caption_str", "comment"),
-    "question": ("question",),
+    "question": ("question", "sent", "text"),  # LXMERT's, and LLaVA's
     "answer": ("answer", "answers"),
     "question_id": ("question_id",),
     "split": ("split",),

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from finetune.examples import ImageFinder
 from finetune.vqa.batches import VqaBatches
-from finetune.vqa.commands.shared import add_encoding
 from finetune.vqa.examples import read_examples
 from finetune.vqa.faithfulness import faithfulness
 from finetune.vqa.models.base import VqaModel
 from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
+from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.errors import InputError
 from pretrain.model.start import load_model_for
 from pretrain.shards.reader import Shards
@@ -29,12 +29,12 @@ def main(program: str, arguments: list[str]) -> None:
     parser = Parser(program, __doc__)
     add_model_and_shards(parser)
     parser.add_argument("--questions", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--annotations", type=Path, metavar="FILE", help="not needed for a table")
+    parser.add_argument("--annotations", type=Path, metavar="FILE", help="unless the questions have answers")
     parser.add_argument("--ranking", nargs="+", choices=RANKINGS, default=RANKINGS, help="both by default")
     parser.add_argument(
         "--keep", nargs="+", type=percent, default=[10, 20], metavar="N", help="percent; 10 and 20 by default"
     )
-    add_encoding(parser)
+    add_table_flags(parser, "image", "question", "answer", "question_id")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
 
@@ -43,7 +43,7 @@ def main(program: str, arguments: list[str]) -> None:
     if not model.exposes_attention:
         raise InputError(f"{options.model}: a {model.architecture} model does not attend to regions")
     annotations = [options.annotations] if options.annotations else []
-    examples = read_examples([options.questions], annotations, ImageFinder(shards), options.encoding)
+    examples = read_examples([options.questions], annotations, ImageFinder(shards), TableOptions.of(options))
     with ranks_if_launched() as ranks:
         table = faithfulness(
             model,

@@ -13,8 +13,9 @@ from finetune.examples import ImageFinder, shuffled_images
 from finetune.vqa.batches import VqaBatches
 from finetune.vqa.inference import best_answers
 from finetune.vqa.models.base import VqaModel, answer_logits
-from finetune.vqa.questions.files import Question, is_table
+from finetune.vqa.questions.files import is_table
 from finetune.vqa.questions.joining import read_questions
+from finetune.vqa.questions.records import Question
 from pretrain.commandline import Parser, print_result
 from pretrain.commands.bulk import add_model_and_images, check_usage
 from pretrain.commands.shared import ranks_if_launched
@@ -42,7 +43,7 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument(
         "--shuffle_images", action="store_true", help="show each question another's image, as a control"
     )
-    add_table_flags(parser, "image", "question")
+    add_table_flags(parser, "image", "question", "question_id")
     options = parser.parse_args(arguments)
     as_table = options.out.suffix.lower() in _TABLE_SUFFIXES
     if not as_table and options.out.exists() and not _holds_results(options.out):
@@ -75,7 +76,7 @@ def _answer_rows(model: VqaModel, images: Images, options: Namespace, *, as_tabl
     def answer_and_confidence(result: Result) -> tuple[str, float]:
         return model.answers[int(result[0])], float(f"{result[1]:.7g}")
 
-    if as_table and is_table(options.questions):
+    if as_table and is_table(options.questions, TableOptions.of(options)):
         work = Worklist.of_table(options.questions, "question", TableOptions.of(options))
     else:
         entries = (Entry(each.image_id, each.question, asdict(each)) for each in _questions(options))
@@ -98,7 +99,7 @@ def _answer_rows(model: VqaModel, images: Images, options: Namespace, *, as_tabl
 
 
 def _questions(options: Namespace) -> list[Question]:
-    return read_questions(options.questions, options.encoding)
+    return read_questions(options.questions, TableOptions.of(options))
 
 
 def _best(model: VqaModel, text: TextInput, regions: RegionInput) -> Tensor:

@@ -4,10 +4,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from finetune.vqa.commands.shared import add_encoding
 from finetune.vqa.metric import score
 from finetune.vqa.questions.joining import read_annotated_results
 from pretrain.commandline import Parser, print_result
+from pretrain.corpora.columns import TableOptions, add_table_flags
 
 log = logging.getLogger(__name__)
 
@@ -16,20 +16,20 @@ def main(program: str, arguments: list[str]) -> None:
     parser = Parser(program, __doc__)
     parser.add_argument("results", type=Path, help="as `predict` writes them")
     parser.add_argument(
-        "--annotations", type=Path, required=True, metavar="FILE", help="JSON, or the table of questions"
+        "--annotations", type=Path, required=True, metavar="FILE", help="or questions with their answers"
     )
-    add_encoding(parser)
+    add_table_flags(parser, "answer", "question_id")
     parser.add_argument("--json", action="store_true", help="also gives the accuracy per question type")
     options = parser.parse_args(arguments)
 
-    results = read_annotated_results(options.results, options.annotations, options.encoding)
+    results = read_annotated_results(options.results, options.annotations, TableOptions.of(options))
     print_scores(score(results), options.json)
 
 
 def print_scores(scores: dict[str, Any], as_json: bool) -> None:
     if count := scores["scored_by_exact_match"]:
         log.info(
-            "%d of %d questions have a single answer, and are scored by exact match",
+            "%d of %d questions have a single answer or ready scores, and are scored by exact match",
             count,
             scores["questions"],
         )

@@ -1,110 +1,159 @@
-"""The layouts of question and annotation files: VQA v1 and v2, VQA-CP's bare lists, and users' tables."""
+"""Questions, annotations and results from rows. The layouts differ only in their keys and their answers."""
 
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
-
-from pretrain.corpora.columns import COLUMNS
-from pretrain.corpora.tables import read_table
+from finetune.vqa.questions.records import Annotation, Question, QuestionId, Result
+from finetune.vqa.questions.rows import is_document, rows_of
+from pretrain.corpora.columns import COLUMNS, KEY, TableOptions, columns_for
+from pretrain.corpora.records import whole_number
+from pretrain.corpora.rows import MissingColumns, Roles, Row
 from pretrain.errors import InputError
-from pretrain.files import parse_json, read_plain_or_gzipped, validating
 from sgparse.safe_text import without_surrogates
+from sgparse.tables import plain
 
-T = TypeVar("T")
-QuestionId = int | str
-
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
-_COLUMNS = {
-    "image": COLUMNS["image"],
-    "question": ("question",),
-    "answer": ("answer",),
-    "question_id": ("question_id",),
-    "question_type": ("question_type",),
-    "answer_type": ("answer_type",),
-}
-
-
-def _whole_number_as_text(value: object) -> object:
-    return str(value) if type(value) is int else value
+_COLUMNS = columns_for(
+    "image",
+    "answer",
+    "question",
+    question_id=(*COLUMNS["question_id"], KEY),
+    scores=("label",),  # LXMERT's
+    question_type=("question_type",),
+    answer_type=("answer_type",),
+)
+_ABOUT_ANSWERS = ("answer", "scores", "question_type", "answer_type")
 
 
-@dataclass(slots=True)
-class Question:
-    question_id: QuestionId
-    image_id: int | str
-    question: Annotated[str, AfterValidator(without_surrogates)]
+def is_table(path: Path, options: TableOptions) -> bool:
+    return not is_document(path, Roles(columns_for("image", "question"), options))
 
 
-@dataclass(slots=True)
-class Annotation:
-    question_id: QuestionId
-    answers: Annotated[list[str], Field(min_length=1)]
-    question_type: str | None = None
-    answer_type: str | None = None
-    image_id: int | str | None = None
+def questions_in(
+    path: Path, options: TableOptions, *, with_answers: bool
+) -> tuple[list[Question], list[Annotation]]:
+    """The questions, and their annotations if those are wanted and the file has any."""
+    file = _File(path, options, ("image", "question"), _ABOUT_ANSWERS if with_answers else ())
+    questions, annotations, unanswered = [], [], None
+    for question_id, row in file:
+        _refuse_empty(row, "question")
+        questions.append(Question(question_id, _name(row, "image"), file.text(row, "question") or ""))
+        if _has_answers(row):
+            annotations.append(file.annotation(question_id, row))
+        else:
+            unanswered = unanswered or row.place
+    if annotations and unanswered:
+        raise InputError(f"{unanswered}: has no answer, though other questions have")
+    return questions, annotations
 
 
-@dataclass(slots=True)
-class Result:
-    question_id: QuestionId
-    answer: Annotated[str, BeforeValidator(_whole_number_as_text)]
+def annotations_in(path: Path, options: TableOptions) -> list[Annotation]:
+    try:
+        return _annotations(_File(path, options, ("answer",), ("image", *_ABOUT_ANSWERS)))
+    except MissingColumns as error:
+        with suppress(MissingColumns):
+            return _annotations(_File(path, options, ("scores",), ("image", *_ABOUT_ANSWERS)))
+        raise error
 
 
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in _TABLE_SUFFIXES
+def results_in(path: Path) -> list[Result]:
+    file = _File(path, TableOptions(), ("question_id", "answer"), ())
+    return [Result(question_id, row["answer"]) for question_id, row in file]
 
 
-def questions_in(path: Path, encoding: str) -> list[Question]:
-    if not is_table(path):
-        return _entries(path, "questions", Question)
-    rows = _rows(path, encoding, required=("image", "question"))
-    return [Question(question_id, row["image"], row["question"]) for question_id, row in rows]
+class _File:
+    """The rows of one file, each with its question's id. Without ids, they are numbered from 1."""
+
+    def __init__(
+        self, path: Path, options: TableOptions, required: tuple[str, ...], optional: tuple[str, ...]
+    ) -> None:
+        columns = {role: _COLUMNS[role] for role in (*required, *optional, "question_id")}
+        if "image" in optional:  # the column that was chosen for the questions need not be here
+            options = replace(options, chosen={**options.chosen, "image": ()})
+        self._path, self._roles = path, Roles(columns, options, columns.keys() - required, ["answer"])
+        self._is_document = is_document(path, self._roles)
+        if self._is_document and "answer" in columns:  # the people's answers, before a summary of them
+            columns["answer"] = ("answers", *columns["answer"])
+            self._roles = Roles(columns, options, columns.keys() - required, ["answer"])
+
+    def __iter__(self) -> Iterator[tuple[QuestionId, Row]]:
+        has_ids = None
+        for number, row in enumerate(rows_of(self._path, self._roles), 1):
+            if has_ids not in (None, has_ids := "question_id" in row):
+                raise InputError(f"{row.place}: give every question a question_id, or none")
+            yield _name(row, "question_id") if has_ids else number, row
+
+    def text(self, row: Row, role: str) -> str | None:
+        """A document's text keeps its outer spaces, which the fingerprints of stored runs include."""
+        if self._is_document and isinstance(raw := row.raw(role), str | None):
+            return raw and without_surrogates(raw)
+        return row.get(role)
+
+    def annotation(self, question_id: QuestionId, row: Row) -> Annotation:
+        answers, scores = (self._answers(row), None) if "answer" in row else _scored_answers(row)
+        types = self.text(row, "question_type"), self.text(row, "answer_type")
+        image = _name(row, "image") if row.get("image") else None
+        return Annotation(question_id, answers, *types, image, scores)
+
+    def _answers(self, row: Row) -> list[str]:
+        names = row.names["answer"]
+        if len(names) > 1 and not self._roles.options.chosen.get("answer"):
+            if repeated := [name for name in names if f"{name}.1" in names]:
+                raise InputError(f"{self._path}: two columns are named {repeated[0]}")
+            # Beside a plain `answer`, the numbered ones are the choices and not people's answers.
+            names = [name for name in names if plain(name).isalpha()] or names
+        cells = {name: row.cells[name] for name in names}
+        for name, cell in cells.items():
+            if isinstance(cell, list):
+                if cell and len(names) == 1 and _is_plain_text(cell):
+                    return cell
+                cells[name] = [item.get("answer", item) if isinstance(item, dict) else item for item in cell]
+            elif isinstance(cell, str) and cell.startswith("[{"):
+                raise InputError(f"{row.place}: {name} holds records as text; save the table as JSON Lines")
+        if not any(answers := Row(row.place, cells, {"answer": names}).texts("answer")):
+            raise InputError(f"{row.place}: the answer is empty")
+        return answers
 
 
-def annotations_in(path: Path, encoding: str) -> list[Annotation]:
-    if not is_table(path):
-        return _entries(path, "annotations", Annotation)
-    return [
-        Annotation(question_id, [row["answer"]], row.get("question_type"), row.get("answer_type"))
-        for question_id, row in _rows(path, encoding, required=("answer",))
-    ]
+def _annotations(file: _File) -> list[Annotation]:
+    return [file.annotation(question_id, row) for question_id, row in file]
 
 
-def _rows(
-    path: Path, encoding: str, required: tuple[str, ...]
-) -> Iterator[tuple[QuestionId, dict[str, str]]]:
-    """Without a `question_id` column, the questions are numbered from 1."""
-    rows = read_table(path, _COLUMNS, encoding, optional=_COLUMNS.keys() - required)
-    for number, cells in enumerate(rows, 1):
-        row = {column: cells[column] for column in cells.names}
-        for column in (*required, "question_id"):
-            if row.get(column) == "":
-                raise InputError(f"{cells.place}: the {column} is empty")
-        yield row.get("question_id", number), row
+def _is_plain_text(items: list[Any]) -> bool:
+    """A quick way past the checks, for millions of answers."""
+    return set(map(type, items)) == {str} and "".join(items).isascii()
 
 
-def _answer_as_text(entry: dict[str, Any]) -> Any:
-    """VQA v2 has 4.4 million answer records. As shared strings they take a tenth of the memory."""
-    answer = entry.get("answer")
-    if type(answer) in (str, int) and "question" not in entry and "question_id" not in entry:
-        return sys.intern(str(answer))
-    return entry
+def _has_answers(row: Row) -> bool:
+    return "answer" in row or isinstance(row.raw("scores"), dict)
 
 
-def load_json(path: Path) -> Any:
-    return parse_json(path, read_plain_or_gzipped(path), _answer_as_text)
+def _scored_answers(row: Row) -> tuple[list[str], list[float]]:
+    """LXMERT's `label`, best first. It is empty where no answer was in LXMERT's list."""
+    label = row.raw("scores")
+    if not isinstance(label, dict) or not all(
+        isinstance(score, int | float | Decimal) and 0 <= score <= 1 for score in label.values()
+    ):
+        raise InputError(
+            f"{row.place}: label must give each answer a score from 0 to 1;"
+            " if it is the answer itself, say so with --answer_column (in a recipe, data.answer_column)"
+        )
+    answers = sorted(label, key=label.__getitem__, reverse=True)
+    return list(map(without_surrogates, answers)), [float(label[answer]) for answer in answers]
 
 
-def _entries(path: Path, key: str, entry_type: type[T]) -> list[T]:
-    content = load_json(path)
-    entries = content.get(key) if isinstance(content, dict) else content
-    if not isinstance(entries, list):
-        raise InputError(f"{path}: holds no list of {key}")
-    if entries and isinstance(entries[0], dict) and "qas" in entries[0]:
-        raise InputError(f"{path}: holds Visual Genome's questions; give it as --data.visual_genome")
-    with validating(f"{path}: {key}"):
-        return TypeAdapter(list[entry_type]).validate_python(entries)  # type: ignore[valid-type]
+def _name(row: Row, role: str) -> int | str:
+    """An id or a file's name. A number stays one, also where pandas has made `7.0` of it."""
+    if type(raw := row.raw(role)) is int:
+        return raw
+    _refuse_empty(row, role)
+    text = row[role]
+    return int(whole) if not isinstance(raw, str) and (whole := whole_number(text)).isdecimal() else text
+
+
+def _refuse_empty(row: Row, role: str) -> None:
+    if not row[role]:
+        raise InputError(f"{row.place}: the {role} is empty")

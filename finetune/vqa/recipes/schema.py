@@ -24,9 +24,9 @@ DEFAULT_MIN_ANSWER_COUNT = 9
 @dataclass(kw_only=True)
 class VqaData(ShardsConfig):
     questions: list[Path]
-    """VQA's or VQA-CP's JSON, or tables with the columns image, question and answer."""
+    """JSON of VQA, VizWiz, GQA, TextVQA, LXMERT or ALBEF, or tables of image, question and answer."""
     annotations: list[Path] = field(default_factory=list)
-    """One for each JSON question file, in the same order."""
+    """One for each question file that has no answers, in the same order."""
     validation_questions: list[Path] = field(default_factory=list)
     """Scored after each epoch, and the best model is kept. Their images must be among the shards too."""
     validation_annotations: list[Path] = field(default_factory=list)
@@ -35,14 +35,18 @@ class VqaData(ShardsConfig):
     visual_genome: Path | None = None
     """Visual Genome's question_answers.json, with image_data.json beside it, as further training data."""
     answers: Path | None = None
-    """The answer list, one a line or as a JSON list. By default it is built from the annotations."""
+    """The answer list, one a line, a table or JSON. By default it is built from the annotations."""
     min_answer_count: PositiveInt | None = None
     """A built list takes what is the commonest answer to at least this many questions. Unset, a VQA model
     given as `init` keeps its list, and otherwise it is 9."""
     glove: Path | None = None
     """GloVe's text file: the start of the baselines' word embeddings, and AttReg's measure of nearness."""
-    encoding: str = "utf-8"
-    """That of the tables."""
+    image_column: list[str] = field(default_factory=list)
+    """The column or key that names the image, if it has none of the usual names."""
+    question_column: list[str] = field(default_factory=list)
+    answer_column: list[str] = field(default_factory=list)
+    """Several hold the answers of several people."""
+    question_id_column: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.validation_annotations and not self.validation_questions:
@@ -87,7 +91,7 @@ class VqaRecipe(ModelRecipe):
 
     free_keys = ModelRecipe.free_keys | {
         *("data.questions", "data.annotations", "data.answers", "data.visual_genome"),
-        *("data.validation_questions", "data.validation_annotations", "data.glove", "data.encoding"),
+        *("data.validation_questions", "data.validation_annotations", "data.glove", "data.*_column"),
     }
 
     def __post_init__(self) -> None:

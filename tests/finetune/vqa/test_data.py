@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from finetune.vqa.glove import read_glove
 from finetune.vqa.questions.joining import read_annotated_questions
 from pretrain.corpora.records import Record
 from tests.finetune.vqa import small
@@ -181,3 +182,66 @@ def test_half_an_emoji_is_no_obstacle_but_another_files_annotations_are(tmp_path
     assert question.question == "Why ?"
     with pytest.raises(ValueError, match="about image 8"):
         read_annotated_questions(asked, write_json(tmp_path / "a.json", [annotation | {"image_id": 8}]))
+
+
+@pytest.fixture
+def warnings(vil_finetune, named_shards, tmp_path):
+    def warnings(rows, *flags):
+        data = ["--data.shards", named_shards, "--data.questions", table(tmp_path / "q.csv", rows)]
+        done = vil_finetune(
+            "train", "--recipe", "updn", *SMALL, *data, *flags, "--out", tmp_path / "run", "--dry-run"
+        )
+        assert done.status == 0, done.err
+        return "\n".join(line for line in done.err.splitlines() if line.startswith("warning"))
+
+    return warnings
+
+
+def test_data_that_would_mislead_are_warned_of(warnings, glove, tmp_path):
+    rows = [(1, "Why so very long?", "two"), (2, "Who?", "no")]
+    assert warnings(rows, "--data.validation_questions", table(tmp_path / "v.csv", [(1, "Who?", "no")])) == ""
+    told = warnings(
+        rows,
+        *("--data.validation_questions", table(tmp_path / "v.csv", [(2, "who", "no"), (3, "Who?", "no")])),
+        *("--data.answers", write_json(tmp_path / "list.json", ["2", "No"])),
+        *("--model.max_tokens", 3, "--data.glove", glove),
+    )
+    assert "1 of the 2 validation questions repeat a training question" in told
+    assert "exact match: 'two' as '2'\n" in told
+    assert "50% of the questions are cut at model.max_tokens = 3" in told
+    assert "has only 0 of the" in told
+
+
+def test_a_list_keeps_one_spelling_but_a_stored_model_keeps_its_list(updn, named_shards, tmp_path):
+    listed = write_json(tmp_path / "list.json", ["Yes", "no", "yes."])
+    data = ["--data.shards", named_shards, "--data.questions", table(tmp_path / "q.csv", [(1, "So?", "YES")])]
+    model = updn(*data, "--data.answers", listed).module
+    assert model.answers == ["Yes", "no"]
+    model.answers = ["Yes", "yes"]
+    model.save_pretrained(tmp_path / "old")
+    task = task_of(
+        "--recipe",
+        "updn",
+        *data,
+        "--init",
+        tmp_path / "old",
+        "--out",
+        tmp_path / "next",
+        "--data.min_answer_count",
+        "null",
+    )
+    assert task.module.answers == ["Yes", "yes"] and task.batches.targets.answers.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "text", ["2 2 \ncat 1 2 \ndog 3 4 \n", "\ufeffcat\t1\t2\r\n\r\ncat food 5 6\r\ndog  3 4"]
+)
+def test_glove_as_other_programs_write_it(text, tmp_path):
+    (path := tmp_path / "vectors.txt").write_text(text, encoding="utf-8")
+    assert {word: list(row) for word, row in read_glove(path, {"cat", "dog"}).items()} == {
+        "cat": [1, 2],
+        "dog": [3, 4],
+    }
+    path.write_text("cat 1 2\ndog 3 4 5\n")
+    with pytest.raises(ValueError, match="line 2: has 3 numbers"):
+        read_glove(path, {"dog"})

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from finetune.vqa.examples import Examples
 from finetune.vqa.glove import glove_width, read_glove
 from finetune.vqa.key_objects import KeyObjects, similarities
-from finetune.vqa.questions.files import Annotation, Question
+from finetune.vqa.questions.records import Annotation, Question
 from finetune.vqa.recipes.schema import AttRegConfig
 from pretrain.errors import InputError
 from tests.finetune.vqa.small import write_glove

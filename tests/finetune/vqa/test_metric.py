@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from finetune.vqa.answers import frequent_answers, soft_targets
 from finetune.vqa.metric import accuracy
 from finetune.vqa.normalise import normalise
-from finetune.vqa.questions.files import Annotation
+from finetune.vqa.questions.records import Annotation
 from pretrain.corpora.answer_lists import read_answers
 from pretrain.errors import InputError
 from tests.support import shared, write_json
@@ -60,7 +60,7 @@ def test_the_contractions_are_the_official_ones():
 @given(st.lists(st.sampled_from(["cat", "dog", "cow"]), min_size=2, max_size=10))
 def test_accuracy_is_the_mean_over_leaving_each_person_out(answers):
     plain = [min(1, (answers[:n] + answers[n + 1 :]).count("cat") / 3) for n in range(len(answers))]
-    assert accuracy("cat", answers) == pytest.approx(sum(plain) / len(plain))
+    assert accuracy("cat", annotation(*answers)) == pytest.approx(sum(plain) / len(plain))
 
 
 def test_a_single_answer_is_scored_by_exact_match_and_score_says_so(score):
@@ -98,7 +98,7 @@ def test_each_listed_answer_is_trained_toward_what_it_would_score(answers):
     targets = soft_targets([annotation(*answers)], listed)
     scores = dict(zip(targets.answers.tolist(), targets.scores.tolist(), strict=True))
     assert [scores.get(number, 0) for number in range(6)] == pytest.approx(
-        [accuracy(entry, answers) for entry in listed]
+        [accuracy(entry, annotation(*answers)) for entry in listed]
     )
 
 
@@ -125,3 +125,34 @@ def test_an_answer_list_as_people_save_it(tmp_path):
     path.write_text("yes\nno\nyes\n")
     with pytest.raises(InputError, match="'yes' 2 times"):
         read_answers(path)
+
+
+SPELLINGS = ["café", "Café", "CAFÉ.", " café ", "cafe\u0301"]
+
+
+@given(st.sampled_from(SPELLINGS), st.sampled_from(SPELLINGS))
+def test_spellings_are_one_answer_in_training_and_in_the_exact_match(listed, given):
+    assert accuracy(listed, annotation(given)) == 1 and accuracy("cafe", annotation(given)) == 0
+    for truth in (annotation(given), annotation(*[given] * 10)):
+        targets = soft_targets([truth], ["cafe", listed])
+        assert (targets.answers.tolist(), targets.scores.tolist()) == ([1], [1])
+
+
+def test_spellings_count_together_and_show_as_the_commonest():
+    given = ["Yes", "Yes", "yes.", "YES", "No", "no", "NO.", "2.0", "2"]
+    assert frequent_answers(list(map(annotation, given)), min_count=3) == ["Yes", "no"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("ans2label.json", '{"2": 1, "yes": 0}'),
+        ("label2ans.json", '{"1": "2", "0": "yes"}'),
+        ("list.json", '["yes", 2]'),
+        ("counts.csv", "Count;Answer\n9;yes\n3;2\n"),
+        ("plain.csv", "yes\n2\n"),
+    ],
+)
+def test_an_answer_list_in_other_layouts(name, content, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert read_answers(tmp_path / name) == ["yes", "2"]

@@ -1,0 +1,71 @@
+"""The rows of a file of questions, annotations or results: a table's, or the entries of a JSON document."""
+
+import sys
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from pretrain.corpora.columns import KEY
+from pretrain.corpora.parquet import is_parquet
+from pretrain.corpora.rows import MissingColumns, Roles, Row
+from pretrain.corpora.tables import is_json, is_json_lines, read_table
+from pretrain.corpora.text import head_of, opened
+from pretrain.errors import InputError
+from pretrain.files import parse_json
+
+_LAYOUTS = (
+    "The layouts that are read: VQA v1 and v2, VQA-CP, OK-VQA, VizWiz, GQA, TextVQA, LXMERT, ALBEF, a JSON"
+    " list of rows, and tables in CSV, TSV, JSON Lines or Parquet"
+)
+_ANSWER_KEYS = frozenset({"answer", "answer_confidence", "answer_id", "raw_answer"})
+_GQA_PROGRAM_KEYS = ("semantic", "annotations", "entailed", "equivalent", "groups")
+
+
+def is_document(path: Path, roles: Roles) -> bool:
+    """Whether the file is one JSON value that holds all the rows."""
+    if is_parquet(path) or not is_json(head := head_of(path, roles.options.encoding)):
+        return False
+    return head.lstrip().startswith("[") or not is_json_lines(path, roles)
+
+
+def rows_of(path: Path, roles: Roles) -> Iterator[Row]:
+    try:
+        if is_document(path, roles) and (entries := _entries(path, roles)) is not None:
+            for place, entry in entries:
+                if isinstance(entry, dict) and "qas" in entry:
+                    raise InputError(
+                        f"{path}: holds Visual Genome's questions; give it as --data.visual_genome"
+                    )
+                yield roles.row(f"{path}: {place}", entry)
+        else:
+            optional = roles.columns.keys() - roles.required
+            yield from read_table(path, roles.columns, roles.options, optional, roles.lists)
+    except MissingColumns as error:
+        raise MissingColumns(f"{error}. {_LAYOUTS}") from error
+
+
+def _entries(path: Path, roles: Roles) -> Iterator[tuple[str, Any]] | None:
+    """Parsed at once, as streaming takes several times as long, and a run's GPUs wait for it."""
+    with opened(path, roles.options.encoding) as file:
+        content = parse_json(path, file.read(), object_hook=_slimmed, parse_float=Decimal)
+    values = content if isinstance(content, dict) else {"": content}
+    for name, value in values.items():
+        if isinstance(value, list) and (not name or (value and _fits(value[0], roles))):
+            return ((f"{name}[{number}]", entry) for number, entry in enumerate(value))
+    if values and all(_fits(value, roles, KEY) for value in values.values()):
+        return ((name, entry | {KEY: name}) for name, entry in values.items())
+    return None
+
+
+def _fits(entry: object, roles: Roles, *further_keys: str) -> bool:
+    return isinstance(entry, dict) and roles.fit([*entry, *further_keys])
+
+
+def _slimmed(entry: dict[str, Any]) -> Any:
+    """VQA v2's 4.4 million answers take a tenth of the memory as shared strings. GQA's programs go."""
+    if isinstance(answer := entry.get("answer"), str) and entry.keys() <= _ANSWER_KEYS:
+        return sys.intern(answer)
+    if "imageId" in entry:
+        return {key: value for key, value in entry.items() if key not in _GQA_PROGRAM_KEYS}
+    return entry
