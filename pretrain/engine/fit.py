@@ -18,8 +18,7 @@ from pretrain.engine.resuming import (
     load_branch_weights,
     restore_optimizer,
 )
-from pretrain.engine.run.best import out_of_patience
-from pretrain.engine.run.checkpoints import read_state
+from pretrain.engine.run.checkpoints import out_of_patience, read_state
 from pretrain.engine.run.export import finish_run
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
 from pretrain.engine.run.lease import Claim, owned
@@ -27,8 +26,8 @@ from pretrain.engine.run.status import write_status
 from pretrain.engine.saving import Saver
 from pretrain.engine.task import Task
 from pretrain.engine.trainer import Trainer
+from pretrain.engine.zero.layers import repeated_layers
 from pretrain.engine.zero.process_group import joined_ranks
-from pretrain.engine.zero.recompute import repeated_layers
 from pretrain.engine.zero.step import ZeroEngine
 from pretrain.errors import InputError
 

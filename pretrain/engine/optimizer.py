@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Adadelta, Adamax, AdamW, Optimizer
 
-from pretrain.engine.optimizer_config import OptimizerConfig
+from pretrain.engine.config import OptimizerConfig
 from pretrain.errors import InputError
 
 

@@ -13,7 +13,7 @@ from pretrain.engine.cluster.stopping import Poll, Stop, Stopped
 from pretrain.engine.loader import Feed, MicroBatch, load_steps
 from pretrain.engine.metrics.epochs import Epochs
 from pretrain.engine.metrics.recorder import Metrics
-from pretrain.engine.run.best import after_validation, out_of_patience
+from pretrain.engine.run.checkpoints import after_validation, out_of_patience
 from pretrain.engine.run.folder import Run
 from pretrain.engine.run.status import STOP_FILE, State, write_status
 from pretrain.engine.saving import Saver

@@ -4,14 +4,14 @@ import functools
 import hashlib
 import json
 import logging
+import math
 import re
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pretrain.engine.config import Precision
-from pretrain.engine.run.best import Best
 from pretrain.errors import InputError
 from pretrain.files import published, read_versioned_json, reading, write_json, writing
 
@@ -21,6 +21,23 @@ FORMAT_VERSION = 1
 CHECKPOINTS_FOLDER = "checkpoints"
 STATE_FILE = "state.json"
 RECIPE_FILE = "recipe.yaml"
+
+
+@dataclass(frozen=True)
+class Best:
+    step: int
+    value: float
+    validations_since: int = 0
+
+
+def after_validation(best: Best | None, step: int, value: float) -> Best | None:
+    if math.isfinite(value) and (best is None or value > best.value):
+        return Best(step, value)
+    return best and replace(best, validations_since=best.validations_since + 1)
+
+
+def out_of_patience(best: Best | None, patience: int | None) -> bool:
+    return bool(best and patience and best.validations_since >= patience)
 
 
 @dataclass

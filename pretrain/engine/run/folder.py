@@ -12,10 +12,10 @@ import yaml
 from pydantic import TypeAdapter
 
 from pretrain.engine.config import RECIPE_VERSION, RunRecipe, dotted
-from pretrain.engine.run.best import Best
 from pretrain.engine.run.checkpoints import (
     CHECKPOINTS_FOLDER,
     RECIPE_FILE,
+    Best,
     Origin,
     Progress,
     checkpoint_of,

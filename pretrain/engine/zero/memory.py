@@ -10,7 +10,7 @@ from pretrain.engine.layout import Layout
 from pretrain.engine.task import Batch, Task
 from pretrain.engine.transfer import Parcel, map_parts
 from pretrain.engine.zero.config import BUCKET_ELEMENTS
-from pretrain.engine.zero.recompute import repeated_layers
+from pretrain.engine.zero.layers import repeated_layers
 
 
 def state_bytes(parameters: int, layout: Layout, rank_count: int) -> dict[str, float]:

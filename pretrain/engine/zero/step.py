@@ -17,12 +17,11 @@ from pretrain.engine.precision import probe_precision
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Task
 from pretrain.engine.zero.apex import fuse_layer_norms, fused_adam
-from pretrain.engine.zero.compilation import compile_layers, compiler_works
 from pretrain.engine.zero.config import deepspeed_config
 from pretrain.engine.zero.fast_paths import FastPaths
 from pretrain.engine.zero.hooked_step import HookedStep
+from pretrain.engine.zero.layers import compile_layers, compiler_works, recompute_in_backward, repeated_layers
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
-from pretrain.engine.zero.recompute import recompute_in_backward, repeated_layers
 from pretrain.engine.zero.state import ZeroState
 from pretrain.errors import CommandError, InputError
 

@@ -17,7 +17,7 @@ from finetune.vqa.faithfulness import grad_cam, kept_regions
 from finetune.vqa.models import ARCHITECTURES, model_class
 from finetune.vqa.recipes.schema import VQA
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.zero.compilation import compile_layers
+from pretrain.engine.zero.layers import compile_layers
 from pretrain.model import layers
 from pretrain.model.packing import pack_regions
 from pretrain.recipes.reader import read_recipe

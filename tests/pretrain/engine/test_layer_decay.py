@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from pretrain.engine.config import OptimizerConfig
 from pretrain.engine.optimizer import build_optimizer
-from pretrain.engine.optimizer_config import OptimizerConfig
 from pretrain.errors import InputError
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.config import ModelConfig

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pretrain.engine.zero.compilation import compile_layers
+from pretrain.engine.zero.layers import compile_layers
 from pretrain.model import ragged
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import pack_text

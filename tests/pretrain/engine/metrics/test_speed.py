@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from pretrain.engine import dry_run
 from pretrain.engine.run.folder import Run
 from pretrain.engine.zero.flops import FlopCount
-from pretrain.engine.zero.recompute import recompute_in_backward, repeated_layers
+from pretrain.engine.zero.layers import recompute_in_backward, repeated_layers
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING
 from pretrain.task import pretraining_task

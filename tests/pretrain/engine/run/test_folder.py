@@ -7,8 +7,8 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from pretrain.engine.config import OptimizerConfig
 from pretrain.engine.optimizer import Schedule
-from pretrain.engine.optimizer_config import OptimizerConfig
 from pretrain.engine.run.checkpoints import read_state, write_state
 from pretrain.engine.run.folder import Run
 from pretrain.errors import InputError

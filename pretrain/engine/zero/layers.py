@@ -1,7 +1,7 @@
-"""torch.compile for a module's repeated layers: one graph for each kind of layer, whatever the lengths."""
+"""A module's repeated layers, those in an nn.ModuleList: compiled, or recomputed in the backward pass."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,32 @@ import torch._dynamo
 import torch._inductor.config
 import torch.fx.experimental._config
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from pretrain.engine.cluster.watchdog import note_progress
-from pretrain.engine.zero.recompute import repeated_layers
 from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)
+
+
+def repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost ones."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
+            yield child
+        else:
+            yield from repeated_layers(child)
+
+
+def recompute_in_backward(layer: nn.Module) -> None:
+    """In place, as a wrapper module would rename the parameters."""
+    layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
 
 
 def compiler_works(device: torch.device, *, required: bool) -> bool:
