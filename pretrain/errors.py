@@ -22,3 +22,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def first_few(items: Sequence[object], limit: int = 5) -> str:
     return ", ".join(map(str, items[:limit])) + (", ..." if len(items) > limit else "")
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may go on for a page."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

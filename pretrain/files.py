@@ -199,6 +199,11 @@ def visible_entries(folder: Path) -> list[Path]:
         return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
 
 
+def make_folder(folder: Path) -> None:
+    with reading(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
 def require_empty(folder: Path) -> None:
     """Refuse an output folder that holds anything."""
     if entries := visible_entries(folder):
@@ -208,9 +213,9 @@ def require_empty(folder: Path) -> None:
 @contextmanager
 def locked(folder: Path, name: str = LOCK_FILE, refusal: str | None = None) -> Iterator[None]:
     """Create `folder` and hold the lock `name` in it, or refuse. The system frees it if this process dies."""
+    make_folder(folder)
     lock = filelock.FileLock(folder / name)
     with reading(folder):
-        folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import huggingface_hub
 
-from pretrain.errors import InputError
+from pretrain.errors import InputError, first_line
 
 MODEL_FILES = ("config.json", "model.safetensors")
 
@@ -49,8 +49,7 @@ def loading(name: str) -> Iterator[None]:
     except Exception as error:
         is_folder = Path(name).is_dir()
         problem = "cannot load it" if is_folder else "No such folder, and cannot load it from the model hub"
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{name}: {problem}: {cause}") from error
+        raise InputError(f"{name}: {problem}: {first_line(error)}") from error
 
 
 def _could_be_on_hub(name: str) -> bool:

@@ -8,8 +8,7 @@ from tqdm import tqdm
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.corpora.scenes.pictures import SIDE, draw_scene, random_scene
 from pretrain.corpora.scenes.texts import captions_of, questions_of
-from pretrain.errors import InputError
-from pretrain.files import reading, visible_entries, write_json
+from pretrain.files import make_folder, require_empty, write_json
 
 _DEFAULT_SCENES = {"train": 4000, "val": 200, "test": 500}
 
@@ -18,15 +17,11 @@ def main(program: str, arguments: list[str]) -> None:
     parser = Parser(program, __doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     for split, count in _DEFAULT_SCENES.items():
-        parser.add_argument(
-            f"--{split}", type=positive_int, default=count, help=f"scenes; {count} by default"
-        )
-    parser.add_argument("--seed", type=int, default=0)
+        parser.add_argument(f"--{split}", type=positive_int, default=count, help="scenes")
+    parser.add_argument("--seed", type=int, default=0, help="of the scenes and their texts")
     options = parser.parse_args(arguments)
-    if entries := visible_entries(options.out):
-        raise InputError(f"{options.out}: is not empty (it holds {entries[0].name}); choose another --out")
-    with reading(options.out):
-        (options.out / "images").mkdir(parents=True)
+    require_empty(options.out)
+    make_folder(options.out / "images")
 
     first = 1
     for split in _DEFAULT_SCENES:

@@ -9,7 +9,7 @@ import ijson  # type: ignore[import-untyped]
 from pydantic import TypeAdapter
 
 from pretrain.corpora.text import opened
-from pretrain.errors import InputError
+from pretrain.errors import InputError, first_line
 from pretrain.files import validating
 
 T = TypeVar("T")
@@ -48,8 +48,7 @@ def json_events(path: Path, encoding: str) -> Iterator[Iterator[tuple[str, str, 
         try:
             yield ijson.parse(shallow(ijson.basic_parse(lines)))
         except ijson.JSONError as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"{path}: line {lines.line}: is not valid JSON: {cause}") from error
+            raise InputError(f"{path}: line {lines.line}: is not valid JSON: {first_line(error)}") from error
 
 
 def read_list(path: Path, encoding: str, key: str, shape: type[T]) -> Iterator[tuple[str, T]]:

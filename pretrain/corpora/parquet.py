@@ -7,7 +7,7 @@ from typing import Any
 
 from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.text import start_of
-from pretrain.errors import InputError
+from pretrain.errors import InputError, first_line
 
 _ROWS_PER_BATCH, _IMAGES_PER_BATCH = 1024, 16
 
@@ -25,7 +25,7 @@ def _opened(path: Path) -> Iterator[Any]:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             yield file
     except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
-        raise InputError(f"{path}: is not a readable Parquet file: {str(error).splitlines()[0]}") from error
+        raise InputError(f"{path}: is not a readable Parquet file: {first_line(error)}") from error
 
 
 def image_columns(path: Path) -> list[str]:

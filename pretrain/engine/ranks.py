@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """The processes of a job: which of them this is, its device, and the collectives between them."""
+
     rank: int
     count: int
     device: torch.device

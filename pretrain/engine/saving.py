@@ -1,4 +1,4 @@
-"""Writing checkpoints behind the training's back, and clearing old ones away."""
+"""Writing checkpoints while training goes on, and deleting old ones."""
 
 import logging
 import tempfile
@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    """Training pauses only to copy the state into the main rank's memory. All ranks make the same calls."""
+    """Writes a run's checkpoints in a background thread, and deletes old ones.
+
+    Training pauses only to copy the state into the main rank's memory. All ranks make the same calls.
+    """
 
     def __init__(self, run: Run, engine: ZeroEngine, claim: Claim) -> None:
         self._run, self._engine, self._claim = run, engine, claim

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pretrain.errors import InputError
-from pretrain.files import published, reading, to_json, writing
+from pretrain.files import make_folder, published, to_json, writing
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
@@ -35,8 +35,7 @@ def prepare_destination(path: Path, suffixes: Collection[str], inputs: Iterable[
     for given in inputs:
         if isinstance(given, Path) and given.exists() and any(map(given.samefile, places)):
             raise InputError(f"{path}: would replace an input, {given}; choose another name")
-    with reading(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"{path.parent}: Permission denied")
 

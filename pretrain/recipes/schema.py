@@ -69,7 +69,7 @@ class ModelRecipe(TaskRecipe):
     @property
     def earlier_model(self) -> Path | None:
         """That of `init`, until the run has a checkpoint and no longer needs it."""
-        return self.init and (newest_checkpoint(self.out) or self.init)
+        return self.init and (newest_checkpoint(self.out)[0] or self.init)
 
     def settled(self, flags: Collection[str]) -> Self:
         folder = self.earlier_model

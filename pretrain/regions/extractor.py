@@ -54,8 +54,9 @@ def _own_device() -> torch.device:
 
 
 class Extractor(ABC):
-    """On a GPU, a subclass's networks run under fp16 autocast: call `float()` on what they return.
+    """A network that turns photographs into regions. This base class decodes, batches and normalises them.
 
+    On a GPU, a subclass's networks run under fp16 autocast: call `float()` on what they return.
     Raise `FloatingPointError` for an overflow that the regions themselves would not show.
     """
 

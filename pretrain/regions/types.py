@@ -23,7 +23,7 @@ RelativeBoxes = Sequence[Sequence[float]]
 
 @dataclass
 class Regions:
-    """N regions with D features and K classes each. Boxes are x1, y1, x2, y2 in the image's pixels."""
+    """An image as N regions with D features and K classes each. Boxes are x1, y1, x2, y2 in its pixels."""
 
     image_size: NDArray[np.int32]  # width, height
     boxes: NDArray[np.float32]  # [N, 4]
@@ -55,7 +55,7 @@ def top_classes(probabilities: NDArray[np.float32]) -> tuple[NDArray[np.int32], 
 
 @dataclass
 class ExtractorInfo:
-    """Recorded in shards and in models, so that features are never fed to a model trained on others."""
+    """Which extractor made some regions. Shards and models record it, so that a mismatch is refused."""
 
     name: str
     """An extractor that we can run, or `imported`."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from pretrain.errors import InputError
-from pretrain.files import published, reading, writing
+from pretrain.files import make_folder, published, reading, writing
 from pretrain.report import charts
 from pretrain.report.gallery import Gallery
 from pretrain.report.runs import RunRecord
@@ -46,7 +46,6 @@ def write_page(path: Path, runs: Sequence[RunRecord], gallery: Gallery) -> None:
         sections=sections_of(runs),
         gallery=gallery,
     )
-    with reading(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with writing(path), published(path) as draft:
         draft.write_text(page, encoding="utf-8", errors="replace")  # a file's name need not be UTF-8

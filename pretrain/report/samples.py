@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from pretrain.corpora.account import Account
 from pretrain.errors import InputError
-from pretrain.files import published, reading, writing
+from pretrain.files import make_folder, published, writing
 from pretrain.regions.drawing import Outline, draw_outlines, drawable, font_of_size
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.sharding.finished import digests_of
@@ -34,8 +34,7 @@ def draw_samples(shards: Shards, source: Photographs, folder: Path, count: int) 
     for image, name, photograph in islice(found_photographs(shards, source), count):
         graphs = shards.graphs_of(shards.captions_of([image])[0][:_CAPTIONS_SHOWN])
         picture = _with_regions(photograph, shards.regions(image), shards.extractor)
-        with reading(folder):
-            folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         paths.append(path := folder / f"sample-{image:06d}.png")
         with writing(path), published(path) as draft:
             _with_text(picture, [name, *(graph["text"] for graph in graphs)]).save(draft, "PNG")

@@ -26,6 +26,8 @@ Answers = dict[str, float]
 
 
 class Encoded(NamedTuple):
+    """What a VQA model's `encode` returns."""
+
     fused: Tensor  # [B, fused width], where question and image first meet as one vector
     hidden: Tensor  # [B, hidden width], what the answers are read from
     attention: Tensor | None = None  # [B, K]; 0 past an image's last region

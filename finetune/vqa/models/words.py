@@ -27,6 +27,8 @@ _GLOVE_STD = 0.4
 
 @dataclass
 class WordModelConfig:
+    """The `model` keys of every `WordModel`."""
+
     max_tokens: PositiveInt = 14
     """Questions are cut to this many words."""
     word_width: PositiveInt = 300
@@ -35,6 +37,8 @@ class WordModelConfig:
 
 
 class WordModel(VqaModel):
+    """A VQA model that reads a question as whole words, through a GRU or an LSTM."""
+
     spelling: ClassVar[dict[str, str]] = {"[,?]": "", "'s": " 's"}
     """Patterns and their replacements, applied in lower case before a question is split at blanks."""
     words: nn.Embedding

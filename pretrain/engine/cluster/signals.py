@@ -38,7 +38,7 @@ def noting_signals() -> Iterator[set[int]]:
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Workers started inside are born deaf, before torch can give them a handler that kills."""
+    """Block the stop signals. Workers forked inside inherit the mask, so torch's handler cannot kill them."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

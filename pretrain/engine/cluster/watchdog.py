@@ -19,11 +19,11 @@ from typing import NamedTuple, NoReturn
 import torch.distributed as dist
 
 from pretrain.commandline import report
-from pretrain.errors import CommandError, InputError, first_few
+from pretrain.errors import CommandError, InputError, first_few, first_line
 from pretrain.launcher import Launch
 
 SILENCE_SECONDS = 60
-"""A rank that gives no sign of life for this long is dead."""
+"""A rank that sends no heartbeat for this long is dead."""
 
 _TICK_SECONDS = 0.5
 _SUSPECT_SECONDS = 5  # takes the place of the above once a connection has broken
@@ -63,16 +63,12 @@ def _meet(rank: int, count: int, timeout_seconds: int) -> dist.Store:
     try:
         store, *_ = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout_seconds)))
     except (dist.DistError, ValueError) as error:
-        raise CommandError(f"the {count} ranks could not meet at {place}: {_first_line(error)}") from error
+        raise CommandError(f"the {count} ranks could not meet at {place}: {first_line(error)}") from error
     store = dist.PrefixStore(f"watchdog/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     # Where two jobs share a port, this one has reached the other's store, and must not disturb it.
     if store.compare_set("count", "", str(count)) != str(count).encode() or store.add(f"seat/{rank}", 1) > 1:
         raise InputError(f"{place} is in use by another job; give the launcher another --master_port")
     return store
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def _is_lost_connection(error: Exception) -> bool:
@@ -114,12 +110,12 @@ class _Watchdog:
         if _is_lost_connection(error):
             self._suspicious = True
             self._messenger.join(6 * _SUSPECT_SECONDS)
-            self._end(self._verdict or _Verdict(1, f"{self._name} lost the others: {_first_line(error)}"))
+            self._end(self._verdict or _Verdict(1, f"{self._name} lost the others: {first_line(error)}"))
         if isinstance(error, CommandError | OSError):
             verdict = _Verdict(getattr(error, "exit_status", 1), str(error))
         else:
             traceback.print_exception(error)
-            verdict = _Verdict(1, f"{type(error).__name__}: {_first_line(error)}")
+            verdict = _Verdict(1, f"{type(error).__name__}: {first_line(error)}")
         self._own_failure = verdict._replace(message=f"{self._name}: {verdict.message}")
         self._messenger.join(2 * _GRACE_SECONDS)
         self._end(verdict)

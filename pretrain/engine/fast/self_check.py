@@ -15,6 +15,7 @@ from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Batch
 from pretrain.engine.totals import LOSS
 from pretrain.engine.transfer import map_parts
+from pretrain.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class SelfCheck:
         except Exception as error:  # CUDA, Triton and Inductor each have their own
             if not isinstance(error, _FailedElsewhere):
                 self._ranks.any(True)  # the others are at their next `agree`
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = first_line(error)
             log.warning("train.%s failed its self-check, so the run goes on without it: %s", key, cause)
 
     def agree(self) -> None:

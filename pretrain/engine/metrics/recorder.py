@@ -44,7 +44,7 @@ def _shown(values: dict[str, float]) -> str:
 
 
 class Metrics:
-    """Steps wait on the device until `flush`, which every rank must call at the same step."""
+    """A run's logger. Steps wait on the device until `flush`, which all ranks must call at the same step."""
 
     def __init__(self, run: Run, engine: ZeroEngine, claim: Claim) -> None:
         self._task, self._ranks, self._claim = engine.task, engine.ranks, claim

@@ -9,7 +9,7 @@ import re
 import shutil
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pretrain.engine.config import Precision
 from pretrain.errors import InputError
@@ -85,12 +85,6 @@ class TrainingState:
     sha256: dict[str, str]
 
 
-class Survey(NamedTuple):
-    newest_whole: Path | None
-    damaged: dict[Path, str]
-    """Those that are newer still, each with what is wrong."""
-
-
 def optimizer_file(key: str) -> str:
     return f"optimizer.{key}.safetensors"
 
@@ -138,24 +132,19 @@ def damage_in(checkpoint: Path, *, model_only: bool = False) -> str | None:
     return None
 
 
-def survey(run: Path) -> Survey:
+def newest_checkpoint(run: Path) -> tuple[Path | None, dict[Path, str]]:
+    """The newest that is whole, if the run has any, and what is wrong with each that is newer still."""
     damaged: dict[Path, str] = {}
     for checkpoint in reversed(list_checkpoints(run)):
         if (damage := damage_in(checkpoint)) is None:
-            return Survey(checkpoint, damaged)
+            return checkpoint, damaged
         damaged[checkpoint] = damage
-    return Survey(None, damaged)
-
-
-def newest_checkpoint(run: Path) -> Path | None:
-    """The newest that is whole. None only if there is no checkpoint at all."""
-    whole, damaged = survey(run)
-    if damaged and not whole:
+    if damaged:
         raise InputError(
             f"{run}: every checkpoint is damaged ({'; '.join(damaged.values())});"
             " restore one, or start again with another --out"
         )
-    return whole
+    return None, {}
 
 
 def find_checkpoint(path: Path, *, model_only: bool = False) -> Path:

@@ -24,7 +24,6 @@ from pretrain.engine.run.checkpoints import (
     list_checkpoints,
     newest_checkpoint,
     read_state,
-    survey,
 )
 from pretrain.engine.run.status import STOP_FILE, read_status
 from pretrain.engine.spec import task_of
@@ -51,9 +50,8 @@ class Run:
         self._dump = partial(TypeAdapter(type(recipe)).dump_python, recipe, mode="json")
         self.settings: dict[str, Any] = self._dump()
         self._published = list_checkpoints(self.folder)
-        self.checkpoint = newest_checkpoint(self.folder)
+        self.checkpoint, self._damaged = newest_checkpoint(self.folder)
         self._check_folder()
-        self._damaged = survey(self.folder).damaged
         for damage in self._damaged.values():
             log.warning("%s; going back to %s", damage, self.checkpoint)
 

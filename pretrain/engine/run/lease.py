@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil  # type: ignore[import-untyped]
 
 from pretrain.errors import CommandError, InputError
-from pretrain.files import read_versioned_json, reading, writing
+from pretrain.files import make_folder, read_versioned_json, writing
 
 FORMAT_VERSION = 1
 LEASE_SECONDS = 30.0
@@ -65,8 +65,7 @@ def refuse_if_owned(folder: Path) -> None:
 @contextmanager
 def owned(folder: Path) -> Iterator[Claim]:
     """Create `folder` and be its only writer."""
-    with reading(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     earlier = _owner_files(folder)
     for path in earlier[-1:]:
         _refuse_if_alive(path)

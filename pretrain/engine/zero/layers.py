@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pretrain.engine.cluster.watchdog import note_progress
-from pretrain.errors import InputError
+from pretrain.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def compiler_works(device: torch.device, *, required: bool) -> bool:
     try:
         torch.compile(lambda values: values.sin() + 1)(torch.ones(2, device=device))
     except Exception as error:  # each backend has its own
-        problem = f"torch.compile does not work here ({str(error).strip().splitlines()[0]})"
+        problem = f"torch.compile does not work here ({first_line(error)})"
         if required:
             raise InputError(f"train.compile: {problem}") from error
         log.warning("%s, so the layers run uncompiled, and slower", problem)
