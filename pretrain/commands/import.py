@@ -5,14 +5,12 @@ from pathlib import Path
 
 from pretrain.commandline import Parser
 from pretrain.corpora.answer_lists import read_answers
-from pretrain.errors import InputError
-from pretrain.files import reading
-from pretrain.importing.ernie_vil import HEADS, import_ernie_vil
-from pretrain.importing.volta import import_volta
+from pretrain.files import reading, require_empty
 from pretrain.regions.catalog import NAME_SETTINGS, build_extractor
 
 log = logging.getLogger(__name__)
 
+_HEADS = ("vqa", "retrieval", "grounding", "vcr", "none")
 _PYTORCH_STARTS = (b"PK\x03\x04", b"\x80")  # a zip archive, or before PyTorch 1.6 a pickle
 
 
@@ -22,7 +20,7 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--config", type=Path, metavar="FILE", help="its JSON, if the source holds none")
     parser.add_argument("--vocabulary", type=Path, metavar="FILE", help="its vocab.txt, likewise")
-    parser.add_argument("--head", choices=[*HEADS, "none"], help="if it has several, or to leave one out")
+    parser.add_argument("--head", choices=_HEADS, help="if it has several, or to leave one out")
     parser.add_argument("--answers", type=Path, metavar="FILE", help="of a VQA head: trainval_label2ans.pkl")
     regions = parser.add_mutually_exclusive_group()
     regions.add_argument("--features_name", default="bottom-up", metavar="NAME", help="as given to `shard`")
@@ -33,8 +31,10 @@ def main(program: str, arguments: list[str]) -> None:
     source, names = options.source, {name: options[name] for name in NAME_SETTINGS if options[name]}
     if names and not options.detector:
         parser.error(f"--{min(names)} goes only with --detector")
-    if options.out.exists() and (not options.out.is_dir() or any(options.out.iterdir())):
-        raise InputError(f"{options.out}: is not empty; choose another --out")
+    require_empty(options.out)
+
+    from pretrain.importing.ernie_vil import import_ernie_vil
+    from pretrain.importing.volta import import_volta
 
     if source.is_dir() or not _is_pytorch_file(source):
         answers = read_answers(options.answers) if options.answers else []

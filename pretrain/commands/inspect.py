@@ -13,9 +13,6 @@ from pretrain.commands.shared import SHARDS_HELP
 from pretrain.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.objectives import survey
-from pretrain.report.samples import draw_samples
-from pretrain.sharding.photographs import photographs_at
 from pretrain.shards.catalog import manifest_at, shards_at
 from pretrain.shards.location import Location, location_argument
 from pretrain.shards.reader import Shards
@@ -43,7 +40,7 @@ def _read_options(program: str, arguments: list[str]) -> Namespace:
     pictures = parser.add_argument_group("with --pictures")
     pictures.add_argument("--images", type=Path, metavar="DIR", help="some or all of the photographs")
     pictures.add_argument("--webdataset", nargs="+", metavar="TARS", help="or tars that hold them")
-    pictures.add_argument("--samples", type=positive_int, default=8, metavar="N", help="8 by default")
+    pictures.add_argument("--samples", type=positive_int, default=8, metavar="N", help="how many")
     options = parser.parse_args(arguments)
     if bool(options.pictures) != bool(options.images) + bool(options.webdataset):
         parser.error("shards hold no pixels, so --pictures goes with either --images or --webdataset")
@@ -54,6 +51,11 @@ def _read_options(program: str, arguments: list[str]) -> Namespace:
 
 def main(program: str, arguments: list[str]) -> None:
     options = _read_options(program, arguments)
+
+    from pretrain.objectives import survey
+    from pretrain.report.samples import draw_samples
+    from pretrain.sharding.photographs import photographs_at
+
     verified = {"verified_bytes": _verify(options.shards)} if options.verify else {}
     shards = Shards(options.shards)
     result = _contents(shards) | verified | (survey.region_figures(shards) if shards.image_count else {})
