@@ -10,7 +10,7 @@ _CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 
 class Launch(NamedTuple):
     rank: int = 0
-    count: int = 1
+    count: int = 1  # type: ignore[assignment]
     local_rank: int = 0
     local_count: int = 1
     """The ranks on this machine."""

@@ -50,7 +50,7 @@ def soft_targets(annotations: Sequence[Annotation], answer_list: Sequence[str]) 
             numbers[form_of(_composed(answer))].append(number)
         return numbers
 
-    exact, by_key, by_form = map(numbers_by, (str, answer_key, normalise))
+    exact, by_key, by_form = numbers_by(str), numbers_by(answer_key), numbers_by(normalise)
 
     def nearest(answer: str) -> list[int]:
         """The standard list has only normalised forms. One of those is better than no target."""

@@ -11,7 +11,11 @@ _VARINT = rb"[\x80-\xff]{0,8}[\x01-\x7f]"
 # Two versions and a count of sequence levels, all 0; the message's length; a float type; each dimension.
 _HEADER = re.compile(rb"\0{16}.\0{3}\x08([\x04-\x06])((?:\x10%s){1,4})" % _VARINT, re.DOTALL)
 _MESSAGE_START = 20
-_DTYPES = {b"\x04": np.dtype("<f2"), b"\x05": np.dtype("<f4"), b"\x06": np.dtype("<f8")}
+_DTYPES: dict[bytes, np.dtype] = {
+    b"\x04": np.dtype("<f2"),
+    b"\x05": np.dtype("<f4"),
+    b"\x06": np.dtype("<f8"),
+}
 
 
 def read_parameter(content: bytes, place: str) -> np.ndarray:
