@@ -6,13 +6,16 @@ from itertools import pairwise
 from pathlib import Path
 
 from pretrain import plugins
-from pretrain.commandline import Main
+from pretrain.commandline import Main, UsageError
 from pretrain.errors import InputError
 from pretrain.model.description import read_description
 
 # The first is that of a recipe which names none.
 TASKS = {
     "vqa": "finetune.vqa.recipes.schema:VQA",
+    "grounding": "finetune.grounding.recipes.schema:GROUNDING",
+    "retrieval": "finetune.retrieval.recipes.schema:RETRIEVAL",
+    "vcr": "finetune.vcr.recipes.schema:VCR",
 }
 
 
@@ -33,7 +36,14 @@ def command_for_model(command: str, arguments: list[str]) -> Main:
     if command not in commands:
         offered = ", ".join(commands) or "none"
         raise InputError(f"{folder}: is a {task} model, which has no `{command}` (its commands: {offered})")
-    return pkgutil.resolve_name(commands[command])
+
+    def main(program: str, arguments: list[str]) -> None:
+        try:
+            pkgutil.resolve_name(commands[command])(program, arguments)
+        except UsageError as error:  # the flags may well be right for the model that the user meant
+            raise UsageError(f"{folder} is a {task} model: {error}") if folder else error from None
+
+    return main
 
 
 def _model_among(arguments: list[str]) -> Path | None:

@@ -71,6 +71,10 @@ def _without_urls(text: str) -> str:
     return re.sub(r"://\S+", "://...", text)  # a URL may hold a password
 
 
+class UsageError(InputError):
+    """The arguments do not fit the command."""
+
+
 class Parser(jsonargparse.ArgumentParser):
     """Reports bad usage like any other bad input, and takes no abbreviation for a flag."""
 
@@ -98,10 +102,10 @@ class Parser(jsonargparse.ArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: (--[^\s=]+)", message, re.IGNORECASE):
-            raise InputError(
+            raise UsageError(
                 f"unknown key {unknown[1]}{did_you_mean(unknown[1], self._option_string_actions)}"
             )
-        raise InputError(f"{_without_urls(' '.join(message.split()))} (see {self.prog} --help)")
+        raise UsageError(f"{_without_urls(' '.join(message.split()))} (see {self.prog} --help)")
 
 
 def positive_int(text: str | int) -> int:

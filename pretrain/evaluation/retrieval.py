@@ -117,7 +117,7 @@ def _choose_pool(shards: Shards, size: int, seed: int) -> tuple[Indices, list[ra
 
 def _relevance(texts: Sequence[str], texts_of: Sequence[Sequence[str]], digests: Sequence[int]) -> Tensor:
     """[texts, images]: whether the image, or a copy of its photograph, has a caption like the text."""
-    owners, copies = defaultdict(list), defaultdict(list)
+    owners, copies = defaultdict[int, list[int]](list), defaultdict(list)
     for image, digest in enumerate(digests):
         copies[digest].append(image)
     for image, own in enumerate(texts_of):

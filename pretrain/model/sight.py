@@ -8,8 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from PIL import Image, ImageOps
 
+from pretrain.corpora.layouts.coco_boxes import lies_within
 from pretrain.errors import InputError
 from pretrain.model.prompts import WrongType
 from pretrain.regions.catalog import check_can_extract, extractor_of_model
@@ -42,6 +44,12 @@ class Sight:
     @cached_property
     def extractor(self) -> "Extractor":
         check_can_extract(self.owner, self.info)
+        return self._for_given_boxes
+
+    @cached_property
+    def _for_given_boxes(self) -> "Extractor":
+        """The same one, without the warning to a model that expects such boxes."""
+        check_can_extract(self.owner, self.info, with_boxes=True)
         return extractor_of_model(self.owner, self.info, {})
 
     def regions(self, photograph: Photograph) -> Regions:
@@ -52,6 +60,20 @@ class Sight:
         if not self._latest or self._latest[0] != image:
             self._latest = image, _readable(next(extractor.extract([lambda: image])))
         return self._latest[1]
+
+    def regions_at(self, photograph: Photograph, boxes: Sequence[Sequence[float]]) -> Regions:
+        """A region for each box: x1, y1, x2, y2 in the photograph's pixels."""
+        if isinstance(given := checked_photograph(photograph, "photograph"), Regions):
+            raise WrongType("with boxes, photograph", "a path or a PIL image", photograph)
+        image = _pixels(given)
+        for box in boxes:
+            if len(box) != 4 or box[0] >= box[2] or box[1] >= box[3] or not lies_within(box, image.size):
+                raise InputError(
+                    f"the box {list(box)} is not x1, y1, x2, y2, or lies outside the photograph's"
+                    f" {image.width} x {image.height} pixels"
+                )
+        shares = np.divide(boxes, image.size * 2).clip(0, 1).tolist()
+        return _readable(next(self._for_given_boxes.extract([lambda: image], [shares])))
 
     def regions_of_each(
         self, photographs: Sequence[Path | Image.Image | Regions]

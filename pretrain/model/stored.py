@@ -137,10 +137,10 @@ class StoredModel(nn.Module):
         finally:
             self.train(was_training)
 
-    def infer(self, text: TextInput, regions: RegionInput) -> Any:
+    def infer(self, *inputs: Any) -> Any:
         """A pass in evaluation mode, on whichever device the model is."""
         with self.evaluating():
-            return self(*self.on_device((text, regions)))
+            return self(*self.on_device(inputs))
 
     def load_weights(
         self, folder: Path, weights: Mapping[str, Tensor], parts: Collection[str] | None = None

@@ -75,7 +75,7 @@ def corners_of(bbox: Sequence[float]) -> Corners:
     return x, y, x + width, y + height
 
 
-def lies_within(box: Corners, size: Sequence[float]) -> bool:
+def lies_within(box: Sequence[float], size: Sequence[float]) -> bool:
     return all(
         -_OVERHANG <= value / side <= 1 + _OVERHANG for value, side in zip(box, [*size] * 2, strict=True)
     )

@@ -1,0 +1,1 @@
+"""Grounding of referring expressions, as on RefCOCO, RefCOCO+ and RefCOCOg."""

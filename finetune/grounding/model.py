@@ -1,0 +1,54 @@
+"""ERNIE-ViL with a head that scores each region."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from finetune.scoring import ABSENT, ScoringModel
+from pretrain.finite import require_finite
+from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.prompts import checked_text
+from pretrain.model.sight import Photograph
+
+
+class Location(NamedTuple):
+    box: tuple[float, ...]
+    """x1, y1, x2, y2 in the photograph's pixels."""
+    probability: float
+    """Its share among the candidates."""
+
+
+class GroundingModel(ScoringModel):
+    """A model that finds which region of a photograph a phrase refers to."""
+
+    kind = "grounding"
+    lacking = "grounding head; fine-tune it with `vil-finetune train --recipe grounding-...`"
+    region_scorer: nn.Linear
+
+    def locate(
+        self, photograph: Photograph, phrase: str, *, boxes: Sequence[Sequence[float]] = ()
+    ) -> Location:
+        """The best candidate for `phrase`: among the extractor's regions, or `boxes` (x1, y1, x2, y2)."""
+        phrases = [checked_text(phrase, "phrase")]
+        regions = self.sight.regions_at(photograph, boxes) if len(boxes) else self.sight.regions(photograph)
+        scores = require_finite(self.infer(*self.packer.pack(phrases, [regions], all_regions=True)))
+        probability, best = scores[0].softmax(0).max(0)
+        return Location(
+            tuple(round(edge, 2) for edge in regions.boxes[int(best)].tolist()), float(probability)
+        )
+
+    def build_heads(self) -> dict[str, nn.Linear]:
+        return {"region_scorer": nn.Linear(self.config.visual_width, 1)}
+
+    def forward(self, text: TextInput, regions: RegionInput) -> Tensor:
+        """A score for each candidate, [B, K]. Every region must be a target."""
+        encoding, grid = self.backbone(text, regions), regions.layout.output_grid
+        rows = self.read_out(self.region_scorer, encoding.region_targets)[:, 0]
+        cells = F.pad(rows, (len(grid.occupied), 0)).index_select(
+            0, grid.row_of_cell
+        )  # [IMG] rows come first
+        # The poolers and the last text layer do nothing here, but ZeRO needs a gradient for every parameter.
+        scores = cells.view_as(grid.occupied) + 0 * encoding.fused[:, :1]
+        return scores.masked_fill(~grid.occupied, ABSENT)[:, 1:]

@@ -1,0 +1,1 @@
+"""The keys of a grounding recipe, and the shipped recipes."""

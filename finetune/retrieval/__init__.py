@@ -1,0 +1,1 @@
+"""Image and text retrieval, as on Flickr30K and COCO."""

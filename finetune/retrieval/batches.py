@@ -1,0 +1,137 @@
+"""Batches of true pairs with their negatives, as a function of positions in the stream of captions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from finetune.packer import Packer
+from finetune.pairs import Pairs
+from pretrain.draws import Purpose, below
+from pretrain.objectives.batches import NEGATIVE_ATTEMPTS
+from pretrain.regions.types import Regions
+from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
+from pretrain.shards.mixture import Mixture
+from pretrain.shards.order import Indices
+from pretrain.shards.reader import Shards
+
+
+class RetrievalBatch(NamedTuple):
+    pairs: Pairs
+    """Of each sample in turn: the true pair, its caption with other images, its image with other captions."""
+    present: Tensor  # [B, pairs of a sample]; false where no draw gave a pair that is really wrong
+    counts: dict[str, int]
+
+    def sizes(self) -> dict[str, int]:
+        return self.pairs.sizes()
+
+    def filled(self, capacity: Mapping[str, int]) -> Self:
+        return self._replace(pairs=self.pairs.filled(capacity))
+
+
+class Drawn(NamedTuple):
+    """Numbers in the shards. The first column of each is the sample's own."""
+
+    images: Indices  # [B, 1 + other images]
+    captions: Indices  # [B, 1 + other captions]
+    present: NDArray[np.bool_]
+
+
+class _Sample(NamedTuple):
+    images: list[Regions]
+    texts: list[str]
+    present: NDArray[np.bool_]
+
+
+@dataclass
+class RetrievalBatches:
+    shards: Shards
+    packer: Packer
+    mixture: Mixture
+    seed: int
+    random_images: int
+    neighbours: Indices | None = field(default=None, repr=False)
+    """[images of the shards, N]. With them, an image also meets a random caption and a neighbour's."""
+
+    def __len__(self) -> int:
+        return len(self.mixture)
+
+    def __getitem__(self, positions: Indices) -> RetrievalBatch:
+        samples, replaced = with_stand_ins(self._read, positions, self.seed)
+        images, texts, present = zip(*samples, strict=True)
+        image_numbers, text_numbers = (np.arange(len(samples) * len(each[0])) for each in (images, texts))
+        image_of, text_of = _paired(
+            image_numbers.reshape(len(samples), -1), text_numbers.reshape(len(samples), -1)
+        )
+        inputs = self.packer.pack(
+            [text for own in texts for text in own], [one for own in images for one in own]
+        )
+        return RetrievalBatch(
+            Pairs.of(*inputs, text_of.ravel(), image_of.ravel(), self.packer.grid_step),
+            torch.from_numpy(np.stack(present)),
+            {"ranking": len(samples), DAMAGE_TALLY: replaced},
+        )
+
+    def drawn_at(self, positions: Indices) -> Drawn:
+        own_captions = self.mixture.captions_at(positions)
+        own_images = np.array(self.shards.images_of(own_captions))
+
+        def random_image(rows: Indices, key: int) -> tuple[Indices, Indices]:
+            images = self.shards.images_of(self.mixture.random_captions_near(positions[rows], key))
+            return np.array(images), own_captions[rows]
+
+        def random_caption(rows: Indices, key: int) -> tuple[Indices, Indices]:
+            return own_images[rows], self.mixture.random_captions_near(positions[rows], key)
+
+        def neighbours_caption(rows: Indices, key: int) -> tuple[Indices, Indices]:
+            assert self.neighbours is not None
+            keys = positions[rows], key
+            column = below(self.neighbours.shape[1], self.seed, Purpose.NEIGHBOUR, *keys)
+            theirs = self.shards.captions_of(self.neighbours[own_images[rows], column])
+            firsts, counts = np.array([(each.start, len(each)) for each in theirs]).T
+            return own_images[rows], firsts + below(counts, self.seed, Purpose.NEIGHBOURS_CAPTION, *keys)
+
+        draws = [random_image] * self.random_images
+        draws += [] if self.neighbours is None else [random_caption, neighbours_caption]
+        negatives = [self._wrong_pairs(draw, slot, len(positions)) for slot, draw in enumerate(draws)]
+        images, captions, wrong = (np.stack(part, 1) for part in zip(*negatives, strict=True))
+        return Drawn(
+            np.column_stack([own_images, images[:, : self.random_images]]),
+            np.column_stack([own_captions, captions[:, self.random_images :]]),
+            np.column_stack([np.ones(len(positions), bool), wrong]),
+        )
+
+    def _wrong_pairs(
+        self, draw: Callable[[Indices, int], tuple[Indices, Indices]], slot: int, count: int
+    ) -> tuple[Indices, Indices, NDArray[np.bool_]]:
+        """Draw again wherever the caption reads like one of the image's own."""
+        (images, captions), wrong = np.empty((2, count), np.int64), np.zeros(count, bool)
+        for attempt in range(NEGATIVE_ATTEMPTS):
+            if not len(rows := np.flatnonzero(~wrong)):
+                break
+            images[rows], captions[rows] = draw(rows, slot * NEGATIVE_ATTEMPTS + attempt)
+            wrong[rows] = ~np.array(self.shards.have_text_of(images[rows], captions[rows]))
+        return images, captions, wrong
+
+    def _read(self, positions: Indices) -> list[_Sample | None]:
+        images, captions, present = self.drawn_at(positions)
+        distinct = np.unique(images).tolist()
+        regions = dict(zip(distinct, self.shards.regions_or_none(distinct), strict=True))
+        graphs = iter(self.shards.graphs_or_none(captions.ravel()))
+        samples: list[_Sample | None] = []
+        for numbers, marks in zip(images.tolist(), present, strict=True):
+            seen = [image for number in numbers if (image := regions[number])]
+            texts = [graph["text"] for _ in captions[0] if (graph := next(graphs))]
+            whole = len(seen) + len(texts) == len(marks) + 1
+            samples.append(_Sample(seen, texts, marks) if whole else None)
+        return samples
+
+
+def _paired(images: Indices, texts: Indices) -> tuple[Indices, Indices]:
+    """The image and the text of every pair, [B, pairs], from each sample's images and texts."""
+    own_image, own_text = images[:, :1].repeat(texts.shape[1] - 1, 1), texts[:, :1].repeat(images.shape[1], 1)
+    return np.hstack([images, own_image]), np.hstack([own_text, texts[:, 1:]])

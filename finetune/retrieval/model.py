@@ -1,0 +1,48 @@
+"""ERNIE-ViL with a matching head, fine-tuned to rank."""
+
+from collections.abc import Sequence
+
+from pretrain.model.pairs import match_odds, measure_arguments
+from torch import Tensor, nn
+
+from finetune.pairs import Pairs
+from finetune.scoring import ScoringModel
+from pretrain.model.description import Description
+from pretrain.model.packing import Layout
+from pretrain.model.sight import Photograph
+
+
+class RetrievalModel(ScoringModel):
+    """A model that scores how well a caption describes a photograph."""
+
+    kind = "retrieval"
+    lacking = "retrieval head; fine-tune it with `vil-finetune train --recipe retrieval-...`"
+    matching_decoder: nn.Linear
+
+    def match(
+        self, photograph: Photograph | Sequence[Photograph], caption: str | Sequence[str]
+    ) -> float | list[float]:
+        """From 0 to 1, higher where `caption` fits `photograph` better. Lists give a list."""
+        odds, many = measure_arguments(self, match_odds, photograph, caption, "caption")
+        scores = [float(each.double().sigmoid()) for each in odds]
+        return scores if many else scores[0]
+
+    def build_heads(self) -> dict[str, nn.Linear]:
+        # Two outputs where one would do, so that it is pretraining's head, and can start from it.
+        return {"matching_decoder": nn.Linear(self.config.co_width, 2)}
+
+    def reusable_parts(self, earlier: Description) -> set[str]:
+        return self.parts
+
+    def forward(self, pairs: Pairs) -> Tensor:
+        """The log-odds of a match, [pairs]."""
+        return self._odds(pairs.fused(self.backbone))
+
+    def matching_odds(
+        self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
+    ) -> Tensor:
+        """The same, from both streams as they enter the first co-attention block."""
+        return self._odds(self.backbone.fuse(words, visual, text_layout, visual_layout).fused)
+
+    def _odds(self, fused: Tensor) -> Tensor:
+        return self.read_out(self.matching_decoder, fused).diff(dim=1)[:, 0]

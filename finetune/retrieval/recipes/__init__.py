@@ -1,0 +1,1 @@
+"""The keys of a retrieval recipe, and the shipped recipes."""

@@ -1,0 +1,58 @@
+"""ERNIE-ViL with one head for answers and one for rationales."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from finetune.packer import Packer
+from finetune.pairs import Pairs
+from finetune.scoring import ScoringModel
+from pretrain.errors import InputError
+from pretrain.model.packing import pack_regions, pack_text
+from pretrain.model.prompts import checked_text, likeliest
+from pretrain.model.sight import Photograph
+from pretrain.regions.types import Regions
+
+Choice = tuple[Sequence[str], str]
+"""The question, or the question and an answer; and the sentence that might follow."""
+
+
+def pack_choices(packer: Packer, choices: Sequence[Choice], images: Sequence[Regions]) -> Pairs:
+    """Equally many choices for each image in turn."""
+    ids, lengths, segments = packer.tokenizer.encode_pairs(choices, packer.max_tokens)
+    text = pack_text(ids, lengths, None, packer.grid_step, segments)
+    regions = pack_regions(images, packer.image_token, grid_step=packer.grid_step)
+    pairs = np.arange(len(choices))
+    return Pairs.of(text, regions, pairs, pairs // (len(choices) // len(images)), packer.grid_step)
+
+
+class VcrModel(ScoringModel):
+    """A model that chooses among given answers to a question, or among rationales for an answer."""
+
+    kind = "vcr"
+    lacking = "multiple-choice head; fine-tune it with `vil-finetune train --recipe vcr-...`"
+    answer_scorer: nn.Linear
+    rationale_scorer: nn.Linear
+
+    def choose(
+        self, photograph: Photograph, question: str, choices: Sequence[str], *, answer: str | None = None
+    ) -> dict[str, float]:
+        """The `choices`, best first, with their probabilities. With an `answer`, they are rationales."""
+        if isinstance(choices, str) or len(choices) < 2:
+            raise InputError("give at least two choices")
+        context = [checked_text(question, "question"), *([checked_text(answer, "answer")] if answer else [])]
+        texts = [(context, checked_text(choice, "choice")) for choice in choices]
+        scores = self.infer(pack_choices(self.packer, texts, [self.sight.regions(photograph)]))
+        return likeliest(scores[:, len(context) - 1], choices.__getitem__, len(choices))
+
+    def build_heads(self) -> dict[str, nn.Linear]:
+        return {name: nn.Linear(self.config.co_width, 1) for name in ("answer_scorer", "rationale_scorer")}
+
+    def forward(self, pairs: Pairs) -> Tensor:
+        """[pairs, 2]: each scored as an answer, and as a rationale."""
+        fused = pairs.fused(self.backbone)
+        return torch.cat(
+            [self.read_out(head, fused) for head in (self.answer_scorer, self.rationale_scorer)], 1
+        )

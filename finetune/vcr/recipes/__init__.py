@@ -1,0 +1,1 @@
+"""The keys of a VCR recipe, and the shipped recipes."""
