@@ -5,11 +5,11 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.learning import answering, pretraining
+from benchmarks.learning import answering, pretraining, tasks
 from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
-from benchmarks.learning.runs import train_and_measure
+from benchmarks.learning.runs import shortened, train_and_measure
 from benchmarks.learning.sample import QUESTION_SETS, Folders, write_blind_shards
-from benchmarks.learning.tables import effect
+from benchmarks.learning.tables import effect, tasks_table
 from finetune.vqa.recipes.schema import VQA
 from pretrain.objectives.masking import NO_TARGET, mask_text
 from pretrain.recipes.reader import read_recipe
@@ -72,6 +72,30 @@ def test_the_answering_settings_are_a_recipe(questions, model):
     assert (recipe.train.batch_size, recipe.train.steps) == (64, None)
     decays = recipe.optimizer.decay_epochs
     assert decays == [] if model in ("question-only", "butd") else 0 < max(decays) < recipe.train.epochs
+
+
+@pytest.mark.parametrize("task", tasks.SPECS)
+def test_a_shortened_task_keeps_its_schedule_and_never_trains_on_test(task, folders):
+    flags = tasks.settings(folders, task, answering.SCRATCH, seed=0)
+    whole, short = (
+        read_recipe(tasks.SPECS[task], [*flags, *shortened(tasks.SPECS[task], flags, share), "--out=unused"])
+        for share in (1, 0.25)
+    )
+    assert short.train.epochs == whole.train.epochs / 4
+    assert short.optimizer.decay_epochs == [epoch / 4 for epoch in whole.optimizer.decay_epochs]
+    assert not any(flag.endswith(("test", "test.jsonl.gz")) for flag in flags)
+
+
+def test_the_table_of_tasks_leaves_empty_what_a_start_lacks():
+    def run(before, after):
+        recalls = {"image_retrieval": {"r1": after}, "text_retrieval": {"r1": after}}
+        return {"test": recalls | ({"before": {"image_retrieval": {"r1": before}}} if before else {})}
+
+    table = tasks_table({"retrieval": {answering.SCRATCH: [run(0, 0.2)], SCENE_GRAPHS: [run(0.1, 0.3)]}})
+    assert table.splitlines()[2:4] == [
+        "| Image retrieval R@1 | 20.0 |  | 30.0 | +10.0, noise unknown |  |",
+        "| … before fine-tuning |  |  | 10.0 |  |  |",
+    ]
 
 
 def test_a_measured_run_is_not_repeated(folders, tmp_path):

@@ -9,45 +9,84 @@ from functools import partial
 from pathlib import Path
 from subprocess import CalledProcessError
 
+from benchmarks.learning import tasks
 from benchmarks.learning.answering import MODELS, PRIOR, answer_prior, finetune
 from benchmarks.learning.pretraining import SCENE_GRAPHS, VARIANTS, pretrain
 from benchmarks.learning.runs import Figures
-from benchmarks.learning.sample import QUESTION_SETS, Folders, prepare
-from benchmarks.learning.tables import Runs, answering_table, pretraining_table
+from benchmarks.learning.sample import (
+    QUESTION_SETS,
+    Folders,
+    check_present,
+    check_sample,
+    prepare,
+    prepare_flickr,
+)
+from benchmarks.learning.tables import Runs, answering_table, pretraining_table, tasks_table
 from pretrain.commandline import report
 from pretrain.errors import InputError
 from sgparse.workers import usable_cores
 
+PARTS = ("pretraining", "vqa", *tasks.SPECS, "foils")
+
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.learning", description=__doc__)
-    parser.add_argument(
-        "--sample", type=Path, default="../shared/data/coco", help="docs/results.md says what it holds"
+    options = _options()
+    folders = Folders(options.sample.resolve(), options.out.resolve(), options.tasks.resolve())
+    parts = [] if options.quick else options.parts
+    seeds, length = (
+        range(1 if options.quick else options.seeds),
+        {"steps": options.steps, "share": options.share},
     )
-    parser.add_argument("--out", type=Path, default="runs/learning")
-    parser.add_argument("--quick", action="store_true", help="only the first model with scene graphs")
-    parser.add_argument("--seeds", type=int, default=3, choices=range(1, 11), metavar="N")
-    parser.add_argument("--steps", type=int, help="cut every run to this, to try the benchmark out")
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args()
-    folders = Folders(options.sample.resolve(), options.out.resolve())
-
-    seeds = range(1 if options.quick else options.seeds)
+    check_sample(folders)
+    needed = {"grounding": folders.refs, "retrieval": folders.refs, "vcr": folders.choices("test")}
+    check_present(
+        (path for part, path in (needed | {"foils": folders.foils}).items() if part in parts), "--tasks"
+    )
     prepare(folders)
-    variants = [SCENE_GRAPHS] if options.quick else VARIANTS
-    pretrained = _run_all(partial(pretrain, folders, steps=options.steps), variants, seeds)
+    prepare_flickr(folders, boxes="grounding" in parts, captions="retrieval" in parts)
+
+    starts = [start for start in tasks.STARTS if start in (SCENE_GRAPHS, *options.starts)]
+    seeing = [SCENE_GRAPHS] if options.quick else [start for start in starts if start in VARIANTS]
+    variants = VARIANTS if "pretraining" in parts or "vqa" in parts else seeing
+    pretrained = _run_all(partial(pretrain, folders, **length), variants, seeds)
     answered = {
         name: {PRIOR: [answer_prior(folders, name)]}
         | _run_all(partial(finetune, folders, name, steps=options.steps), MODELS, seeds)
-        for name in ([] if options.quick else QUESTION_SETS)
+        for name in (QUESTION_SETS if "vqa" in parts else [])
     }
+    others = {
+        task: _run_all(partial(tasks.finetune, folders, task, **length), starts, seeds)
+        for task in tasks.SPECS
+        if task in parts
+    }
+    if "foils" in parts:
+        others["foils"] = _run_all(partial(tasks.score_foils, folders), seeing, seeds)
 
     model = pretrained[SCENE_GRAPHS][0]["model"]
     if options.json:
-        print(json.dumps({"model": model, "pretraining": pretrained, **answered}))
+        print(json.dumps({"model": model, "pretraining": pretrained, **answered, **others}))
     else:
-        tables = [pretraining_table(pretrained), *([answering_table(answered)] if answered else [])]
-        print(*tables, f"The pretrained model was exported to {model}", sep="\n\n")
+        tables = [(pretraining_table, pretrained), (answering_table, answered), (tasks_table, others)]
+        shown = (table(runs) for table, runs in tables if runs)
+        print(*shown, f"The pretrained model was exported to {model}", sep="\n\n")
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.learning", description=__doc__)
+    held = "docs/results.md says what it holds"
+    parser.add_argument("--sample", type=Path, default="../shared/data/coco", help=held)
+    parser.add_argument("--tasks", type=Path, default="../shared/data/tasks", help=held)
+    parser.add_argument("--out", type=Path, default="runs/learning")
+    parser.add_argument("--quick", action="store_true", help="only the first model with scene graphs")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="all by default")
+    parser.add_argument(
+        "--starts", nargs="+", choices=tasks.STARTS, default=tasks.STARTS, help="of the parts after vqa"
+    )
+    parser.add_argument("--seeds", type=int, default=3, choices=range(1, 11), metavar="N")
+    parser.add_argument("--share", type=float, default=1, help="of each schedule's epochs, but for VQA's")
+    parser.add_argument("--steps", type=int, help="cut every run to this, to try the benchmark out")
+    parser.add_argument("--json", action="store_true")
+    return parser.parse_args()
 
 
 def _run_all(run: Callable[[str, int], Figures], models: Sequence[str], seeds: range) -> Runs:

@@ -22,9 +22,9 @@ SCENE_GRAPHS, ORDINARY, TEXT_ONLY = VARIANTS = ("scene-graphs", "ordinary-maskin
 RECIPE = Path(__file__).with_name("pretraining.yaml")
 
 
-def pretrain(folders: Folders, variant: str, seed: int, steps: int | None) -> Figures:
+def pretrain(folders: Folders, variant: str, seed: int, steps: int | None, share: float) -> Figures:
     blind = variant == TEXT_ONLY
-    flags = [*settings(folders, variant, seed), *([f"--train.steps={steps}"] if steps else [])]
+    flags = settings(folders, variant, seed, share) + ([f"--train.steps={steps}"] if steps else [])
 
     def measure(model: Path) -> Figures:
         # The test's pool is evaluate's default. Without pictures, there is nothing to retrieve.
@@ -36,13 +36,14 @@ def pretrain(folders: Folders, variant: str, seed: int, steps: int | None) -> Fi
     return train_and_measure("pretrain", flags, folders.pretraining(variant, seed), measure)
 
 
-def settings(folders: Folders, variant: str, seed: int) -> list[str]:
+def settings(folders: Folders, variant: str, seed: int, share: float = 1) -> list[str]:
     return [
         f"--recipe={RECIPE}",
         f"--model.text_checkpoint={folders.words}",
         f"--data.shards={folders.shards('train', blind=variant == TEXT_ONLY)}",
         f"--train.seed={seed}",
         *_changes(folders, variant),
+        *_length(share, batch_share=0.5 if variant == TEXT_ONLY else 1),
     ]
 
 
@@ -53,18 +54,20 @@ def _changes(folders: Folders, variant: str) -> list[str]:
         token = ["--objectives.weights.token=4", f"--objectives.token_rate={_masked_share(folders):.4f}"]
         return no_nodes + token
     if variant == TEXT_ONLY:
-        return ["--objectives.weights.matching=0", "--objectives.weights.region=0", *_half_the_pairs()]
+        return ["--objectives.weights.matching=0", "--objectives.weights.region=0"]
     return []
 
 
-def _half_the_pairs() -> list[str]:
-    """Half of the others' pairs are false and have no targets. This is as many steps, of as many targets."""
-    recipe = read_yaml(RECIPE)
-    return [
-        f"--train.batch_size={recipe['train']['batch_size'] // 2}",
-        f"--train.epochs={recipe['train']['epochs'] / 2}",
-        *("--optimizer.decay_epochs", *(str(epoch / 2) for epoch in recipe["optimizer"]["decay_epochs"])),
+def _length(share: float, batch_share: float) -> list[str]:
+    """Half of the pairs are false and have no targets. Without them, half the batch has as many targets."""
+    recipe, scale = read_yaml(RECIPE), share * batch_share
+    decays = (str(epoch * scale) for epoch in recipe["optimizer"]["decay_epochs"])
+    flags = [
+        f"--train.batch_size={round(recipe['train']['batch_size'] * batch_share)}",
+        f"--train.epochs={recipe['train']['epochs'] * scale}",
+        *("--optimizer.decay_epochs", *decays),
     ]
+    return flags if scale != 1 else []
 
 
 @cache

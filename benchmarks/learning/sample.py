@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,8 @@ _BLANK = ExtractorInfo("imported", "blank", feature_width=1, has_pooled=True)
 class Folders:
     sample: Path
     out: Path
+    tasks: Path = Path()
+    """The data of grounding, retrieval, VCR and the foils."""
 
     def captions(self, split: str) -> Path:
         return self.sample / f"captions_{split}.json"
@@ -43,6 +45,21 @@ class Folders:
 
     def shards(self, split: str, *, blind: bool = False) -> Path:
         return self.out / ("blind-shards" if blind else "shards") / split
+
+    def flickr(self, part: str) -> Path:
+        """Shards: `boxes` at the annotated boxes, `grid`, or a split of the grid with its captions."""
+        return self.out / f"flickr-{part}"
+
+    def choices(self, split: str) -> Path:
+        return self.tasks / "choices" / f"{split}.jsonl.gz"
+
+    @property
+    def refs(self) -> Path:
+        return self.tasks / "flickr" / "refs.json.gz"
+
+    @property
+    def foils(self) -> Path:
+        return self.tasks / "compositional" / "sugarcrepe"
 
     def pretraining(self, variant: str, seed: int) -> Path:
         return self.out / "pretraining" / f"{variant}-{seed}"
@@ -57,7 +74,6 @@ class Folders:
 
 
 def prepare(folders: Folders) -> None:
-    _check_whole(folders)
     images = folders.sample / "images"
     _shard(
         folders.regions, f"--images={images}", "--extractor=dino", "--corpus=coco", "--images_per_shard=1000"
@@ -69,13 +85,29 @@ def prepare(folders: Folders) -> None:
     _make(folders.words, _write_words, folders)
 
 
-def _check_whole(folders: Folders) -> None:
+def prepare_flickr(folders: Folders, *, boxes: bool, captions: bool) -> None:
+    source = folders.refs.parent
+    extraction = [f"--images={source / 'images'}", "--extractor=dino", "--corpus=flickr"]
+    if boxes:
+        _shard(folders.flickr("boxes"), *extraction, f"--boxes={source / 'instances.json'}")
+    if captions:
+        _shard(folders.flickr("grid"), *extraction)
+        flags = [f"--shards={folders.flickr('grid')}", f"--captions={source / 'dataset_flickr30k.json.gz'}"]
+        for split in SPLITS:
+            _shard(folders.flickr(split), *flags, f"--split={split}")
+
+
+def check_present(paths: Iterable[Path], flag: str) -> None:
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: not found; docs/results.md says what {flag} holds")
+
+
+def check_sample(folders: Folders) -> None:
     paths = [folders.sample / "images", *map(folders.captions, SPLITS)]
     for file_of in (folders.questions, folders.annotations):
         paths += [file_of(name, split) for name in QUESTION_SETS for split in SPLITS]
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path}: not found; docs/results.md says what --sample holds")
+    check_present(paths, "--sample")
 
 
 def _shard(out: Path, *flags: str) -> None:

@@ -2,11 +2,13 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from math import sqrt
 
 from benchmarks.learning.answering import SCRATCH
 from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
 from benchmarks.learning.runs import Figures
+from benchmarks.learning.tasks import STARTS
 
 Runs = dict[str, list[Figures]]  # for each model, its seeds in order
 Figure = Callable[[Figures], float]
@@ -14,12 +16,12 @@ Figure = Callable[[Figures], float]
 _STUDENT_95 = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}  # by seeds
 
 
-def _tested(*keys: str) -> Figure:
+def _tested(*keys: str, scale: float = 100) -> Figure:
     def percent(run: Figures) -> float:
         value = run["test"]
         for key in keys:
             value = value[key]
-        return 100 * value
+        return scale * value
 
     return percent
 
@@ -36,6 +38,24 @@ _SEEING = {
     "Matching": _tested("matching_accuracy"),
     "Image retrieval R@1": _tested("image_retrieval", "r1"),
     "Text retrieval R@1": _tested("text_retrieval", "r1"),
+}
+_TASKS = {
+    "grounding": {"Grounding": _tested("accuracy", scale=1)},
+    "retrieval": {
+        "Image retrieval R@1": _tested("image_retrieval", "r1"),
+        "… before fine-tuning": _tested("before", "image_retrieval", "r1"),
+        "Text retrieval R@1": _tested("text_retrieval", "r1"),
+    },
+    "vcr": {
+        "Q→A": _tested("q_a", scale=1),
+        "… with shuffled images": _tested("shuffled", "q_a", scale=1),
+        "QA→R": _tested("qa_r", scale=1),
+        "Q→AR": _tested("q_ar", scale=1),
+    },
+    "foils": {
+        "SugarCrepe, without fine-tuning": _tested("sugarcrepe", "overall", "accuracy"),
+        "… with shuffled images": _tested("sugarcrepe", "overall", "accuracy_shuffled"),
+    },
 }
 
 
@@ -82,6 +102,22 @@ def answering_table(sets: dict[str, Runs]) -> str:
             column[f"Gain over {name}"] = effect(values[SCENE_GRAPHS], values[name])
         columns.append(column)
     return _table(["Test, %", *sets], ([title, *(each[title] for each in columns)] for title in columns[0]))
+
+
+def tasks_table(tasks: dict[str, Runs]) -> str:
+    rows = []
+    for task, runs in tasks.items():
+        for title, figure in _TASKS[task].items():
+            values = {}
+            for start, seeds in runs.items():
+                with suppress(KeyError):  # a model from scratch has no figure before fine-tuning
+                    values[start] = list(map(figure, seeds))
+            means = [mean_and_range(values[start]) if start in values else "" for start in STARTS]
+            gains = [
+                effect(values[SCENE_GRAPHS], values[start]) if start in values else "" for start in STARTS[:2]
+            ]
+            rows.append([title, *means, *gains])
+    return _table(["Test, %", *STARTS, *(f"Gain over {start}" for start in STARTS[:2])], rows)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
