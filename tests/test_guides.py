@@ -1,6 +1,7 @@
 """Each guide's commands as its page gives them, with flags added that make the models and the runs minute."""
 
 import json
+import pickle
 import re
 import shlex
 
@@ -10,6 +11,7 @@ from benchmarks.importing import pack
 from benchmarks.jobs import Job
 from pretrain.regions.bottom_up import published
 from pretrain.tensor_files import load_tensors
+from tests.finetune.small import vcr_record
 from tests.finetune.vqa.small import model_flags
 from tests.pretrain.importing.small import write_small_release
 from tests.pretrain.regions.bottom_up import small
@@ -78,7 +80,37 @@ def test_from_two_tables_to_an_answer(follow, text_checkpoint, tmp_path):
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 2
 
 
-def test_from_the_paper_s_data_to_a_file_for_evalai(follow, tmp_path, monkeypatch):
+def files_of_the_other_tasks():
+    """RefCOCO+ on the COCO images 4 to 7, Flickr30K, and VCR."""
+    files, box = {}, [5, 5, 30, 20]
+    images, refs = [], []
+    for image, split in enumerate(["train", "val", "testA", "testB"], 4):
+        name = f"COCO_train2014_{image:012d}.jpg"
+        files[f"coco/trainval/train2014/{name}"] = jpeg(colour=(60 * (image - 4), 0, 0))
+        images.append({"id": image, "file_name": name, "width": 50, "height": 40})
+        sentences = [{"sent": "red star"}, {"sent": "left star"}]
+        refs.append({"ann_id": image, "image_id": image, "split": split, "sentences": sentences})
+    boxes = [{"id": each["id"], "image_id": each["id"], "bbox": box} for each in images]
+    files["refcoco+/refs(unc).p"] = pickle.dumps(refs, protocol=2)
+    files["refcoco+/instances.json"] = {"images": images, "annotations": boxes}
+    files["refcoco+/res101_coco_minus_refer_notime_dets.json"] = [
+        {"image_id": each["id"], "box": found} for each in images for found in ([6, 5, 30, 20], [0, 0, 9, 9])
+    ]
+    karpathy = []
+    for number, split in enumerate(["train", "val", "test"]):
+        for colour in COLOURS[:2]:
+            name, sentences = f"{split}-{colour}.jpg", [{"raw": f"a {colour} star on a square"}]
+            files[f"flickr30k/images/{name}"] = jpeg(colour=colour)
+            karpathy.append({"filename": name, "split": split, "sentences": sentences})
+        still = f"film/{split}@0"
+        files[f"vcr1/vcr1images/{still}.jpg"] = jpeg(colour=COLOURS[number])
+        files[f"vcr1/vcr1images/{still}.json"] = {"width": 50, "height": 40, "boxes": [[*box, 0.9]] * 3}
+        records = [vcr_record(each, img_fn=f"{still}.jpg") for each in range(2)]
+        files[f"vcr1/{split}.jsonl"] = "\n".join(map(json.dumps, records))
+    return files | {"flickr30k/dataset_flickr30k.json": {"dataset": "flickr30k", "images": karpathy}}
+
+
+def test_from_the_paper_s_data_to_each_of_its_results(follow, tmp_path, monkeypatch):
     config = small.config(caffe_strides=True)
     for name, value in {"CONFIG": config, "CLASS_COUNT": 5, "ATTRIBUTE_COUNT": 3}.items():
         monkeypatch.setattr(published, name, value)
@@ -99,7 +131,7 @@ def test_from_the_paper_s_data_to_a_file_for_evalai(follow, tmp_path, monkeypatc
     ]
     files["vg/question_answers.json"] = [{"qas": further}]
     files["vg/image_data.json"] = [{"image_id": 7, "coco_id": 2}]
-    write_files(tmp_path, files)
+    write_files(tmp_path, files | files_of_the_other_tasks())
     weights = random_weights(port_shapes(config.blocks, config.width, config.proposer_width, 5, 3))
     write_pickle(tmp_path / "detector/faster_rcnn_from_caffe_attr.pkl", weights)
     for corpus in ("cc3m", "sbu"):
@@ -129,3 +161,8 @@ def test_from_the_paper_s_data_to_a_file_for_evalai(follow, tmp_path, monkeypatc
         for name in ("ernie-vil-base", "released/vqa/model")
     )
     assert 0 < max((tuned[name] - weight).abs().max() for name, weight in started.items()) < 0.01
+    assert metrics_of(tmp_path / "grounding")[-1]["validation_ceiling"] == 100
+    assert "validation_ranking_accuracy" in metrics_of(tmp_path / "retrieval")[-1]
+    assert [row.count(",") + 1 for row in (tmp_path / "leaderboard.csv").read_text().splitlines()] == [21] * 3
+    with_graphs, without = (metrics_of(tmp_path / run)[-1] for run in ("bert", "bert-no-graphs"))
+    assert "object_loss" in with_graphs.keys() - without.keys()
