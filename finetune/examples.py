@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,17 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pretrain.draws import Purpose, derange, hold_out, permute
+from pretrain.draws import Purpose, derange, permute
 from pretrain.errors import InputError
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import with_stand_ins
 from pretrain.shards.lookup import ImageLookup
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
-
-log = logging.getLogger(__name__)
 
 
 class ImageFinder:
@@ -85,15 +81,6 @@ class ImageExamples:
         regions = (self.shards.regions_of if self.seed is None else self.shards.regions_or_none)(distinct)
         images = [regions[place] for place in places]
         return [image and (number, image) for number, image in zip(numbers.tolist(), images, strict=True)]
-
-
-def held_out(images: Indices, share: float, noun: str) -> NDArray[np.bool_]:
-    """Marks the examples about `share` of the images, the same ones for every seed."""
-    distinct = np.unique(images)
-    held = distinct[hold_out(distinct, share)[1]]
-    is_held = np.isin(images, held)
-    log.info(f"holding out {is_held.sum():,} {noun} about {len(held):,} images")
-    return is_held
 
 
 def shuffled_images(images: Indices) -> Indices:

@@ -6,17 +6,23 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jsonargparse import Namespace
+from PIL import Image
 
 from pretrain.commandline import Parser, print_result
 from pretrain.commands.shared import ranks_if_launched
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.evaluations import record_evaluation
+from pretrain.files import published, to_json, writing
+from pretrain.inference.outputs import prepare_destination
 from pretrain.model.start import load_model_for
 from pretrain.model.stored import StoredModel
 from pretrain.shards.reader import Shards
+from sgparse.safe_text import printable
 
 Model = TypeVar("Model", bound=StoredModel)
+
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def model_and_shards(model_class: type[Model], options: Namespace) -> tuple[Model, Shards]:
@@ -39,12 +45,34 @@ def report_figures(figures: dict[str, Any], options: Namespace, ranks: Ranks) ->
         print_result(figures, options.json)
 
 
-def asking_parser(program: str, about: str | None, text: str) -> Parser:
-    """For a command on one photograph and one `text`."""
+def asking_parser(program: str, about: str | None, text: str, *, draws: str = "") -> Parser:
+    """For a command on one photograph and one `text`. One that `draws` something has --picture."""
     parser = Parser(program, about)
     parser.add_argument("model", type=Path, help="a fine-tuned model, such as RUN/model")
     parser.add_argument("photograph", type=Path)
     parser.add_argument(text)
+    if draws:
+        parser.add_argument("--picture", type=Path, metavar="FILE", help=f"draw {draws} into this file")
     parser.add_argument("--weights", help="those of the model's extractor, if they have moved")
     parser.add_argument("--json", action="store_true")
     return parser
+
+
+def asked_model(model_class: type[Model], options: Namespace) -> Model:
+    """That of `asking_parser`, once it is clear that any --picture can be written."""
+    if options.get("picture"):
+        prepare_destination(options.picture, _PICTURE_SUFFIXES, [options.photograph])
+    return model_class.from_pretrained(options.model, extractor_weights=options.weights)
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    with writing(path), published(path) as draft:
+        picture.save(draft, Image.registered_extensions()[path.suffix.lower()])
+
+
+def print_shares(shares: dict[str, float], noun: str, as_json: bool) -> None:
+    """Answers or choices, with their probabilities."""
+    if as_json:
+        print(to_json([{noun: text, "probability": share} for text, share in shares.items()]))
+    else:
+        print("\n".join(f"{share:6.1%}  {printable(text)}" for text, share in shares.items()))

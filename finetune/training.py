@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.examples import held_out
+from pretrain.draws import hold_out
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.task import BatchSource, Losses, Task, Term
 from pretrain.errors import InputError
@@ -26,13 +26,21 @@ ChoiceLoss = Literal["sigmoid", "softmax"]
 
 
 def training_and_held(
-    images: Indices, excluded: Indices, hold_out: float, noun: str, source: Path
+    images: Indices, excluded: Indices, share: float, noun: str, source: Path
 ) -> tuple[Indices, Indices]:
-    """Of the examples about `images`, the numbers of those to train on, and of those held out."""
+    """Of the examples about `images`, the numbers of those to train on, and of those held out.
+
+    A `share` of the images is held out, the same ones for every seed.
+    """
     kept = np.flatnonzero(~np.isin(images, excluded))
     if len(kept) < len(images):
         log.info(f"data.exclude drops {len(images) - len(kept):,} of {len(images):,} {noun}")
-    is_held = held_out(images[kept], hold_out, noun) if hold_out else np.zeros(len(kept), bool)
+    is_held = np.zeros(len(kept), bool)
+    if share:
+        distinct = np.unique(images[kept])
+        held = distinct[hold_out(distinct, share)[1]]
+        is_held = np.isin(images[kept], held)
+        log.info(f"holding out {is_held.sum():,} {noun} about {len(held):,} images")
     if is_held.all():
         raise InputError(f"{source}: data.exclude and data.hold_out leave no {noun} to train on")
     return kept[~is_held], kept[is_held]

@@ -12,21 +12,25 @@ from finetune.grounding.batches import GroundingBatches, best_candidates
 from finetune.grounding.examples import Example, join, phrases_of, scores_of
 from finetune.grounding.files import of_split, read_expressions, splits_in
 from finetune.grounding.model import GroundingModel
-from finetune.running import asking_parser, model_and_shards, report_figures, running
+from finetune.running import (
+    asked_model,
+    asking_parser,
+    model_and_shards,
+    report_figures,
+    running,
+    save_picture,
+)
 from pretrain.commandline import Parser, print_result
 from pretrain.commands.shared import add_model_and_shards
 from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.engine.run.evaluations import run_of
 from pretrain.errors import CommandError, InputError
-from pretrain.files import published
 from pretrain.inference.outputs import TABLE_SUFFIXES, prepare_destination, write_table
 from pretrain.regions.drawing import Outline, draw_outlines
 from pretrain.regions.images import load_image
 from pretrain.report.phrases import write_phrases
 
 log = logging.getLogger(__name__)
-
-_PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 
 
 def evaluate(program: str, arguments: list[str]) -> None:
@@ -67,21 +71,17 @@ def predict(program: str, arguments: list[str]) -> None:
 
 def ask(program: str, arguments: list[str]) -> None:
     """Find the box that a phrase refers to: x1, y1, x2, y2 in the photograph's pixels."""
-    parser = asking_parser(program, ask.__doc__, "phrase")
-    parser.add_argument("--picture", type=Path, metavar="FILE", help="draw the box into this file")
+    parser = asking_parser(program, ask.__doc__, "phrase", draws="the box")
     parser.add_argument(
         "--boxes", type=_box, nargs="+", metavar="X1,Y1,X2,Y2", help="candidates, in place of the extractor's"
     )
     options = parser.parse_args(arguments)
-    if options.picture:
-        prepare_destination(options.picture, _PICTURE_FORMATS, [options.photograph])
-    model = GroundingModel.from_pretrained(options.model, extractor_weights=options.weights)
+    model = asked_model(GroundingModel, options)
     box, probability = model.locate(options.photograph, options.phrase, boxes=options.boxes or ())
     if options.picture:
         picture = load_image(options.photograph)
         draw_outlines(picture, [Outline(list(box), options.phrase, "lime")])
-        with published(options.picture) as draft:
-            picture.save(draft, _PICTURE_FORMATS[options.picture.suffix.lower()])
+        save_picture(picture, options.picture)
     print_result({"box": list(box), "probability": round(probability, 4)}, options.json)
 
 

@@ -2,7 +2,7 @@
 
 from finetune.retrieval.model import RetrievalModel
 from finetune.retrieval.task import check_captioned
-from finetune.running import asking_parser, model_and_shards, report_figures, running
+from finetune.running import asked_model, asking_parser, model_and_shards, report_figures, running
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.commands.shared import add_model_and_shards
 from pretrain.evaluation.retrieval import retrieve
@@ -37,5 +37,5 @@ def evaluate(program: str, arguments: list[str]) -> None:
 def ask(program: str, arguments: list[str]) -> None:
     """How well a caption fits a photograph, from 0 to 1."""
     options = asking_parser(program, ask.__doc__, "caption").parse_args(arguments)
-    model = RetrievalModel.from_pretrained(options.model, extractor_weights=options.weights)
+    model = asked_model(RetrievalModel, options)
     print_result({"match": model.match(options.photograph, options.caption)}, options.json)

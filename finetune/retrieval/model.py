@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from pretrain.model.pairs import match_odds, measure_arguments
 from torch import Tensor, nn
 
 from finetune.pairs import Pairs
 from finetune.scoring import ScoringModel
 from pretrain.model.description import Description
 from pretrain.model.packing import Layout
+from pretrain.model.pairs import match_odds, measure_arguments
 from pretrain.model.sight import Photograph
 
 

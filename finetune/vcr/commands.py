@@ -5,7 +5,14 @@ from pathlib import Path
 
 from jsonargparse import Namespace
 
-from finetune.running import asking_parser, model_and_shards, report_figures, running
+from finetune.running import (
+    asked_model,
+    asking_parser,
+    model_and_shards,
+    print_shares,
+    report_figures,
+    running,
+)
 from finetune.vcr.batches import VcrBatches, read_examples, with_shuffled_images
 from finetune.vcr.metric import accuracies, all_scores, leaderboard
 from finetune.vcr.model import VcrModel
@@ -13,11 +20,9 @@ from finetune.vcr.task import warn_if_objects_lack
 from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards
 from pretrain.corpora.columns import TableOptions, add_table_flags
-from pretrain.files import to_json
 from pretrain.inference.outputs import TABLE_SUFFIXES, prepare_destination, write_table
 from pretrain.shards.location import location_argument
 from pretrain.shards.reader import Shards
-from sgparse.safe_text import printable
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +57,9 @@ def ask(program: str, arguments: list[str]) -> None:
     parser.add_argument("--choices", nargs="+", required=True, metavar="TEXT")
     parser.add_argument("--answer", metavar="TEXT", help="makes the choices rationales for this answer")
     options = parser.parse_args(arguments)
-    model = VcrModel.from_pretrained(options.model, extractor_weights=options.weights)
+    model = asked_model(VcrModel, options)
     shares = model.choose(options.photograph, options.question, options.choices, answer=options.answer)
-    if options.json:
-        print(to_json([{"choice": choice, "probability": share} for choice, share in shares.items()]))
-    else:
-        print("\n".join(f"{share:6.1%}  {printable(choice)}" for choice, share in shares.items()))
+    print_shares(shares, "choice", options.json)
 
 
 def _parser(program: str, about: str | None) -> Parser:

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from finetune.examples import ImageFinder
 from finetune.vqa.questions.joining import read_annotated_files
@@ -37,13 +35,10 @@ class Examples:
     def texts(self) -> list[str]:
         return [question.question for question in self.questions]
 
-    def where(self, kept: NDArray[np.bool_]) -> Self:
+    def at(self, numbers: Indices) -> Self:
         return type(self)(
-            list(compress(self.questions, kept)), list(compress(self.annotations, kept)), self.images[kept]
+            [self.questions[n] for n in numbers], [self.annotations[n] for n in numbers], self.images[numbers]
         )
-
-    def without_images(self, images: Indices) -> Self:
-        return self.where(~np.isin(self.images, images))
 
 
 def read_examples(

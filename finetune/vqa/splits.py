@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from finetune.examples import ImageFinder, fingerprint, held_out
+from finetune.examples import ImageFinder, fingerprint
+from finetune.training import training_and_held
 from finetune.vqa.answers import frequent_answers
 from finetune.vqa.examples import Examples, read_examples
 from finetune.vqa.normalise import answer_key, normalise
@@ -35,26 +36,18 @@ def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -
     finder, options = ImageFinder(shards), TableOptions.of(data)
     asked = read_examples(data.questions, data.annotations, finder, options)
     excluded = excluded_images(shards, data.exclude, options)
-    training = asked.without_images(excluded)
-    if data.exclude:
-        log.info(f"data.exclude drops {len(asked) - len(training):,} of {len(asked):,} training questions")
-
-    validation = None
+    kept, held = training_and_held(asked.images, excluded, data.hold_out, "questions", data.questions[0])
+    training, validation = asked.at(kept), asked.at(held) if data.hold_out else None
     if data.validation_questions:
         validation = read_examples(data.validation_questions, data.validation_annotations, finder, options)
         _warn_of_repeats(validation, training, finder)
-    elif data.hold_out:
-        held = held_out(training.images, data.hold_out, "questions")
-        training, validation = training.where(~held), training.where(held)
-    if not training:
-        raise InputError(f"{data.questions[0]}: data.exclude and data.hold_out leave no question to train on")
     answers = _answer_list(data, training, kept_answers)
     _warn_of_other_forms(training, answers)
 
     if data.visual_genome:
         further = read_visual_genome(data.visual_genome, _coco_images(finder, asked), answers)
         barred = np.union1d(excluded, validation.images) if validation else excluded
-        further = further.without_images(_with_copies(barred, finder))
+        further = further.at(np.flatnonzero(~np.isin(further.images, _with_copies(barred, finder))))
         if strangers := len(np.setdiff1d(further.images, training.images)):
             log.warning(
                 f"Visual Genome adds {strangers:,} images that no training question is about;"

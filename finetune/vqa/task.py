@@ -3,6 +3,7 @@
 import logging
 from functools import partial
 
+from finetune.training import fine_tuning_task
 from finetune.vqa.answers import soft_targets
 from finetune.vqa.batches import Priors, VqaBatches
 from finetune.vqa.inference import validate
@@ -13,14 +14,12 @@ from finetune.vqa.models import model_class
 from finetune.vqa.models.words import WordModel
 from finetune.vqa.recipes.schema import VqaRecipe
 from finetune.vqa.splits import fingerprints_of, read_splits
-from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.errors import InputError
 from pretrain.model.description import ERNIE_VIL, read_description
 from pretrain.objectives.checks import warn_of_cut_texts
 from pretrain.recipes.start import start_model
-from pretrain.shards.damage import DAMAGE_TALLY
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
         model.warn_of_unknown_words(training.texts, earlier)
     warn_of_cut_texts(training.texts, model.tokenizer, model.config.max_tokens, "questions")
     batches = VqaBatches(shards, model.packer, training.texts, training.images, targets, train.seed)
-    fingerprints = {"data.shards": shards.fingerprint, **fingerprints_of(splits)}
+    fingerprints = fingerprints_of(splits)
     if recipe.lmh.enabled:
         types = question_types(training)
         batches.priors = Priors(types, answer_priors(types, targets, len(answers)))
@@ -67,18 +66,10 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
         fingerprints["data.glove"] = batches.key_objects.fingerprint
 
     losses = VqaLosses(model.packer, recipe.lmh, recipe.attreg)
-    task = Task(
-        module=model,
-        batches=batches,
-        losses=losses,
-        weights=losses.weights,
-        tallies=[*losses.tallies, *([DAMAGE_TALLY] if shards.allowance else [])],
-        optimizer=build_optimizer(model, recipe.optimizer),
-        schedule=Schedule(recipe.optimizer, len(training) / train.batch_size),
-        fingerprints=fingerprints,
-        describe=model.describe,
-        fixed_shapes=recipe.architecture == ERNIE_VIL and not recipe.attreg.enabled,
-    )
+    fixed_shapes = recipe.architecture == ERNIE_VIL and not recipe.attreg.enabled
+    task = fine_tuning_task(recipe, model, shards, batches, losses, [], fixed_shapes=fixed_shapes)
+    task.weights, task.tallies = losses.weights, [*losses.tallies, *task.tallies]
+    task.fingerprints |= fingerprints
     if validation:
         truth = soft_targets(validation.annotations, answers)
         task.maximised = "accuracy"

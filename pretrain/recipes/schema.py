@@ -77,19 +77,24 @@ class ModelRecipe(TaskRecipe):
 
 
 @dataclass(kw_only=True)
-class PretrainingData(ShardsConfig):
+class CaptionsConfig(ShardsConfig):
+    validation_shards: list[RecipeLocation] = field(default_factory=list)
+    """Shard sets to validate on."""
+
+    def open_validation(self, run: Path, like: Shards) -> Shards | None:
+        return self._open(self.validation_shards, run, like) if self.validation_shards else None
+
+
+@dataclass(kw_only=True)
+class PretrainingData(CaptionsConfig):
     weights: list[PositiveFloat] = field(default_factory=list)
     """For each shard set, its part of the pairs that are trained on. By default, its size."""
-    validation_shards: list[RecipeLocation] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.weights and len(self.weights) != len(self.shards):
             raise ValueError(
                 f"{len(self.weights)} weights for {len(self.shards)} shard sets; give --data.weights one each"
             )
-
-    def open_validation(self, run: Path, like: Shards) -> Shards | None:
-        return self._open(self.validation_shards, run, like) if self.validation_shards else None
 
 
 @dataclass(kw_only=True)

@@ -1,18 +1,17 @@
 """Every key of a grounding recipe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
-
+from finetune.schema import ExamplesData
 from pretrain.engine.spec import TaskSpec
 from pretrain.model.config import Dropout
-from pretrain.recipes.schema import ModelRecipe, ShardsConfig
+from pretrain.recipes.schema import ModelRecipe
 
 
 @dataclass(kw_only=True)
-class GroundingData(ShardsConfig):
+class GroundingData(ExamplesData):
     refs: Path
     """RefCOCO's refs(unc).p or its JSON form, or a table with the columns image, phrase and box."""
     instances: Path | None = None
@@ -23,10 +22,7 @@ class GroundingData(ShardsConfig):
     """Scored after each epoch, and the best model is kept. `val` is passed over if the shards lack it."""
     validation_refs: Path | None = None
     """Another file to validate on."""
-    hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """Or the share of the training images, such as 0.05, to validate on."""
-    image_column: str | None = None
-    phrase_column: str | None = None
+    phrase_column: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.validation_refs and self.hold_out:

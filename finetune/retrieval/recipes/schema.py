@@ -1,25 +1,13 @@
 """Every key of a retrieval recipe."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from pretrain.engine.spec import TaskSpec
 from pretrain.model.config import Dropout
-from pretrain.recipes.schema import ModelRecipe, ShardsConfig
-from pretrain.shards.location import RecipeLocation
-from pretrain.shards.reader import Shards
-
-
-@dataclass(kw_only=True)
-class RetrievalData(ShardsConfig):
-    validation_shards: list[RecipeLocation] = field(default_factory=list)
-    """Their captions are ranked against fixed negatives after each epoch, and the best model is kept."""
-
-    def open_validation(self, run: Path, like: Shards) -> Shards | None:
-        return self._open(self.validation_shards, run, like) if self.validation_shards else None
+from pretrain.recipes.schema import CaptionsConfig, ModelRecipe
 
 
 @dataclass
@@ -38,7 +26,7 @@ class RankingConfig:
 
 @dataclass(kw_only=True)
 class RetrievalRecipe(ModelRecipe):
-    data: RetrievalData
+    data: CaptionsConfig
     ranking: RankingConfig = field(default_factory=RankingConfig)
     head_dropout: Dropout = 0.1
     """Before the matching head."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from finetune.running import model_and_shards
 from finetune.vqa.batches import VqaBatches
 from finetune.vqa.commands.score import print_scores
 from finetune.vqa.examples import ImageFinder, read_examples
@@ -12,8 +13,6 @@ from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
 from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.engine.run.evaluations import record_evaluation
-from pretrain.model.start import load_model_for
-from pretrain.shards.reader import Shards
 
 
 def main(program: str, arguments: list[str]) -> None:
@@ -25,8 +24,7 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="also gives the accuracy per question type")
     options = parser.parse_args(arguments)
 
-    shards = Shards(options.shards)
-    model = load_model_for(VqaModel, options.model, shards.extractor, options.allow_other_extractor)
+    model, shards = model_and_shards(VqaModel, options)
     annotations = [options.annotations] if options.annotations else []
     examples = read_examples([options.questions], annotations, ImageFinder(shards), TableOptions.of(options))
     batches = VqaBatches(shards, model.packer, examples.texts, examples.images)

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from finetune.examples import ImageFinder
+from finetune.running import model_and_shards
 from finetune.vqa.batches import VqaBatches
 from finetune.vqa.examples import read_examples
 from finetune.vqa.faithfulness import faithfulness
@@ -13,8 +14,6 @@ from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
 from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.errors import InputError
-from pretrain.model.start import load_model_for
-from pretrain.shards.reader import Shards
 
 RANKINGS = ["attention", "gradcam"]
 
@@ -38,8 +37,7 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
 
-    shards = Shards(options.shards)
-    model = load_model_for(VqaModel, options.model, shards.extractor, options.allow_other_extractor)
+    model, shards = model_and_shards(VqaModel, options)
     if not model.exposes_attention:
         raise InputError(f"{options.model}: a {model.architecture} model does not attend to regions")
     annotations = [options.annotations] if options.annotations else []

@@ -9,12 +9,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from finetune.schema import QuestionsData
 from finetune.vqa.glove import glove_width
 from finetune.vqa.models import model_class
 from pretrain.engine.spec import TaskSpec
 from pretrain.model.config import Dropout, ModelConfig
 from pretrain.model.description import ERNIE_VIL, FREE_KEYS, inherited_config, read_description
-from pretrain.recipes.schema import ModelRecipe, ShardsConfig
+from pretrain.recipes.schema import ModelRecipe
 
 log = logging.getLogger(__name__)
 
@@ -22,16 +23,12 @@ DEFAULT_MIN_ANSWER_COUNT = 9
 
 
 @dataclass(kw_only=True)
-class VqaData(ShardsConfig):
+class VqaData(QuestionsData):
     questions: list[Path]
     """JSON of VQA, VizWiz, GQA, TextVQA, LXMERT or ALBEF, or tables of image, question and answer."""
     annotations: list[Path] = field(default_factory=list)
     """One for each question file that has no answers, in the same order."""
-    validation_questions: list[Path] = field(default_factory=list)
-    """Scored after each epoch, and the best model is kept. Their images must be among the shards too."""
     validation_annotations: list[Path] = field(default_factory=list)
-    hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """Without validation questions: the share of the training images, such as 0.05, to validate on."""
     visual_genome: Path | None = None
     """Visual Genome's question_answers.json, with image_data.json beside it, as further training data."""
     answers: Path | None = None
@@ -41,18 +38,12 @@ class VqaData(ShardsConfig):
     given as `init` keeps its list, and otherwise it is 9."""
     glove: Path | None = None
     """GloVe's text file: the start of the baselines' word embeddings, and AttReg's measure of nearness."""
-    image_column: list[str] = field(default_factory=list)
-    """The column or key that names the image, if it has none of the usual names."""
-    question_column: list[str] = field(default_factory=list)
-    answer_column: list[str] = field(default_factory=list)
-    """Several hold the answers of several people."""
     question_id_column: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.validation_annotations and not self.validation_questions:
             raise ValueError("validation_annotations need validation_questions")
-        if self.validation_questions and self.hold_out:
-            raise ValueError("give validation_questions or hold_out, not both")
+        super().__post_init__()
 
 
 @dataclass

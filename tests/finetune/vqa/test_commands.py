@@ -144,4 +144,4 @@ def test_ask_sees_the_photograph_as_the_shards_hold_it(
     picture = Image.open(tmp_path / "seen.png")
     left, _, _, bottom = regions.boxes[output.attention[0].argmax()]
     assert picture.size == (120, 80) and picture.getpixel((int(left), int(bottom) - 2)) == (255, 0, 0)
-    vil_finetune(*ask, "--picture", photograph).refused("the photograph itself")
+    vil_finetune(*ask, "--picture", photograph).refused("would replace an input")
