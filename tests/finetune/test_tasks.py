@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks import null_gpu
+from benchmarks.host import counts_of
 from benchmarks.jobs import Job
 from finetune import GroundingModel, RetrievalModel, VcrModel
 from finetune.tasks import installed_tasks
@@ -83,6 +85,18 @@ def test_two_ranks_then_one_give_the_same_curve_and_scores(
     assert vil_pretrain("report", plain, "--out", tmp_path / "report.html").status == 0
     page = (tmp_path / "report.html").read_text()
     assert task in page.lower() and ("the yellow circle" in page) == (task == "grounding")
+
+
+@each_task
+@pytest.mark.skipif(bool(null_gpu.why_unavailable()), reason=str(null_gpu.why_unavailable()))
+def test_on_a_gpu_each_step_is_a_cuda_graph(task, data, shards, text_checkpoint, tmp_path):
+    flags = training_flags(task, shards, text_checkpoint, *data[task][0], "--out", tmp_path / "run")
+    flags += ["--train.precision=bf16", "--train.compile=never", "--train.attention_kernel=never"]
+    flags += ["--train.steps=99", "--train.log_every=50", "--train.validate_every=50", "--train.workers=0"]
+    trace = null_gpu.run("finetune", "train", *flags, ranks=2, steps=12)
+    assert "flat_parameters, cuda_graph, filler\n" in trace.err and "self-check" not in trace.err
+    counts = counts_of(trace)
+    assert counts["launches"] <= 100 and counts["waits"] <= 1 and counts["steps_without_a_graph"] == 0
 
 
 @each_task
