@@ -84,7 +84,14 @@ def scene_captions(images):
 
 
 def make_shards(
-    folder, captions, class_scores="distribution", identity="random", records=None, seed=0, corpus="test"
+    folder,
+    captions,
+    class_scores="distribution",
+    identity="random",
+    records=None,
+    seed=0,
+    corpus="test",
+    images_per_shard=7,
 ):
     """An image of random regions for each list of captions, in several tars."""
     rng = np.random.default_rng(seed)
@@ -94,7 +101,9 @@ def make_shards(
         for record, texts in zip(records, captions, strict=True)
     )
     info = extractor_info(class_scores, identity)
-    write_shards(folder, samples, corpus=corpus, extractor=info, skipped={}, images_per_shard=7)
+    write_shards(
+        folder, samples, corpus=corpus, extractor=info, skipped={}, images_per_shard=images_per_shard
+    )
     return Shards([folder])
 
 

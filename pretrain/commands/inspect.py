@@ -39,7 +39,7 @@ def _read_options(program: str, arguments: list[str]) -> Namespace:
     parser.add_argument("--pictures", type=Path, metavar="DIR", help="draw a few samples into this folder")
     pictures = parser.add_argument_group("with --pictures")
     pictures.add_argument("--images", type=Path, metavar="DIR", help="some or all of the photographs")
-    pictures.add_argument("--webdataset", nargs="+", metavar="TARS", help="or tars that hold them")
+    pictures.add_argument("--webdataset", "--parquet", nargs="+", metavar="FILES", help="or tars or Parquet")
     pictures.add_argument("--samples", type=positive_int, default=8, metavar="N", help="how many")
     options = parser.parse_args(arguments)
     if bool(options.pictures) != bool(options.images) + bool(options.webdataset):

@@ -49,7 +49,7 @@ def _read_options(program: str, arguments: list[str]) -> Namespace:
         help="where they come from; by default the first run's validation shards, or else its training ones",
     )
     examples.add_argument("--images", type=Path, metavar="DIR", help="some or all of the photographs")
-    examples.add_argument("--webdataset", nargs="+", metavar="TARS", help="or tars that hold them")
+    examples.add_argument("--webdataset", "--parquet", nargs="+", metavar="FILES", help="or tars or Parquet")
     examples.add_argument(
         "--allow_other_extractor", action="store_true", help="accept shards that a model was not made for"
     )

@@ -1,11 +1,13 @@
 """Turn photographs, ready-made region features or older shards, with or without captions, into shards."""
 
 import argparse
+import json
 import logging
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +23,7 @@ from pretrain.corpora.layouts.catalog import LAYOUTS, read_captions
 from pretrain.corpora.layouts.coco_boxes import read_boxes
 from pretrain.corpora.records import Record
 from pretrain.corpora.text import codec_of
-from pretrain.errors import CommandError
+from pretrain.errors import CommandError, InputError
 from pretrain.launcher import Launch
 from pretrain.regions.catalog import (
     EXTRACTORS,
@@ -34,7 +36,7 @@ from pretrain.regions.names import read_names
 from pretrain.sharding.features import Features
 from pretrain.sharding.finished import FinishedShards
 from pretrain.sharding.job import ShardingJob, Unmerged
-from pretrain.sharding.photographs import Extraction, ImageFolder, Webdataset
+from pretrain.sharding.photographs import Extraction, photographs_at
 from pretrain.sharding.sources import Source
 from pretrain.sharding.workspace import Part, Workspace
 from pretrain.shards.format import Manifest
@@ -45,7 +47,7 @@ from sgparse.workers import Workers
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
 
-_CAPTION_SETTINGS = ("format", "split", "image_name", "image_column", "caption_column")
+_CAPTION_SETTINGS = ("format", "split", "image_name")
 _EXTRACTOR_SETTINGS = ("weights", "image_size", "min_boxes", "max_boxes")
 
 
@@ -59,7 +61,13 @@ def _parser(program: str) -> Parser:
     parser = Parser(program, __doc__)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--images", type=Path, metavar="DIR", help="a folder of photographs, at any depth")
-    source.add_argument("--webdataset", nargs="+", metavar="TARS", help="such as 'cc3m/{00000..00331}.tar'")
+    source.add_argument(
+        "--webdataset",
+        "--parquet",
+        nargs="+",
+        metavar="FILES",
+        help="tars, such as 'cc3m/{00000..00331}.tar', or Parquet files with the images inside",
+    )
     source.add_argument(
         "--features", nargs="+", metavar="PATH", help="bottom-up TSVs or npz files, or their folder"
     )
@@ -87,7 +95,13 @@ def _parser(program: str) -> Parser:
         metavar="SHARE",
         help="of the input; 0.05 by default",
     )
-    parser.add_argument("--json", action="store_true", help="print the account as JSON")
+    parser.add_argument(
+        "--max_identical",
+        type=positive_int,
+        metavar="N",
+        help="leave out each picture that more than N images share, such as a dead link's placeholder",
+    )
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
     captions = parser.add_argument_group("with --captions")
     captions.add_argument("--format", choices=list(LAYOUTS), help="by default told from the file")
@@ -106,8 +120,11 @@ def _parser(program: str) -> Parser:
         help="in place of detection: COCO's instances.json, MAttNet's detections, or VCR's folder",
     )
     images.add_argument(
-        "--extractor", choices=list(EXTRACTORS), help="detr by default; dino and grid are cheap on a CPU"
+        "--extractor",
+        metavar="NAME",
+        help=f"{', '.join(EXTRACTORS)} or a plug-in's; detr by default, and dino and grid are cheap on a CPU",
     )
+    images.add_argument("--extractor_setting", nargs="+", metavar="KEY=VALUE", help="its other settings")
     images.add_argument("--weights", help="other weights for it, by hub name, folder or file")
     images.add_argument(
         "--image_size", type=positive_int, help="the short side: detr 800, bottom-up 600, grid 224, dino 168"
@@ -126,12 +143,18 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
     parser = _parser(program)
     options = parser.parse_args(arguments)
     has_photographs = options.images or options.webdataset
+    parquet = options.webdataset or (options.images and options.images.is_file())
     for names, is_allowed, rule in (
         (_CAPTION_SETTINGS, options.captions, "goes only with --captions"),
         (
-            ("like", "boxes", "extractor", *_EXTRACTOR_SETTINGS),
+            ("like", "boxes", "extractor", "extractor_setting", *_EXTRACTOR_SETTINGS),
             has_photographs,
             "goes only with --images or --webdataset",
+        ),
+        (
+            ("image_column", "caption_column"),
+            options.captions or parquet,
+            "goes only with --captions or Parquet",
         ),
         (("features_name",), options.features, "goes only with --features"),
         (NAME_SETTINGS, not options.shards, "does not go with --shards"),
@@ -161,8 +184,9 @@ def main(program: str, arguments: list[str]) -> None:
     source = _source(options)
     default_corpus = source.corpus if isinstance(source, FinishedShards) else options.out.resolve().name
     corpus = options.corpus or default_corpus
+    rest = options.images_per_shard, boxes, options.max_identical
     with Workers(options.workers or launch.cores()) as workers:
-        job = ShardingJob(source, workspace, workers, account, corpus, options.images_per_shard, boxes)
+        job = ShardingJob(source, workspace, workers, account, corpus, *rest)
         try:
             outcome = job.run(records)
         except sqlite3.OperationalError as error:
@@ -191,19 +215,24 @@ def _records(options: Namespace, account: Account) -> Iterator[Record]:
 def _source(options: Namespace) -> Source:
     if options.shards:
         return FinishedShards(options.shards)
-    if options.images:
-        return Extraction(ImageFolder(options.images, any_name=bool(options.captions)), _builder(options))
-    if options.webdataset:
-        encoding = None if options.captions else options.encoding
-        return Extraction(Webdataset(options.webdataset, encoding), _builder(options))
+    own_captions = None if options.captions else TableOptions.of(options)
+    if photographs := photographs_at(options.images, options.webdataset, own_captions):
+        return Extraction(photographs, _builder(options))
     names = [read_names(options[name]) if options[name] else [] for name in NAME_SETTINGS]
     return Features(options.features, options.features_name or "bottom-up", *names)
 
 
 def _builder(options: Namespace) -> Callable[[], "Extractor"]:
     settings = {name: options[name] for name in (*_EXTRACTOR_SETTINGS, *NAME_SETTINGS) if options[name]}
-    if options.weights and Path(options.weights).exists():
-        settings["weights"] = str(Path(options.weights).resolve())  # `ask` may run from anywhere
+    for setting in options.extractor_setting or []:
+        key, _, value = setting.partition("=")
+        if not (key and value) or key in settings:
+            raise InputError(f"--extractor_setting {setting}: expected KEY=VALUE, and each key once")
+        settings[key] = value
+        with suppress(ValueError):  # a number, true, false or a list
+            settings[key] = json.loads(value)
+    if (weights := Path(str(settings.get("weights")))).exists() and "weights" in settings:
+        settings["weights"] = str(weights.resolve())  # `ask` may run from anywhere
     keep_freed_memory()
     if not options.like:
         return partial(build_extractor, options.extractor or "detr", settings)

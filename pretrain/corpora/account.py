@@ -18,6 +18,8 @@ class Account:
     max_damaged: float = MAX_DAMAGED_SHARE
     read: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
+    suffixes: set[str] = field(default_factory=set)
+    """Of the source's files, to show when no image or caption is found among them."""
 
     def skip(self, cause: str, message: object) -> None:
         log.warning("skipped %s", message)

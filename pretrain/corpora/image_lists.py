@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.corpora.columns import COLUMNS, TableOptions
+from pretrain.corpora.layouts.karpathy import TRAINING_SPLITS
 from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number
 from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
 from pretrain.corpora.rows import Roles
-from pretrain.corpora.tables import is_json_lines, read_table
+from pretrain.corpora.tables import is_json_lines, rows_with
 from pretrain.corpora.text import head_of, opened
 from pretrain.errors import InputError
 from pretrain.files import parse_json
 from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header
 
 _LISTS = ("questions", "images", "annotations")
-_TRAINING_SPLITS = ("train", "restval")
 
 _JSON_LINE = re.compile(r"^[ \t]*(\{|\[(?!.*\.[a-zA-Z]{3,4}\s*$))", re.MULTILINE)
 _NUMBER = re.compile(r"(\d+)(?:\.00?)?", re.ASCII)  # as a spreadsheet may have saved it
@@ -60,15 +60,14 @@ def _names(path: Path, roles: Roles) -> Iterator[str]:
 
 
 def _names_in_table(path: Path, roles: Roles) -> Iterator[str]:
-    for row in read_table(path, roles.columns, roles.options):
-        yield _plain_name([row["image"]], row.place)
+    return (_plain_name([row["image"]], row.place) for row in rows_with(path, roles))
 
 
 def _names_in_entries(path: Path, entries: list[Any], roles: Roles) -> Iterator[str]:
     for number, entry in enumerate(entries):
         name = entry
         if isinstance(entry, dict):
-            if "sentences" in entry and entry.get("split") in _TRAINING_SPLITS:
+            if "sentences" in entry and entry.get("split") in TRAINING_SPLITS:
                 continue
             keys = [str(key) for key, value in entry.items() if value is not None]
             # A ref's `file_name` is that of no file.

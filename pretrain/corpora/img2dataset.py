@@ -1,17 +1,22 @@
-"""What img2dataset leaves behind: webdataset tars, and a JSON note on each download."""
+"""Samples as img2dataset leaves them, in tars or in folders: an image, its caption and a JSON note."""
 
 import json
+import re
 import tarfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pretrain.corpora.records import IMAGE_SUFFIXES
 from pretrain.errors import InputError
 from pretrain.files import reading
 
+T = TypeVar("T")
+
 MAX_NOTE_BYTES = 2**22
+_CAPTION_SUFFIXES = (".txt", ".text", ".caption")
+_IMAGE = "image"
 
 # EXIF's values 2 to 8, as the exifread package spells them.
 _ORIENTATIONS = {
@@ -23,23 +28,19 @@ _ORIENTATIONS = {
     "Mirrored horizontal then rotated 90 CW": 7,
     "Rotated 90 CCW": 8,
 }
+_YOLO_LABELS = re.compile(r"\d+(?:\s+-?\d[\d.e-]*){4,}")  # also kept in a .txt beside each image
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
-@dataclass
-class Note:
-    url: str = ""
-    caption: str | None = None
-    original_size: tuple[int, int] | None = None
-    orientation: int = 1
-    """Re-encoding drops the EXIF tag without turning the picture."""
+class Note(NamedTuple):
+    url: str
+    captions: list[str]
+    changes: tuple[tuple[int, int] | None, int]
+    """The original size, and the EXIF orientation, which re-encoding drops without turning the picture."""
 
 
-class TarSample(NamedTuple):
-    name: str
-    offset: int
-    length: int
-    note: Note
+Sample = tuple[str, int, int, Note]
+"""An image's name, its offset and length in a tar, and its note."""
 
 
 def _json_object(content: Any) -> dict[str, Any]:
@@ -51,16 +52,13 @@ def _json_object(content: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def read_note(content: bytes) -> Note:
-    about = _json_object(content)
-    url, caption = about.get("url"), about.get("caption")
+def note_of(about: Mapping[str, Any]) -> Note:
+    url, caption = about.get("url"), about.get("caption", about.get("captions"))
     size: Any = (about.get("original_width"), about.get("original_height"))
-    return Note(
-        url.strip() if isinstance(url, str) else "",
-        caption if isinstance(caption, str) else None,
-        size if all(isinstance(side, int) and 0 < side < 2**31 for side in size) else None,
-        _ORIENTATIONS.get(str(_json_object(about.get("exif")).get("Image Orientation")), 1),
-    )
+    is_size = all(isinstance(side, int) and 0 < side < 2**31 for side in size)
+    orientation = _ORIENTATIONS.get(str(_json_object(about.get("exif")).get("Image Orientation")), 1)
+    texts = [text for text in (caption if isinstance(caption, list) else [caption]) if isinstance(text, str)]
+    return Note(url.strip() if isinstance(url, str) else "", texts, (size if is_size else None, orientation))
 
 
 def failed_downloads(tar: Path) -> int:
@@ -72,32 +70,80 @@ def failed_downloads(tar: Path) -> int:
     return count - successes if isinstance(count, int) and isinstance(successes, int) else 0
 
 
-def read_tar(path: Path, encoding: str | None) -> tuple[list[TarSample], int | None]:
-    """Where each whole sample's image lies, and the byte at which the tar breaks off, if it does.
+def samples_among(files: Iterable[tuple[str, T]]) -> list[tuple[T, dict[str, T]]]:
+    """Each image among some named files, and those that go with it by their suffixes, such as `.txt`."""
+    groups: list[tuple[str, dict[str, T]]] = []
+    latest: dict[str, dict[str, T]] = {}
+    for name, file in files:
+        # Cut at the last dot, unlike webdataset, so that an id may hold others.
+        key, _, suffix = name.rpartition(".")
+        kind = _IMAGE if f".{suffix.lower()}" in IMAGE_SUFFIXES else f".{suffix.lower()}"
+        if key not in latest or kind in latest[key]:
+            groups.append((key, {}))
+            latest[key] = groups[-1][1]
+        latest[key][kind] = file
+    # What that leaves over, as `0.output.txt`, goes with the only image before its first dot, `0.input.jpg`.
+    images = defaultdict(list)
+    for key, group in groups:
+        if _IMAGE in group:
+            images[_before_first_dot(key)].append(group)
+    for key, group in groups:
+        if _IMAGE not in group and len(owners := images[start := _before_first_dot(key)]) == 1:
+            owners[0] |= {f"-{key.removeprefix(start)}{kind}": file for kind, file in group.items()}
+    return [(group.pop(_IMAGE), group) for _, group in groups if _IMAGE in group]
+
+
+def _before_first_dot(key: str) -> str:
+    folder, slash, name = key.rpartition("/")
+    return folder + slash + name.partition(".")[0]
+
+
+def read_note(files: Mapping[str, T], read: Callable[[T], tuple[str, bytes]], encoding: str | None) -> Note:
+    """From the files that go with an image. `read` gives one's place and bytes; captions need `encoding`."""
+    notes = (_json_object(read(file)[1]) for kind, file in files.items() if kind.endswith(".json"))
+    note, texts = note_of(next(notes, {})), {}
+    for kind, file in files.items():
+        if encoding and kind.endswith(_CAPTION_SUFFIXES):
+            place, content = read(file)
+            try:
+                texts[kind] = content.decode(encoding).removeprefix("\ufeff").strip()
+            except UnicodeError as error:
+                raise InputError(f"{place} is not {encoding.upper()}; name its --encoding") from error
+    texts = {kind: text for kind, text in texts.items() if not _YOLO_LABELS.fullmatch(text)}
+    own = [texts[kind] for kind in _CAPTION_SUFFIXES if kind in texts]
+    return note._replace(captions=own or list(texts.values()) or note.captions)
+
+
+def read_tar(path: Path, encoding: str | None) -> tuple[list[Sample], int | None, list[str]]:
+    """Where each whole sample's image lies; the byte at which the tar breaks off, if it does; its suffixes.
 
     Captions are read only if given their `encoding`. Nothing is extracted: a name only ever serves as an id.
     """
-    groups: list[dict[str, tarfile.TarInfo]] = []
+
+    def read(member: tarfile.TarInfo) -> tuple[str, bytes]:
+        if member.size > MAX_NOTE_BYTES:
+            raise InputError(f"{path}: {member.name} is larger than {MAX_NOTE_BYTES:,} bytes")
+        file.seek(member.offset_data)
+        return f"{path}: {member.name}", file.read(member.size)
+
     with reading(path), path.open("rb") as file:
         if file.read(8).startswith(_COMPRESSED):
             raise InputError(f"{path}: is compressed, and cannot be read by offset; decompress it first")
         file.seek(0)
-        end, latest = 0, dict[str, dict[str, tarfile.TarInfo]]()
+        end, members = 0, []
         for member, end in _members(file, path.stat().st_size):  # noqa: B007
-            # Cut at the last dot, unlike webdataset, so that an id may hold others.
-            key, _, suffix = member.name.rpartition(".")
-            kind = "image" if f".{suffix.lower()}" in IMAGE_SUFFIXES else suffix.lower()
-            if member.isreg() and not member.issparse() and not key.rpartition("/")[2].startswith("."):
-                if key not in latest or kind in latest[key]:
-                    groups.append({})
-                    latest[key] = groups[-1]
-                latest[key][kind] = member
+            if member.isreg() and not member.issparse() and not Path(member.name).name.startswith("."):
+                members.append((member.name, member))
+        groups = samples_among(members)
         file.seek(end)
         is_whole = file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
-        if not is_whole and groups and (len(groups) == 1 or groups[-1].keys() < groups[0].keys()):
+        if not is_whole and groups and (len(groups) == 1 or groups[-1][1].keys() < groups[0][1].keys()):
             groups.pop()  # its caption or its note may be in the part that was lost
-        samples = [_sample(path, file, group, encoding) for group in groups if "image" in group]
-    return samples, None if is_whole else end
+        samples = [
+            (image.name.removeprefix("./"), image.offset_data, image.size, read_note(rest, read, encoding))
+            for image, rest in groups
+        ]
+    return samples, None if is_whole else end, sorted({Path(name).suffix for name, _ in members})
 
 
 def _members(file: Any, size: int) -> Iterator[tuple[tarfile.TarInfo, int]]:
@@ -108,22 +154,3 @@ def _members(file: Any, size: int) -> Iterator[tuple[tarfile.TarInfo, int]]:
                 yield member, tar.offset
     except tarfile.TarError:
         return
-
-
-def _sample(path: Path, file: Any, group: dict[str, tarfile.TarInfo], encoding: str | None) -> TarSample:
-    def content(kind: str) -> bytes:
-        if group[kind].size > MAX_NOTE_BYTES:
-            raise InputError(f"{path}: {group[kind].name} is larger than {MAX_NOTE_BYTES:,} bytes")
-        file.seek(group[kind].offset_data)
-        return file.read(group[kind].size)
-
-    note = read_note(content("json")) if "json" in group else Note()
-    if encoding and "txt" in group:
-        try:
-            note.caption = content("txt").decode(encoding).removeprefix("\ufeff").strip()
-        except UnicodeError as error:
-            raise InputError(
-                f"{path}: {group['txt'].name} is not {encoding.upper()}; name its encoding with --encoding"
-            ) from error
-    image = group["image"]
-    return TarSample(image.name.removeprefix("./"), image.offset_data, image.size, note)

@@ -42,13 +42,8 @@ def _is_hub_image(column: Any) -> bool:
     return str(column.type).startswith("struct") and {part.name for part in column.type} == {"bytes", "path"}
 
 
-def parquet_rows(path: Path, roles: Roles) -> Iterator[Row]:
-    """An image inside the table counts as its path, and its bytes are not read."""
-    return (row for row, _ in rows_and_images(path, roles, None))
-
-
-def rows_and_images(path: Path, roles: Roles, image_column: str | None) -> Iterator[tuple[Row, bytes | None]]:
-    """Each row, and the bytes in its `image_column`."""
+def rows_and_images(path: Path, roles: Roles, image_column: str = "") -> Iterator[tuple[Row, bytes | None]]:
+    """Each row, and the bytes in its `image_column`. Any other image counts as its path, and is not read."""
     with _opened(path) as file:
         pictured = [column.name for column in file.schema_arrow if _is_hub_image(column)]
         header = [column.name for column in file.schema_arrow if not _is_binary(column)]

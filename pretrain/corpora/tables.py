@@ -20,7 +20,7 @@ from pretrain.corpora.text import head_of, opened, read_lines
 from pretrain.errors import InputError
 from sgparse.tables import MAX_LINE_CHARACTERS
 
-__all__ = ["MissingColumns", "Row", "is_json", "is_json_lines", "read_table"]
+__all__ = ["MissingColumns", "Row", "is_json", "is_json_lines", "read_table", "rows_with"]
 
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
 
@@ -43,9 +43,13 @@ def read_table(
     lack the roles in `optional`, and have several columns for those in `lists`: see `Row.texts`.
     """
     options = TableOptions(options) if isinstance(options, str) else options
-    roles, encoding = Roles(columns, options, optional, lists), options.encoding
+    return rows_with(path, Roles(columns, options, optional, lists))
+
+
+def rows_with(path: Path, roles: Roles) -> Iterator[Row]:
+    encoding = roles.options.encoding
     if parquet.is_parquet(path):
-        return parquet.parquet_rows(path, roles)
+        return (row for row, _ in parquet.rows_and_images(path, roles))
     if not is_json(head := head_of(path, encoding)):
         return delimited_rows(path, roles)
     if head.lstrip().startswith("["):

@@ -13,6 +13,8 @@ from pretrain.errors import InputError
 from pretrain.files import reading
 from sgparse.tables import MAX_LINE_CHARACTERS
 
+GZIP_START = b"\x1f\x8b"
+
 _HEAD_CHARACTERS, _CHECKED_FOR_NUL = 2**16, 16
 _ADVICE = (
     "name the file's encoding with --encoding, such as cp1252, utf-16 or utf-16-le"
@@ -23,18 +25,12 @@ _AS_FEATURES = (
     " and a table as CSV, JSON or Parquet"
 )
 _UNREAD_FORMATS = {
-    ("an Excel or other workbook", "save the sheet as CSV UTF-8"): (
-        ".xlsx",
-        ".xlsm",
-        ".xlsb",
-        ".xls",
-        ".ods",
-    ),
-    ("HDF5", _AS_FEATURES): (".h5", ".hdf5", ".hdf"),
-    ("LMDB", _AS_FEATURES): (".lmdb", ".mdb"),
-    ("NumPy's .npy", _AS_FEATURES): (".npy",),
-    ("Arrow", "save it as Parquet"): (".arrow", ".feather"),
-    ("this kind of archive", "unpack it first"): (".zip", ".7z", ".rar", ".bz2", ".xz", ".zst"),
+    ".xlsx .xlsm .xlsb .xls .ods": "an Excel or other workbook is not read; save the sheet as CSV UTF-8",
+    ".h5 .hdf5 .hdf": f"HDF5 is not read; {_AS_FEATURES}",
+    ".lmdb .mdb": f"LMDB is not read; {_AS_FEATURES}",
+    ".npy": f"NumPy's .npy is not read; {_AS_FEATURES}",
+    ".arrow .feather": "Arrow is not read; save it as Parquet",
+    ".zip .7z .rar .bz2 .xz .zst": "this kind of archive is not read; unpack it first",
 }
 
 
@@ -48,9 +44,9 @@ def codec_of(encoding: str) -> str:
 
 def refuse_unread_format(path: Path) -> None:
     """Name the formats that people have and no command reads, with what to do instead."""
-    for (name, advice), suffixes in _UNREAD_FORMATS.items():
-        if path.suffix.lower() in suffixes:
-            raise InputError(f"{path}: {name} is not read; {advice}")
+    for suffixes, refusal in _UNREAD_FORMATS.items():
+        if path.suffix.lower() in suffixes.split():
+            raise InputError(f"{path}: {refusal}")
 
 
 def start_of(path: Path) -> bytes:
@@ -66,7 +62,7 @@ def start_of(path: Path) -> bytes:
 @contextmanager
 def opened(path: Path, encoding: str) -> Iterator[TextIO]:
     """Plain or gzipped, without a byte order mark, and with any kind of line end read as `\\n`."""
-    opener: Any = gzip.open if start_of(path).startswith(b"\x1f\x8b") else open
+    opener: Any = gzip.open if start_of(path).startswith(GZIP_START) else open
     with reading(path):
         file = opener(path, "rt", encoding=codec_of(encoding))
     with file:

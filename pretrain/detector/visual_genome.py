@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field
 
+from pretrain.corpora.image_data import ImageData, read_image_data
 from pretrain.corpora.json_stream import read_list
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.errors import InputError
@@ -17,12 +18,6 @@ from pretrain.errors import InputError
 
 class _Entry(BaseModel):
     id: int = Field(validation_alias=AliasChoices("image_id", "id"))
-
-
-class _ImageData(_Entry):
-    width: PositiveInt
-    height: PositiveInt
-    coco_id: int | None = None
 
 
 class _Numbered(BaseModel):
@@ -59,7 +54,7 @@ class AnnotatedImage(NamedTuple):
 
 
 def read_visual_genome(folder: Path) -> Iterator[AnnotatedImage]:
-    images = {image.id: image for _, image in _entries(folder / "image_data.json", _ImageData)}
+    images = read_image_data(folder / "image_data.json")
     attributes: dict[int, dict[int, tuple[str, ...]]] = defaultdict(dict)
     for _, described in _entries(folder / "attributes.json", _Attributes):
         known = attributes[described.id]
@@ -88,9 +83,11 @@ def _entries(path: Path, shape: type[Entry]) -> Iterator[tuple[str, Entry]]:
 
 
 def _annotated(
-    image: _ImageData, objects: list[_Object], attributes: dict[int, tuple[str, ...]]
+    image: ImageData, objects: list[_Object], attributes: dict[int, tuple[str, ...]]
 ) -> AnnotatedImage:
     """Without the objects that have no name, or less than a pixel inside the image."""
+    if not (image.width and image.height):
+        raise InputError(f"image_data.json: image {image.id} has no width or height")
     sides = (image.width, image.height) * 2
     corners = [(each.x, each.y, each.x + each.w, each.y + each.h) for each in objects]
     boxes = np.reshape(corners, (-1, 4)).clip(0, sides)

@@ -1,10 +1,14 @@
 """The names of a detector's classes and attributes."""
 
+import logging
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from pretrain.errors import InputError
 from pretrain.files import read_text
+
+log = logging.getLogger(__name__)
 
 
 class Names(NamedTuple):
@@ -15,7 +19,12 @@ class Names(NamedTuple):
 
 
 def read_names(path: Path) -> list[str]:
-    """One a line, as in the published objects_vocab.txt and attributes_vocab.txt."""
-    if names := [line.strip() for line in read_text(path).splitlines() if line.strip()]:
-        return names
-    raise InputError(f"{path}: lists no names")
+    """One a line, as in the published objects_vocab.txt. A first line `__background__` is left out."""
+    names = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    if names and re.fullmatch(r"__.*__|_background_", names[0]):
+        del names[0]
+    elif names and names[0].lower() in ("background", "bg", "none"):
+        log.warning("%s: %r is taken for a real name; if it is index 0, write __background__", path, names[0])
+    if not names:
+        raise InputError(f"{path}: lists no names")
+    return names

@@ -14,7 +14,6 @@ from pretrain.errors import InputError
 from pretrain.files import make_folder, published, writing
 from pretrain.regions.drawing import Outline, draw_outlines, drawable, font_of_size
 from pretrain.regions.types import ExtractorInfo, Regions
-from pretrain.sharding.finished import digests_of
 from pretrain.sharding.joining import items_of
 from pretrain.sharding.photographs import Photographs, decode_item
 from pretrain.sharding.plan import Plan
@@ -44,18 +43,18 @@ def draw_samples(shards: Shards, source: Photographs, folder: Path, count: int) 
 
 
 def found_photographs(shards: Shards, source: Photographs) -> Iterator[tuple[int, str, Image.Image]]:
-    with closing(Plan()) as plan:
-        with tempfile.TemporaryDirectory() as findings, Workers(usable_cores()) as workers:
-            for item in source.items(Scanner(Path(findings), workers), Account(max_damaged=1)):
+    with closing(Plan()) as plan, tempfile.TemporaryDirectory() as unpacked:
+        with Workers(usable_cores()) as workers:
+            for item in source.items(Scanner(Path(unpacked), workers), Account(max_damaged=1)):
                 plan.add_item(item)
         plan.index_items()
         is_extracted = shards.extractor.name != "imported"
-        for image, (record, digest) in enumerate(zip(shards.records(), digests_of(shards), strict=True)):
+        for image, record in enumerate(shards.records()):
             with suppress(InputError):  # an ambiguous or unreadable one gives way to the next
                 for item in items_of(plan, record, are_photographs=True).values():
                     content = item.content()
                     # Every download numbers its keys from 0, so in a tar a name proves nothing.
-                    if item.length is None or not is_extracted or digest_of(content) == digest:
+                    if item.length is None or not is_extracted or digest_of(content) == record.digest:
                         yield image, record.file or record.id, decode_item(item, content)
                         break
 

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from pretrain.corpora.account import Account
+from pretrain.corpora.text import GZIP_START, refuse_unread_format, start_of
 from pretrain.errors import CommandError, InputError
 from pretrain.regions import tsv
 from pretrain.regions.imported import FeatureRow, describe_import
@@ -30,10 +31,19 @@ class Features:
         self.patterns, self.paths = patterns, expand(patterns)
         self.tables: list[Path] = []
         for path in self.paths:
+            refuse_unread_format(path)
             if path.is_dir():
                 self.tables += [path / file for file in _files_in(path) if _TSV_NAME.fullmatch(file)]
+            elif start_of(path).startswith((b"PAR1", GZIP_START)):
+                raise InputError(
+                    f"{path}: is Parquet or gzipped; features are read from plain TSVs and npz files"
+                )
             elif not _NPZ_NAME.fullmatch(path.name):
                 self.tables.append(path)
+        if not next(self._first_items(), None):
+            for folder in filter(Path.is_dir, self.paths):
+                for file in _files_in(folder):
+                    refuse_unread_format(folder / file)
         self.info = describe_import(self, map(_read, self._first_items()), name, class_names, attribute_names)
 
     def __str__(self) -> str:

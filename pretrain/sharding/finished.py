@@ -12,19 +12,12 @@ from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.sources import Found, Item, Scanner
-from pretrain.shards.catalog import StoredShard, indexes_of
+from pretrain.shards.catalog import StoredShard
 from pretrain.shards.location import Location
 from pretrain.shards.reader import Shards
 from sgparse.workers import Workers
 
 _NOTE = re.compile(r"\d+\.json")
-
-
-def digests_of(shards: Shards) -> Iterator[int]:
-    """For each image, that of the bytes which its regions came from; 0 if they are unknown."""
-    for stored in shards.sets:
-        for index in indexes_of(stored):
-            yield from index["digests"].tolist()
 
 
 class FinishedShards:
@@ -67,9 +60,8 @@ class FinishedShards:
     def _images(self) -> Iterator[tuple[Record, Item]]:
         fingerprint = self.shards.fingerprint[:16]  # so that a resume notices other regions
         urls = (url for shard in self.shards.sets[0] for url in _urls_in(shard))
-        columns = zip(self.shards.records(), urls, digests_of(self.shards), strict=True)
-        for image, (record, url, digest) in enumerate(columns):
-            name, details = record.file or record.id, (image, digest, fingerprint)
+        for image, (record, url) in enumerate(zip(self.shards.records(), urls, strict=True)):
+            name, details = record.file or record.id, (image, record.digest, fingerprint)
             # Without a file: `Shards` does the reading, and checks it.
             item = Item(name, f"{self}: image {name}", file="", url=url, details=details)
             yield replace(record, url=url, place=item.place), item

@@ -17,8 +17,14 @@ from pretrain.errors import InputError
 from pretrain.regions.catalog import FILE_SETTINGS
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.finished import FinishedShards
-from pretrain.sharding.identical import find_identical
-from pretrain.sharding.joining import join_boxes, join_captions, take_every_item, take_samples
+from pretrain.sharding.identical import drop_identical, find_identical
+from pretrain.sharding.joining import (
+    join_boxes,
+    join_captions,
+    take_every_item,
+    take_samples,
+    warn_unless_captioned,
+)
 from pretrain.sharding.plan import Entry, Plan
 from pretrain.sharding.sources import Scanner, Source, digest_of
 from pretrain.sharding.workspace import Receipt, Workspace
@@ -29,6 +35,7 @@ from sgparse.workers import Workers
 log = logging.getLogger(__name__)
 
 _CAPTIONS_PER_BATCH = 256
+_MANY_IDENTICAL = 3
 
 
 @dataclass
@@ -51,6 +58,8 @@ class ShardingJob:
     images_per_shard: int
     boxes: Iterable[tuple[Record, GivenBoxes]] | None = None
     """In place of detection."""
+    max_identical: int | None = None
+    """A picture that more images share is taken for a placeholder."""
 
     def run(self, records: Iterable[Record] | None) -> Manifest | Unmerged:
         """Without `records`, every image of the source is taken."""
@@ -86,6 +95,10 @@ class ShardingJob:
             take_every_item(plan, self.source, items, self.account)
         if self.boxes:
             join_boxes(plan, self.boxes, self.source, self.account)
+        if self.max_identical:
+            dropped = drop_identical(plan, self.source, self.max_identical, self.workers)
+            self.account.skipped["placeholder_images"] += dropped
+        warn_unless_captioned(plan, self.source, self.account)
         plan.settle_ids()
         plan.shuffle()
 
@@ -172,6 +185,11 @@ class ShardingJob:
         )
         written = [receipt.shard for receipt in receipts if receipt.shard.images]
         identical_images, most_identical = find_identical(self.workspace.folder, written)
+        if most_identical and (largest := most_identical[0]).count > (self.max_identical or _MANY_IDENTICAL):
+            log.warning(
+                f"{largest.count:,} images are the same picture as {largest.examples[0]}; if it is a"
+                " placeholder, --max_identical leaves such pictures out"
+            )
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             corpus=self.corpus,

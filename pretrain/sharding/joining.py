@@ -88,18 +88,17 @@ def take_every_item(plan: Plan, source: Source, items: Iterable[Item], account: 
         file = item.name if source.holds_photographs else ""
         record = Record(image_id(item.name), file, [], coco_id, place=item.place)
         if source.holds_photographs and item.length is not None:
-            record = _record_of_member(plan, replace(record, url=item.url), account.read["images"])
-        record.captions = [] if item.caption is None else [item.caption]
-        if len(item.caption or "") > sgparse.MAX_CHARACTERS:  # nobody can mend a caption inside a tar
+            record = plan.record_like(item) or _with_own_id(plan, replace(record, url=item.url), account)
+        record.captions = [text for text in item.captions if len(text) <= sgparse.MAX_CHARACTERS]
+        for _ in item.captions[len(record.captions) :]:  # nobody can mend a caption inside a tar
             account.read["captions"] += 1
             account.skip(
                 "overlong_captions",
                 f"{item.place}: its caption is over {sgparse.MAX_CHARACTERS:,} characters",
             )
-            record.captions = []
         plan.link(_add_record(plan, record, account), [plan.add_item(item)])
     if not len(plan):
-        raise InputError(f"{source}: holds no images")
+        raise InputError(f"{source}: holds no images{_files_seen(account)}")
 
 
 def take_samples(plan: Plan, samples: Iterable[tuple[Record, Item]], account: Account) -> None:
@@ -125,12 +124,24 @@ def join_boxes(
     account.skipped["images_not_in_boxes"] += planned - len(plan)
 
 
-def _record_of_member(plan: Plan, record: Record, ordinal: int) -> Record:
+def warn_unless_captioned(plan: Plan, source: Source, account: Account) -> None:
+    if not plan.has_captions():
+        log.warning(
+            f"{source}: holds no captions{_files_seen(account)}; without --captions, or a KEY.txt or KEY.json"
+            " beside each image, its shards cannot serve for pretraining or retrieval"
+        )
+
+
+def _files_seen(account: Account) -> str:
+    suffixes = sorted(suffix or "no suffix" for suffix in account.suffixes)
+    advice = " (give tars and Parquet files as --webdataset)" * bool({".tar", ".parquet"} & account.suffixes)
+    return f" among files with {first_few(suffixes, 8)}{advice}" if suffixes else ""
+
+
+def _with_own_id(plan: Plan, record: Record, account: Account) -> Record:
     """In tars, one URL is one image, and one key need not be: every download numbers its own from 0."""
-    if same := plan.record_at(record.url):
-        return same
     while plan.has_id(record.id):
-        record.id += f"~{ordinal}"
+        record.id += f"~{account.read['images']}"
     return record
 
 
@@ -164,7 +175,8 @@ def items_of(plan: Plan, record: Record, are_photographs: bool) -> dict[int, Ite
             raise _ambiguous(record, found | by_id)
         found = found or by_id
     names = {item.name for item in found.values()}
-    if len({twelve_digits_in(name) or name for name in names}) > 1 or sum(map(is_doubtful, names)) > 1:
+    pictures = {(twelve_digits_in(item.name) or item.name, item.digest) for item in found.values()}
+    if len(pictures) > 1 or sum(map(is_doubtful, names)) > 1:
         raise _ambiguous(record, found)
     return found
 
@@ -174,7 +186,7 @@ def _items_called(plan: Plan, identifier: str) -> dict[int, Item]:
 
 
 def _ambiguous(record: Record, found: dict[int, Item]) -> InputError:
-    names = sorted({item.name: item.place for item in found.values()}.values())
+    names = sorted({(item.name, item.digest): item.place for item in found.values()}.values())
     return InputError(f"image {record.file or record.id} is ambiguous: it may be {' or '.join(names[:2])}")
 
 

@@ -1,27 +1,28 @@
-"""Sources whose regions we extract: a folder of photographs, and webdataset tars."""
+"""Sources whose regions we extract: a folder of photographs, webdataset tars, and Parquet files."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Protocol
 
 from PIL import Image
 
+from pretrain.corpora import img2dataset
 from pretrain.corpora.account import Account
-from pretrain.corpora.img2dataset import MAX_NOTE_BYTES, Note, failed_downloads, read_note, read_tar
-from pretrain.corpora.records import IMAGE_SUFFIXES, without_image_suffix
+from pretrain.corpora.columns import TableOptions
+from pretrain.corpora.records import IMAGE_SUFFIXES
+from pretrain.corpora.text import refuse_unread_format
 from pretrain.errors import InputError
 from pretrain.regions.images import decode_image, read_bytes
 from pretrain.regions.types import ExtractorInfo
+from pretrain.sharding.parquet_images import ParquetImages
 from pretrain.sharding.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
 from sgparse.workers import Workers
 
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
 
-
-log = logging.getLogger(__name__)
 
 # Downloaders name images after URLs, with any suffix or none, and leave these among them.
 _OTHER_SUFFIXES = frozenset(
@@ -75,78 +76,95 @@ class Extraction:
 
 
 class ImageFolder:
-    def __init__(self, folder: Path, any_name: bool) -> None:
-        """With `any_name`, a file needs no image's suffix, as the captions will tell which ones count."""
+    def __init__(self, folder: Path, any_name: bool, encoding: str | None = None) -> None:
+        """With `any_name`, a file needs no image's suffix, as the captions will tell which ones count.
+
+        `encoding` is that of the captions beside the images. Without one, they are not read.
+        """
         if not folder.is_dir():
+            refuse_unread_format(folder)
             raise InputError(f"{folder}: no such folder of images")
-        self.folder, self.any_name = folder, any_name
+        self.folder, self.any_name, self.encoding = folder, any_name, encoding
 
     def __str__(self) -> str:
         return str(self.folder)
 
     def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
+        read_notes, no_note = partial(_read_notes, self.folder, self.encoding), img2dataset.note_of({})
         for files in files_under(self.folder):
-            names = list(filter(self._is_image, files))
-            noted = {name.removesuffix(".json") for name in files if name.endswith(".json")}
-            paths = [
-                f"{self.folder}/{stem}.json" for stem in map(without_image_suffix, names) if stem in noted
-            ]
-            notes = scanner.workers.map(_read_notes, paths, _NOTES_PER_BATCH)
-            for name in names:
-                note = next(notes) if without_image_suffix(name) in noted else Note()
+            account.suffixes.update(PurePosixPath(name).suffix for name in files)
+            samples = img2dataset.samples_among(zip(files, files, strict=True))
+            noted = {image: others for image, others in samples if others}
+            found = scanner.workers.map(read_notes, list(noted.values()), _NOTES_PER_BATCH)
+            notes = dict(zip(noted, found, strict=True))
+            for name in filter(self._is_image, files):
                 file = str(self.folder / name)
-                yield Item(name, file, file, url=note.url, details=(note.original_size, note.orientation))
+                yield Item(name, file, file, 0, None, *notes.get(name, no_note))
 
     def _is_image(self, name: str) -> bool:
         suffix = PurePosixPath(name).suffix.lower()
         return suffix not in _OTHER_SUFFIXES if self.any_name else suffix in IMAGE_SUFFIXES
 
 
-def _read_notes(paths: Sequence[str]) -> list[Note]:
-    return [read_note(read_bytes(Path(path), 0, MAX_NOTE_BYTES)) for path in paths]
+def _read_notes(folder: Path, encoding: str | None, samples: Sequence[dict[str, str]]) -> list[Any]:
+    def read(name: str) -> tuple[str, bytes]:
+        return str(folder / name), read_bytes(folder / name, 0, img2dataset.MAX_NOTE_BYTES)
+
+    return [img2dataset.read_note(files, read, encoding) for files in samples]
 
 
 class Webdataset:
-    def __init__(self, patterns: Sequence[str], encoding: str | None) -> None:
+    def __init__(self, label: str, tars: Sequence[Path], encoding: str | None) -> None:
         """`encoding` is that of the captions inside. Without one, they are not read."""
-        self.patterns, self.encoding = patterns, encoding
-        self.tars = [
-            tar
-            for path in expand(patterns)
-            for tar in (sorted(path.glob("[!.]*.tar")) if path.is_dir() else [path])
-        ]
-        if not self.tars:
-            raise InputError(f"{self}: holds no tars")
+        self.label, self.tars, self.encoding = label, tars, encoding
 
     def __str__(self) -> str:
-        return self.patterns[0] + ", ..." * (len(self.patterns) > 1)
+        return self.label
 
     def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
         stretches = [Stretch(tar) for tar in self.tars]
-        findings = scanner.scan(partial(_scan_tar, self.encoding), stretches, str(self.encoding))
-        for tar, (samples, broken_at) in zip(self.tars, findings, strict=True):
+        findings = scanner.scan(partial(_scan_tar, self.encoding), stretches, f"captions in {self.encoding}")
+        for tar, (samples, broken_at, suffixes) in zip(self.tars, findings, strict=True):
+            account.suffixes.update(suffixes)
             account.read["tars"] += 1
             if broken_at is not None:
                 message = f"the rest of {tar}: it is cut short or damaged at byte {broken_at:,}"
                 account.skip("truncated_tars", f"{message}, after {len(samples):,} whole samples")
-            if self.encoding and (failed := failed_downloads(tar)):  # otherwise the captions tell
+            if self.encoding and (failed := img2dataset.failed_downloads(tar)):  # or the captions tell
                 account.skipped["missing_images"] += failed
-            for name, *rest in samples:
-                yield Item(name, f"{tar}: {name}", str(tar), *rest)
+            for name, offset, length, note in samples:
+                yield Item(name, f"{tar}: {name}", str(tar), offset, length, *note)
         account.check_damage(self, "truncated_tars", len(self.tars))
-        if self.encoding and account.read["images"] and not account.read["captions"]:
-            log.warning("%s: holds no captions; without --captions, its shards will serve VQA only", self)
 
 
-def _scan_tar(encoding: str | None, stretch: Stretch) -> tuple[list[Any], int | None]:
-    samples, broken_at = read_tar(stretch.path, encoding)
-    return [
-        (*where, note.url, note.caption, (note.original_size, note.orientation)) for *where, note in samples
-    ], broken_at
+def _scan_tar(encoding: str | None, stretch: Stretch) -> object:
+    return img2dataset.read_tar(stretch.path, encoding)
 
 
-def photographs_at(folder: Path | None, tars: Sequence[str] | None) -> Photographs | None:
-    """To be looked at, so whatever their names, and without their captions."""
-    if folder:
-        return ImageFolder(folder, any_name=True)
-    return Webdataset(tars, encoding=None) if tars else None
+def photographs_at(
+    folder: Path | None, patterns: Sequence[str] | None, captions: TableOptions | None = None
+) -> Photographs | None:
+    """A folder, or tars or Parquet files. Their own captions are read only if `captions` says how."""
+    encoding = captions.encoding if captions else None
+    if folder and folder.suffix.lower() != ".parquet":
+        return ImageFolder(folder, any_name=not captions, encoding=encoding)
+    if not (patterns := [str(folder)] if folder else patterns):
+        return None
+    label = patterns[0] + ", ..." * (len(patterns) > 1)
+    files = [file for path in expand(patterns) for file in _archives_at(path)]
+    if not files:
+        raise InputError(f"{label}: holds no tars and no Parquet files")
+    # img2dataset leaves a Parquet file of notes beside each tar.
+    if tars := [file for file in files if file.suffix.lower() != ".parquet"]:
+        if captions and any(captions.chosen.values()):
+            raise InputError(f"{label}: tars have no columns to choose")
+        return Webdataset(label, tars, encoding)
+    return ParquetImages(label, files, captions)
+
+
+def _archives_at(path: Path) -> list[Path]:
+    refuse_unread_format(path)
+    if not path.is_dir():
+        return [path]
+    names = chain.from_iterable(files_under(path))
+    return [path / name for name in names if name.lower().endswith((".tar", ".parquet"))]

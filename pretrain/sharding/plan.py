@@ -27,10 +27,11 @@ _SCHEMA = """
     CREATE TABLE other_splits (id, file, coco_id, url);
     CREATE TABLE merged (record INTEGER PRIMARY KEY, owner);
     CREATE TABLE captions (record, text);
-    CREATE TABLE items (number INTEGER PRIMARY KEY, path TEXT, name, digits, url, item, boxes);
+    CREATE TABLE items (number INTEGER PRIMARY KEY, path TEXT, name, digits, url, item, boxes, digest);
     CREATE TABLE links (record, item);
     CREATE INDEX records_by_id ON records (id);
     CREATE INDEX records_by_url ON records (url) WHERE url != '';
+    CREATE INDEX items_by_digest ON items (digest, name) WHERE digest != 0;
     CREATE INDEX links_by_item ON links (item);
     CREATE INDEX links_by_record ON links (record);
 """
@@ -85,15 +86,10 @@ class Plan:
 
     def add_item(self, item: Item) -> int:
         name = without_surrogates(item.name)
-        values = (
-            key := path_key(name),
-            name,
-            twelve_digits_in(name),
-            without_surrogates(item.url),
-            json.dumps(item),
-        )
+        key, url = path_key(name), without_surrogates(item.url)
         self._folders.update(key.split("/")[1:-1][-1:])
-        return self._insert("items (path, name, digits, url, item) VALUES (?, ?, ?, ?, ?)", values)
+        values = (key, name, twelve_digits_in(name), url, json.dumps(item), item.digest >> 1)
+        return self._insert("items (path, name, digits, url, item, digest) VALUES (?, ?, ?, ?, ?, ?)", values)
 
     def index_items(self) -> None:
         self._db.executescript(_ITEM_INDEXES)
@@ -108,10 +104,17 @@ class Plan:
         """Give a record's captions to another that names the same image."""
         self._insert("merged VALUES (?, ?)", (record, owner))
 
-    def unlink(self, items: Iterable[int]) -> None:
-        """Drop the images that these items belong to."""
-        query = "DELETE FROM links WHERE record IN (SELECT record FROM links WHERE item = ?)"
-        self._db.executemany(query, ((item,) for item in items))
+    def set_digest(self, item: int, digest: int) -> None:
+        self._db.execute("UPDATE items SET digest = ? WHERE number = ?", [digest >> 1, item])
+
+    def unlink_identical(self, limit: int) -> None:
+        """Drop each image whose bytes more than `limit` images share."""
+        query = """
+            WITH images AS (SELECT record, digest FROM links JOIN items ON number = links.item WHERE digest)
+            DELETE FROM links WHERE record IN (SELECT record FROM images WHERE digest IN
+                (SELECT digest FROM images GROUP BY digest HAVING count(DISTINCT record) > ?))
+        """
+        self._db.execute(query, [limit])
 
     def set_boxes(self, item: int, boxes: GivenBoxes) -> None:
         self._db.execute("UPDATE items SET boxes = ? WHERE number = ?", [json.dumps(boxes), item])
@@ -130,11 +133,20 @@ class Plan:
         for identifier, file, coco_id, url in self._db.execute("SELECT DISTINCT * FROM other_splits"):
             yield Record(identifier, file, [], coco_id, url)
 
+    def has_captions(self) -> bool:
+        owners = "SELECT record FROM links UNION ALL SELECT record FROM merged"
+        return bool(self._value(f"SELECT EXISTS (SELECT 1 FROM captions WHERE record IN ({owners}))"))
+
+    def record_like(self, item: Item) -> Record | None:
+        """That of an earlier item with the same URL, or with the same name and bytes."""
+        query = "SELECT min(number) FROM items WHERE digest != 0 AND digest = ? AND name = ?"
+        twin = item.digest and self.owner_of(
+            self._value(query, item.digest >> 1, without_surrogates(item.name))
+        )
+        return twin[1] if twin else self._record("url = ? AND url != ''", without_surrogates(item.url))
+
     def has_id(self, identifier: str) -> bool:
         return bool(self._value("SELECT count(*) FROM records WHERE id = ?", without_surrogates(identifier)))
-
-    def record_at(self, url: str) -> Record | None:
-        return self._record("url = ? AND url != ''", without_surrogates(url))
 
     def owner_of(self, item: int) -> tuple[int, Record] | None:
         number = self._value("SELECT min(record) FROM links WHERE item = ?", item)

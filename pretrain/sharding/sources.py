@@ -38,9 +38,11 @@ class Item(NamedTuple):
     length: int | None = None
     """None for the whole file."""
     url: str = ""
-    caption: str | None = None
+    captions: Sequence[str] = ()
     details: Any = None
     """Whatever else the source wants back, as JSON."""
+    digest: int = 0
+    """Of its bytes, where the source knows it without reading them again."""
     boxes: GivenBoxes | None = None
 
     def content(self) -> bytes:

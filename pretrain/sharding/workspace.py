@@ -12,7 +12,7 @@ from typing import NamedTuple
 import filelock
 
 from pretrain.errors import InputError
-from pretrain.files import LOCK_FILE, read_versioned_json, reading, sha256_of, visible_entries, write_json
+from pretrain.files import LOCK_FILE, locked, read_versioned_json, sha256_of, visible_entries, write_json
 from pretrain.shards.format import (
     FORMAT_VERSION,
     JOB_FILE,
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
 @dataclass
 class Receipt:
-    """Written after a shard's tar and index, with its share of the account."""
+    """Written after a shard's tar and index, with its share of the counts."""
 
     format_version: int
     shard: Shard
@@ -72,19 +72,13 @@ class Workspace:
     @contextmanager
     def claimed(self, job: Job) -> Iterator[None]:
         """Begin or join `job`, as the only writer of our part. The system frees the lock if we die."""
-        with reading(self.folder):
-            self.work.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.work / f"part-{self.part.number}.lock")
+        refusal = f"{self.folder}: another job is writing part {self.part} here"
         try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"{self.folder}: another job is writing part {self.part} here") from None
-        try:
-            with self.exclusive():
-                self._register(job)
-            yield
+            with locked(self.work, f"part-{self.part.number}.lock", refusal):
+                with self.exclusive():
+                    self._register(job)
+                yield
         finally:
-            lock.release()
             if self.manifest():
                 shutil.rmtree(self.work, ignore_errors=True)
 

@@ -17,7 +17,7 @@ import safetensors.numpy
 import sgparse
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
-from pretrain.files import locked, published, sha256_of, visible_entries, write_json
+from pretrain.files import locked, published, require_empty, sha256_of, write_json
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.format import (
     CAPTION_ENTRY,
@@ -72,8 +72,7 @@ def shard_name(number: int) -> str:
 def check_empty(folder: Path) -> None:
     if (folder / MANIFEST_FILE).exists():
         raise InputError(f"{folder}: already holds other finished shards; choose another --out")
-    if entries := visible_entries(folder):
-        raise InputError(f"{folder}: is not empty (it holds {entries[0].name}); choose another --out")
+    require_empty(folder)
 
 
 def write_shards(

@@ -41,7 +41,7 @@ def questions_in(
     for question_id, row in file:
         _refuse_empty(row, "question")
         questions.append(Question(question_id, _name(row, "image"), file.text(row, "question") or ""))
-        if _has_answers(row):
+        if "answer" in row or isinstance(row.raw("scores"), dict):
             annotations.append(file.annotation(question_id, row))
         else:
             unanswered = unanswered or row.place
@@ -51,12 +51,16 @@ def questions_in(
 
 
 def annotations_in(path: Path, options: TableOptions) -> list[Annotation]:
+    def read(role: str) -> list[Annotation]:
+        file = _File(path, options, (role,), ("image", *_ABOUT_ANSWERS))
+        return [file.annotation(question_id, row) for question_id, row in file]
+
     try:
-        return _annotations(_File(path, options, ("answer",), ("image", *_ABOUT_ANSWERS)))
-    except MissingColumns as error:
+        return read("answer")
+    except MissingColumns:
         with suppress(MissingColumns):
-            return _annotations(_File(path, options, ("scores",), ("image", *_ABOUT_ANSWERS)))
-        raise error
+            return read("scores")
+        raise
 
 
 def results_in(path: Path) -> list[Result]:
@@ -118,17 +122,9 @@ class _File:
         return answers
 
 
-def _annotations(file: _File) -> list[Annotation]:
-    return [file.annotation(question_id, row) for question_id, row in file]
-
-
 def _is_plain_text(items: list[Any]) -> bool:
     """A quick way past the checks, for millions of answers."""
     return set(map(type, items)) == {str} and "".join(items).isascii()
-
-
-def _has_answers(row: Row) -> bool:
-    return "answer" in row or isinstance(row.raw("scores"), dict)
 
 
 def _scored_answers(row: Row) -> tuple[list[str], list[float]]:

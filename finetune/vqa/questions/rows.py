@@ -9,7 +9,7 @@ from typing import Any
 from pretrain.corpora.columns import KEY
 from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.rows import MissingColumns, Roles, Row
-from pretrain.corpora.tables import is_json, is_json_lines, read_table
+from pretrain.corpora.tables import is_json, is_json_lines, rows_with
 from pretrain.corpora.text import head_of, opened
 from pretrain.errors import InputError
 from pretrain.files import parse_json
@@ -39,8 +39,7 @@ def rows_of(path: Path, roles: Roles) -> Iterator[Row]:
                     )
                 yield roles.row(f"{path}: {place}", entry)
         else:
-            optional = roles.columns.keys() - roles.required
-            yield from read_table(path, roles.columns, roles.options, optional, roles.lists)
+            yield from rows_with(path, roles)
     except MissingColumns as error:
         raise MissingColumns(f"{error}. {_LAYOUTS}") from error
 

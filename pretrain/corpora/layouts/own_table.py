@@ -6,8 +6,8 @@ from pretrain.corpora.columns import COLUMNS, KEY, TableOptions
 from pretrain.corpora.layouts import llava
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record
-from pretrain.corpora.rows import Roles, Row
-from pretrain.corpora.tables import read_table
+from pretrain.corpora.rows import Roles
+from pretrain.corpora.tables import rows_with
 from pretrain.errors import InputError
 
 _COLUMNS = {"image": (*COLUMNS["image"], KEY), "caption": (*COLUMNS["caption"], *llava.COLUMNS)}
@@ -20,26 +20,21 @@ def roles_of(file: CaptionFile) -> Roles:
 
 def read_own_table(file: CaptionFile) -> Iterator[Record]:
     roles, wanted, seen = roles_of(file), {split.casefold() for split in file.splits}, set()
-    for number, row in enumerate(read_table(file.path, roles.columns, roles.options, ["id"], ["caption"])):
+    for number, row in enumerate(rows_with(file.path, roles)):
         seen.add(split := (row.get("split") or "").casefold())
         if row.is_short or not row["image"]:
             file.account.skip(
                 "bad_lines", f"{row.place}: {'lacks a cell' if row.is_short else 'names no image'}"
             )
             continue
+        captions = llava.captions_of(row, file.account)
         if URL.match(row["image"]):
-            record = file.record_of_url(row.place, row["image"], number, _captions(file, row))
+            record = file.record_of_url(row.place, row["image"], number, captions)
         else:
-            record = Record.named(row["image"], _captions(file, row), row.place, row.get("id") or "")
+            record = Record.named(row["image"], captions, row.place, row.get("id") or "")
         if wanted and split not in wanted:
             file.account.skipped["rows_of_other_splits"] += 1
             record.of_other_split = True
         yield record
     if absent := wanted - seen:
         raise InputError(f"{file.path}: no row is of the split {min(absent)}")
-
-
-def _captions(file: CaptionFile, row: Row) -> list[str]:
-    if llava.is_conversation(turns := row.raw("caption")):
-        return llava.captions_in(turns, file.account)
-    return row.texts("caption") or [""]

@@ -15,6 +15,7 @@ from tests.support import shared
 NAME = "COCO_val2014_000000000042.jpg"
 IMAGE = {"id": 42, "file_name": NAME}
 URL = "http://127.0.0.1/a/b%20c.jpg?size=2"
+ASKED = {"from": "human", "value": "<image>\nDescribe it."}
 KARPATHY = {
     "images": [
         {"filepath": "val2014", "filename": f"COCO_val2014_{100 + n:012d}.jpg", "imgid": n, "cocoid": 100 + n}
@@ -54,6 +55,9 @@ def saved(tmp_path):
         ("table", f"My captions\nCaption;URL;File name\nun café;{URL};{NAME}\n"),
         ("table", f'{{"image": "{NAME}", "captions": ["un café"]}}\n'),
         ("json-list", [{"image": f".\\{NAME}", "caption": "un café"}]),
+        ("json-object", {NAME: ["un café"]}),
+        ("table", {NAME: {"caption": "un café"}}),
+        ("llava", [{"image": NAME, "conversations": [ASKED, {"from": "gpt", "value": "un café"}]}]),
     ],
 )
 def test_each_layout_is_recognised_also_as_windows_saves_it(saved, layout, content, encoding):
@@ -165,6 +169,19 @@ def test_visual_genomes_versions_give_the_coco_id(saved, entry, key, caplog, mon
     assert read(saved(image_data, "elsewhere.json"), regions) == expected
     saved(image_data, "image_data.json")
     assert read(regions) == expected
+
+
+def test_rejected_captions_and_longer_conversations_are_counted_and_left_out(saved):
+    marks = {"kept": {}, "canned": {"is_precanned": True}, "spam": {"is_rejected": True}}
+    notes = [{"image_id": 42, "caption": text} | mark for text, mark in marks.items()]
+    turns = [ASKED, {"from": "gpt", "value": "kept"}]
+    for content, skipped in (
+        ({"images": [IMAGE], "annotations": notes}, {"rejected_captions": 2}),
+        ([{"image": NAME, "conversations": turns * n} for n in (1, 2)], {"longer_conversations": 1}),
+    ):
+        file = CaptionFile(saved(content))
+        assert [text for record in read_captions([file]) for text in record.captions] == ["kept"]
+        assert file.account.skipped == skipped
 
 
 def test_a_named_layout_wins(saved):

@@ -1,7 +1,9 @@
 import csv
+import gzip
 import io
 import json
 
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,6 +34,11 @@ def cells(rows):
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),
+        CLEAN.replace(",", "| "),
+        gzip.compress(CLEAN.encode(), mtime=0),
+        CLEAN.replace("c.jpg,un café", "\ufeffCaption,Image\nun café,c.jpg"),
+        json.dumps([{"image": image, "caption": caption} for image, caption in CELLS]),
+        json.dumps({"info": {}, "data": [{"image": image, "text": text} for image, text in CELLS]}, indent=1),
         CLEAN.replace("image,caption", '"File Name","TEXT"'),
         CLEAN.replace("\n", ",,\n\n,,,\n"),
         'Our "captions, by image\n\n' + CLEAN,
@@ -42,6 +49,32 @@ def cells(rows):
 )
 def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, content):
     assert cells(read(tmp_path, content)) == CELLS
+
+
+def test_parquet_reads_like_text_and_keeps_its_numbers(tmp_path):
+    table = pyarrow.table({"Image": [7, 8], "caption_1": ["NA", None], "caption_2": [["a", "b"], ["c"]]})
+    pyarrow.parquet.write_table(table, content := io.BytesIO())
+    rows = read(tmp_path, content.getvalue(), lists=["caption"])
+    assert [(row.raw("image"), row.texts("caption")) for row in rows] == [(7, ["NA", "a", "b"]), (8, ["c"])]
+    with pytest.raises(InputError, match="table: is not a readable Parquet file"):
+        read(tmp_path, content.getvalue()[:-9])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "image,caption_1,Caption 2,caption3\n1,a dog,,it's up\n",
+        """image,caption\n1,"['a dog', ""it's up""]"\n""",
+    ],
+)
+def test_several_captions_in_a_row(tmp_path, content):
+    [row] = read(tmp_path, content, lists=["caption"])
+    assert row.texts("caption") == ["a dog", "it's up"]
+
+
+def test_a_workbook_is_refused_with_what_to_do(tmp_path):
+    with pytest.raises(InputError, match="save the sheet as CSV"):
+        read_table(tmp_path / "captions.XLSX", COLUMNS)
 
 
 @given(

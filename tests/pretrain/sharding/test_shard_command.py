@@ -173,9 +173,9 @@ def test_a_tar_cut_anywhere_gives_only_whole_samples(tmp_path):
     end, counts = -(-len(whole.rstrip(b"\0")) // 512) * 512, []
     for size in range(0, end + 512, 128):
         (tmp_path / "0.tar").write_bytes(whole[:size])
-        samples, broken_at = read_tar(tmp_path / "0.tar", "utf-8")
+        samples, broken_at, _ = read_tar(tmp_path / "0.tar", "utf-8")
         assert broken_at is not None
-        assert [entry.note.caption for entry in samples] == list("abc"[: len(samples)])
+        assert [note.captions[0] for *_, note in samples] == list("abc"[: len(samples)])
         counts.append(len(samples))
     assert counts == sorted(counts) and set(counts) == {0, 1, 2, 3}
 
@@ -220,7 +220,7 @@ def test_bad_input_is_refused_before_anything_is_written(vil_pretrain, tmp_path)
     vil_pretrain("shard", "--features", tmp_path / "no.tsv", *out).refused("no.tsv", "No such file")
     vil_pretrain("shard", "--images", images, "--captions", tmp_path / "no.json", *out).refused("no.json")
     vil_pretrain("shard", "--images", images, *out, *GRID, "--max_boxes", 5).refused("--max_boxes")
-    vil_pretrain("shard", "--images", images, *out, *GRID, "--weights", images).refused("cannot load")
+    vil_pretrain("shard", "--images", images, *out, *GRID, "--weights", images).refused("holds neither")
     vil_pretrain("shard", "--images", images, *out, "--split", "val").refused("only with --captions")
     vil_pretrain("shard", "--images", images, *out, "--part", "0/4").refused("1/N to N/N")
     vil_pretrain("shard", "--images", images, *out, "--max_damaged", 5).refused("share from 0 to 1")
