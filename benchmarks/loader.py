@@ -1,10 +1,14 @@
 """Pairs per CPU-second from shards to finished batches, in turns with stock webdataset only decoding them."""
 
 import gc
+import math
 import os
 import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +22,7 @@ from benchmarks import corpus
 from benchmarks.measuring import cpu_seconds_of, spread
 from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.engine.loader import load_steps
+from pretrain.engine.loader import Feed, load_steps
 from pretrain.engine.ranks import Ranks
 from pretrain.model.config import ModelConfig
 from pretrain.objectives.batches import PretrainingBatches
@@ -27,21 +31,32 @@ from pretrain.shards.location import location_argument
 from pretrain.shards.reader import Shards
 
 RANDOM_IMAGES, REGIONS = 2048, 36
+_BATCHES_PER_TURN = 10
 
 
-def _through_a_worker(batches: PretrainingBatches, size: int, count: int) -> float:
-    """Both processes' time, with the hand-over in shared memory. It leaves out the first batches."""
+def _through_a_worker(batches: PretrainingBatches, size: int, rounds: int) -> dict[str, float]:
+    """The time of both processes, in turns with building batches here, so that a busy machine slows both."""
+    steps = load_steps(batches, range(10**9), size, size, Ranks(0, 1, torch.device("cpu")), workers=1)
+    passed = iter(Feed(steps, lambda _: None))
+    built = (batches[np.arange(start, start + size)] for start in count(0, size))
 
-    def cpu_seconds() -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in (psutil.Process(), *psutil.Process().children()))
+    def seconds_of_a_turn(items: Iterator[Any]) -> float:
+        start = time.process_time() + sum(worker.cpu_times()[:2])
+        deque(islice(items, _BATCHES_PER_TURN), maxlen=0)
+        while worker.status() == psutil.STATUS_RUNNING or worker.cpu_percent(0.03):
+            time.sleep(0.01)  # until it has prefetched as many steps as at the start
+        return time.process_time() + sum(worker.cpu_times()[:2]) - start
 
-    ranks = Ranks(0, 1, torch.device("cpu"))
-    with closing(load_steps(batches, range((count + 12) * size), size, size, ranks, workers=1)) as steps:
-        list(islice(steps, 4))
-        start = cpu_seconds()
-        for step in islice(steps, count):
-            step.receive()
-        return count * size / (cpu_seconds() - start)
+    with closing(steps):
+        next(passed)
+        (worker,) = psutil.Process().children()
+        turns = math.ceil(rounds / _BATCHES_PER_TURN)
+        seconds = [(seconds_of_a_turn(passed), seconds_of_a_turn(built)) for _ in range(1 + turns)]
+    there, here = np.sum(seconds[1:], axis=0).tolist()  # the first turn touches new memory
+    return {
+        "pairs_per_cpu_second_through_a_worker": round(turns * _BATCHES_PER_TURN * size / there),
+        "share_of_the_rate_through_a_worker": round(here / there, 4),
+    }
 
 
 def measure(shards: Shards, size: int, rounds: int) -> dict[str, Any]:
@@ -65,7 +80,7 @@ def measure(shards: Shards, size: int, rounds: int) -> dict[str, Any]:
         "webdataset_pairs_per_cpu_second": round(rounds * size / sum(stock)),
         "speedup_over_webdataset": round(sum(stock) / sum(ours), 4),
         "speedup_per_batch": spread([slow / fast for slow, fast in zip(stock, ours, strict=True)]),
-        "pairs_per_cpu_second_through_a_worker": round(_through_a_worker(batches, size, rounds)),
+        **_through_a_worker(batches, size, rounds),
         "batch_size": size,
     }
 

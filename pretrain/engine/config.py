@@ -93,7 +93,7 @@ class TrainConfig:
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     workers: NonNegativeInt | None = None
-    """Loader processes per rank; by default up to 4 on a GPU and none on a CPU."""
+    """Loader processes per rank; by default its spare cores, up to 12, on a GPU, and none on a CPU."""
     log_every: PositiveInt = 50
     checkpoint_every: PositiveInt = 2000
     checkpoint_minutes: PositiveFloat = 30

@@ -14,7 +14,7 @@ import torch
 import yaml
 
 from pretrain.engine.fit import check_task_fits
-from pretrain.engine.layout import Layout, worker_count
+from pretrain.engine.layout import MOST_DEFAULT_WORKERS, Layout
 from pretrain.engine.loader import PREFETCHED_STEPS
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
@@ -26,6 +26,7 @@ SHARED_MEMORY = Path("/dev/shm")
 
 _USUAL_GPUS_PER_NODE = 8
 _PROBED_SAMPLES = 8
+_LOCK_BYTES_PER_WORKER = 2**16  # its queues' locks are all that a worker keeps in /dev/shm
 
 
 def dry_run(run: Run, build_task: Callable[[Any, Run], Task], *, gpus: int, nodes: int | None) -> None:
@@ -67,8 +68,9 @@ def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
         "activations": activations * micro_batch / len(probed),
         "batches": 2 * step_bytes,
     }
-    workers = worker_count(config.workers, on_gpu=True)
-    steps_in_flight = workers and workers * PREFETCHED_STEPS + 1
+    # This machine's cores say nothing of the job's.
+    workers = MOST_DEFAULT_WORKERS if config.workers is None else config.workers
+    node_workers = math.ceil(gpus / nodes) * workers
     return {
         "run": {
             "parameters": parameters,
@@ -88,8 +90,10 @@ def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
         },
         "memory_per_gpu_gib": {key: _gib(size) for key, size in memory.items()}
         | {"total": _gib(sum(memory.values()))},
+        # Each prefetched step lies in a shared buffer, and again in pinned memory.
+        "loader_memory_per_node_gib": _gib(node_workers * 2 * PREFETCHED_STEPS * step_bytes),
         "shared_memory_per_node_gib": _room(
-            math.ceil(gpus / nodes) * steps_in_flight * step_bytes, SHARED_MEMORY, "free_here"
+            node_workers * _LOCK_BYTES_PER_WORKER, SHARED_MEMORY, "free_here"
         ),
         "disk_gib": _room(_disk_bytes(task, run, parameters, steps), _writable_ancestor(run.folder), "free"),
     }

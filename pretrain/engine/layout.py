@@ -1,13 +1,13 @@
 """How a recipe is laid out on the ranks at hand."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Self
 
 from pretrain.engine.config import Precision, TrainConfig
+from pretrain.launcher import Launch
 
-_DEFAULT_GPU_WORKERS = 4
+MOST_DEFAULT_WORKERS = 12
 
 
 def accumulation_steps(batch_size: int, micro_batch_size: int, rank_count: int) -> int:
@@ -17,7 +17,8 @@ def accumulation_steps(batch_size: int, micro_batch_size: int, rank_count: int) 
 def worker_count(wanted: int | None, on_gpu: bool) -> int:
     if wanted is not None:
         return wanted
-    return min(_DEFAULT_GPU_WORKERS, os.cpu_count() or 1) if on_gpu else 0
+    spare_cores = Launch.from_environment().cores() - 1
+    return min(max(1, spare_cores), MOST_DEFAULT_WORKERS) if on_gpu else 0
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from pretrain.allocator import keep_freed_memory
+from pretrain.batch_memory import arena
 from pretrain.engine.cluster.signals import obey_only_the_rank, signals_blocked
 from pretrain.engine.layout import accumulation_steps, worker_count
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.shared_buffers import SharedBuffers
 from pretrain.engine.task import BatchSource
 from pretrain.engine.transfer import Delivery, Parcel
-from pretrain.errors import CommandError
+from pretrain.errors import CommandError, InputError
 
 PREFETCHED_STEPS = 2
 """By each worker."""
@@ -26,7 +28,7 @@ PREFETCHED_STEPS = 2
 class MicroBatch(NamedTuple):
     batch: Any
     counted: bool
-    """False for a stand-in where a rank's share is empty: ZeRO needs equally many passes on every rank."""
+    """False for a dummy batch where a rank's share is empty: ZeRO needs equally many passes on every rank."""
 
 
 @dataclass
@@ -36,6 +38,7 @@ class _Steps(Dataset[Parcel | CommandError]):
     batch_size: int
     accumulation: int
     ranks: Ranks
+    buffers: SharedBuffers
 
     def __len__(self) -> int:
         return math.ceil(len(self.samples) / self.batch_size)
@@ -43,6 +46,8 @@ class _Steps(Dataset[Parcel | CommandError]):
     def __getitem__(self, step: int) -> Parcel | CommandError:
         positions = np.array(self.samples[step * self.batch_size : (step + 1) * self.batch_size])
         shares = np.array_split(positions, self.accumulation * self.ranks.count)
+        if worker := get_worker_info():
+            arena.reset(self.buffers.claim(worker.id))
         try:
             micro_batches = [
                 MicroBatch(self.source[share if len(share) else positions[:1]], counted=len(share) > 0)
@@ -50,7 +55,8 @@ class _Steps(Dataset[Parcel | CommandError]):
             ]
         except CommandError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
-        return Parcel.of(micro_batches)
+        parcel = Parcel.of(micro_batches)
+        return Parcel(self.buffers.sent(parcel.buffer), parcel.outline) if worker else parcel
 
 
 def _unchanged(item: Any) -> Any:
@@ -73,10 +79,9 @@ def load_steps(
 ) -> Generator[Delivery, None, None]:
     """Cut `samples` into global batches, and send this rank's micro-batches of each to its device."""
     on_gpu = ranks.device.type == "cuda"
-    workers = worker_count(workers, on_gpu)
-    steps = _Steps(
-        source, samples, batch_size, accumulation_steps(batch_size, micro_batch_size, ranks.count), ranks
-    )
+    workers = min(worker_count(workers, on_gpu), math.ceil(len(samples) / batch_size))
+    accumulation = accumulation_steps(batch_size, micro_batch_size, ranks.count)
+    steps = _Steps(source, samples, batch_size, accumulation, ranks, SharedBuffers(workers))
     loader = DataLoader(
         steps,
         batch_size=None,
@@ -85,9 +90,16 @@ def load_steps(
         prefetch_factor=PREFETCHED_STEPS if workers else None,
         worker_init_fn=_start_worker,
         pin_memory=on_gpu,
+        multiprocessing_context="fork" if workers else None,
     )
-    with signals_blocked():
-        loaded = iter(loader)
+    try:
+        with signals_blocked():
+            loaded = iter(loader)
+    except OSError as error:
+        raise InputError(
+            f"{workers} loader workers cannot start: {error.strerror}; they need a few open files"
+            " (ulimit -n) and a little of /dev/shm (docker run --shm-size), or lower train.workers"
+        ) from None
     try:
         for step in loaded:
             if isinstance(step, CommandError):

@@ -10,9 +10,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import get_worker_info
 
-_ALIGNMENT = 64
+from pretrain.batch_memory import ALIGNMENT, arena
 
 
 @dataclass
@@ -28,12 +27,14 @@ class _Slot:
 
 
 def map_parts(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Through lists, tuples and named tuples, at any depth."""
+    """Through lists, tuples, named tuples and dictionaries, at any depth."""
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, list | tuple):
         rebuilt = getattr(value, "_make", type(value))
         return rebuilt(map_parts(part, kind, change) for part in value)
+    if isinstance(value, dict):
+        return {key: map_parts(part, kind, change) for key, part in value.items()}
     return value
 
 
@@ -45,19 +46,24 @@ class Parcel:
 
     @classmethod
     def of(cls, value: Any) -> Self:
+        """In the arena if it has room. Tensors that were built there stay where they are."""
         placed: list[tuple[_Slot, Tensor]] = []
-        size = 0
+        size = arena.used + -arena.used % ALIGNMENT
 
         def place(tensor: Tensor) -> _Slot:
             nonlocal size
+            if (offset := arena.offset_of(tensor)) is not None:
+                return _Slot(offset, tensor.dtype, tensor.shape)
             placed.append((slot := _Slot(size, tensor.dtype, tensor.shape), tensor))
-            size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+            size += tensor.nbytes + -tensor.nbytes % ALIGNMENT
             return slot
 
         outline = map_parts(value, Tensor, place)
-        # As in torch's own collate function: a worker would copy any other memory once more.
-        storage = torch.UntypedStorage._new_shared(size) if get_worker_info() else torch.UntypedStorage(size)
-        buffer = torch.empty(0, dtype=torch.uint8).set_(storage)
+        fits = size < len(arena.memory)
+        if arena.used and not fits:
+            arena.reset()
+            return cls.of(value)
+        buffer = torch.from_numpy(arena.memory[:size]) if fits else torch.empty(size, dtype=torch.uint8)
         for slot, tensor in placed:
             slot.tensor_in(buffer).copy_(tensor)
         return cls(buffer, outline)

@@ -7,9 +7,9 @@ real row attends to it, and its gradient is exactly zero, as long as a loss give
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from pretrain.batch_memory import arena
 from pretrain.model.packing import Grid, Layout, RegionInput, TextInput
 
 
@@ -43,7 +43,9 @@ def extended(values: Tensor, length: int, fill: int = 0) -> Tensor:
     """With further rows, up to `length`."""
     if length == len(values):
         return values
-    return torch.cat([values, values.new_full((length - len(values), *values.shape[1:]), fill)])
+    longer = arena.lengthened(values, length)
+    longer[len(values) :] = fill
+    return longer
 
 
 def filled_labels(labels: Tensor, layout: Layout) -> Tensor:

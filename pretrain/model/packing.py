@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pretrain.batch_memory import arena
 from pretrain.regions.types import Regions
 
 Indices = NDArray[np.int64]
@@ -125,7 +126,7 @@ def pack_regions(
     region_rows = np.arange(len(samples)) + lead * (samples + 1)
     image_rows = starts_of(counts + lead)
 
-    features = np.empty((len(samples) + lead * len(images), images[0].features.shape[1]), np.float16)
+    features = arena.empty((len(samples) + lead * len(images), images[0].features.shape[1]), np.float16)
     for image, row, count in zip(images, image_rows + lead, counts, strict=True):
         features[row : row + count] = image.features
     features[region_rows[_rows_of(hidden)]] = 0

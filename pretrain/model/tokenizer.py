@@ -45,6 +45,17 @@ class _Settings:
     mask_token: str
 
 
+def _without_normalizer(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer | None:
+    """An uncased BERT's normalizer takes a third of the time, and only lowers printable ASCII."""
+    normalizer, added = backend.normalizer, backend.get_added_tokens_decoder().values()
+    uncased = isinstance(normalizer, tokenizers.normalizers.BertNormalizer) and normalizer.lowercase
+    if not uncased or not all(token.special for token in added):
+        return None
+    bare = tokenizers.Tokenizer(backend.model)
+    bare.pre_tokenizer, bare.post_processor = backend.pre_tokenizer, backend.post_processor
+    return bare
+
+
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, mask_token: str) -> None:
         self._backend = backend
@@ -54,6 +65,7 @@ class Tokenizer:
         self.size: int = backend.get_vocab_size()
         special = [number for number, token in backend.get_added_tokens_decoder().items() if token.special]
         self.ordinary_ids = np.setdiff1d(np.arange(self.size), special)
+        self._bare = _without_normalizer(backend)
 
     @classmethod
     def of_checkpoint(cls, name: str) -> Self:
@@ -98,7 +110,14 @@ class Tokenizer:
     def encode(self, texts: Sequence[str], max_tokens: int) -> Tokens:
         self._backend.enable_truncation(max_tokens)
         self._backend.encode_special_tokens = True  # "[SEP]" in a caption is only text
-        encodings = self._backend.encode_batch(list(texts))
+        if self._bare:
+            self._bare.enable_truncation(max_tokens)
+        encodings = [
+            self._bare.encode(text.lower())
+            if self._bare and text.isascii() and text.isprintable()
+            else self._backend.encode(text)
+            for text in texts
+        ]
         spans = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
         return Tokens(
             ids=np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64),

@@ -5,6 +5,7 @@ import torch
 
 from pretrain import launcher
 from pretrain.devices import own_device
+from pretrain.engine.layout import worker_count
 from pretrain.engine.zero.flops import published_peak
 from pretrain.errors import CommandError, InputError
 from pretrain.launcher import Launch
@@ -85,3 +86,10 @@ def test_ranks_that_slurm_bound_to_one_gpu_each_are_told_what_to_use(environment
 def test_only_a_whole_known_gpu_has_a_published_peak(monkeypatch, name, peak):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
     assert published_peak(torch.device("cuda"), "bf16") == peak
+
+
+@pytest.mark.parametrize(("granted", "workers"), [(8, 1), (48, 5), (96, 11), (224, 12)])
+def test_a_gpus_loader_workers_are_its_spare_cores(environment, monkeypatch, granted, workers):
+    environment(f"RANK=0 WORLD_SIZE=8 LOCAL_RANK=0 LOCAL_SIZE=8 SLURM_CPUS_ON_NODE={granted}")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(224), raising=False)
+    assert (worker_count(None, on_gpu=True), worker_count(None, on_gpu=False)) == (workers, 0)

@@ -6,10 +6,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.batch_memory import arena
+from pretrain.engine import shared_buffers
 from pretrain.engine.loader import Feed, load_steps
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.transfer import Parcel, map_parts
 from pretrain.model.config import ModelConfig
+from pretrain.model.filler import extended
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from tests.support import needs_gpu, to_device
@@ -33,7 +36,9 @@ def tensors(draw):
 @given(
     st.recursive(
         tensors() | st.none() | st.integers(0, 9),
-        lambda parts: st.builds(Node, parts, parts) | st.tuples(parts, parts),
+        lambda parts: (
+            st.builds(Node, parts, parts) | st.tuples(parts, parts) | st.fixed_dictionaries({"a": parts})
+        ),
     )
 )
 def test_whatever_is_packed_arrives_equal_and_aligned(value):
@@ -60,6 +65,50 @@ def test_workers_deliver_the_batches_of_the_source(shards, tokenizer, device):
     expected = [batches[positions] for positions in np.arange(48).reshape(-1, 4)]
     torch.testing.assert_close(delivered, expected, atol=0, rtol=0, check_device=False)
     assert delivered[0].matches.device.type == device
+
+
+class Numbered:
+    """A batch is its position, repeated in rows that are built in the worker's buffer and grow there."""
+
+    def __init__(self, keeps):
+        self.kept = {} if keeps else None
+
+    def __getitem__(self, positions):
+        rows = torch.from_numpy(arena.empty((50, 7), np.int64)).fill_(positions[0])
+        address = rows.data_ptr()
+        rows = extended(rows, 60, int(positions[0]))
+        first = rows if self.kept is None else self.kept.setdefault("first", rows)
+        return rows, first[:3].T, rows.data_ptr() == address, address
+
+
+def numbered_steps(source, count=30):
+    steps = load_steps(source, range(2 * count), 2, 1, Ranks(0, 1, torch.device("cpu")), workers=1)
+    return ([micro_batch.batch for micro_batch in step] for step in Feed(steps, lambda _: None))
+
+
+def assert_numbered(steps):
+    for position, (rows, *_) in enumerate(batch for step in steps for batch in step):
+        assert rows.shape == (60, 7) and (rows == position).all()
+    assert position == 59
+
+
+def test_batches_are_built_in_a_few_buffers_and_never_copied():
+    seen = [(rows.data_ptr(), *rest) for (rows, _, *rest), _ in numbered_steps(Numbered(keeps=False))]
+    assert all(grew_in_place and here == there for here, grew_in_place, there in seen)
+    assert len({here for here, *_ in seen}) <= shared_buffers.BUFFERS_PER_WORKER
+    assert_numbered(numbered_steps(Numbered(keeps=False)))
+
+
+def test_a_batch_that_either_side_keeps_is_never_overwritten():
+    assert_numbered(list(numbered_steps(Numbered(keeps=False))))
+    assert not any(first.any() for step in numbered_steps(Numbered(keeps=True)) for _, first, *_ in step)
+
+
+@pytest.mark.parametrize("room", [1024, 3072, 4096, 6912, 2**55])
+def test_batches_arrive_whatever_room_the_buffers_have(monkeypatch, room):
+    """The last is more than the system gives."""
+    monkeypatch.setattr(shared_buffers, "BUFFER_BYTES", room)
+    assert_numbered(numbered_steps(Numbered(keeps=False)))
 
 
 @needs_gpu
