@@ -6,6 +6,8 @@ any worker and in any batch. No library generator is involved: an upgrade cannot
 
 import math
 from enum import IntEnum
+from functools import lru_cache, reduce
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -47,14 +49,17 @@ class Purpose(IntEnum):
 
 def hash_keys(*keys: ArrayLike) -> NDArray[np.uint64]:
     """64 random bits for each element of the broadcast keys, by SplitMix64's mixing steps."""
-    state = np.zeros(1, np.uint64)
-    for key in keys:
-        state = _mixed(state, np.asarray(key).astype(np.uint64))
-    return state
+    numbers = tuple(takewhile(lambda key: isinstance(key, int), keys))
+    return reduce(_mixed, keys[len(numbers) :], _hash_of_numbers(numbers).copy())
 
 
-def _mixed(state: NDArray[np.uint64], key: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    state = (state ^ key) + _INCREMENT
+@lru_cache(maxsize=256)  # most draws begin with the same seed and one of a few purposes
+def _hash_of_numbers(numbers: tuple[int, ...]) -> NDArray[np.uint64]:
+    return reduce(_mixed, numbers, np.zeros(1, np.uint64))
+
+
+def _mixed(state: NDArray[np.uint64], key: ArrayLike) -> NDArray[np.uint64]:
+    state = (state ^ np.asarray(key).astype(np.uint64, copy=False)) + _INCREMENT
     for shift, factor in _MIXING_STEPS:
         state ^= state >> shift
         state *= factor
