@@ -19,6 +19,7 @@ from pretrain.engine.loader import PREFETCHED_STEPS
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.engine.zero.config import deepspeed_config
+from pretrain.engine.zero.fast_paths import obstacle_to_flat_step
 from pretrain.engine.zero.memory import activation_bytes, batch_bytes, state_bytes
 from pretrain.errors import InputError
 
@@ -64,10 +65,16 @@ def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
     probed = positions[:_PROBED_SAMPLES]
     torch.manual_seed(config.seed)
     activations = activation_bytes(task, task.batches[probed], layout, config.activation_checkpointing)
-    memory = state_bytes(parameters, layout, gpus) | {
+    flat = config.flat_parameters != "never" and not obstacle_to_flat_step(
+        task, config, layout, nodes, micro_batch, tuned_by_hand=bool(recipe.deepspeed)
+    )
+    memory = state_bytes(parameters, layout, gpus, flat=flat) | {
         "activations": activations * micro_batch / len(probed),
         "batches": 2 * step_bytes,
     }
+    if flat and "never" not in (config.cuda_graph, config.filler):
+        # Its memory stays its own, also during the self-check or a batch that fits no capacity.
+        memory["cuda_graph"] = memory["activations"] + memory["weights"]
     # This machine's cores say nothing of the job's.
     workers = MOST_DEFAULT_WORKERS if config.workers is None else config.workers
     node_workers = math.ceil(gpus / nodes) * workers
@@ -76,6 +83,7 @@ def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
             "parameters": parameters,
             "precision": layout.precision,
             "zero_stage": layout.stage,
+            "flat_parameters": flat,
             "first_step": run.first_step,
             "last_step": steps,
             "samples_per_epoch": len(task.batches),

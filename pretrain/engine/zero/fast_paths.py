@@ -40,6 +40,25 @@ def overlap_gains_more(layout: Layout, nodes: int, samples: int, mean_parameter_
     return nodes > 1 and layout.overlap and samples * mean_parameter_size >= _DEVICE_BOUND_WORK
 
 
+def obstacle_to_flat_step(
+    task: Task, config: TrainConfig, layout: Layout, nodes: int, samples: int, *, tuned_by_hand: bool
+) -> str | None:
+    """Why a run with micro-batches of `samples` keeps DeepSpeed's own step, if it does."""
+    parameters = list(task.module.parameters())
+    if not task.fixed_shapes or not all(parameter.requires_grad for parameter in parameters):
+        return "this task or model does not offer them"
+    if layout.stage == 3 or layout.offload or (layout.stage == 0 and layout.precision == "fp16"):
+        return "ZeRO stage 3, offload, and fp16 at stage 0 take DeepSpeed's own step"
+    if config.flat_parameters == "always":
+        return None
+    if tuned_by_hand:
+        return "the recipe's deepspeed section tunes DeepSpeed's own step"
+    mean_size = sum(parameter.numel() for parameter in parameters) / len(parameters)
+    if overlap_gains_more(layout, nodes, samples, mean_size):
+        return "between nodes, at this micro-batch, overlapping the exchange gains more"
+    return None
+
+
 class FastPaths:
     """The paths that are on. Every rank must call the three `choose` methods, in their order."""
 
@@ -87,7 +106,10 @@ class FastPaths:
     ) -> FlatStep | None:
         if not self._is_wanted("flat_parameters"):
             return None
-        if obstacle := self._obstacle_to_flat_step(tuned_by_hand):
+        nodes = len(set(self._ranks.gather(socket.gethostname())))
+        if obstacle := obstacle_to_flat_step(
+            self._task, self._config, self._layout, nodes, self._largest_share, tuned_by_hand=tuned_by_hand
+        ):
             log.info("no flat parameters and no CUDA graph: %s", obstacle)
             return None
         check = self._check
@@ -177,22 +199,6 @@ class FastPaths:
                 with suppress(RuntimeError):  # the graph's own self-check will say why
                     work, _ = graphs.record(work)  # or the host would be timed, and not the kernels
             return graphs.seconds_on_device(work)
-
-    def _obstacle_to_flat_step(self, tuned_by_hand: bool) -> str | None:
-        layout, parameters = self._layout, list(self._task.module.parameters())
-        if not self._task.fixed_shapes or not all(parameter.requires_grad for parameter in parameters):
-            return "this task or model does not offer them"
-        if layout.stage == 3 or layout.offload or (layout.stage == 0 and layout.precision == "fp16"):
-            return "ZeRO stage 3, offload, and fp16 at stage 0 take DeepSpeed's own step"
-        if self._config.flat_parameters == "always":
-            return None
-        if tuned_by_hand:
-            return "the recipe's deepspeed section tunes DeepSpeed's own step"
-        nodes = len(set(self._ranks.gather(socket.gethostname())))
-        mean_size = sum(parameter.numel() for parameter in parameters) / len(parameters)
-        if overlap_gains_more(layout, nodes, self._largest_share, mean_size):
-            return "between nodes, at this micro-batch, overlapping the exchange gains more"
-        return None
 
     def _count_flops(self) -> float:
         plain = switched(self._task.module, dict.fromkeys(SWITCHES, False))

@@ -13,8 +13,8 @@ from pretrain.engine.zero.config import BUCKET_ELEMENTS
 from pretrain.engine.zero.layers import repeated_layers
 
 
-def state_bytes(parameters: int, layout: Layout, rank_count: int) -> dict[str, float]:
-    """As in the ZeRO paper, for an optimizer with two states per weight."""
+def state_bytes(parameters: int, layout: Layout, rank_count: int, *, flat: bool = False) -> dict[str, float]:
+    """As in the ZeRO paper, for an optimizer with two states per weight. `flat` is for the flat step."""
     width = 4.0 if layout.precision == "fp32" or layout.stage == 0 else 2.0
     if layout.stage == 0:
         autocast_copy = 0 if layout.precision == "fp32" else 2
@@ -26,11 +26,15 @@ def state_bytes(parameters: int, layout: Layout, rank_count: int) -> dict[str, f
         optimizer = 0.0 if layout.offload else 16 / rank_count
     # ZeRO-3 keeps what it has gathered until a billion elements are live.
     gathered = min(parameters, 10**9) if layout.stage == 3 else 0
+    communication = width * (2 * min(parameters, BUCKET_ELEMENTS) + gathered)
+    if flat:  # at any stage, the whole gradient: that of a pass, and the step's sum
+        gradients = 2 * width
+        communication = width * parameters / rank_count if layout.stage and rank_count > 1 else 0
     return {
         "weights": weights * parameters,
         "gradients": gradients * parameters,
         "optimizer": optimizer * parameters,
-        "communication": width * (2 * min(parameters, BUCKET_ELEMENTS) + gathered),
+        "communication": communication,
     }
 
 

@@ -117,12 +117,24 @@ def test_each_setting_that_saves_memory_shows_in_the_estimate(plan):
     def memory(*flags):
         return plan("--gpus", 8, *flags)["memory_per_gpu_gib"]
 
-    usual, third = memory(), memory("--train.zero_stage", 3)
+    usual, third = memory("--train.flat_parameters=never"), memory("--train.zero_stage", 3)
     assert third["weights"] == pytest.approx(usual["weights"] / 8, rel=0.01)
     assert third["gradients"] == pytest.approx(usual["gradients"] / 8, rel=0.01)
     frugal = memory("--train.offload_optimizer", "true", "--train.activation_checkpointing", "true")
     assert frugal["optimizer"] == 0 < usual["optimizer"]
     assert 0 < frugal["activations"] < usual["activations"] / 2
+
+
+def test_the_flat_step_is_estimated_to_hold_whole_gradients_at_stage_2(plan):
+    flat, hooked = (
+        plan("--gpus", 8, "--train.zero_stage", 2, *flags)
+        for flags in ([], ["--deepspeed.steps_per_print=9"])
+    )
+    assert flat["run"]["flat_parameters"] and not hooked["run"]["flat_parameters"]
+    assert "cuda_graph" in flat["memory_per_gpu_gib"].keys() - hooked["memory_per_gpu_gib"].keys()
+    for planned, copies in [(flat, 2), (hooked, 1 / 8)]:
+        memory = planned["memory_per_gpu_gib"]
+        assert memory["gradients"] == pytest.approx(copies * memory["weights"], rel=0.01)
 
 
 def test_a_dry_run_refuses_what_the_run_would(train_here, copied_run, shards, tmp_path, monkeypatch):
