@@ -1,13 +1,21 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint cluster-test
+.PHONY: demo test lint gpu-test cluster-test
 
 demo: .venv/runnable
 	sh launch/demo.sh demo
 
 test: lint
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
+
+# The first line fails without a usable GPU, where the tests would all skip.
+gpu-test: export DS_ACCELERATOR = cuda
+gpu-test: export HF_HUB_OFFLINE = 1
+gpu-test: .venv/installed
+	.venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no usable GPU")'
+	.venv/bin/pytest -m gpu
+	.venv/bin/python -m benchmarks.step --sweep 64 512 --json
 
 # As root, with Debian's iproute2, openssh-server, pdsh, slurm-wlm and munge. It starts its own daemons.
 cluster-test: .venv/installed

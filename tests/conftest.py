@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
@@ -15,6 +16,12 @@ packing.GPU_GRID_STEP = (
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    # Not is_available(): after that, a forked process cannot use a GPU.
+    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
 
 
 def _command(main, capsys):

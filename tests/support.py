@@ -37,8 +37,7 @@ from pretrain.engine.transfer import Delivery, Parcel
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
 
-# Not is_available(): after that, a forked process cannot use a GPU.
-needs_gpu = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a GPU")
+needs_gpu = pytest.mark.gpu
 
 
 class Outcome(NamedTuple):

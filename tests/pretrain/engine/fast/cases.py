@@ -1,4 +1,4 @@
-"""Run under `deepspeed`: short trainings on the fast paths, some with a path broken on the last rank."""
+"""Run under a launcher: short trainings on the fast paths, some with a path broken on the last rank."""
 
 import json
 import logging
@@ -92,10 +92,11 @@ def run_case(case, ranks):
 
 
 if __name__ == "__main__":
-    deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    like_apex.install()
-    graphs.record = record_on_a_cpu
-    torch.compiler.set_stance(force_backend="eager")
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        like_apex.install()
+        graphs.record = record_on_a_cpu
+        torch.compiler.set_stance(force_backend="eager")
     logging.getLogger("pretrain").setLevel(logging.INFO)
     with joined_ranks() as ranks:
         for case in json.loads(Path(sys.argv[-1]).read_text()):
