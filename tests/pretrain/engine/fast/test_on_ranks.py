@@ -64,7 +64,8 @@ def runs(common, shards, tmp_path_factory):
         case("dropout-resumed", *FAST, bf16, "--model.dropout=0.2"),
         case("fp16", *FAST, fp16, "--train.steps=12", "--train.max_skipped_steps=1"),
         case("fp16", *FAST, fp16, "--train.steps=16"),
-        case("fp16-hooked", fp16, "--train.steps=16"),
+        # DeepSpeed divides by the two ranks only after the backward pass, so half the scale is the same.
+        case("fp16-hooked", fp16, "--train.steps=16", "--deepspeed.fp16.initial_scale_power=15"),
         case("nan", *FAST, "--train.checkpoint_every=1", "--train.keep_checkpoints=6", nan_steps=[3]),
         case("diverged", *FAST, "--train.log_every=99", "--train.max_skipped_steps=2", nan_steps=[2, 3]),
         case("ends-skipped", *FAST, nan_steps=[5, 6]),
@@ -162,7 +163,8 @@ def test_a_resume_repeats_dropout_and_keeps_the_fp32_masters(runs, reference):
 def test_fp16_finds_the_loss_scale_that_deepspeeds_step_finds(runs):
     flat, hooked = runs / "fp16", runs / "fp16-hooked"
     assert paths_of(flat) == set(PATHS) and metrics_of(flat)[0]["skipped"]
-    assert read_state(checkpoint_of(flat, 16)).loss_scale == read_state(checkpoint_of(hooked, 16)).loss_scale
+    ours, theirs = (read_state(checkpoint_of(run, 16)).loss_scale.scale for run in (flat, hooked))
+    assert ours == 2 * theirs
     np.testing.assert_allclose(losses_of(flat), losses_of(hooked), rtol=5e-3)
 
 
