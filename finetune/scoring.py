@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from finetune.packer import Packer
@@ -16,6 +17,14 @@ from pretrain.regions.types import ExtractorInfo
 
 ABSENT = -1e4
 """The score of a candidate that is not there: finite, but with no loss, no gradient and no probability."""
+
+
+class ScoreHead(nn.Linear):
+    """A linear head that computes in fp32, as bf16's few values would tie in a ranking."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            return F.linear(rows.float(), self.weight.float(), self.bias.float())
 
 
 class ScoringModel(StoredModel):
@@ -33,7 +42,7 @@ class ScoringModel(StoredModel):
             initialise(config, head)
             self.add_module(name, head)
 
-    def build_heads(self) -> dict[str, nn.Linear]:
+    def build_heads(self) -> dict[str, ScoreHead]:
         """By the names of the attributes that will hold them."""
         raise NotImplementedError
 
@@ -46,9 +55,3 @@ class ScoringModel(StoredModel):
 
     def reusable_parts(self, earlier: Description) -> set[str]:
         return self.parts if earlier.kind == self.kind else {"backbone"}
-
-    def read_out(self, head: nn.Module, rows: Tensor) -> Tensor:
-        """`head` after dropout. Outside autocast, as bf16's few values would tie in a ranking."""
-        rows = self.head_dropout(rows).to(next(head.parameters()).dtype)
-        with torch.autocast(rows.device.type, enabled=False):
-            return head(rows).float()

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from finetune.scoring import ABSENT, ScoringModel
+from finetune.scoring import ABSENT, ScoreHead, ScoringModel
 from pretrain.finite import require_finite
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.prompts import checked_text
@@ -25,7 +25,7 @@ class GroundingModel(ScoringModel):
 
     kind = "grounding"
     lacking = "grounding head; fine-tune it with `vil-finetune train --recipe grounding-...`"
-    region_scorer: nn.Linear
+    region_scorer: ScoreHead
 
     def locate(
         self, photograph: Photograph, phrase: str, *, boxes: Sequence[Sequence[float]] = ()
@@ -39,13 +39,13 @@ class GroundingModel(ScoringModel):
             tuple(round(edge, 2) for edge in regions.boxes[int(best)].tolist()), float(probability)
         )
 
-    def build_heads(self) -> dict[str, nn.Linear]:
-        return {"region_scorer": nn.Linear(self.config.visual_width, 1)}
+    def build_heads(self) -> dict[str, ScoreHead]:
+        return {"region_scorer": ScoreHead(self.config.visual_width, 1)}
 
     def forward(self, text: TextInput, regions: RegionInput) -> Tensor:
         """A score for each candidate, [B, K]. Every region must be a target."""
         encoding, grid = self.backbone(text, regions), regions.layout.output_grid
-        rows = self.read_out(self.region_scorer, encoding.region_targets)[:, 0]
+        rows = self.region_scorer(self.head_dropout(encoding.region_targets))[:, 0]
         cells = F.pad(rows, (len(grid.occupied), 0)).index_select(
             0, grid.row_of_cell
         )  # [IMG] rows come first

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from finetune.pairs import Pairs
-from finetune.scoring import ScoringModel
+from finetune.scoring import ScoreHead, ScoringModel
 from pretrain.model.description import Description
 from pretrain.model.packing import Layout
 from pretrain.model.pairs import match_odds, measure_arguments
@@ -17,7 +17,7 @@ class RetrievalModel(ScoringModel):
 
     kind = "retrieval"
     lacking = "retrieval head; fine-tune it with `vil-finetune train --recipe retrieval-...`"
-    matching_decoder: nn.Linear
+    matching_decoder: ScoreHead
 
     def match(
         self, photograph: Photograph | Sequence[Photograph], caption: str | Sequence[str]
@@ -27,9 +27,9 @@ class RetrievalModel(ScoringModel):
         scores = [float(each.double().sigmoid()) for each in odds]
         return scores if many else scores[0]
 
-    def build_heads(self) -> dict[str, nn.Linear]:
+    def build_heads(self) -> dict[str, ScoreHead]:
         # Two outputs where one would do, so that it is pretraining's head, and can start from it.
-        return {"matching_decoder": nn.Linear(self.config.co_width, 2)}
+        return {"matching_decoder": ScoreHead(self.config.co_width, 2)}
 
     def reusable_parts(self, earlier: Description) -> set[str]:
         return self.parts
@@ -45,4 +45,4 @@ class RetrievalModel(ScoringModel):
         return self._odds(self.backbone.fuse(words, visual, text_layout, visual_layout).fused)
 
     def _odds(self, fused: Tensor) -> Tensor:
-        return self.read_out(self.matching_decoder, fused).diff(dim=1)[:, 0]
+        return self.matching_decoder(self.head_dropout(fused)).diff(dim=1)[:, 0]

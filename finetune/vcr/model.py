@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from finetune.packer import Packer
 from finetune.pairs import Pairs
-from finetune.scoring import ScoringModel
+from finetune.scoring import ScoreHead, ScoringModel
 from pretrain.errors import InputError
 from pretrain.model.packing import pack_regions, pack_text
 from pretrain.model.prompts import checked_text, likeliest
@@ -33,8 +33,8 @@ class VcrModel(ScoringModel):
 
     kind = "vcr"
     lacking = "multiple-choice head; fine-tune it with `vil-finetune train --recipe vcr-...`"
-    answer_scorer: nn.Linear
-    rationale_scorer: nn.Linear
+    answer_scorer: ScoreHead
+    rationale_scorer: ScoreHead
 
     def choose(
         self, photograph: Photograph, question: str, choices: Sequence[str], *, answer: str | None = None
@@ -47,12 +47,12 @@ class VcrModel(ScoringModel):
         scores = self.infer(pack_choices(self.packer, texts, [self.sight.regions(photograph)]))
         return likeliest(scores[:, len(context) - 1], choices.__getitem__, len(choices))
 
-    def build_heads(self) -> dict[str, nn.Linear]:
-        return {name: nn.Linear(self.config.co_width, 1) for name in ("answer_scorer", "rationale_scorer")}
+    def build_heads(self) -> dict[str, ScoreHead]:
+        return {name: ScoreHead(self.config.co_width, 1) for name in ("answer_scorer", "rationale_scorer")}
 
     def forward(self, pairs: Pairs) -> Tensor:
         """[pairs, 2]: each scored as an answer, and as a rationale."""
         fused = pairs.fused(self.backbone)
         return torch.cat(
-            [self.read_out(head, fused) for head in (self.answer_scorer, self.rationale_scorer)], 1
+            [head(self.head_dropout(fused)) for head in (self.answer_scorer, self.rationale_scorer)], 1
         )

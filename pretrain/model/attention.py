@@ -3,14 +3,17 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from pretrain.model import ragged
-from pretrain.model.packing import Grid
+from pretrain.model.packing import GPU_GRID_STEP, Grid, layout_of
 
 KERNEL_HEAD_WIDTHS = (64, 128)
+
+_PROBED_LENGTHS = ((37, 11), (14, 36))  # of two samples' queries, and of their keys
 
 # Rows and occupied cells pair off one to one, so the backward of each gather is the opposite
 # gather. Autograd's own would be a scatter-add: atomic on a GPU, and so slow and unrepeatable.
@@ -42,9 +45,39 @@ class _FromGrid(torch.autograd.Function):
         return row_gradients.index_select(0, row_of_cell).mul_(occupied.view(-1, 1, 1)), None, None, None
 
 
-def kernel_switch(head_width: int) -> bool | None:
-    """A layer's `attention_kernel` at the start: off until the engine has checked it, or None for never."""
-    return False if head_width in KERNEL_HEAD_WIDTHS else None
+class AttentionLayer(nn.Module):
+    """The base of layers that attend, with their switch for the kernel."""
+
+    def __init__(self, head_width: int, dropout: float) -> None:
+        super().__init__()
+        self.head_width, self.attention_dropout = head_width, dropout
+        self.attention_kernel = False if head_width in KERNEL_HEAD_WIDTHS else None
+        """Off until the engine has checked it, or None for never."""
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, query_grid: Grid, key_grid: Grid
+    ) -> Tensor:
+        dropout = self.attention_dropout if self.training else 0.0
+        return attend(queries, keys, values, query_grid, key_grid, dropout, self.attention_kernel)
+
+    def probe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Attention over fixed noise, and its gradients, for the engine's self-check.
+
+        In a new model, queries and keys get so little gradient that a real batch would hide a wrong one.
+        """
+        generator, grids = torch.Generator().manual_seed(0), []
+        for lengths in _PROBED_LENGTHS:
+            grid = layout_of(np.array(lengths), np.empty(0, np.int64), GPU_GRID_STEP).grid
+            grids.append(Grid._make(part if part is None else part.to(device) for part in grid))
+        query_rows, key_rows = map(sum, _PROBED_LENGTHS)
+        upstream, *inputs = (
+            torch.randn(rows, 2, self.head_width, generator=generator).to(device, dtype).requires_grad_()
+            for rows in (query_rows, query_rows, key_rows, key_rows)
+        )
+        output = self.attend(*inputs, *grids)
+        gradients = torch.autograd.grad(output, inputs, upstream.flatten(1))
+        names = (f"the gradient of attention's {name}" for name in ("queries", "keys", "values"))
+        return {"attention's output": output, **dict(zip(names, gradients, strict=True))}
 
 
 def split_heads(rows: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.model.attention import attend, kernel_switch, split_heads, weights_past_the_first
+from pretrain.model.attention import AttentionLayer, split_heads, weights_past_the_first
 from pretrain.model.config import ModelConfig
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Layout
@@ -52,14 +52,12 @@ class QueryKeyValue(nn.Linear):
         )
 
 
-class Layer(nn.Module):
+class Layer(AttentionLayer):
     def __init__(self, width: int, heads: int, ffn_width: int, config: ModelConfig) -> None:
-        super().__init__()
+        super().__init__(width // heads, config.dropout)
         self.qkv = QueryKeyValue(width, width, heads)
         self.attention_output = AddAndNorm(width, width, config)
         self.feed_forward = FeedForward(width, ffn_width, config)
-        self.attention_dropout = config.dropout
-        self.attention_kernel = kernel_switch(width // heads)
 
     def forward(self, rows: Tensor, layout: Layout, *, last: bool = False) -> Tensor:
         """A stream's last layer attends to every row, but returns only `layout.output_rows`."""
@@ -69,24 +67,21 @@ class Layer(nn.Module):
         else:
             outputs, output_grid = rows, layout.grid
             queries, keys, values = self.qkv(rows)
-        dropout = self.attention_dropout if self.training else 0.0
-        attended = attend(queries, keys, values, output_grid, layout.grid, dropout, self.attention_kernel)
+        attended = self.attend(queries, keys, values, output_grid, layout.grid)
         return self.feed_forward(self.attention_output(attended, outputs))
 
 
-class CoAttention(nn.Module):
+class CoAttention(AttentionLayer):
     """Each stream attends to the other, as that was before the block. There is no self-attention."""
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
+        super().__init__(config.co_width // config.co_heads, config.dropout)
         self.text_qkv = QueryKeyValue(config.text_width, config.co_width, config.co_heads)
         self.visual_qkv = QueryKeyValue(config.visual_width, config.co_width, config.co_heads)
         self.text_output = AddAndNorm(config.co_width, config.text_width, config)
         self.visual_output = AddAndNorm(config.co_width, config.visual_width, config)
         self.text_feed_forward = FeedForward(config.text_width, config.text_ffn, config)
         self.visual_feed_forward = FeedForward(config.visual_width, config.visual_ffn, config)
-        self.attention_dropout = config.dropout
-        self.attention_kernel = kernel_switch(config.co_width // config.co_heads)
 
     def forward(
         self,
@@ -101,13 +96,8 @@ class CoAttention(nn.Module):
         text_queries, text_keys, text_values = self.text_qkv(text)
         visual_queries, visual_keys, visual_values = self.visual_qkv(visual)
         text_grid, visual_grid = text_layout.grid, visual_layout.grid
-        dropout = self.attention_dropout if self.training else 0.0
-        seen = attend(
-            text_queries, visual_keys, visual_values, text_grid, visual_grid, dropout, self.attention_kernel
-        )
-        read = attend(
-            visual_queries, text_keys, text_values, visual_grid, text_grid, dropout, self.attention_kernel
-        )
+        seen = self.attend(text_queries, visual_keys, visual_values, text_grid, visual_grid)
+        read = self.attend(visual_queries, text_keys, text_values, visual_grid, text_grid)
         weights = None
         if watched:
             firsts = text_layout.output_rows[: len(text_grid.occupied)]

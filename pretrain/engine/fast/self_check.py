@@ -1,7 +1,7 @@
 """The test that a fast path must pass before the first step: on a real batch, the plain path's result."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -13,18 +13,21 @@ from pretrain.engine.fast.passes import Pass, PassResult
 from pretrain.engine.loader import MicroBatch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Batch
-from pretrain.engine.totals import LOSS
+from pretrain.engine.totals import COUNT, LOSS
 from pretrain.engine.transfer import map_parts
 from pretrain.errors import first_line
 
 log = logging.getLogger(__name__)
 
 SWITCHES = ("padded_heads", "attention_kernel")
-"""Boolean attributes by which any part of a model offers a fast path. They start as False."""
+"""Boolean attributes by which any part of a model offers a fast path. They start as False.
 
-# Of a loss, and of a parameter's gradient, as a share of its size. In 16 bits another order of summation
-# flips a few ReLUs, which moves a gradient far more than it moves the loss.
-_TOLERANCES = {"fp32": (1e-3, 1e-2), "fp16": (1e-2, 0.1), "bf16": (2e-2, 0.25)}
+Such a part may also have a method `probe(device, dtype)`: named results of that path on inputs of its own.
+"""
+
+# Of a loss or a probe, and of a parameter's gradient, as a share of its size. In 16 bits another order of
+# summation flips a few ReLUs, which moves a gradient most. The circle loss magnifies rounding 32 times.
+_TOLERANCES = {"fp32": (1e-3, 1e-2), "fp16": (2e-2, 0.1), "bf16": (0.1, 0.25)}
 _FP16_LOSS_SCALE = 256
 
 
@@ -112,14 +115,28 @@ class SelfCheck:
         """Raises `Mismatch`, also for a value that is not finite."""
         loss_tolerance, gradient_tolerance = _TOLERANCES[self._precision]
         losses = plain.sums[:, LOSS]
-        errors = (fast.sums[:, LOSS] - losses).abs()
-        _check("the loss", self._pass.names, errors, loss_tolerance * (losses.abs() + 1))
+        # Where the pass itself picks a loss's targets, rounding may pick others.
+        errors = (fast.sums[:, LOSS] - losses).abs() * (fast.sums[:, COUNT] == plain.sums[:, COUNT])
+        _check("the loss {}", self._pass.names, errors, loss_tolerance * (losses.abs() + 1))
         pairs = zip(fast.gradients, plain.gradients, strict=True)
         errors = torch.stack([(ours.float() - theirs).norm() for ours, theirs in pairs])
         sizes = torch.stack([gradient.float().norm() for gradient in plain.gradients])
         # A gradient that all but cancels out consists of rounding errors, in either path.
         floor = 0.1 * sizes.square().mean().sqrt()
-        _check("the gradient of", list(self._pass.parameters), errors, gradient_tolerance * (sizes + floor))
+        _check("the gradient of {}", self._pass.parameters, errors, gradient_tolerance * (sizes + floor))
+
+    def compare_probes(self, switch: str, dtype: torch.dtype) -> None:
+        for part in parts_with(self._module, switch):
+            if not (probe := getattr(part, "probe", None)):
+                continue
+            with self.without_dropout():
+                plain = probe(self._ranks.device, dtype)
+                with switched(part, {switch: True}):
+                    fast = probe(self._ranks.device, dtype)
+            errors = [
+                (fast[name].float() - plain[name]).norm() / plain[name].float().norm() for name in plain
+            ]
+            _check("{}", plain, torch.stack(errors), _TOLERANCES[self._precision][0])
 
     def require_finite(self, result: PassResult) -> None:
         if torch.stack([~gradient.isfinite().all() for gradient in result.gradients]).any():
@@ -127,10 +144,10 @@ class SelfCheck:
 
     def compare_exchanged(self, fast: Tensor, plain: Tensor) -> None:
         limit = _TOLERANCES[self._precision][1] * plain.float().norm()
-        _check("the gradient", ["after the exchange"], (fast.float() - plain).norm()[None], limit[None])
+        _check("the gradient {}", ["after the exchange"], (fast.float() - plain).norm()[None], limit)
 
 
-def _check(kind: str, names: list[str], errors: Tensor, limits: Tensor) -> None:
+def _check(subject: str, names: Iterable[str], errors: Tensor, limits: Tensor | float) -> None:
     for name, differs in zip(names, (~(errors <= limits)).tolist(), strict=True):
         if differs:
-            raise Mismatch(f"{kind} {name} is not that of the plain path")
+            raise Mismatch(f"{subject.format(name)} is not that of the plain path")

@@ -1,5 +1,6 @@
 """Choosing the fast paths of a run. Each is kept only if it passes its self-check on every rank."""
 
+import gc
 import logging
 import socket
 from collections.abc import Callable
@@ -171,6 +172,7 @@ class FastPaths:
         plain = self._check.plain_result(self._batch)
         with switched(self._task.module, {switch: True}), self._check.without_dropout():
             self._check.compare(self._check.result(self._batch), plain)
+        self._check.compare_probes(switch, self._dtype)
 
     def _switch_on_if_passed(self, switch: str) -> None:
         if switch in self._check.passed:
@@ -226,6 +228,7 @@ class FastPaths:
 
     def _captured(self, step: FlatStep, filled: FilledBatches) -> graphs.Graphs:
         """The graphs that train. From one seed, each must draw the dropout masks of an ordinary pass."""
+        gc.collect()  # an earlier graph that died later would free the cuBLAS workspace that these use
         captured = graphs.Graphs(step.add)
         for count, capacities in filled.capacities.items():
             examples = [filled.example(count, number) for number in (0, 1)]
