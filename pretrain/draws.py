@@ -8,6 +8,7 @@ import math
 from enum import IntEnum
 from functools import lru_cache, reduce
 from itertools import takewhile
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -49,7 +50,7 @@ class Purpose(IntEnum):
 
 def hash_keys(*keys: ArrayLike) -> NDArray[np.uint64]:
     """64 random bits for each element of the broadcast keys, by SplitMix64's mixing steps."""
-    numbers = tuple(takewhile(lambda key: isinstance(key, int), keys))
+    numbers = cast(tuple[int, ...], tuple(takewhile(lambda key: isinstance(key, int), keys)))
     return reduce(_mixed, keys[len(numbers) :], _hash_of_numbers(numbers).copy())
 
 

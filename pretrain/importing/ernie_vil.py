@@ -171,7 +171,8 @@ def _head_weights(
             name: tensors[twin] for pair in layers.values() for name, twin in zip(pair, only, strict=True)
         }
     sizes = {"answer_hidden": (2 * width, width), "answer_decoder": (answers, 2 * width)}
-    names, shapes = {}, {}
+    names: dict[str, list[str]] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for layer, (weight, bias) in layers.items():
         shape = sizes.get(layer, (1, width))
         names |= {f"{layer}.weight": [weight], f"{layer}.bias": [bias]}

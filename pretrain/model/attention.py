@@ -74,7 +74,8 @@ class AttentionLayer(nn.Module):
             torch.randn(rows, 2, self.head_width, generator=generator).to(device, dtype).requires_grad_()
             for rows in (query_rows, query_rows, key_rows, key_rows)
         )
-        output = self.attend(*inputs, *grids)
+        queries, keys, values = inputs
+        output = self.attend(queries, keys, values, *grids)
         gradients = torch.autograd.grad(output, inputs, upstream.flatten(1))
         names = (f"the gradient of attention's {name}" for name in ("queries", "keys", "values"))
         return {"attention's output": output, **dict(zip(names, gradients, strict=True))}

@@ -19,7 +19,7 @@ def input_sizes(text: TextInput, regions: RegionInput) -> dict[str, int]:
 
 
 def layout_sizes(layout: Layout, stream: str) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for name, grid in ((stream, layout.grid), (f"{stream}_output", layout.output_grid)):
         sizes |= {f"{name}_rows": len(grid.cell_of_row), f"{name}_width": grid.occupied.shape[1]}
     return sizes

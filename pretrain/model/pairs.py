@@ -142,7 +142,7 @@ def measure_arguments(
     if len(photographs) != len(texts):
         raise InputError(f"photograph has {len(photographs)} items, but {role} has {len(texts)}")
     pairs = ((place, texts[place], regions) for place, regions in model.sight.regions_of_each(photographs))
-    results = {}
+    results: dict[int, Tensor] = {}
     for places, rows in measure_batches(model, measure, pairs, BATCH_SIZE):
         results.update(zip(places, rows, strict=True))
     return [results[place] for place in range(len(texts))], is_list(photograph) or is_list(text)

@@ -5,6 +5,9 @@ sample's keys fit one tile: the softmax takes one pass, and the backward kernel 
 the inputs and the dropout seed, which are all that is saved.
 """
 
+# Triton reads a kernel's annotations as types on the device, so only its constants have one.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import torch

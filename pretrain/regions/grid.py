@@ -62,7 +62,7 @@ class EncoderExtractor(Extractor):
         self.encoder.network.to(self.device)
         for part in self.encoder.network.modules():
             if isinstance(part, torch.nn.Conv2d):
-                part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                part.to(memory_format=torch.channels_last)
         self.batch_size = 64 if self.device.type == "cuda" else 8
         names = list(self.encoder.class_names)
         shape = {} if rows == columns == DEFAULT_GRID else {"grid": f"{rows}x{columns}"}

@@ -49,7 +49,7 @@ class _Listed:
         """`numbers` has a row for each image, and a column for each number that it goes by."""
         present = set(np.intersect1d(self.values, numbers).tolist())
         self.unmatched.difference_update(name for name, number in self.numbers.items() if number in present)
-        return np.isin(numbers, self.values).any(axis=1)
+        return np.asarray(np.isin(numbers, self.values).any(axis=1))
 
 
 def _stem_of(name: str) -> str:

@@ -52,7 +52,8 @@ class Graphs:
             if tensor.numel():
                 pairs[tensor.dtype].append((static, tensor))
         for alike in pairs.values():  # one launch for each type, and not for each tensor
-            torch._foreach_copy_(*zip(*alike, strict=True))
+            statics, sources = zip(*alike, strict=True)
+            torch._foreach_copy_(statics, sources)
         graph.replay()
         return True
 

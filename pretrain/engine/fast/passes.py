@@ -1,6 +1,5 @@
 """A task's forward and backward pass outside DeepSpeed's hooks, with the gradients returned."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +27,7 @@ class Autocast(nn.Module):
 
 class PassResult(NamedTuple):
     sums: Tensor  # [losses and tallies, 3]
-    gradients: Sequence[Tensor]
+    gradients: tuple[Tensor, ...]
 
 
 class Pass:

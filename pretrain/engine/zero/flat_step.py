@@ -53,7 +53,7 @@ class FlatStep:
         self._gradient = flat.groups[0].new_zeros(sum(lengths))
         self._group_gradients = self._gradient.split(lengths)
         views = flat.split(self._group_gradients)
-        self._gradient_views = [views[name] for name in one_pass.parameters]
+        self._gradient_views = tuple(views[name] for name in one_pass.parameters)
         self._sums = torch.zeros(len(one_pass.names), 3, device=ranks.device)
         self._scales = torch.zeros(len(one_pass.names), device=ranks.device)
         weights = [one_pass.task.weights.get(name, 0.0) for name in one_pass.names]

@@ -127,8 +127,9 @@ class ZeroEngine:
             group["lr"] = learning_rate * group.get("lr_scale", 1.0)
         finding_loss_scale = self.state.can_lower_loss_scale()
         try:
-            return StepResult(*self._step(micro_batches), finding_loss_scale)
+            totals, norm = self._step(micro_batches)
         except torch.OutOfMemoryError as error:
             raise CommandError(
                 "out of GPU memory; lower train.micro_batch_size, or set train.activation_checkpointing"
             ) from error
+        return StepResult(totals, norm, finding_loss_scale)
