@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from finetune.packer import Packer
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.description import Description
@@ -45,10 +44,6 @@ class ScoringModel(StoredModel):
     def build_heads(self) -> dict[str, ScoreHead]:
         """By the names of the attributes that will hold them."""
         raise NotImplementedError
-
-    @property
-    def packer(self) -> Packer:
-        return Packer(self.tokenizer, self.config.max_tokens, self.config.image_token)
 
     def head_settings(self) -> dict[str, Any]:
         return {"head_dropout": self.head_dropout.p}

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import re
+import sqlite3
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -177,6 +178,9 @@ def dispatch(
     except (CommandError, OSError) as error:
         report(program, error)
         return getattr(error, "exit_status", 1)
+    except sqlite3.OperationalError as error:  # our only databases are temporary
+        report(program, f"a temporary list: {error}; set TMPDIR to a larger disk")
+        return 1
     except KeyboardInterrupt:
         report(program, "interrupted")
         return INTERRUPTED

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from finetune.packer import Packer
 from finetune.retrieval.batches import RetrievalBatches
 from finetune.retrieval.losses import ranking_losses
 from finetune.retrieval.model import RetrievalModel
@@ -17,6 +16,7 @@ from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.engine.totals import evaluate
 from pretrain.errors import InputError
+from pretrain.model.packing import Packer
 from pretrain.recipes.start import start_model
 from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
 from pretrain.shards.mixture import Mixture

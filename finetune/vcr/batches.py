@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from finetune.examples import ImageExamples, ImageFinder, shuffled_images
-from finetune.packer import Packer
 from finetune.pairs import Pairs
 from finetune.vcr.files import Question, read_questions
 from finetune.vcr.model import Choice, pack_choices
 from pretrain.corpora.columns import TableOptions
+from pretrain.model.packing import Packer
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY
 from pretrain.shards.order import Indices

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.packer import Packer
 from finetune.pairs import Pairs
 from finetune.scoring import ScoreHead, ScoringModel
 from pretrain.errors import InputError
-from pretrain.model.packing import pack_regions, pack_text
+from pretrain.model.packing import Packer, pack_regions, pack_text
 from pretrain.model.prompts import checked_text, likeliest
 from pretrain.model.sight import Photograph
 from pretrain.regions.types import Regions

@@ -52,10 +52,11 @@ def _measure_pairs(parser: Parser, arguments: list[str], *, matching: bool) -> N
     from pretrain.model.pairs import fused_vectors, match_probabilities
 
     model = Scorer.load(options.model, matching=matching, extractor_weights=options.weights)
-    images, table = images_for(model, options), options.captions
-    work = (
-        Worklist.of_table(table, "caption", TableOptions.of(options)) if table else Worklist.of_shards(images)
-    )
+    images = images_for(model, options)
+    if options.captions:
+        work = Worklist.of_table(options.captions, "caption", TableOptions.of(options), whole_rows=matching)
+    else:
+        work = Worklist.of_shards(images)
     with ranks_if_launched() as ranks:
         measure = match_probabilities if matching else fused_vectors
         counts = work.measure(model, measure, images, ranks, options.batch_size)

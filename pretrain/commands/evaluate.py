@@ -1,5 +1,6 @@
 """Measure a pretrained model on shards: its losses, matching, the cloze test and retrieval, or else foils."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -41,16 +42,16 @@ def main(program: str, arguments: list[str]) -> None:
 
     shards = Shards(options.shards)
     with ranks_if_launched() as ranks:
-        figures = _rounded((measure_foils if options.foils else measure_pretraining)(shards, ranks, options))
+        exact = (measure_foils if options.foils else measure_pretraining)(shards, ranks, options)
         if not ranks.is_main:
             return
+        figures = json.loads(json.dumps(exact), parse_float=lambda number: round(float(number), 4))
         if options.foils and not options.json:
             _print_foils(figures["foils"])
         else:
             print_result(figures, options.json)
-        record_evaluation(
-            options.model, vars(options) | ({"retrieval_images": 0} if options.foils else {}), figures
-        )
+        unused = {"retrieval_images": 0} if options.foils else {}
+        record_evaluation(options.model, vars(options) | unused, figures)
 
 
 def _print_foils(benchmarks: dict[str, dict[str, Any]]) -> None:
@@ -62,11 +63,3 @@ def _print_foils(benchmarks: dict[str, dict[str, Any]]) -> None:
         for name, own in categories.items():
             both = (shown(own[f"accuracy{suffix}"], own[f"interval{suffix}"]) for suffix in ("", "_shuffled"))
             print(f"  {printable(name):<22}{own['items']:>7,}  {''.join(both).rstrip()}")
-
-
-def _rounded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _rounded(part) for name, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_rounded, value))
-    return round(value, 4) if isinstance(value, float) else value

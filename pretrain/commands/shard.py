@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import re
-import sqlite3
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
@@ -189,10 +188,6 @@ def main(program: str, arguments: list[str]) -> None:
         job = ShardingJob(source, workspace, workers, account, corpus, *rest)
         try:
             outcome = job.run(records)
-        except sqlite3.OperationalError as error:
-            raise CommandError(
-                f"the temporary list of the corpus: {error}; set TMPDIR to a larger disk"
-            ) from error
         except BrokenExecutor as error:
             raise CommandError(
                 "a worker was killed, perhaps for lack of memory; run again to resume, with fewer --workers"

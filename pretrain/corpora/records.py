@@ -33,6 +33,11 @@ class Record:
     neighbour: str = field(default="", compare=False)
     """The file that it would name if rows were numbered from 1 instead of 0, or the reverse."""
 
+    @property
+    def name(self) -> str:
+        """What a user knows it by."""
+        return self.file or self.id
+
     @classmethod
     def named(cls, name: str, captions: list[str], place: str, identifier: str = "") -> Self:
         """Of a file's name as a user spelt it."""

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
@@ -9,19 +10,32 @@ from jsonargparse import Namespace
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.totals import evaluate
+from pretrain.errors import InputError
 from pretrain.evaluation.foil_files import read_foils
 from pretrain.evaluation.foils import score_foils
-from pretrain.evaluation.loading import model_for
 from pretrain.evaluation.probes import probe
 from pretrain.evaluation.retrieval import retrieve
 from pretrain.inference.scorer import Scorer
-from pretrain.model.start import check_model_fits
+from pretrain.model.pretraining import PretrainingModel
+from pretrain.model.start import check_model_fits, load_model_for
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.objectives.losses import pretraining_losses
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
+
+
+def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> PretrainingModel:
+    """A pretrained model, all of whose objectives can be judged on `shards`."""
+    model = load_model_for(PretrainingModel, folder, shards.extractor, allow_other_extractor)
+    model.require_heads()
+    shards.check_fit_for_pretraining()
+    if (own := model.extractor.class_count) != (theirs := shards.extractor.class_count):
+        raise InputError(f"{folder} predicts {own} region classes, but {shards} has {theirs}")
+    if not all(weight.isfinite().all() for weight in model.parameters()):
+        raise InputError(f"{folder}: its weights are not all finite")
+    return model
 
 
 def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
@@ -51,8 +65,5 @@ def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dic
 def measure_foils(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
     categories, model = read_foils(options.foils), Scorer.load(options.model, matching=True)
     check_model_fits(model, shards.extractor, options.allow_other_extractor)
-    return {
-        "foils": score_foils(
-            model, shards, categories, ranks, seed=options.seed, batch_size=options.batch_size
-        )
-    }
+    figures = score_foils(model, shards, categories, ranks, seed=options.seed, batch_size=options.batch_size)
+    return {"foils": figures}

@@ -17,6 +17,7 @@ from pretrain.model.config import ModelConfig
 from pretrain.model.description import CONFIG_FILE, FORMAT_VERSION, Description
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.tokenizer import Tokenizer
+from pretrain.model_card import write_card
 from pretrain.regions.bottom_up.foreign import Shapes, check_shapes
 from pretrain.regions.types import ExtractorInfo
 from pretrain.tensor_files import WEIGHTS_FILE, save_tensors
@@ -57,6 +58,7 @@ class Imported:
             save_tensors(draft / WEIGHTS_FILE, self.weights)
             self.tokenizer.save(draft)
             write_json(draft / CONFIG_FILE, asdict(description))
+            write_card(draft)
 
 
 def model_config(place: object, settings: dict[str, Any], keys: dict[str, str], **others: Any) -> ModelConfig:

@@ -111,17 +111,14 @@ def import_ernie_vil(
 
     def take(name: str) -> Tensor:
         values = read_parameter(files.pop(folder / name), f"{source}: {name}")
-        return torch.from_numpy(
-            (values if name.endswith("_embedding") else values.T).copy()
-        )  # from [in, out]
+        return torch.from_numpy((values if name.endswith("_embedding") else values.T).copy())  # [out, in]
 
     tensors = {name: take(name) for name in names if _BACKBONE_FILE.fullmatch(name)}
     head = {name: take(name) for name in names if _TASK_OF.get(name) == task}
     if skipped := [name for name in names if folder / name in files]:
         log.info("skipped %d files that are no weights of this model: %s", len(skipped), first_few(skipped))
-    shapes = conversion.parameter_shapes(
-        config, tokenizer, conversion.shape_in(source, tensors, "image_emb.w_0")[1]
-    )
+    _, width = conversion.shape_in(source, tensors, "image_emb.w_0")
+    shapes = conversion.parameter_shapes(config, tokenizer, width)
     weights = conversion.converted(source, "the config and the vocabulary", tensors, shapes, _official_names)
     if task not in HEADS:
         return conversion.Imported(config, tokenizer, weights, "pretraining", {"heads": False})
@@ -161,15 +158,10 @@ def _head_weights(
     source: Path, task: str, tensors: dict[str, Tensor], config: ModelConfig, answers: int
 ) -> dict[str, Tensor]:
     layers, width = HEADS[task], config.visual_width if task == "grounding" else config.co_width
-    if task == "vcr" and (
-        only := next((pair for pair in layers.values() if tensors.keys() == set(pair)), None)
-    ):
-        log.warning(
-            "%s has one of VCR's two heads, so %s scores both answers and rationales", source, only[0]
-        )
-        tensors = {
-            name: tensors[twin] for pair in layers.values() for name, twin in zip(pair, only, strict=True)
-        }
+    if task == "vcr" and set(tensors) in map(set, layers.values()):
+        log.warning("%s has one of VCR's two heads, which will score both answers and rationales", source)
+        by_suffix = {Path(name).suffix: tensor for name, tensor in tensors.items()}
+        tensors = {name: by_suffix[Path(name).suffix] for pair in layers.values() for name in pair}
     sizes = {"answer_hidden": (2 * width, width), "answer_decoder": (answers, 2 * width)}
     names: dict[str, list[str]] = {}
     shapes: dict[str, tuple[int, ...]] = {}

@@ -140,8 +140,7 @@ def _volta_names(config: ModelConfig, parameter: str) -> list[str]:
     module, _, kind = parameter.removeprefix("backbone.").replace("token_bias", "token.bias").rpartition(".")
     if not (found := conversion.IN_LAYER.fullmatch(module)):
         return [f"{_MODULES[module]}.{kind}"]
-    number = _sublayers(config)[found["stack"]][int(found["number"])] + found["part"].startswith(
-        "feed_forward"
-    )
+    attention = _sublayers(config)[found["stack"]][int(found["number"])]
+    number = attention + found["part"].startswith("feed_forward")
     side = "v_" if "visual_" in module else ""
     return [f"bert.encoder.layer.{number}.{part.format(side)}.{kind}" for part in _LAYER_PARTS[found["part"]]]

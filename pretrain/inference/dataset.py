@@ -32,9 +32,7 @@ class ShardDataset(Dataset[Pair]):
                 "the model", model.extractor, self._shards.extractor, allow_other=False, flag="no model"
             )
         # An array, as a loader's workers would each end up with a copy of a list's strings.
-        self._names = np.array(
-            [(record.file or record.id).encode(errors="replace") for record in self._shards.records()]
-        )
+        self._names = np.array([record.name.encode(errors="replace") for record in self._shards.records()])
 
     def __len__(self) -> int:
         return self._shards.caption_count

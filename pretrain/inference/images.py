@@ -1,26 +1,21 @@
 """Where a bulk command's regions come from: shards, or photographs that are extracted on the way."""
 
 import logging
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 from jsonargparse import Namespace
 from PIL import Image
 
-from pretrain.corpora.account import Account
 from pretrain.corpora.records import Record, coco_id_in, image_id
 from pretrain.errors import InputError, first_few
 from pretrain.model.sight import Sight
 from pretrain.model.start import check_model_fits
 from pretrain.model.stored import StoredModel
 from pretrain.regions.types import Regions
-from pretrain.sharding.photographs import ImageFolder, Photographs, decode_item
-from pretrain.sharding.sources import Scanner
+from pretrain.sharding.photographs import ImageFolder, decode_item, listed_items
 from pretrain.shards.lookup import ImageLookup, Name
 from pretrain.shards.reader import Shards
-from sgparse.workers import Workers, usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -28,31 +23,23 @@ _READ_TOGETHER = 256
 
 
 class Album:
-    """Photographs by number. With a model's `sight`, it gives their regions as `Shards` does."""
+    """A folder's photographs by number, whose regions it extracts where `Shards` would read them."""
 
-    def __init__(self, source: Photographs, sight: Sight | None = None) -> None:
-        with tempfile.TemporaryDirectory() as findings, Workers(usable_cores()) as workers:
-            self._items = list(source.items(Scanner(Path(findings), workers), Account(max_damaged=1)))
-        self._source, self._sight, self.image_count = source, sight, len(self._items)
+    def __init__(self, folder: ImageFolder, sight: Sight) -> None:
+        with listed_items(folder) as items:
+            self._items = list(items)
+        self._folder, self._sight, self.image_count = folder, sight, len(self._items)
+        if not self._items:
+            raise InputError(f"{folder}: holds no images")
 
     def __str__(self) -> str:
-        return str(self._source)
+        return str(self._folder)
 
     def records(self) -> Iterator[Record]:
         return (Record(image_id(item.name), item.name, coco_id=coco_id_in(item.name)) for item in self._items)
 
     def regions_of(self, images: Sequence[int]) -> Iterable[Regions | InputError]:
-        assert self._sight
         return self._sight.extractor.extract([partial(self._photograph, image) for image in images])
-
-    def photographs_named(self, names: Iterable[str]) -> Iterator[Image.Image | None]:
-        """To be looked at, so None stands for one that is missing, ambiguous or unreadable."""
-        lookup = ImageLookup(self.records())
-        for name in names:
-            try:
-                yield None if (image := lookup.find(name)) is None else self._photograph(image)
-            except InputError:
-                yield None
 
     def _photograph(self, image: int) -> Image.Image:
         return decode_item(self._items[image], self._items[image].content())

@@ -9,12 +9,11 @@ import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from decimal import Decimal
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +23,7 @@ from pretrain.corpora.columns import TableOptions, columns_for
 from pretrain.corpora.tables import read_table
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
-from pretrain.errors import CommandError, InputError
+from pretrain.errors import InputError
 from pretrain.inference.images import Images, find_images, readable_regions
 from pretrain.inference.outputs import Arrays, write_arrays, write_table
 from pretrain.model.packing import Indices
@@ -36,7 +35,6 @@ from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Result = NDArray[np.float32]
 
 _SENT_TOGETHER = 4096
@@ -71,17 +69,20 @@ class Worklist:
             return numbers.setdefault(entry.image, len(numbers)), entry.text.strip(), cells
 
         self._db.executescript(_SCHEMA)
-        with _temporary_space():
-            self._db.executemany("INSERT INTO pairs VALUES (NULL, ?, ?, ?)", map(stored, entries))
+        self._db.executemany("INSERT INTO pairs VALUES (NULL, ?, ?, ?)", map(stored, entries))
         self._names = list(numbers)
         if not self._names:
             raise InputError(f"{source}: holds no pairs of an image and a text")
 
     @classmethod
-    def of_table(cls, path: Path, role: str, options: TableOptions) -> Self:
-        """The rows of a table that has a column for the image and one for `role`."""
-        rows = read_table(path, columns_for("image", role), options)
-        return cls((Entry(row["image"], row[role], row.cells) for row in rows), path)
+    def of_table(cls, path: Path, role: str, options: TableOptions, *, whole_rows: bool = True) -> Self:
+        """The rows of a table that has a column for the image and one for `role`: whole, or just those."""
+        roles = columns_for("image", role)
+        entries = (
+            Entry(row["image"], row[role], row.cells if whole_rows else {key: row[key] for key in roles})
+            for row in read_table(path, roles, options)
+        )
+        return cls(entries, path)
 
     @classmethod
     def of_shards(cls, shards: Images) -> Self:
@@ -91,7 +92,7 @@ class Worklist:
         def entries() -> Iterator[Entry]:
             for image, record in enumerate(shards.records()):
                 for graph in shards.graphs_of(*shards.captions_of([image])):
-                    yield Entry(image, graph["text"], {"image": record.file or record.id})
+                    yield Entry(image, graph["text"], {"image": record.name, "caption": graph["text"]})
 
         return cls(entries(), shards, numbered=True)
 
@@ -120,14 +121,14 @@ class Worklist:
                 image for (image,) in self._db.execute(f"SELECT DISTINCT image {_OWN_PAIRS} ORDER BY image")
             ]
             rows = self._db.execute(f"SELECT image, row, text {_OWN_PAIRS} ORDER BY image, row")
-            by_image = groupby(with_progress(rows, self._count(_OWN_PAIRS), ranks), itemgetter(0))
+            by_image = groupby(_with_progress(rows, self._count(_OWN_PAIRS), ranks), itemgetter(0))
             for (image, group), regions in zip(by_image, readable_regions(images, wanted), strict=True):
                 if regions is None:
                     unreadable.append(image)
                 else:
                     yield from ((row, text, regions) for _, row, text in group)
 
-        with _temporary_space(), fast_inference(ranks.device):
+        with fast_inference(ranks.device):
             self._db.executemany("INSERT INTO own_images VALUES (?, ?)", own)
             for rows, results in measure_batches(model.to(ranks.device), measure, pairs(), batch_size):
                 self._store(zip(rows, (result.tobytes() for result in results.numpy()), strict=True))
@@ -164,20 +165,11 @@ class Worklist:
         write_table(path, [*self._columns, *names], rows)
 
     def write_vectors(self, path: Path, width: int) -> None:
-        """An .npz of each pair's `image`, `caption` and `vector`. A missing result is a row of NaN."""
-
-        def images() -> Iterator[str]:
-            if self._numbered:
-                return (cells["image"] for cells in self.cells())
-            return (
-                str(self._names[name]) for (name,) in self._db.execute("SELECT name FROM pairs ORDER BY row")
-            )
-
-        def captions() -> Iterator[str]:
-            return (text for (text,) in self._db.execute("SELECT text FROM pairs ORDER BY row"))
-
-        texts = {"image": images, "caption": captions}
-        arrays: Arrays = {name: (f"U{max(map(len, each()))}", each()) for name, each in texts.items()}
+        """An .npz of the entries' cells, which are text, and `vector`. A missing result is a row of NaN."""
+        arrays: Arrays = {
+            name: (f"U{max(len(cells[name]) for cells in self.cells())}", map(itemgetter(name), self.cells()))
+            for name in self._columns
+        }
         vectors = (np.full(width, np.nan) if result is None else result for result in self.results())
         write_arrays(path, len(self), arrays | {"vector": (("f4", (width,)), vectors)})
 
@@ -195,7 +187,7 @@ class Worklist:
                 self._store(result for piece in pieces for result in piece)
 
 
-def with_progress(pairs: Iterable[T], total: int, ranks: Ranks) -> Iterator[T]:
+def _with_progress(pairs: Iterable[Any], total: int, ranks: Ranks) -> Iterator[Any]:
     """The main rank's progress through its share: a bar on a terminal, and elsewhere a line now and then."""
     bar = tqdm(pairs, total=total, unit="pair", leave=False, disable=None if ranks.is_main else True)
     is_silent, logged = bar.disable, time.monotonic()
@@ -209,13 +201,3 @@ def with_progress(pairs: Iterable[T], total: int, ranks: Ranks) -> Iterator[T]:
 def _plain(value: object) -> object:
     """For the cells of JSON and Parquet that `json` cannot write."""
     return float(value) if isinstance(value, Decimal) else str(value)
-
-
-@contextmanager
-def _temporary_space() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        raise CommandError(
-            f"the temporary file of pairs failed: {error}; set TMPDIR to a folder with room"
-        ) from error

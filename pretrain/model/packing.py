@@ -4,6 +4,7 @@ Loader workers run this, so that the model itself never searches a mask or waits
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.batch_memory import arena
+from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import Regions
 
 Indices = NDArray[np.int64]
@@ -148,3 +150,31 @@ def pack_regions(
     return RegionInput(
         packed, torch.from_numpy(boxes), layout_of(counts + lead, region_rows[_rows_of(targets)], grid_step)
     )
+
+
+@dataclass
+class Packer:
+    """Packs a model's inputs. It is all that a loader worker needs of the model."""
+
+    tokenizer: Tokenizer
+    max_tokens: int
+    image_token: Literal["mean", "pooled"] | None
+    """How to fill an [IMG] row before each image's regions, if there is to be one."""
+    grid_step: int = field(default_factory=usual_grid_step)
+
+    def pack(
+        self,
+        texts: Sequence[str],
+        images: Sequence[Regions],
+        *,
+        all_tokens: bool = False,
+        all_regions: bool = False,
+    ) -> tuple[TextInput, RegionInput]:
+        """With `all_tokens` or `all_regions` each is a target, so that the model gives an output for it."""
+        ids, lengths, _ = self.tokenizer.encode(texts, self.max_tokens)
+        ids = np.insert(ids, starts_of(lengths)[lengths == 0], 0)  # "?" alone has no word, but needs a row
+        targets = np.full(sum(len(image.boxes) for image in images), all_regions)
+        return (
+            pack_text(ids, lengths.clip(1), np.full(len(ids), all_tokens), self.grid_step),
+            pack_regions(images, self.image_token, targets=targets, grid_step=self.grid_step),
+        )

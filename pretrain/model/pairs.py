@@ -1,23 +1,19 @@
 """Pairs of a text and an image's regions in batches: for a user's own loop, and for inference."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from pretrain.errors import InputError
 from pretrain.finite import nan_unless_finite, require_finite
-from pretrain.model.config import ModelConfig
-from pretrain.model.packing import Grid, RegionInput, TextInput, pack_regions, pack_text, usual_grid_step
+from pretrain.model.packing import Grid, Packer, RegionInput, TextInput
 from pretrain.model.prompts import WrongType, checked_text, is_list, listed
 from pretrain.model.sight import checked_photograph
 from pretrain.model.stored import StoredModel
-from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import Regions
 
 BATCH_SIZE = 64
@@ -58,29 +54,13 @@ class Outputs(NamedTuple):
     region_mask: Tensor  # [B, K]
 
 
-@dataclass
-class Collate:
-    """A model's collate function. It holds no weights, so it is cheap to send to a loader's workers."""
-
-    tokenizer: Tokenizer
-    config: ModelConfig
-
-    def __call__(self, pairs: Sequence[Pair]) -> Batch:
-        captions = [
-            checked_text(pair.caption, f"caption at index {place}") for place, pair in enumerate(pairs)
-        ]
-        images = [pair.regions for pair in pairs]
-        for place, regions in enumerate(images):
-            if not isinstance(regions, Regions):
-                raise WrongType(f"regions at index {place}", "Regions, as `extract` gives", regions)
-        ids, lengths, *_ = self.tokenizer.encode(captions, self.config.max_tokens)
-        every_region, step = np.ones(sum(len(image.boxes) for image in images), bool), usual_grid_step()
-        return Batch(
-            [pair.image for pair in pairs],
-            captions,
-            pack_text(ids, lengths, np.ones(len(ids), bool), step),
-            pack_regions(images, self.config.image_token, targets=every_region, grid_step=step),
-        )
+def collate(packer: Packer, pairs: Sequence[Pair]) -> Batch:
+    captions = listed([pair.caption for pair in pairs], "caption", checked_text)
+    for place, pair in enumerate(pairs):
+        if not isinstance(pair.regions, Regions):
+            raise WrongType(f"regions at index {place}", "Regions, as `extract` gives", pair.regions)
+    packed = packer.pack(captions, [pair.regions for pair in pairs], all_tokens=True, all_regions=True)
+    return Batch([pair.image for pair in pairs], captions, *packed)
 
 
 def padded(rows: Tensor, output_grid: Grid) -> tuple[Tensor, Tensor]:
@@ -115,7 +95,7 @@ def measure_batches(
     remaining, running = iter(pairs), None
     while batch := list(islice(remaining, batch_size)):
         keys, texts, images = zip(*batch, strict=True)
-        inputs = model.pack(texts, images)
+        inputs = model.packer.pack(texts, images)
         if running:
             yield running[0], require_finite(running[1].cpu())
         with model.evaluating():
@@ -131,10 +111,8 @@ def measure_arguments(
 
     Two lists pair off, and a single photograph or text goes with every item of the other.
     """
-    photographs, texts = (
-        listed(photograph, "photograph", checked_photograph),
-        listed(text, role, checked_text),
-    )
+    photographs = listed(photograph, "photograph", checked_photograph)
+    texts = listed(text, role, checked_text)
     if not is_list(photograph):
         photographs *= len(texts)
     elif not is_list(text):

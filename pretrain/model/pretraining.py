@@ -1,6 +1,7 @@
 """The backbone with its three pretraining heads."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -13,21 +14,13 @@ from torch import Tensor, nn
 from pretrain import plugins
 from pretrain.errors import InputError
 from pretrain.files import validating
+from pretrain.model import pairs
 from pretrain.model.aligned import AlignedLinear, aligned_linear
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Layout, RegionInput, TextInput, pack_regions, pack_text
-from pretrain.model.pairs import (
-    Batch,
-    Collate,
-    Outputs,
-    fused_vectors,
-    match_probabilities,
-    measure_arguments,
-    odds_of,
-    padded,
-)
+from pretrain.model.pairs import Batch, Outputs, Pair, measure_arguments, odds_of, padded
 from pretrain.model.prompts import WrongType, checked_text, likeliest
 from pretrain.model.sight import Photograph, Photographs
 from pretrain.model.stored import Description, StoredModel
@@ -117,21 +110,19 @@ class PretrainingModel(StoredModel):
         Either may be a list, and then so is the result.
         """
         self.require_heads()
-        results, are_many = measure_arguments(self, match_probabilities, photograph, caption, "caption")
+        results, are_many = measure_arguments(self, pairs.match_probabilities, photograph, caption, "caption")
         return list(map(float, results)) if are_many else float(results[0])
 
     def embed(self, photograph: Photographs, caption: Iterable[str]) -> NDArray[np.float32]:
         """The fused vector of a pair, [co_width]. Where either argument is a list, [pairs, co_width]."""
-        results, are_many = measure_arguments(self, fused_vectors, photograph, caption, "caption")
-        vectors = np.array([result.numpy() for result in results], np.float32).reshape(
-            -1, self.config.co_width
-        )
-        return vectors if are_many else vectors[0]
+        results, are_many = measure_arguments(self, pairs.fused_vectors, photograph, caption, "caption")
+        vectors = np.array([result.numpy() for result in results], np.float32)
+        return vectors.reshape(-1, self.config.co_width) if are_many else vectors[0]
 
     @property
-    def collate(self) -> Collate:
-        """The `collate_fn` of a DataLoader: from a list of `Pair` to a `Batch`."""
-        return Collate(self.tokenizer, self.config)
+    def collate(self) -> Callable[[Sequence[Pair]], Batch]:
+        """The `collate_fn` of a DataLoader. It holds no weights, so it is cheap to send to workers."""
+        return partial(pairs.collate, self.packer)
 
     def encode(self, batch: Batch) -> Outputs:
         """The outputs for a batch on its device, with gradients, and with dropout in training mode."""
@@ -193,6 +184,5 @@ class PretrainingModel(StoredModel):
         self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
     ) -> Tensor:
         """The log-odds of a match, [B], from both streams as they enter the first co-attention block."""
-        return odds_of(
-            self.matching_decoder, self.backbone.fuse(words, visual, text_layout, visual_layout).fused
-        )
+        fused = self.backbone.fuse(words, visual, text_layout, visual_layout).fused
+        return odds_of(self.matching_decoder, fused)

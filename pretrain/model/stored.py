@@ -21,12 +21,12 @@ from pretrain.model.description import (
     model_folder,
     read_description,
 )
-from pretrain.model.packing import RegionInput, TextInput, pack_regions, pack_text, usual_grid_step
+from pretrain.model.packing import Packer
 from pretrain.model.prompts import is_list, listed
 from pretrain.model.sight import Photographs, Sight, checked_photograph
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.model_card import write_card
-from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.regions.types import ExtractorInfo
 from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors, save_tensors
 
 Inputs = TypeVar("Inputs")
@@ -116,11 +116,9 @@ class StoredModel(nn.Module):
         found = dict(self.sight.regions_of_each(listed(photograph, "photograph", checked_photograph)))
         return [found[place] for place in range(len(found))] if is_list(photograph) else found[0]
 
-    def pack(self, texts: Sequence[str], images: Sequence[Regions]) -> tuple[TextInput, RegionInput]:
-        """Pairs as the inputs of `forward`."""
-        step, tokens = usual_grid_step(), self.tokenizer.encode(texts, self.config.max_tokens)
-        text = pack_text(tokens.ids, tokens.lengths, grid_step=step)
-        return text, pack_regions(images, self.config.image_token, grid_step=step)
+    @property
+    def packer(self) -> Packer:
+        return Packer(self.tokenizer, self.config.max_tokens, self.config.image_token)
 
     def on_device(self, inputs: Inputs) -> Inputs:
         device = next(self.parameters()).device

@@ -14,7 +14,7 @@ from pretrain.hub import loading, quiet_transformers, weights_folder
 from pretrain.regions.extractor import Extractor, check_box_counts
 from pretrain.regions.folding import fold_batch_norms
 from pretrain.regions.images import with_short_side
-from pretrain.regions.pooling import pooled_regions
+from pretrain.regions.pooling import pool_boxes, regions_from
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.tensor_files import WEIGHTS_FILE
 
@@ -34,7 +34,8 @@ class _Detections(NamedTuple):
         # The last class is "no object". It lowers a box's confidence, but is left out of the
         # distribution: it is the top class of most boxes, and would teach nothing.
         probabilities = self.logits[queries, :-1].softmax(-1)
-        return pooled_regions(self.feature_map, boxes, probabilities, self.image_size)
+        features, whole = pool_boxes(self.feature_map, boxes), self.feature_map.mean((1, 2))
+        return regions_from(self.image_size, boxes, features, probabilities, whole)
 
 
 class DetrExtractor(Extractor):

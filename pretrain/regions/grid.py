@@ -1,8 +1,8 @@
 """Extractors without detection: a vision encoder's last feature map, pooled to a grid."""
 
 import re
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -13,8 +13,8 @@ from pretrain.files import sha256_of
 from pretrain.hub import loading
 from pretrain.regions.encoders import Preprocessing, load_encoder
 from pretrain.regions.extractor import IMAGENET_MEAN, IMAGENET_STD, Extractor
-from pretrain.regions.pooling import pool_boxes
-from pretrain.regions.types import ExtractorInfo, Regions, top_classes
+from pretrain.regions.pooling import pool_boxes, regions_from
+from pretrain.regions.types import ExtractorInfo, Regions
 
 DEFAULT_GRID = 4
 MAX_GRID_SIDE = 64
@@ -47,9 +47,7 @@ class EncoderExtractor(Extractor):
         if not weights:
             raise InputError("the encoder extractor needs --weights, such as google/vit-base-patch16-224")
         corners = [(x, y, x + 1, y + 1) for y in range(rows) for x in range(columns)]
-        self.cells = torch.tensor(corners, device=self.device) / torch.tensor(
-            (columns, rows) * 2, device=self.device
-        )
+        self.cells = (torch.tensor(corners) / torch.tensor((columns, rows) * 2)).to(self.device)
         self.encoder = load_encoder(weights, image_size)
         with loading(weights), torch.no_grad():
             own_size, self.resampling, self.mean, self.std = self._preprocessing()
@@ -94,22 +92,13 @@ class EncoderExtractor(Extractor):
     ) -> list[Regions]:
         maps, class_tokens = self.encoder.encode(pixels)
         maps = maps.float()
+        wholes = maps.mean((2, 3)) if class_tokens is None else class_tokens
         features = [self._pool(*pair) for pair in zip(maps, boxes, strict=True)]
-        wholes = (maps.mean((2, 3)) if class_tokens is None else class_tokens).half().cpu().numpy()
-        found = [
-            Regions(
-                np.array(size, np.int32),
-                (given.cpu().numpy() * (*size, *size)).astype(np.float32),
-                own.half().cpu().numpy(),
-                pooled=whole,
-            )
-            for size, given, own, whole in zip(original_sizes, boxes, features, wholes, strict=True)
-        ]
+        probabilities: Sequence[Tensor | None] = [None] * len(boxes)
         if self.info.class_count:
-            probabilities = self.encoder.classify(torch.cat(features)).float().softmax(-1).cpu()
-            for regions, own in zip(found, probabilities.split(list(map(len, boxes))), strict=True):
-                regions.class_ids, regions.class_probabilities = top_classes(own.numpy())
-        return found
+            logits = self.encoder.classify(torch.cat(features))
+            probabilities = logits.float().softmax(-1).cpu().split(list(map(len, boxes)))
+        return list(map(regions_from, original_sizes, boxes, features, probabilities, wholes))
 
 
 class GridExtractor(EncoderExtractor):

@@ -24,13 +24,15 @@ def pool_boxes(feature_map: Tensor, boxes: Tensor) -> Tensor:
     return weights.flatten(1) @ feature_map.flatten(1).T
 
 
-def pooled_regions(
-    feature_map: Tensor, boxes: Tensor, probabilities: Tensor, image_size: tuple[int, int]
+def regions_from(
+    image_size: tuple[int, int], boxes: Tensor, features: Tensor, probabilities: Tensor | None, whole: Tensor
 ) -> Regions:
+    """As they are stored, from what a network gave for boxes in [0, 1]."""
+    classes = (None, None) if probabilities is None else top_classes(probabilities.cpu().numpy())
     return Regions(
         np.array(image_size, np.int32),
         (boxes.cpu().numpy() * (*image_size, *image_size)).astype(np.float32),
-        pool_boxes(feature_map, boxes).half().cpu().numpy(),
-        *top_classes(probabilities.cpu().numpy()),
-        pooled=feature_map.mean((1, 2)).half().cpu().numpy(),
+        features.half().cpu().numpy(),
+        *classes,
+        pooled=whole.half().cpu().numpy(),
     )

@@ -11,7 +11,7 @@ from PIL import Image
 from pretrain.errors import InputError
 from pretrain.objectives.config import NODE_KINDS
 from pretrain.regions.types import Regions
-from pretrain.report.samples import first_synonym, found_photographs
+from pretrain.report.samples import first_synonym, photographs_of
 from pretrain.sharding.photographs import Photographs
 from pretrain.shards.reader import GraphJson, Shards
 
@@ -66,15 +66,15 @@ def choose_examples(shards: Shards, photographs: Photographs | None, count: int)
 
 
 def _examples(shards: Shards, photographs: Photographs | None) -> Iterator[Example]:
-    unseen = ((image, record.file or record.id, None) for image, record in enumerate(shards.records()))
-    for image, name, photograph in found_photographs(shards, photographs) if photographs else unseen:
+    unseen = ((image, record, None) for image, record in enumerate(shards.records()))
+    for image, record, photograph in photographs_of(shards, photographs) if photographs else unseen:
         if captions := shards.captions_of([image])[0]:
             regions = shards.regions(image)
             names = shards.extractor.class_names
             classes = [] if regions.class_ids is None else regions.likeliest_classes(names).tolist()
             labels = [first_synonym(names, number) for number in classes]
             jpeg = inline_jpeg(photograph) if photograph else None
-            yield Example(image, name, jpeg, regions, labels, shards.graph(captions[0]))
+            yield Example(image, record.name, jpeg, regions, labels, shards.graph(captions[0]))
 
 
 def inline_jpeg(photograph: Image.Image) -> str:

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from pretrain.corpora.records import Record
 from pretrain.engine.run.folder import CONFIG_FILE
 from pretrain.errors import InputError
-from pretrain.evaluation.loading import model_for
+from pretrain.evaluation.measures import model_for
 from pretrain.files import validating
-from pretrain.inference.images import Album
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.recipes.schema import PretrainingData
 from pretrain.report.examples import Example, choose_examples, inline_jpeg
 from pretrain.report.guesses import Guesses, guess
 from pretrain.report.phrases import Phrase, read_phrases
 from pretrain.report.runs import RunRecord
+from pretrain.report.samples import found_photographs
 from pretrain.sharding.photographs import Photographs
 from pretrain.shards.location import Location
 from pretrain.shards.reader import Shards
@@ -82,9 +83,9 @@ def gallery_of(
 
 def phrases_of(runs: Sequence[RunRecord], photographs: Photographs | None, count: int) -> ShownPhrases:
     found = {run.number: own for run in runs if (own := read_phrases(run.folder, count))}
-    names = [phrase.image for own in found.values() for phrase in own]
-    pictures = Album(photographs).photographs_named(names) if names and photographs else []
-    jpegs = {name: inline_jpeg(picture) for name, picture in zip(names, pictures, strict=False) if picture}
+    records = [Record(phrase.image) for own in found.values() for phrase in own]
+    pictures = found_photographs(records, photographs) if records and photographs else []
+    jpegs = {record.id: inline_jpeg(picture) for _, record, picture in pictures}
     return {number: [(phrase, jpegs.get(phrase.image)) for phrase in own] for number, own in found.items()}
 
 

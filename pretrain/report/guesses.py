@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pretrain.finite import require_finite
 from pretrain.model.packing import Indices, pack_regions, pack_text
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.prompts import likeliest
@@ -39,8 +38,6 @@ class Guesses(NamedTuple):
 def guess(model: PretrainingModel, objectives: ObjectivesConfig, example: Example) -> Guesses:
     tokenizer, images, image_token = model.tokenizer, [example.regions], model.config.image_token
     tokens = tokenizer.encode([example.graph["text"]], model.config.max_tokens)
-    whole = model.infer(pack_text(tokens.ids, tokens.lengths), pack_regions(images, image_token))
-
     position, masked = _telling_masks(model, objectives, example, tokens)
     targets = masked.objectives != NO_TARGET
     counts = np.array([len(example.regions.boxes)])
@@ -65,7 +62,7 @@ def guess(model: PretrainingModel, objectives: ObjectivesConfig, example: Exampl
         for region, logits in zip(np.flatnonzero(chosen).tolist(), predictions.regions, strict=True)
     }
     seen = _seen(model, example.graph["text"], tokens, masked)
-    return Guesses(float(require_finite(whole.matching)[0].softmax(0)[1]), seen, words, regions)
+    return Guesses(model.match(example.regions, example.graph["text"]), seen, words, regions)
 
 
 def _telling_masks(

@@ -1,25 +1,23 @@
 """A few samples drawn on their photographs, to see that boxes, labels and captions belong together."""
 
-import tempfile
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import cycle, islice
 from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from pretrain.corpora.account import Account
+from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from pretrain.files import make_folder, published, writing
 from pretrain.regions.drawing import Outline, draw_outlines, drawable, font_of_size
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.sharding.joining import items_of
-from pretrain.sharding.photographs import Photographs, decode_item
+from pretrain.sharding.photographs import Photographs, decode_item, listed_items
 from pretrain.sharding.plan import Plan
-from pretrain.sharding.sources import Scanner, digest_of
+from pretrain.sharding.sources import digest_of
 from pretrain.shards.reader import Shards
-from sgparse.workers import Workers, usable_cores
 
 _LONG_SIDE, _NARROWEST = 900, 600
 _COLOURS = ("yellow", "cyan", "lime", "orange", "violet", "tomato", "white", "deepskyblue")
@@ -30,33 +28,38 @@ _FONT_SIZE, _MARGIN = 16, 8
 def draw_samples(shards: Shards, source: Photographs, folder: Path, count: int) -> list[Path]:
     """The first samples whose photographs `source` has. Shards are shuffled, so that is a fair choice."""
     paths = []
-    for image, name, photograph in islice(found_photographs(shards, source), count):
+    for image, record, photograph in islice(photographs_of(shards, source), count):
         graphs = shards.graphs_of(shards.captions_of([image])[0][:_CAPTIONS_SHOWN])
         picture = _with_regions(photograph, shards.regions(image), shards.extractor)
         make_folder(folder)
         paths.append(path := folder / f"sample-{image:06d}.png")
         with writing(path), published(path) as draft:
-            _with_text(picture, [name, *(graph["text"] for graph in graphs)]).save(draft, "PNG")
+            _with_text(picture, [record.name, *(graph["text"] for graph in graphs)]).save(draft, "PNG")
     if not paths:
         raise InputError(f"{source}: holds none of the photographs of {shards}")
     return paths
 
 
-def found_photographs(shards: Shards, source: Photographs) -> Iterator[tuple[int, str, Image.Image]]:
-    with closing(Plan()) as plan, tempfile.TemporaryDirectory() as unpacked:
-        with Workers(usable_cores()) as workers:
-            for item in source.items(Scanner(Path(unpacked), workers), Account(max_damaged=1)):
-                plan.add_item(item)
+def found_photographs(
+    records: Iterable[Record], source: Photographs, *, by_digest: bool = False
+) -> Iterator[tuple[int, Record, Image.Image]]:
+    """Each record whose photograph is there, with its place among them. `by_digest` checks those in tars."""
+    with closing(Plan()) as plan, listed_items(source) as items:
+        for item in items:
+            plan.add_item(item)
         plan.index_items()
-        is_extracted = shards.extractor.name != "imported"
-        for image, record in enumerate(shards.records()):
+        for place, record in enumerate(records):
             with suppress(InputError):  # an ambiguous or unreadable one gives way to the next
                 for item in items_of(plan, record, are_photographs=True).values():
                     content = item.content()
                     # Every download numbers its keys from 0, so in a tar a name proves nothing.
-                    if item.length is None or not is_extracted or digest_of(content) == record.digest:
-                        yield image, record.file or record.id, decode_item(item, content)
+                    if item.length is None or not by_digest or digest_of(content) == record.digest:
+                        yield place, record, decode_item(item, content)
                         break
+
+
+def photographs_of(shards: Shards, source: Photographs) -> Iterator[tuple[int, Record, Image.Image]]:
+    return found_photographs(shards.records(), source, by_digest=shards.extractor.name != "imported")
 
 
 def _with_regions(photograph: Image.Image, regions: Regions, extractor: ExtractorInfo) -> Image.Image:

@@ -61,7 +61,7 @@ class FinishedShards:
         fingerprint = self.shards.fingerprint[:16]  # so that a resume notices other regions
         urls = (url for shard in self.shards.sets[0] for url in _urls_in(shard))
         for image, (record, url) in enumerate(zip(self.shards.records(), urls, strict=True)):
-            name, details = record.file or record.id, (image, record.digest, fingerprint)
+            name, details = record.name, (image, record.digest, fingerprint)
             # Without a file: `Shards` does the reading, and checks it.
             item = Item(name, f"{self}: image {name}", file="", url=url, details=details)
             yield replace(record, url=url, place=item.place), item

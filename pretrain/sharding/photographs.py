@@ -1,6 +1,8 @@
 """Sources whose regions we extract: a folder of photographs, webdataset tars, and Parquet files."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -18,7 +20,7 @@ from pretrain.regions.images import decode_image, read_bytes
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.parquet_images import ParquetImages
 from pretrain.sharding.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
-from sgparse.workers import Workers
+from sgparse.workers import Workers, usable_cores
 
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
@@ -33,6 +35,13 @@ _NOTES_PER_BATCH = 2048
 
 class Photographs(Protocol):
     def items(self, scanner: Scanner, account: Account) -> Iterator[Item]: ...
+
+
+@contextmanager
+def listed_items(source: Photographs) -> Iterator[Iterator[Item]]:
+    """Outside a job, where no damage is too much. Those unpacked from Parquet last only for the block."""
+    with tempfile.TemporaryDirectory() as findings, Workers(usable_cores()) as workers:
+        yield source.items(Scanner(Path(findings), workers), Account(max_damaged=1))
 
 
 def decode_item(item: Item, content: bytes) -> Image.Image:

@@ -1,7 +1,7 @@
 """What every VQA model is: an encoder of its own, under one kind of answer head."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, overload
 
@@ -20,7 +20,7 @@ from pretrain.model.prompts import checked_text, likeliest
 from pretrain.model.sight import Photograph, Photographs
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.regions.types import ExtractorInfo
 
 Answers = dict[str, float]
 
@@ -100,9 +100,6 @@ class VqaModel(StoredModel):
         logits, are_many = measure_arguments(self, answer_logits, photograph, question, "question")
         answers = [likeliest(each, self.answers.__getitem__, top) for each in logits]
         return answers if are_many else answers[0]
-
-    def pack(self, texts: Sequence[str], images: Sequence[Regions]) -> tuple[TextInput, RegionInput]:
-        return self.packer.pack(texts, images)
 
     def output_for(self, photograph: Photograph, question: str) -> Output:
         questions = [checked_text(question, "question")]

@@ -6,11 +6,8 @@ import math
 import torch
 from torch import Tensor
 
-from finetune import packer
-from pretrain.model.packing import (
-    Grid,
-    RegionInput,
-)
+from pretrain.model import packing
+from pretrain.model.packing import Grid, RegionInput
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +33,7 @@ def pooled(rows: Tensor, scores: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     return torch.bmm(weights[:, None].to(rows.dtype), spread(rows, grid))[:, 0], weights
 
 
-class Packer(packer.Packer):
+class Packer(packing.Packer):
     """Also finds and hides regions in what it has packed."""
 
     def regions_in(self, cells: Tensor) -> Tensor:

@@ -171,7 +171,7 @@ def test_what_is_ambiguous_or_too_large_is_refused(refused, release, tmp_path, m
 
 def test_one_vcr_head_serves_both_steps_and_a_head_can_be_left_out(vil_pretrain, release, tmp_path):
     add(release, **{"vcr_qar_fc.w_0": (10, 1), "vcr_qar_fc.b_0": (1,)})
-    assert "vcr_qar_fc.w_0 scores both" in vil_pretrain("import", release, "--out", tmp_path / "vcr").err
+    assert "will score both" in vil_pretrain("import", release, "--out", tmp_path / "vcr").err
     weights = load_checked_tensors(tmp_path / "vcr/model.safetensors")
     assert weights["answer_scorer.weight"].equal(weights["rationale_scorer.weight"])
     vil_pretrain("import", release, "--head", "none", "--out", tmp_path / "bare")

@@ -15,7 +15,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from pretrain.errors import CommandError, InputError
 from pretrain.regions.extractor import Extractor
 from pretrain.regions.folding import fold_batch_norms
-from pretrain.regions.pooling import pooled_regions
+from pretrain.regions.pooling import pool_boxes, regions_from
 from pretrain.regions.types import ExtractorInfo
 
 
@@ -41,7 +41,8 @@ class Colours(Extractor):
         self.batches.append(len(pixels))
         scaled = pixels @ (self.gain * torch.eye(pixels.shape[-1], device=self.device))
         maps = scaled.float() / self.gain
-        return list(map(pooled_regions, maps, boxes, [torch.ones(1, 1)] * len(maps), original_sizes))
+        features = map(pool_boxes, maps, boxes)
+        return list(map(regions_from, original_sizes, boxes, features, [None] * len(maps), maps.mean((2, 3))))
 
 
 def photographs(widths):
