@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import loader
+from benchmarks import bulk, loader
 from benchmarks.useful_flops import useful_flops
 from pretrain.model.config import ModelConfig
 from pretrain.model.pretraining import PretrainingModel
@@ -67,3 +67,9 @@ def test_useful_flops_are_those_of_each_pair_alone(shards, tokenizer):
             batch = batches[position]
             sum(map(torch.sum, model(batch.text, batch.regions)[:3])).backward()
     assert useful_flops(model, batches[np.arange(6)]) == counter.get_total_flops()
+
+
+def test_the_bulk_benchmark_scores_the_same_pairs_on_both_sides(recipe, tmp_path):
+    figures = bulk.against_the_bare_pass(tmp_path, str(recipe), rows=10, rounds=1)
+    assert figures["largest_difference_from_single_calls"] < 1e-4
+    assert len((tmp_path / "100.csv").read_text().splitlines()) == 101
