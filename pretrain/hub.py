@@ -28,6 +28,12 @@ def weights_folder(name: str, files: Sequence[str] = MODEL_FILES) -> Path:
     return folder
 
 
+def is_hub_name(name: str | Path) -> bool:
+    """Like `owner/model`, unless `owner` is a folder here: no stranger's model is taken for `run/model`."""
+    path = Path(name)
+    return len(path.parts) == 2 and not path.parent.exists() and not str(name).startswith(".")
+
+
 def is_cached(name: str, *files: str) -> bool:
     """Whether the cache holds any of these files of the hub's model `name`."""
     return _could_be_on_hub(name) and any(

@@ -83,4 +83,5 @@ def pretrained(tmp_path_factory, recipe, shards):
 
 @pytest.fixture
 def copied_run(pretrained, tmp_path):
-    return shutil.copytree(pretrained, tmp_path / "run")
+    """Without the figures that other tests' `evaluate` has left in it."""
+    return shutil.copytree(pretrained, tmp_path / "run", ignore=shutil.ignore_patterns("evaluations"))

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from pretrain.errors import InputError
 from pretrain.files import read_json, read_versioned_json, validating
-from pretrain.hub import MODEL_FILES, weights_folder
+from pretrain.hub import MODEL_FILES, is_hub_name, weights_folder
 from pretrain.regions.types import ExtractorInfo
 
 log = logging.getLogger(__name__)
@@ -42,15 +42,11 @@ class Description:
 
 
 def model_folder(name: str | Path) -> Path:
-    """The folder of a model, which for a name such as `owner/model` is fetched from the Hugging Face hub.
-
-    Where `owner` is a folder here, as in `run/model`, the name is a path, and no stranger's model is taken.
-    """
-    path = Path(name)
-    if len(path.parts) != 2 or path.parent.exists() or str(name).startswith("."):
-        return path
-    _read(weights_folder(path.as_posix(), [CONFIG_FILE]), name)  # before gigabytes of another library's
-    return weights_folder(path.as_posix(), _HUB_FILES)
+    """The folder of a model, which for a name such as `owner/model` is fetched from the Hugging Face hub."""
+    if not is_hub_name(name):
+        return Path(name)
+    _read(weights_folder(str(name), [CONFIG_FILE]), name)  # before gigabytes of another library's
+    return weights_folder(str(name), _HUB_FILES)
 
 
 def read_description(name: Path) -> Description:

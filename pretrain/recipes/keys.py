@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 import docstring_parser
 
 from pretrain.commandline import Parser, as_flag_value
+from pretrain.hub import is_hub_name
 
 OPEN_SECTION = "deepspeed"  # its keys are DeepSpeed's to know
 RENAMED = {"train.max_barren_lives": "train.max_failed_attempts"}
@@ -85,7 +86,7 @@ def _normalised_item(value: Any, key: Key) -> Any:
         return value
     if value == "null":
         return None
-    if key.is_path:
+    if key.is_path and not (key.name == "init" and is_hub_name(str(value))):
         return os.path.abspath(str(value))  # noqa: PTH100
     if get_origin(key.type) is Literal:
         return {str(choice): choice for choice in get_args(key.type)}.get(str(value), value)

@@ -128,7 +128,7 @@ def test_a_run_starts_from_a_name_and_resumes_without_it(
 def test_another_library_s_model_and_a_mistyped_path_fetch_no_weights(mirror, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="lab/bert: is a model of another library"):
         PretrainingModel.from_pretrained("lab/bert")
-    assert {path.rpartition("/")[2] for path in mirror} == {"config.json"}
+    assert {path.rpartition("/")[2] for path in mirror if "lab/bert" in path} == {"config.json"}
     mirror.clear()
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run").mkdir()

@@ -29,7 +29,7 @@ from pretrain.engine.run.status import STOP_FILE, read_status
 from pretrain.engine.spec import task_of
 from pretrain.errors import InputError
 from pretrain.files import check_version, published, read_yaml, remove, sha256_of, visible_entries, writing
-from pretrain.hub import is_cached, weights_folder
+from pretrain.hub import is_cached, is_hub_name, weights_folder
 from pretrain.tensor_files import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
@@ -180,6 +180,6 @@ class Run:
 
 
 def _origin(folder: Path) -> Origin:
-    is_from_hub = not folder.parent.exists() and is_cached(str(folder), WEIGHTS_FILE)
+    is_from_hub = is_hub_name(folder) and is_cached(str(folder), WEIGHTS_FILE)
     weights = (weights_folder(str(folder), [WEIGHTS_FILE]) if is_from_hub else folder) / WEIGHTS_FILE
     return Origin(str(folder), sha256_of(weights) if weights.exists() else "")  # the task names a missing one
