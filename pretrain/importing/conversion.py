@@ -86,7 +86,7 @@ def require_settings(place: object, rules: Iterable[tuple[str, object, object]])
 
 def bert_tokenizer(vocabulary: str, place: object) -> Tokenizer:
     """Lower-casing, from the text of a vocab.txt."""
-    tokens = vocabulary.replace("\r\n", "\n").rstrip("\n").split("\n")
+    tokens = [line.strip() for line in vocabulary.rstrip().split("\n")]  # as the official reader does
     ids = {token: number for number, token in enumerate(tokens)}
     if len(ids) < len(tokens) or not ids.keys() >= {"[UNK]", "[CLS]", "[SEP]", "[MASK]"}:
         raise InputError(

@@ -27,9 +27,11 @@ def test_an_export_has_the_evaluations_of_its_own_weights(vil_pretrain, copied_r
     )
     for step in (3, 6):
         vil_pretrain("export", copied_run / f"checkpoints/step-{step:08d}", "--out", tmp_path / str(step))
-    earlier, last = (sections_of(tmp_path / step)["Figures"] for step in "36")
-    assert last[f"evaluate --shards {shards}"]["loss"] == yaml.safe_load(done.out)["loss"]
-    assert earlier["steps"] == 3 and not any(key.startswith("evaluate") for key in earlier)
+    earlier, last = (sections_of(tmp_path / step) for step in "36")
+    [evaluation] = last["Evaluations"]
+    assert evaluation["flags"] == f"--shards {shards}" and type(evaluation["pairs"]) is int
+    assert evaluation["loss"] == yaml.safe_load(done.out)["loss"]
+    assert earlier["Figures"]["steps"] == 3 and "Evaluations" not in earlier
 
 
 def test_saving_drops_figures_that_may_no_longer_hold_but_keeps_an_edited_card(copied_run):

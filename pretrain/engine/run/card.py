@@ -22,8 +22,8 @@ def card_sections(checkpoint: Path) -> dict[str, Any]:
         **_logged(checkpoint, progress.step),
     }
     return {
-        "Figures": figures
-        | {f"evaluate {flags}": own for flags, own in read_evaluations(checkpoint).items()},
+        "Figures": figures,
+        "Evaluations": [{"flags": flags, **own} for flags, own in read_evaluations(checkpoint).items()],
         "Data": data,
         "Recipe": {key: value for key, value in recipe.items() if key not in ("out", "data")},
     }

@@ -28,7 +28,7 @@ class Evaluation:
     weights_sha256: str
     flags: str
     """Those that decide the figures. Evaluations with equal flags can be compared."""
-    figures: dict[str, float]
+    figures: dict[str, int | float]
 
 
 def run_of(model: Path) -> Path | None:

@@ -67,7 +67,7 @@ def test_a_parameter_reads_whole_or_not_at_all(shape, data):
 
 def test_it_fits_imported_features_however_its_texts_were_saved(vil_pretrain, release, tmp_path):
     for file in (release / "vocab.txt", release / "ernie_vil_config.json"):
-        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b" \r\n"))
     (release / "._ernie_vil_config.json").write_bytes(b"\0\5")
     add(release, mask_lm_out_fc=(3,))
     done = vil_pretrain("import", release, "--out", tmp_path / "new/model")
