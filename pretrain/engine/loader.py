@@ -2,6 +2,7 @@
 
 import gc
 import math
+import multiprocessing
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -69,6 +70,12 @@ def _start_worker(number: int) -> None:
     gc.freeze()  # or each full collection would walk through, and so copy, all that the rank has loaded
 
 
+def _try_queues(count: int) -> None:
+    """A DataLoader that runs out of locks or pipes while it starts prints a traceback when it is deleted."""
+    for queue in [multiprocessing.get_context("fork").Queue() for _ in range(count)]:
+        queue.close()
+
+
 def load_steps(
     source: BatchSource,
     samples: range,
@@ -93,6 +100,8 @@ def load_steps(
         multiprocessing_context="fork" if workers else None,
     )
     try:
+        if workers:
+            _try_queues(2 * workers + 3)
         with signals_blocked():
             loaded = iter(loader)
     except OSError as error:

@@ -1,3 +1,5 @@
+import errno
+import gc
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from pretrain.engine import shared_buffers
 from pretrain.engine.loader import Feed, load_steps
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.transfer import Parcel, map_parts
+from pretrain.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.filler import extended
 from pretrain.objectives.batches import PretrainingBatches
@@ -109,6 +112,17 @@ def test_batches_arrive_whatever_room_the_buffers_have(monkeypatch, room):
     """The last is more than the system gives."""
     monkeypatch.setattr(shared_buffers, "BUFFER_BYTES", room)
     assert_numbered(numbered_steps(Numbered(keeps=False)))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_workers_without_room_for_their_locks_end_in_one_error(monkeypatch):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("multiprocessing.synchronize.SemLock.__init__", no_room)
+    with pytest.raises(InputError, match=r"No space left.*/dev/shm.*train\.workers"):
+        next(numbered_steps(Numbered(keeps=False)))
+    gc.collect()
 
 
 @needs_gpu
