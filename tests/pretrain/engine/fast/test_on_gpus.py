@@ -60,12 +60,12 @@ def runs(request, common, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "paths", "tolerance"),
     [
-        ("fp32", set(PATHS), 1e-3),
-        ("bf16", ALL_PATHS, 2e-2),
-        ("accumulated", ALL_PATHS, 2e-2),
-        ("without-kernel", set(PATHS), 2e-2),
-        ("plain", {"none"}, 2e-2),
-        ("stage-3", {"padded_heads", "attention_kernel"}, 2e-2),
+        ("fp32", set(PATHS), 1e-4),
+        ("bf16", ALL_PATHS, 5e-3),
+        ("accumulated", ALL_PATHS, 5e-3),
+        ("without-kernel", set(PATHS), 5e-3),
+        ("plain", {"none"}, 5e-3),
+        ("stage-3", {"padded_heads", "attention_kernel"}, 5e-3),
     ],
 )
 def test_each_path_passes_its_self_check_and_draws_the_cpus_curve(runs, reference, name, paths, tolerance):
@@ -78,7 +78,7 @@ def test_each_path_passes_its_self_check_and_draws_the_cpus_curve(runs, referenc
 @pytest.mark.parametrize("name", ["plain-dropout", "dropout"])
 def test_dropout_moves_the_curve_a_little(runs, reference, name):
     assert losses_of(runs / name) != pytest.approx(losses_of(runs / "plain"), rel=3e-3)
-    assert losses_of(runs / name) == pytest.approx(reference[:, 0], rel=0.2)
+    assert losses_of(runs / name) == pytest.approx(reference[:, 0], rel=0.05)
 
 
 def test_a_resume_repeats_dropout_under_replay(runs):
