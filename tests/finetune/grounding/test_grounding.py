@@ -21,6 +21,7 @@ from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.layouts.coco_boxes import corners_of
 from pretrain.errors import InputError
 from pretrain.regions.catalog import build_extractor
+from pretrain.shards.exclusion import excluded_images
 from tests.finetune.small import phrase_rows, small_model, task_of, training_flags, write_csv
 from tests.support import shared, write_json
 
@@ -140,6 +141,15 @@ def test_excluded_and_validation_images_are_not_trained_on(shards, text_checkpoi
     assert not task_of(
         "grounding", shards, text_checkpoint, *flags, "--data.validation_split", "null"
     ).validate
+
+
+def test_a_refs_file_excludes_its_evaluation_images(shards, tmp_path):
+    refs = [
+        {"ref_id": image, "image_id": image, "file_name": "7.jpg", "split": split, "sentences": []}
+        for image, split in enumerate(["train", "val", "testA", "train", "test"])
+    ]
+    (tmp_path / "refs(unc).p").write_bytes(pickle.dumps(refs, protocol=2))
+    assert excluded_images(shards, [tmp_path / "refs(unc).p"], TableOptions()).tolist() == [1, 2, 4]
 
 
 @pytest.mark.parametrize("loss", ["sigmoid", "softmax"])
