@@ -77,7 +77,7 @@ def ask(program: str, arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments)
     model = asked_model(GroundingModel, options)
-    box, probability = model.locate(options.photograph, options.phrase, boxes=options.boxes or ())
+    box, probability = model.locate(options.photograph, options.phrase, boxes=options.boxes)
     if options.picture:
         picture = load_image(options.photograph)
         draw_outlines(picture, [Outline(list(box), options.phrase, "lime")])

@@ -133,15 +133,18 @@ def _of_refs(path: Path, instances_file: Path, encoding: str) -> Iterator[Expres
 
 
 def _of_row(row: Row, number: int) -> Expression:
-    box = None
-    if all(role in row for role in _CORNERS):
-        box = _four_numbers([row[role] for role in _CORNERS], row.place)
-    elif all(role in row for role in _EXTENTS):
-        box = corners_of(_four_numbers([row[role] for role in _EXTENTS], row.place))
-    elif "box" in row:
-        box = corners_of(_four_numbers(re.findall(r"[^\s,;\[\]()]+", " ".join(row.texts("box"))), row.place))
-    split = row["split"].lower() if "split" in row else None
-    return Expression(row.place, row.get("id") or number, split, row["image"], row["phrase"], box)
+    if (split := row["split"].lower() if "split" in row else None) == "":
+        raise InputError(f"{row.place}: has no split")
+    return Expression(row.place, row.get("id") or number, split, row["image"], row["phrase"], _box_of(row))
+
+
+def _box_of(row: Row) -> Corners | None:
+    roles = next((roles for roles in (_CORNERS, _EXTENTS) if all(role in row for role in roles)), ())
+    cells = [row[role] for role in roles] or re.findall(r"[^\s,;\[\]()]+", " ".join(row.texts("box")))
+    if not any(cells):
+        return None
+    numbers = _four_numbers(cells, row.place)
+    return numbers if roles == _CORNERS else corners_of(numbers)
 
 
 def _four_numbers(cells: list[str], place: str) -> Corners:

@@ -28,11 +28,13 @@ class GroundingModel(ScoringModel):
     region_scorer: ScoreHead
 
     def locate(
-        self, photograph: Photograph, phrase: str, *, boxes: Sequence[Sequence[float]] = ()
+        self, photograph: Photograph, phrase: str, *, boxes: Sequence[Sequence[float]] | None = None
     ) -> Location:
         """The best candidate for `phrase`: among the extractor's regions, or `boxes` (x1, y1, x2, y2)."""
         phrases = [checked_text(phrase, "phrase")]
-        regions = self.sight.regions_at(photograph, boxes) if len(boxes) else self.sight.regions(photograph)
+        regions = (
+            self.sight.regions(photograph) if boxes is None else self.sight.regions_at(photograph, boxes)
+        )
         scores = require_finite(self.infer(*self.packer.pack(phrases, [regions], all_regions=True)))
         probability, best = scores[0].softmax(0).max(0)
         return Location(
@@ -46,9 +48,8 @@ class GroundingModel(ScoringModel):
         """A score for each candidate, [B, K]. Every region must be a target."""
         encoding, grid = self.backbone(text, regions), regions.layout.output_grid
         rows = self.region_scorer(self.head_dropout(encoding.region_targets))[:, 0]
-        cells = F.pad(rows, (len(grid.occupied), 0)).index_select(
-            0, grid.row_of_cell
-        )  # [IMG] rows come first
+        rows = F.pad(rows, (len(grid.occupied), 0))  # the [IMG] rows come first
+        cells = rows.index_select(0, grid.row_of_cell)
         # The poolers and the last text layer do nothing here, but ZeRO needs a gradient for every parameter.
         scores = cells.view_as(grid.occupied) + 0 * encoding.fused[:, :1]
         return scores.masked_fill(~grid.occupied, ABSENT)[:, 1:]

@@ -1,6 +1,8 @@
 """Batches of questions, each with its choices and its image's regions."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,13 +13,15 @@ from torch import Tensor
 from finetune.examples import ImageExamples, ImageFinder, shuffled_images
 from finetune.pairs import Pairs
 from finetune.vcr.files import Question, read_questions
-from finetune.vcr.model import Choice, pack_choices
+from finetune.vcr.model import Choice, VcrModel, pack_choices
 from pretrain.corpora.columns import TableOptions
 from pretrain.model.packing import Packer
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
 
 MAX_REGIONS = 99  # and [IMG]
 
@@ -41,6 +45,14 @@ def read_examples(
         found = [finder.find(names, path, places).tolist() for finder in finders]
         examples += map(Example, questions, found[0], found[-1])
     return examples
+
+
+def within_reach(examples: list[Example], model: VcrModel) -> list[Example]:
+    """Without their rationales, if the model's head for those was never trained."""
+    if model.knows_rationales or not any(each.question.rationales for each in examples):
+        return examples
+    log.warning("the rationales are left out, as the model's training questions have none")
+    return [each._replace(question=replace(each.question, rationales=[])) for each in examples]
 
 
 def with_shuffled_images(examples: Sequence[Example]) -> list[Example]:

@@ -17,6 +17,8 @@ from sgparse.safe_text import without_surrogates
 
 MAX_CHOICES = 26
 
+_Reading = Callable[[str, Sequence[str]], int | None]
+
 # Given to men and women alike, and each one word piece for BERT.
 NAMES = """
     Alex Bailey Blair Cameron Casey Dakota Drew Frankie Harley Jackie Jamie Jesse Jordan Kelly Kendall Leslie
@@ -30,6 +32,7 @@ _REQUIRED = {
 }
 _OPTIONAL = {
     "id": ("annot_id", "question_id", "id"),
+    "split": ("split",),
     "objects": ("objects",),
     "label": ("answer_label", "correct_choice_idx"),
     "answer": ("answer", "label"),
@@ -53,9 +56,12 @@ class Question:
 
 def read_questions(path: Path, options: TableOptions, *, labelled: bool) -> list[Question]:
     """With `labelled`, each needs its right answer, and its right rationale if it has any."""
-    questions, given = list[Question](), []
+    questions, given, splits = list[Question](), [], set[str]()
     for row in read_table(path, _REQUIRED | _OPTIONAL, options, optional=_OPTIONAL.keys(), lists=["choices"]):
         questions.append(question := _question(row, len(questions)))
+        splits.add((row.get("split") or "").lower())
+        if labelled and len(splits) > 1:
+            raise InputError(f"{row.place}: is of another split than the rows above; give each its own file")
         if labelled and question.rationales:
             question.rationale = _label(
                 row.get("rationale_label"), question.rationales, _by_number, row.place
@@ -66,10 +72,7 @@ def read_questions(path: Path, options: TableOptions, *, labelled: bool) -> list
             given.append((question, row.get("answer") or ""))
     if not questions:
         raise InputError(f"{path}: holds no questions")
-    # One reading for the whole file: "2" may be a choice's text in one row, and only a number in the next.
-    reading = max(
-        _READINGS, key=lambda read: sum(read(cell, each.answers) is not None for each, cell in given)
-    )
+    reading = _reading_of(given)
     for question, cell in given:
         question.answer = _label(cell, question.answers, reading, question.place)
     return questions
@@ -88,18 +91,24 @@ def _by_letter(cell: str, choices: Sequence[str]) -> int | None:
     return ord(cell.upper()) - ord("A") if re.fullmatch("[A-Za-z]", cell) else None
 
 
-_READINGS = (_by_text, _by_number, _by_letter)
+def _reading_of(given: Sequence[tuple[Question, str]]) -> _Reading:
+    """One for the whole file: "2" may be a choice's text in one row, and only a number in the next."""
+    fitting = {
+        reading: sum(reading(cell, each.answers) in range(len(each.answers)) for each, cell in given)
+        for reading in (_by_text, _by_number, _by_letter)
+    }
+    # Or one mistyped answer among counts would turn all the others into numbers of choices.
+    return _by_text if 2 * fitting[_by_text] > len(given) else max(fitting, key=fitting.__getitem__)
 
 
-def _label(
-    cell: str | None, choices: list[str], reading: Callable[[str, Sequence[str]], int | None], place: str
-) -> int:
+def _label(cell: str | None, choices: list[str], reading: _Reading, place: str) -> int:
     if not cell:
         raise InputError(
             f"{place}: has no label; a file without labels can only go to `vil-finetune predict`"
         )
     if (label := reading(cell, choices)) is None:
-        raise InputError(f"{place}: the answer {cell[:80]!r} is none of its choices")
+        hint = "; numbers of choices go in a column answer_label" if cell.isdigit() else ""
+        raise InputError(f"{place}: the answer {cell[:80]!r} is none of its choices{hint}")
     if not 0 <= label < len(choices):
         raise InputError(f"{place}: the label {cell} is past its {len(choices)} choices, which count from 0")
     return label
@@ -112,14 +121,7 @@ def _question(row: Row, number: int) -> Question:
         text, has_tags = speller.sentence(row.raw("question")), bool(speller.objects)
         answers, rationales = (speller.sentences(row.raw(role) or []) for role in ("choices", "rationales"))
     else:
-        text, answers, rationales, has_tags = (
-            row["question"],
-            row.texts("choices"),
-            row.texts("rationales"),
-            False,
-        )
-        if len(answers) == 1:
-            answers = [choice.strip() for choice in answers[0].split("|" if "|" in answers[0] else ";")]
+        text, answers, rationales, has_tags = row["question"], _choices(row), row.texts("rationales"), False
     if not row["image"] or not text:
         raise InputError(f"{row.place}: has no {'image' if text else 'question'}")
     for choices in (answers, *filter(None, [rationales])):
@@ -129,6 +131,16 @@ def _question(row: Row, number: int) -> Question:
                 " as a list, with | between them, or in the columns choice_1, choice_2 and so on"
             )
     return Question(row.place, question_id, row["image"], text, answers, rationales, None, None, has_tags)
+
+
+def _choices(row: Row) -> list[str]:
+    """An empty one before the last stays, to be refused: without it, the label would point at another."""
+    choices = row.texts("choices", keep_empty=True)
+    if len(row.names["choices"]) == len(choices) == 1:
+        choices = [choice.strip() for choice in choices[0].split("|" if "|" in choices[0] else ";")]
+    while choices and not choices[-1]:
+        choices.pop()
+    return choices
 
 
 class _Speller:

@@ -1,6 +1,7 @@
 """ERNIE-ViL with one head for answers and one for rationales."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from finetune.pairs import Pairs
 from finetune.scoring import ScoreHead, ScoringModel
 from pretrain.errors import InputError
 from pretrain.model.packing import Packer, pack_regions, pack_text
-from pretrain.model.prompts import checked_text, likeliest
+from pretrain.model.prompts import checked_text, likeliest, listed
 from pretrain.model.sight import Photograph
 from pretrain.regions.types import Regions
 
@@ -35,19 +36,28 @@ class VcrModel(ScoringModel):
     answer_scorer: ScoreHead
     rationale_scorer: ScoreHead
 
+    def __init__(self, *arguments: Any, knows_rationales: bool = True, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.knows_rationales = knows_rationales
+
     def choose(
         self, photograph: Photograph, question: str, choices: Sequence[str], *, answer: str | None = None
     ) -> dict[str, float]:
         """The `choices`, best first, with their probabilities. With an `answer`, they are rationales."""
-        if isinstance(choices, str) or len(choices) < 2:
+        if len(choices := listed(choices, "choice", checked_text)) < 2:
             raise InputError("give at least two choices")
+        if answer and not self.knows_rationales:
+            raise InputError("this model was fine-tuned without rationales; leave out the answer")
         context = [checked_text(question, "question"), *([checked_text(answer, "answer")] if answer else [])]
-        texts = [(context, checked_text(choice, "choice")) for choice in choices]
+        texts = [(context, choice) for choice in choices]
         scores = self.infer(pack_choices(self.packer, texts, [self.sight.regions(photograph)]))
         return likeliest(scores[:, len(context) - 1], choices.__getitem__, len(choices))
 
     def build_heads(self) -> dict[str, ScoreHead]:
         return {name: ScoreHead(self.config.co_width, 1) for name in ("answer_scorer", "rationale_scorer")}
+
+    def head_settings(self) -> dict[str, Any]:
+        return super().head_settings() | {"knows_rationales": self.knows_rationales}
 
     def forward(self, pairs: Pairs) -> Tensor:
         """[pairs, 2]: each scored as an answer, and as a rationale."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from finetune.examples import fingerprint
 from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held
-from finetune.vcr.batches import Example, VcrBatch, VcrBatches, read_examples
+from finetune.vcr.batches import Example, VcrBatch, VcrBatches, read_examples, within_reach
 from finetune.vcr.metric import accuracies, all_scores, choice_scores
 from finetune.vcr.model import VcrModel
 from finetune.vcr.recipes.schema import VcrRecipe
@@ -36,11 +36,11 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
     training, validation = ([examples[number] for number in part] for part in (kept, held))
     validation += read(data.validation_questions) if data.validation_questions else []
     warn_if_objects_lack(training, shards, objects, "data.object_shards")
-    log.info(
-        f"{len(training):,} questions, {sum(bool(q.rationales) for q, *_ in training):,} with rationales"
-    )
+    explained = sum(bool(each.question.rationales) for each in training)
+    log.info(f"{len(training):,} questions, {explained:,} with rationales")
 
-    model = start_model(VcrModel, recipe, run, shards.extractor, head_dropout=recipe.head_dropout)
+    head = {"head_dropout": recipe.head_dropout, "knows_rationales": explained > 0}
+    model = start_model(VcrModel, recipe, run, shards.extractor, **head)
     batches = VcrBatches(shards, objects, model.packer, training, train.seed)
     losses = partial(vcr_losses, loss=recipe.loss)
     task = fine_tuning_task(
@@ -52,7 +52,7 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
         "data.validation_questions": _content(validation),
     }
     if validation:
-        asked = VcrBatches(shards, objects, model.packer, validation)
+        asked = VcrBatches(shards, objects, model.packer, within_reach(validation, model))
 
         def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
             return accuracies(all_scores(forward, asked, ranks, train.micro_batch_size, train.workers), asked)

@@ -62,12 +62,12 @@ def add_table_flags(parser: argparse._ActionsContainer, *roles: str) -> None:
 
 
 def positions_of(header: Sequence[str], names: Sequence[str], *, numbered: bool) -> list[int]:
-    """The column that has the best of `names`. With `numbered`, also `name_1`, `name_2` and so on."""
+    """The column that has the best of `names`. With `numbered`, also `name_1`, `name_2`..., in order."""
     if not numbered:
         return [] if (position := find_column(header, names)) is None else [position]
     plain_header = list(map(plain, header))
     for name in names:
-        pattern = re.compile(rf"{plain(name)}\d*")
-        if found := [position for position, cell in enumerate(plain_header) if pattern.fullmatch(cell)]:
-            return found
+        matches = enumerate(map(re.compile(rf"{plain(name)}(\d{{0,9}})").fullmatch, plain_header))
+        if numbers := {position: int(match[1] or 0) for position, match in matches if match}:
+            return sorted(numbers, key=numbers.__getitem__)
     return []

@@ -48,11 +48,11 @@ class Row:
         """The cell as the file has it: `5` is a number in JSON, and text in a CSV."""
         return self.cells[self.names[role][0]] if role in self else None
 
-    def texts(self, role: str) -> list[str]:
+    def texts(self, role: str, *, keep_empty: bool = False) -> list[str]:
         """Every text of the role: a list's items, and the cells of several columns that are not empty."""
         names = self.names.get(role, [])
         texts = [self._text(name, item) for name in names for item in _items(self.cells[name])]
-        return list(filter(None, texts)) if len(names) > 1 else texts
+        return list(filter(None, texts)) if len(names) > 1 and not keep_empty else texts
 
     def _text(self, name: str, value: object) -> str:
         if isinstance(value, str):

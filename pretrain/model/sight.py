@@ -66,8 +66,10 @@ class Sight:
         if isinstance(given := checked_photograph(photograph, "photograph"), Regions):
             raise WrongType("with boxes, photograph", "a path or a PIL image", photograph)
         image = _pixels(given)
+        if np.asarray(boxes, object).shape[1:] != (4,) or not len(boxes):
+            raise InputError("boxes must be a list of one or more [x1, y1, x2, y2]")
         for box in boxes:
-            if len(box) != 4 or box[0] >= box[2] or box[1] >= box[3] or not lies_within(box, image.size):
+            if box[0] >= box[2] or box[1] >= box[3] or not lies_within(box, image.size):
                 raise InputError(
                     f"the box {list(box)} is not x1, y1, x2, y2, or lies outside the photograph's"
                     f" {image.width} x {image.height} pixels"

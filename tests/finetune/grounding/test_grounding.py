@@ -74,6 +74,13 @@ def test_a_table_gives_its_box_in_any_usual_way(table, tmp_path):
     assert (only.image, only.phrase, only.box) == ("a.jpg", "the cat", (10, 20, 40, 60.5))
 
 
+def test_a_row_may_lack_its_box_but_not_its_split(tmp_path):
+    header, row = ["image", "phrase", "x1", "y1", "x2", "y2", "split"], ["a.jpg", "the cat", *[""] * 4]
+    assert read(write_csv(tmp_path / "own.csv", header, [*row, "test"]))[0].box is None
+    with pytest.raises(InputError, match="line 2: has no split"):
+        read(write_csv(tmp_path / "own.csv", header, [*row, ""]))
+
+
 def test_a_pickle_runs_no_code(tmp_path):
     class Trap:
         def __reduce__(self):
@@ -201,4 +208,6 @@ def test_ask_prints_and_draws_the_box(tokenizer, vil_finetune, tmp_path):
         "probability": 1,
     }
     vil_finetune(*ask, "--boxes", "10,20,300,40").refused("outside")
+    with pytest.raises(InputError, match="boxes must be a list"):
+        GroundingModel.from_pretrained(tmp_path / "model").locate(photograph, "it", boxes=[1, 2, 3, 4])
     vil_finetune(*ask, "--picture", photograph).refused("would replace an input")

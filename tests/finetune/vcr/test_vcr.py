@@ -12,6 +12,7 @@ from finetune.vcr.batches import MAX_REGIONS, joined
 from finetune.vcr.files import NAMES, read_questions
 from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.records import Record
+from pretrain.errors import InputError
 from tests.finetune.small import small_model, task_of, training_flags, vcr_record, write_csv, write_jsonl
 from tests.support import make_shards, random_regions, shared
 
@@ -99,6 +100,7 @@ def test_a_okvqa_is_read():
     [
         "image,question,choices,answer\na,Q,2|1|0,0\nb,Q,no|yes,No\n",
         'image,question,choices,answer\na,Q,"[""2"", ""1"", ""0""]",2\nb,Q,"[\'no\', \'yes\']",0\n',
+        "image,question,choice_3,choice_2,choice_1,answer\na,Q,0,1,2,C\nb,Q,,yes,no,a\n",
         "image;question;choice_1;choice_2;choice_3;answer\na;Q;2;1;0;C\nb;Q;no;yes;;a\n",
         '[{"image": "a", "question": "Q", "choices": [2, 1, 0], "label": 2},'
         ' {"image": "b", "question": "Q", "choices": ["no", "yes"], "label": 0}]',
@@ -108,6 +110,36 @@ def test_a_tables_answer_is_a_text_a_number_or_a_letter(table, tmp_path):
     (tmp_path / "table").write_text(table)
     found = [(each.answers, each.answer) for each in read(tmp_path / "table")]
     assert found == [(["2", "1", "0"], 2), (["no", "yes"], 0)]
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("choice_1,choice_2,choice_3,answer\na,Q,cat,,dog,B", "line 2: needs from 2 to 26 choices"),
+        ("choices,answer\na,Q,3|1|0|2,3\na,Q,2|3|1,1\na,Q,0|1|3,2", "line 4: the answer '2' is none"),
+        ("choices,answer,split\na,Q,x|y,x,train\na,Q,x|y,x,test", "line 3: is of another split"),
+    ],
+)
+def test_a_table_that_would_train_on_the_wrong_thing_is_refused(table, message, tmp_path):
+    (tmp_path / "table.csv").write_text(f"image,question,{table}")
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / "table.csv")
+
+
+def test_an_untrained_head_scores_no_rationale(shards, text_checkpoint, vil_finetune, tmp_path):
+    table = write_csv(tmp_path / "own.csv", ["image", "question", "choices", "answer"], [1, "Q", "x|y", "x"])
+    explained = write_jsonl(tmp_path / "val.jsonl", [vcr_record(0)])
+    flags = ["--data.questions", table, "--data.validation_questions", explained, "--out", tmp_path / "run"]
+    task = task_of("vcr", shards, text_checkpoint, *flags)
+    task.module.save_pretrained(tmp_path / "model")
+    done = vil_finetune(
+        "evaluate", tmp_path / "model", "--shards", shards, "--questions", explained, "--json"
+    )
+    assert (task.maximised, list(json.loads(done.out))) == ("q_a", ["q_a", "questions"])
+    assert "the rationales are left out" in done.err
+    assert set(task.module.choose(shards.regions(0), "Q", iter("xy"))) == {"x", "y"}
+    with pytest.raises(InputError, match="without rationales"):
+        task.module.choose(shards.regions(0), "Q", ["x", "y"], answer="x")
 
 
 def test_bad_records_are_named_before_training(shards, text_checkpoint, vil_finetune, tmp_path):
