@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.learning import answering, pretraining, tasks
 from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
-from benchmarks.learning.runs import shortened, train_and_measure
+from benchmarks.learning.runs import train_and_measure
 from benchmarks.learning.sample import QUESTION_SETS, Folders, write_blind_shards
 from benchmarks.learning.tables import effect, tasks_table
 from finetune.vqa.recipes.schema import VQA
@@ -75,14 +75,9 @@ def test_the_answering_settings_are_a_recipe(questions, model):
 
 
 @pytest.mark.parametrize("task", tasks.SPECS)
-def test_a_shortened_task_keeps_its_schedule_and_never_trains_on_test(task, folders):
+def test_the_settings_of_a_task_are_a_recipe_without_the_test_split(task, folders):
     flags = tasks.settings(folders, task, answering.SCRATCH, seed=0)
-    whole, short = (
-        read_recipe(tasks.SPECS[task], [*flags, *shortened(tasks.SPECS[task], flags, share), "--out=unused"])
-        for share in (1, 0.25)
-    )
-    assert short.train.epochs == whole.train.epochs / 4
-    assert short.optimizer.decay_epochs == [epoch / 4 for epoch in whole.optimizer.decay_epochs]
+    assert read_recipe(tasks.SPECS[task], [*flags, "--out=unused"]).model.image_token == "pooled"
     assert not any(flag.endswith(("test", "test.jsonl.gz")) for flag in flags)
 
 

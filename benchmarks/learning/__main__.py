@@ -33,10 +33,7 @@ def main() -> None:
     options = _options()
     folders = Folders(options.sample.resolve(), options.out.resolve(), options.tasks.resolve())
     parts = [] if options.quick else options.parts
-    seeds, length = (
-        range(1 if options.quick else options.seeds),
-        {"steps": options.steps, "share": options.share},
-    )
+    seeds, steps = range(1 if options.quick else options.seeds), options.steps
     check_sample(folders)
     needed = {"grounding": folders.refs, "retrieval": folders.refs, "vcr": folders.choices("test")}
     check_present(
@@ -48,14 +45,14 @@ def main() -> None:
     starts = [start for start in tasks.STARTS if start in (SCENE_GRAPHS, *options.starts)]
     seeing = [SCENE_GRAPHS] if options.quick else [start for start in starts if start in VARIANTS]
     variants = VARIANTS if "pretraining" in parts or "vqa" in parts else seeing
-    pretrained = _run_all(partial(pretrain, folders, **length), variants, seeds)
+    pretrained = _run_all(partial(pretrain, folders, steps=steps, share=options.share), variants, seeds)
     answered = {
         name: {PRIOR: [answer_prior(folders, name)]}
-        | _run_all(partial(finetune, folders, name, steps=options.steps), MODELS, seeds)
+        | _run_all(partial(finetune, folders, name, steps=steps), MODELS, seeds)
         for name in (QUESTION_SETS if "vqa" in parts else [])
     }
     others = {
-        task: _run_all(partial(tasks.finetune, folders, task, **length), starts, seeds)
+        task: _run_all(partial(tasks.finetune, folders, task, steps=steps), starts, seeds)
         for task in tasks.SPECS
         if task in parts
     }
@@ -83,7 +80,7 @@ def _options() -> argparse.Namespace:
         "--starts", nargs="+", choices=tasks.STARTS, default=tasks.STARTS, help="of the parts after vqa"
     )
     parser.add_argument("--seeds", type=int, default=3, choices=range(1, 11), metavar="N")
-    parser.add_argument("--share", type=float, default=1, help="of each schedule's epochs, but for VQA's")
+    parser.add_argument("--share", type=float, default=1, help="of pretraining's schedule")
     parser.add_argument("--steps", type=int, help="cut every run to this, to try the benchmark out")
     parser.add_argument("--json", action="store_true")
     return parser.parse_args()

@@ -7,20 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import run_module
-from pretrain.engine.spec import TaskSpec
 from pretrain.files import write_json
-from pretrain.recipes.reader import read_recipe
 
 Figures = dict[str, Any]
-
-
-def shortened(spec: TaskSpec, flags: Sequence[str], share: float) -> list[str]:
-    """Further flags, which fit the whole schedule of the run with `flags` into `share` of its epochs."""
-    if share == 1:
-        return []
-    recipe = read_recipe(spec, [*flags, "--out=unused"])
-    decays = [f"{epoch * share:g}" for epoch in recipe.optimizer.decay_epochs]
-    return [f"--train.epochs={recipe.train.epochs * share:g}", "--optimizer.decay_epochs", *decays]
 
 
 def train_and_measure(

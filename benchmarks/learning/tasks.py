@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.learning.answering import SCRATCH
 from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS
-from benchmarks.learning.runs import Figures, shortened, train_and_measure
+from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import Folders
 from benchmarks.measuring import run_module
 from finetune.grounding.recipes.schema import GROUNDING
@@ -18,9 +18,8 @@ STARTS = (SCRATCH, ORDINARY, SCENE_GRAPHS)
 POOL = 200
 
 
-def finetune(folders: Folders, task: str, start: str, seed: int, steps: int | None, share: float) -> Figures:
-    flags = settings(folders, task, start, seed)
-    flags += [*shortened(SPECS[task], flags, share), *([f"--train.steps={steps}"] if steps else [])]
+def finetune(folders: Folders, task: str, start: str, seed: int, steps: int | None) -> Figures:
+    flags = settings(folders, task, start, seed) + ([f"--train.steps={steps}"] if steps else [])
 
     def measure(model: Path) -> Figures:
         figures = _evaluate("finetune", model, *_test_flags(folders, task))
