@@ -28,7 +28,7 @@ class ImageFinder:
     def find(self, names: Sequence[int | str], source: Path, places: Sequence[str] = ()) -> Indices:
         """The number of each image. One that is missing is reported by its place, or else by `source`."""
         try:
-            numbers = self.lookup.find_all(names, missing_ok=True) if places else self.lookup.find_all(names)
+            numbers = self.lookup.find_all(names, missing_ok=bool(places))
         except InputError as error:
             raise InputError(f"{source}, against {self.shards}: {error}") from error
         if missing := [row for row, number in enumerate(numbers) if number is None]:

@@ -122,7 +122,8 @@ def print_result(result: Mapping[str, Any], as_json: bool) -> None:
     for key, value in result.items():
         if isinstance(value, Mapping):
             value = ", ".join(f"{name} {part}" for name, part in value.items()) or "none"
-        print(printable(f"{key.replace('_', ' '):<24}{value}"))
+        # A line feed in users' text would pass for another result.
+        print(printable(f"{key.replace('_', ' '):<24}{value}").replace("\n", "\\n"))
 
 
 class _AboveProgressBars(logging.Handler):

@@ -17,6 +17,7 @@ from pretrain.files import validating
 from sgparse.safe_text import without_surrogates
 
 _CORNERS, _EXTENTS = ("x1", "y1", "x2", "y2"), ("x", "y", "width", "height")
+_THOUSANDS = re.compile(r"[1-9][.,]\d{3}")
 # `sentences` lets a refs file in JSON pass for a table, until its first entry shows what it is.
 _REQUIRED = columns_for("image", phrase=("phrase", "expression", "sent", "sentence", "text", "sentences"))
 _OPTIONAL = columns_for(
@@ -135,7 +136,8 @@ def _of_refs(path: Path, instances_file: Path, encoding: str) -> Iterator[Expres
 def _of_row(row: Row, number: int) -> Expression:
     if (split := row["split"].lower() if "split" in row else None) == "":
         raise InputError(f"{row.place}: has no split")
-    return Expression(row.place, row.get("id") or number, split, row["image"], row["phrase"], _box_of(row))
+    own_id = number if (given := row.identifier("id")) is None else given
+    return Expression(row.place, own_id, split, row["image"], row["phrase"], _box_of(row))
 
 
 def _box_of(row: Row) -> Corners | None:
@@ -148,6 +150,12 @@ def _box_of(row: Row) -> Corners | None:
 
 
 def _four_numbers(cells: list[str], place: str) -> Corners:
+    if (marked := [cell for cell in cells if not cell.isdecimal()]) and all(
+        map(_THOUSANDS.fullmatch, marked)
+    ):
+        raise InputError(
+            f"{place}: {marked[0]} may be thousands or a fraction; write pixels without a separator"
+        )
     try:
         first, second, third, fourth = (float(cell.replace(",", ".")) for cell in cells)
     except ValueError:

@@ -44,7 +44,7 @@ _OPTIONAL = {
 @dataclass(slots=True)
 class Question:
     place: str
-    id: str
+    id: int | str
     image: str
     text: str
     answers: list[str]
@@ -115,9 +115,9 @@ def _label(cell: str | None, choices: list[str], reading: _Reading, place: str) 
 
 
 def _question(row: Row, number: int) -> Question:
-    question_id = row.get("id") or str(number)
+    question_id = str(number) if (own_id := row.identifier("id")) is None else own_id
     if isinstance(row.raw("question"), list):
-        speller = _Speller(row, question_id)
+        speller = _Speller(row, str(question_id))
         text, has_tags = speller.sentence(row.raw("question")), bool(speller.objects)
         answers, rationales = (speller.sentences(row.raw(role) or []) for role in ("choices", "rationales"))
     else:

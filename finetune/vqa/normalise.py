@@ -43,7 +43,7 @@ def trim(answer: str) -> str:
 
 def answer_key(answer: str) -> str:
     """Equal for one answer's spellings: in any letter case or Unicode form, with a final full stop or not."""
-    text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", trim(answer)).casefold())
+    text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", " ".join(answer.split())).casefold())
     return text.removesuffix(".").rstrip() or text
 
 

@@ -12,7 +12,7 @@ from pretrain.corpora.layouts.karpathy import TRAINING_SPLITS
 from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number
 from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
-from pretrain.corpora.rows import Roles
+from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.tables import is_json_lines, rows_with
 from pretrain.corpora.text import head_of, opened
 from pretrain.errors import InputError
@@ -54,9 +54,9 @@ def _names(path: Path, roles: Roles) -> Iterator[str]:
     entries = parse_json(path, text)
     if isinstance(entries, dict):
         entries = next((entries[key] for key in _LISTS if key in entries), None)
-    return (
-        _names_in_entries(path, entries, roles) if isinstance(entries, list) else _names_in_table(path, roles)
-    )
+    if isinstance(entries, list):
+        return _names_in_entries(path, entries, roles)
+    return _names_in_table(path, roles)
 
 
 def _names_in_table(path: Path, roles: Roles) -> Iterator[str]:
@@ -65,22 +65,15 @@ def _names_in_table(path: Path, roles: Roles) -> Iterator[str]:
 
 def _names_in_entries(path: Path, entries: list[Any], roles: Roles) -> Iterator[str]:
     for number, entry in enumerate(entries):
-        name = entry
-        if isinstance(entry, dict):
-            if "sentences" in entry and entry.get("split") in TRAINING_SPLITS:
-                continue
-            keys = [str(key) for key, value in entry.items() if value is not None]
-            # A ref's `file_name` is that of no file.
-            key = "image_id" if "ref_id" in entry else roles.names_in(keys).get("image", [""])[0]
-            name = entry.get(key)
-        if type(name) is float and name.is_integer():
-            name = int(name)
-        if type(name) not in (int, str) or not str(name).strip():
-            raise InputError(
-                f"{path}: entry {number}: names no image;"
-                f" expected a number or a text in {', '.join(roles.columns['image'])}"
-            )
-        yield str(name).strip()
+        place, cells = f"{path}: entry {number}", entry if isinstance(entry, dict) else {"image": entry}
+        if "sentences" in cells and cells.get("split") in TRAINING_SPLITS:
+            continue
+        # A ref's `file_name` is that of no file.
+        keys = ["image_id"] if "ref_id" in cells else [key for key in cells if isinstance(key, str)]
+        names = roles.names_in([key for key in keys if cells.get(key) is not None])
+        if (name := Row(place, cells, names).identifier("image")) is None:
+            raise InputError(f"{place}: names no image in any of {', '.join(roles.columns['image'])}")
+        yield str(name)
 
 
 def _names_in_text(path: Path, lines: list[str], roles: Roles) -> Iterator[str]:

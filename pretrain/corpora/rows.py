@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pretrain.corpora.columns import KEY, Columns, TableOptions, positions_of
+from pretrain.corpora.records import whole_number
 from pretrain.errors import InputError, first_few
 from sgparse.safe_text import without_surrogates
 
@@ -47,6 +48,14 @@ class Row:
     def raw(self, role: str) -> Any:
         """The cell as the file has it: `5` is a number in JSON, and text in a CSV."""
         return self.cells[self.names[role][0]] if role in self else None
+
+    def identifier(self, role: str) -> int | str | None:
+        """None if it is absent or empty. A number stays one, also where pandas has made `7.0` of it."""
+        if type(raw := self.raw(role)) is int:
+            return raw
+        text = self.get(role) or ""
+        is_number = not isinstance(raw, str) and whole_number(text).isdecimal()
+        return int(whole_number(text)) if is_number else text or None
 
     def texts(self, role: str, *, keep_empty: bool = False) -> list[str]:
         """Every text of the role: a list's items, and the cells of several columns that are not empty."""

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from pretrain.corpora.text import read_lines
 from pretrain.errors import InputError
-from pretrain.files import read_text
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,9 @@ class Names(NamedTuple):
 
 def read_names(path: Path) -> list[str]:
     """One a line, as in the published objects_vocab.txt. A first line `__background__` is left out."""
-    names = [line.strip() for line in read_text(path).splitlines() if line.strip()]
+    names = [line.strip() for line in read_lines(path, "utf-8") if line.strip()]
+    if names and names[0].startswith(("[", "{")):
+        raise InputError(f"{path}: looks like JSON; give one name a line")
     if names and re.fullmatch(r"__.*__|_background_", names[0]):
         del names[0]
     elif names and names[0].lower() in ("background", "bg", "none"):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 from pretrain.corpora.account import Account
@@ -13,7 +12,7 @@ from pretrain.regions import tsv
 from pretrain.regions.imported import FeatureRow, describe_import
 from pretrain.regions.npz import read_npz
 from pretrain.regions.types import ExtractorInfo
-from pretrain.sharding.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
+from pretrain.sharding.sources import Found, Item, Scanner, Stretch, all_files_under, digest_of, expand
 from sgparse.workers import Workers
 
 STRETCH_BYTES = 2**28
@@ -33,7 +32,7 @@ class Features:
         for path in self.paths:
             refuse_unread_format(path)
             if path.is_dir():
-                self.tables += [path / file for file in _files_in(path) if _TSV_NAME.fullmatch(file)]
+                self.tables += [path / file for file in all_files_under(path) if _TSV_NAME.fullmatch(file)]
             elif start_of(path).startswith((b"PAR1", GZIP_START)):
                 raise InputError(
                     f"{path}: is Parquet or gzipped; features are read from plain TSVs and npz files"
@@ -42,7 +41,7 @@ class Features:
                 self.tables.append(path)
         if not next(self._first_items(), None):
             for folder in filter(Path.is_dir, self.paths):
-                for file in _files_in(folder):
+                for file in all_files_under(folder):
                     refuse_unread_format(folder / file)
         self.info = describe_import(self, map(_read, self._first_items()), name, class_names, attribute_names)
 
@@ -77,13 +76,9 @@ class Features:
 
     def _items_of_archives(self) -> Iterator[Item]:
         for path in self.paths:
-            folder, files = (path, _files_in(path)) if path.is_dir() else (path.parent, iter([path.name]))
+            folder, files = (path, all_files_under(path)) if path.is_dir() else (path.parent, [path.name])
             for match in filter(None, map(_NPZ_NAME.fullmatch, files)):
                 yield Item(match[1], str(folder / match[0]), str(folder / match[0]))
-
-
-def _files_in(folder: Path) -> Iterator[str]:
-    return chain.from_iterable(files_under(folder))
 
 
 def _scan(length: int, stretch: Stretch) -> list[tsv.Line]:

@@ -34,15 +34,13 @@ def join_captions(
     plan.index_items()
 
     _check_row_numbers(plan, source)
-    missing: list[str] = []
+    are_photographs, missing = source.holds_photographs, list[str]()
     for number, record, is_ambiguous in tqdm(plan.records(), "joining", leave=False, disable=None):
         account.read["captioned_images"] += 1
         if is_ambiguous:
             account.skip("ambiguous_images", f"{record.file}: --image_name gives several URLs this name")
-        elif found := items_of(plan, record, source.holds_photographs):
-            account.read["captioned_images"] -= not _claim(
-                plan, number, record, found, source.holds_photographs
-            )
+        elif found := items_of(plan, record, are_photographs):
+            account.read["captioned_images"] -= not _claim(plan, number, record, found, are_photographs)
         else:
             account.skipped["missing_images"] += 1
             missing = [*missing, record.file or record.url or f"id {record.id}"][:_NAMES_KEPT]
@@ -54,13 +52,11 @@ def join_captions(
         )
     if missing:
         log.warning("%s: lacks %d images: %s", source, account.skipped["missing_images"], first_few(missing))
-    cause = "images_not_in_captions" if source.holds_photographs else "rows_not_in_captions"
+    cause = "images_not_in_captions" if are_photographs else "rows_not_in_captions"
     others = set[int]()
     for record in plan.records_of_other_splits():
         with suppress(InputError):  # an image that is not taken may be ambiguous
-            others.update(
-                item for item in items_of(plan, record, source.holds_photographs) if not plan.owner_of(item)
-            )
+            others.update(item for item in items_of(plan, record, are_photographs) if not plan.owner_of(item))
     account.skipped["images_of_other_splits"] += len(others)
     account.skipped[cause] += plan.unlinked_items() - len(others)
 
@@ -126,9 +122,10 @@ def join_boxes(
 
 def warn_unless_captioned(plan: Plan, source: Source, account: Account) -> None:
     if not plan.has_captions():
+        others = ", or a KEY.txt or KEY.json beside each image" * bool(account.suffixes)
         log.warning(
-            f"{source}: holds no captions{_files_seen(account)}; without --captions, or a KEY.txt or KEY.json"
-            " beside each image, its shards cannot serve for pretraining or retrieval"
+            f"{source}: holds no captions{_files_seen(account)}; without --captions{others},"
+            " its shards cannot serve for pretraining or retrieval"
         )
 
 

@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -19,7 +18,16 @@ from pretrain.errors import InputError
 from pretrain.regions.images import decode_image, read_bytes
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.parquet_images import ParquetImages
-from pretrain.sharding.sources import Found, Item, Scanner, Stretch, digest_of, expand, files_under
+from pretrain.sharding.sources import (
+    Found,
+    Item,
+    Scanner,
+    Stretch,
+    all_files_under,
+    digest_of,
+    expand,
+    files_under,
+)
 from sgparse.workers import Workers, usable_cores
 
 if TYPE_CHECKING:
@@ -175,5 +183,4 @@ def _archives_at(path: Path) -> list[Path]:
     refuse_unread_format(path)
     if not path.is_dir():
         return [path]
-    names = chain.from_iterable(files_under(path))
-    return [path / name for name in names if name.lower().endswith((".tar", ".parquet"))]
+    return [path / name for name in all_files_under(path) if name.lower().endswith((".tar", ".parquet"))]

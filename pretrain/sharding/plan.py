@@ -124,9 +124,8 @@ class Plan:
 
     def records(self) -> Iterator[tuple[int, Record, bool]]:
         """Each record's number, its names without captions, and whether several URLs share them."""
-        for number, name, file, coco_id, url, neighbour, ambiguous in self._db.execute(
-            "SELECT * FROM records"
-        ):
+        rows = self._db.execute("SELECT * FROM records")
+        for number, name, file, coco_id, url, neighbour, ambiguous in rows:
             yield number, Record(name, file, [], coco_id, url, neighbour=neighbour), bool(ambiguous)
 
     def records_of_other_splits(self) -> Iterator[Record]:
@@ -241,10 +240,8 @@ class Plan:
         return self._db.execute(query, values).fetchone()[0]
 
     def _record(self, condition: str, value: Any) -> Record | None:
-        row = self._db.execute(
-            f"SELECT id, file, coco_id, url FROM records WHERE {condition}", [value]
-        ).fetchone()
-        return Record(row[0], row[1], [], row[2], row[3]) if row else None
+        rows = self._db.execute(f"SELECT id, file, coco_id, url FROM records WHERE {condition}", [value])
+        return next((Record(name, file, [], coco_id, url) for name, file, coco_id, url in rows), None)
 
     def _items(self, condition: str, *values: Any) -> dict[int, Item]:
         rows = self._db.execute(f"SELECT number, item, boxes FROM items WHERE {condition}", values)

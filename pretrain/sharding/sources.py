@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from glob import glob
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -88,16 +89,10 @@ class Scanner:
         return (json.loads(findings.read_bytes()) for _, findings in tasks)
 
     def _findings_path(self, stretch: Stretch, settings: str) -> Path:
-        with reading(stretch.path):
-            status = stretch.path.stat()
-        key = (
-            FORMAT_VERSION,
-            stretch.path.resolve(),
-            stretch.start,
-            status.st_size,
-            status.st_mtime_ns,
-            settings,
-        )
+        path, start = stretch
+        with reading(path):
+            status = path.stat()
+        key = (FORMAT_VERSION, path.resolve(), start, status.st_size, status.st_mtime_ns, settings)
         return self.folder / f"scan-{digest_of(ascii(key).encode()):016x}.json"
 
 
@@ -136,6 +131,10 @@ def expand(patterns: Sequence[str]) -> list[Path]:
                 with reading(path):
                     paths[path.resolve(strict=True)] = path
     return sorted(paths.values())
+
+
+def all_files_under(folder: Path) -> Iterator[str]:
+    return chain.from_iterable(files_under(folder))
 
 
 def files_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[list[str]]:

@@ -100,19 +100,13 @@ class Workspace:
 
     def receipt(self, name: str) -> Receipt | None:
         """None unless the shard is there as it was written."""
-        path, tar, index = (
-            self.work / f"{name}.json",
-            tar_path(self.folder, name),
-            index_path(self.folder, name),
-        )
+        path = self.work / f"{name}.json"
+        tar, index = tar_path(self.folder, name), index_path(self.folder, name)
         if not (path.exists() and tar.exists() and index.exists()):
             return None
         receipt = read_versioned_json(path, Receipt, FORMAT_VERSION)
-        is_intact = (tar.stat().st_size, sha256_of(index)) == (
-            receipt.shard.tar_bytes,
-            receipt.shard.index_sha256,
-        )
-        return receipt if is_intact else None
+        is_whole = tar.stat().st_size == receipt.shard.tar_bytes
+        return receipt if is_whole and sha256_of(index) == receipt.shard.index_sha256 else None
 
     def write_receipt(self, receipt: Receipt) -> None:
         write_json(

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Literal, overload
 
 from pretrain.corpora.names import NameIndex, is_coco_corpus, is_doubtful, same_image
 from pretrain.corpora.records import Record, clean_name, coco_id_in, image_id, twelve_digits_in
@@ -37,11 +36,7 @@ class ImageLookup:
         numbers = list(chain(*self._readings(name)))
         return self._only(name, numbers) if numbers else None
 
-    @overload
-    def find_all(self, names: Sequence[Name]) -> list[int]: ...
-    @overload
-    def find_all(self, names: Sequence[Name], missing_ok: Literal[True]) -> list[int | None]: ...
-    def find_all(self, names: Sequence[Name], missing_ok: bool = False) -> Sequence[int | None]:
+    def find_all(self, names: Sequence[Name], missing_ok: bool = False) -> list[int | None]:
         """Bare names must all be of one kind, or a renumbered COCO subset would be matched half right."""
         matches = {name: self._readings(name) for name in dict.fromkeys(names)}
         kinds = range(3)

@@ -1,5 +1,6 @@
 """Questions, annotations and results from rows. The layouts differ only in their keys and their answers."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -10,16 +11,18 @@ from typing import Any
 from finetune.vqa.questions.records import Annotation, Question, QuestionId, Result
 from finetune.vqa.questions.rows import is_document, rows_of
 from pretrain.corpora.columns import COLUMNS, KEY, TableOptions, columns_for
-from pretrain.corpora.records import whole_number
 from pretrain.corpora.rows import MissingColumns, Roles, Row
-from pretrain.errors import InputError
+from pretrain.errors import InputError, first_few
 from sgparse.safe_text import without_surrogates
 from sgparse.tables import plain
+
+log = logging.getLogger(__name__)
 
 _COLUMNS = columns_for(
     "image",
     "answer",
     "question",
+    "split",
     question_id=(*COLUMNS["question_id"], KEY),
     scores=("label",),  # LXMERT's
     question_type=("question_type",),
@@ -36,17 +39,20 @@ def questions_in(
     path: Path, options: TableOptions, *, with_answers: bool
 ) -> tuple[list[Question], list[Annotation]]:
     """The questions, and their annotations if those are wanted and the file has any."""
-    file = _File(path, options, ("image", "question"), _ABOUT_ANSWERS if with_answers else ())
-    questions, annotations, unanswered = [], [], None
+    file = _File(path, options, ("image", "question"), (*_ABOUT_ANSWERS, "split") if with_answers else ())
+    questions, annotations, unanswered, splits = [], [], None, set()
     for question_id, row in file:
-        _refuse_empty(row, "question")
-        questions.append(Question(question_id, _name(row, "image"), file.text(row, "question") or ""))
+        _filled(row, "question")
+        splits.add(str(row.raw("split") or "").lower())
+        questions.append(Question(question_id, _filled(row, "image"), file.text(row, "question") or ""))
         if "answer" in row or isinstance(row.raw("scores"), dict):
             annotations.append(file.annotation(question_id, row))
         else:
             unanswered = unanswered or row.place
     if annotations and unanswered:
         raise InputError(f"{unanswered}: has no answer, though other questions have")
+    if len(splits := splits - {""}) > 1:
+        log.warning(f"{path}: its splits {first_few(sorted(splits))} are used as one; give each its own file")
     return questions, annotations
 
 
@@ -88,7 +94,7 @@ class _File:
         for number, row in enumerate(rows_of(self._path, self._roles), 1):
             if has_ids not in (None, has_ids := "question_id" in row):
                 raise InputError(f"{row.place}: give every question a question_id, or none")
-            yield _name(row, "question_id") if has_ids else number, row
+            yield _filled(row, "question_id") if has_ids else number, row
 
     def text(self, row: Row, role: str) -> str | None:
         """A document's text keeps its outer spaces, which the fingerprints of stored runs include."""
@@ -99,8 +105,7 @@ class _File:
     def annotation(self, question_id: QuestionId, row: Row) -> Annotation:
         answers, scores = (self._answers(row), None) if "answer" in row else _scored_answers(row)
         types = self.text(row, "question_type"), self.text(row, "answer_type")
-        image = _name(row, "image") if row.get("image") else None
-        return Annotation(question_id, answers, *types, image, scores)
+        return Annotation(question_id, answers, *types, row.identifier("image"), scores)
 
     def _answers(self, row: Row) -> list[str]:
         names = row.names["answer"]
@@ -141,15 +146,7 @@ def _scored_answers(row: Row) -> tuple[list[str], list[float]]:
     return list(map(without_surrogates, answers)), [float(label[answer]) for answer in answers]
 
 
-def _name(row: Row, role: str) -> int | str:
-    """An id or a file's name. A number stays one, also where pandas has made `7.0` of it."""
-    if type(raw := row.raw(role)) is int:
-        return raw
-    _refuse_empty(row, role)
-    text = row[role]
-    return int(whole) if not isinstance(raw, str) and (whole := whole_number(text)).isdecimal() else text
-
-
-def _refuse_empty(row: Row, role: str) -> None:
-    if not row[role]:
+def _filled(row: Row, role: str) -> int | str:
+    if (value := row.identifier(role)) is None:
         raise InputError(f"{row.place}: the {role} is empty")
+    return value

@@ -23,9 +23,8 @@ def read_own_table(file: CaptionFile) -> Iterator[Record]:
     for number, row in enumerate(rows_with(file.path, roles)):
         seen.add(split := (row.get("split") or "").casefold())
         if row.is_short or not row["image"]:
-            file.account.skip(
-                "bad_lines", f"{row.place}: {'lacks a cell' if row.is_short else 'names no image'}"
-            )
+            fault = "lacks a cell" if row.is_short else "names no image"
+            file.account.skip("bad_lines", f"{row.place}: {fault}")
             continue
         captions = llava.captions_of(row, file.account)
         if URL.match(row["image"]):

@@ -118,6 +118,8 @@ def test_bad_refs_are_named_before_training(shards, text_checkpoint, vil_finetun
     train(refs(), "--data.split", "testA").refused("its splits are train, not testA")
     train(table(1, "a", "400 300 600 400")).refused("own.csv: line 3", "outside", "x, y, width, height")
     train(table(1, "a", "1 2 3")).refused("own.csv: line 3", "four numbers")
+    rows = [["image", "phrase", "x", "y", "w", "h"], [1, "a", "1,200", 2, 3, 4]]
+    train(write_csv(tmp_path / "own.csv", *rows)).refused("line 2: 1,200 may be thousands")
     train(table(1, "a", "1 2 0 4")).refused("own.csv: line 3", "is empty")
     train(write_csv(tmp_path / "own.csv", ["image", "phrase"], [1, "a"])).refused("line 2: has no box")
     assert not (tmp_path / "run").exists()

@@ -127,6 +127,10 @@ def test_an_answer_list_as_people_save_it(tmp_path):
         read_answers(path)
 
 
+def test_a_no_break_space_is_a_space_in_an_answer():
+    assert accuracy("red car", annotation("red\xa0car")) == 1
+
+
 SPELLINGS = ["café", "Café", "CAFÉ.", " café ", "cafe\u0301"]
 
 

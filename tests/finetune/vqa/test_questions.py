@@ -124,3 +124,12 @@ ROW = {"image": "a", "question": "Why?", "answer": "no"}
 def test_what_cannot_be_read_is_named(content, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read(written(tmp_path / "q", content if isinstance(content, str) else json.dumps(content)))
+
+
+def test_a_table_that_mixes_splits_is_warned_of(tmp_path, monkeypatch):
+    heard = []
+    monkeypatch.setattr("finetune.vqa.questions.files.log.warning", heard.append)
+    for other in ("Train", "test"):
+        (tmp_path / "q.csv").write_text(f"image,question,answer,split\n1,Q,a,train\n2,Q,b,{other}\n")
+        read_annotated_questions(tmp_path / "q.csv", None)
+    assert len(heard) == 1 and "its splits test, train are used as one" in heard[0]

@@ -136,3 +136,8 @@ def test_another_encoding_must_be_named(tmp_path, encoding):
 def test_faults_are_named_with_their_place(tmp_path, content, message):
     with pytest.raises(InputError, match=f"table: {message}"):
         cells(read(tmp_path, content))
+
+
+def test_an_id_keeps_its_type(tmp_path):
+    lines = [json.dumps({"image": name, "caption": ""}) for name in (0, 7.0, "7", "07", "")]
+    assert [row.identifier("image") for row in read(tmp_path, "\n".join(lines))] == [0, 7, "7", "07", None]

@@ -105,7 +105,10 @@ def test_a_row_rule_that_is_off_by_one_is_refused(shard, tmp_path, out):
 
 def test_a_background_line_does_not_shift_the_class_names(shard, tmp_path, out):
     names = "\n".join(["__background__", *(f"class {n}" for n in range(29))])
-    write_files(tmp_path, {"names.txt": names, "rows.tsv": row(1, columns=10)})
+    write_files(
+        tmp_path, {"names.txt": names, "names.json": names.split("\n"), "rows.tsv": row(1, columns=10)}
+    )
+    shard("--features", tmp_path / "rows.tsv", "--class_names", tmp_path / "names.json").refused("JSON")
     shard("--features", tmp_path / "rows.tsv", "--class_names", tmp_path / "names.txt")
     shards = Shards([out])
     found = np.take(shards.extractor.class_names, shards.regions(0).class_ids[:, 0])
