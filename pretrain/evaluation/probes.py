@@ -12,19 +12,10 @@ from pretrain.draws import Purpose, uniform
 from pretrain.engine.loader import load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.finite import nan_unless_finite, require_finite
-from pretrain.model.config import ModelConfig
-from pretrain.model.packing import (
-    Indices,
-    RegionInput,
-    TextInput,
-    pack_regions,
-    pack_text,
-    places_of,
-    starts_of,
-    usual_grid_step,
-)
+from pretrain.model import packing
+from pretrain.model.packing import Indices, Packer, RegionInput, TextInput, places_of, starts_of
 from pretrain.model.pretraining import PretrainingModel
-from pretrain.model.tokenizer import Tokenizer, Tokens
+from pretrain.model.tokenizer import Tokens
 from pretrain.objectives.batches import NEGATIVE_ATTEMPTS
 from pretrain.objectives.config import NODE_KINDS
 from pretrain.objectives.nodes import align_nodes
@@ -60,10 +51,8 @@ class Probes:
 
     mixture: Mixture
     shards: Shards
-    tokenizer: Tokenizer
-    model: ModelConfig
+    packer: Packer
     seed: int
-    grid_step: int = 1
 
     def __len__(self) -> int:
         return len(self.mixture)
@@ -73,7 +62,7 @@ class Probes:
         images = np.array(self.shards.images_of(captions))
         others = self._other_images(positions, captions, images)
         graphs = self.shards.graphs_of(captions)
-        tokens = self.tokenizer.encode([graph["text"] for graph in graphs], self.model.max_tokens)
+        tokens = self.packer.tokenizer.encode([graph["text"] for graph in graphs], self.packer.max_tokens)
         blanks = _choose_blanks(graphs, tokens, positions, self.seed)
 
         shown = np.concatenate([blanks.captions, np.arange(len(captions))])
@@ -82,8 +71,9 @@ class Probes:
         ids = tokens.ids[starts_of(tokens.lengths)[shown[probes]] + places]
         blanked = np.zeros(len(ids), bool)
         blanked[starts_of(lengths)[blanks.cover[0]] + blanks.cover[1]] = True
+        seen = np.where(blanked, self.packer.tokenizer.mask_id, ids)
         return ProbeBatch(
-            pack_text(np.where(blanked, self.tokenizer.mask_id, ids), lengths, blanked, self.grid_step),
+            packing.pack_text(seen, lengths, blanked, self.packer.grid_step),
             self._regions(images, shown),
             self._regions(others, shown),
             has_other=torch.from_numpy((others != images)[shown]),
@@ -107,8 +97,8 @@ class Probes:
         return others
 
     def _regions(self, images: Indices, shown: Indices) -> RegionInput:
-        regions = self.shards.regions_of(images)
-        return pack_regions([regions[n] for n in shown], self.model.image_token, grid_step=self.grid_step)
+        found, packer = self.shards.regions_of(images), self.packer
+        return packing.pack_regions([found[n] for n in shown], packer.image_token, grid_step=packer.grid_step)
 
 
 def _choose_blanks(graphs: Sequence[GraphJson], tokens: Tokens, positions: Indices, seed: int) -> _Blanks:
@@ -128,7 +118,7 @@ def _choose_blanks(graphs: Sequence[GraphJson], tokens: Tokens, positions: Indic
 def probe(
     model: PretrainingModel, shards: Shards, ranks: Ranks, *, seed: int, batch_size: int
 ) -> dict[str, Any]:
-    source = Probes(Mixture(shards, seed), shards, model.tokenizer, model.config, seed, usual_grid_step())
+    source = Probes(Mixture(shards, seed), shards, model.packer, seed)
     # For the true image and the other, and for each kind: the probes, and the hits at each of the tops.
     totals = torch.zeros(2, WHOLE + 1, 1 + len(_TOPS), dtype=torch.float64, device=ranks.device)
     for batch, counted in load_epoch(source, max(1, batch_size // (WHOLE + 1)), ranks, workers=None):

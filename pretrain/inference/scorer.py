@@ -24,15 +24,12 @@ class Scorer(StoredModel):
         folder = model_folder(name)
         description = read_description(folder)
         if description.architecture != ERNIE_VIL:
-            raise InputError(
-                f"{name}: is a model of architecture {description.architecture}, not {ERNIE_VIL}"
-            )
+            raise InputError(f"{name}: has the architecture {description.architecture}, not {ERNIE_VIL}")
         weights = load_checked_tensors(folder / WEIGHTS_FILE)
         if matching and "matching_decoder" not in parts_of(weights):
-            other = (
-                f"is a {description.kind} model, and has no matching head; pretrained and retrieval models do"
-            )
-            raise InputError(f"{name}: {NO_HEADS if description.kind == 'pretraining' else other}")
+            kind = description.kind
+            other = f"is a {kind} model, and has no matching head; pretrained and retrieval models do"
+            raise InputError(f"{name}: {NO_HEADS if kind == 'pretraining' else other}")
         config = description.config(folder, ModelConfig)
         model = cls(config, Tokenizer.load(folder), description.extractor)
         with torch.device("meta"):

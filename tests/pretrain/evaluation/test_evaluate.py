@@ -13,7 +13,7 @@ from pretrain.errors import InputError
 from pretrain.evaluation.probes import WHOLE, Probes
 from pretrain.evaluation.retrieval import recalls, score_all
 from pretrain.model.config import ModelConfig
-from pretrain.model.packing import pack_regions, pack_text
+from pretrain.model.packing import Packer, pack_regions, pack_text
 from pretrain.model.pretraining import Predictions, PretrainingModel
 from pretrain.objectives.config import NODE_KINDS
 from pretrain.shards.mixture import Mixture
@@ -61,7 +61,7 @@ def test_each_probe_blanks_one_whole_node_and_gets_an_image_without_its_caption(
         "?",
     ]
     shards = make_shards(tmp_path, [[text] for text in texts])
-    probes = Probes(Mixture(shards, 0), shards, tokenizer, ModelConfig(), seed=0)
+    probes = Probes(Mixture(shards, 0), shards, Packer(tokenizer, 36, "mean", grid_step=1), seed=0)
     first_features = [shards.regions(image).features[0].tolist() for image in range(len(texts))]
     blanked = {}
     for position in range(len(texts)):
@@ -90,9 +90,7 @@ def test_matching_and_cloze_equal_a_count_by_hand(evaluate, model, shards, tmp_p
     model.save_pretrained(tmp_path)
     figures = evaluate(shards, "--retrieval_images", 0, model=tmp_path)
 
-    batch = Probes(Mixture(shards, 0), shards, model.tokenizer, model.config, 0)[
-        np.arange(shards.caption_count)
-    ]
+    batch = Probes(Mixture(shards, 0), shards, model.packer, 0)[np.arange(shards.caption_count)]
     true, other = (model(batch.text, regions) for regions in (batch.true_regions, batch.other_regions))
     whole = batch.kinds == WHOLE
     right = torch.cat([true.matching[whole].argmax(1) == 1, other.matching[whole].argmax(1) == 0])
