@@ -75,6 +75,12 @@ class ExtractorInfo:
         identity = repr(self.identity) if self.name == "imported" else self.identity[:12]
         return f"{self.name} ({identity}, {self.feature_width} features)"
 
+    @property
+    def scale(self) -> str:
+        """The settings that change its features a little, and leave its identity as it is."""
+        grid = self.settings.get("grid")
+        return f"image size {self.settings.get('image_size')}" + (f" with a {grid} grid" if grid else "")
+
     def is_same(self, other: "ExtractorInfo") -> bool:
         mine, theirs = ((info.name, info.identity, info.feature_width) for info in (self, other))
         return mine == theirs
@@ -87,11 +93,8 @@ def check_extractor(
     command = f"vil-pretrain shard {_flags_like(model, trained_on)} --out SHARDS"
     advice = f"make shards that fit with `{command}` and any --captions"
     if trained_on.is_same(given):
-        sizes = [info.settings.get("image_size") for info in (trained_on, given)]
-        if sizes[0] != sizes[1]:
-            log.warning(
-                "%s was trained at image size %s, but the shards were made at %s; %s", model, *sizes, advice
-            )
+        if (own := trained_on.scale) != given.scale:
+            log.warning(f"{model} was trained at {own}, but the shards were made at {given.scale}; {advice}")
         return
     mismatch = f"{model} was trained on the extractor {trained_on}, but the shards come from {given}"
     if trained_on.feature_width != given.feature_width:

@@ -85,9 +85,8 @@ class Shards:
                     f"{self._reference} comes from the extractor {self.extractor},"
                     f" but {folder} from {manifest.extractor}; make both with one --extractor and --weights"
                 )
-            sizes = [info.settings.get("image_size") for info in (self.extractor, manifest.extractor)]
-            if sizes[0] != sizes[1]:
-                log.warning("%s and %s were made at image sizes %s and %s", self._reference, folder, *sizes)
+            if (first := self.extractor.scale) != (own := manifest.extractor.scale):
+                log.warning("%s was made at %s, but %s at %s", self._reference, first, folder, own)
             self.sets.append(stored := shards_at(folder, manifest))
             check_present(stored[remote_share] if isinstance(folder, Url) else stored)
         self._shards = [shard for stored in self.sets for shard in stored]

@@ -13,6 +13,7 @@ import webdataset
 import sgparse
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
+from pretrain.regions.types import check_extractor
 from pretrain.shards import reader, storage
 from pretrain.shards.reader import Shards
 from pretrain.shards.writer import Sample, write_shards
@@ -93,13 +94,17 @@ def test_sets_of_different_extractors_do_not_mix(shards, tmp_path):
         Shards([*shards.folders, tmp_path])
 
 
-def test_sets_of_two_image_sizes_bring_a_warning(tmp_path, caplog):
-    for size in (56, 112):
-        info = replace(extractor_info(), settings={"image_size": size})
+@pytest.mark.parametrize(
+    ("change", "said"), [({"image_size": 112}, "size 112"), ({"grid": "7x7"}, "7x7 grid")]
+)
+def test_another_image_size_or_grid_brings_a_warning(tmp_path, caplog, change, said):
+    for name, own in {"first": {}, "second": change}.items():
+        info = replace(extractor_info(), settings={"image_size": 56} | own)
         samples = [Sample(Record("1"), random_regions(np.random.default_rng(0)), [])]
-        write_shards(tmp_path / str(size), samples, corpus="test", extractor=info, skipped={})
-    Shards([tmp_path / "56", tmp_path / "112"])
-    assert "image sizes 56 and 112" in caplog.text
+        write_shards(tmp_path / name, samples, corpus="test", extractor=info, skipped={})
+    first = Shards([tmp_path / "first", tmp_path / "second"]).extractor
+    check_extractor("model", info, first, allow_other=False, flag="")
+    assert len(caplog.messages) == 2 and all(said in message for message in caplog.messages)
 
 
 def test_two_readers_keep_within_a_low_limit_on_open_files(tmp_path):
