@@ -74,7 +74,8 @@ def _odds(
     alike = {text: firsts.setdefault(own.tobytes(), text) for text, own in zip(texts, tokens, strict=True)}
     distinct = list(dict.fromkeys((image, alike[text]) for image, text in pairs))
     work = Worklist((Entry(image, text, {}) for image, text in distinct), "--foils", numbered=True)
-    work.measure(model, match_odds, shards, ranks, batch_size)
+    if work.measure(model, match_odds, shards, ranks, batch_size)["unreadable_images"]:
+        raise InputError(f"{shards}: is damaged at images of --foils, and figures without them would mislead")
     odds = dict(zip(distinct, work.results(), strict=True))
     return np.array([odds[image, alike[text]] if ranks.is_main else [0] for image, text in pairs])
 

@@ -38,7 +38,7 @@ class Album:
     def records(self) -> Iterator[Record]:
         return (Record(image_id(item.name), item.name, coco_id=coco_id_in(item.name)) for item in self._items)
 
-    def regions_of(self, images: Sequence[int]) -> Iterable[Regions | InputError]:
+    def regions_or_errors(self, images: Sequence[int]) -> Iterable[Regions | InputError]:
         return self._sight.extractor.extract([partial(self._photograph, image) for image in images])
 
     def _photograph(self, image: int) -> Image.Image:
@@ -74,7 +74,7 @@ def find_images(images: Images, names: Sequence[Name], source: object) -> list[i
 def readable_regions(images: Images, numbers: Sequence[int]) -> Iterator[Regions | None]:
     """In order, with few in memory at a time. A photograph that cannot be read is logged, and gives None."""
     for start in range(0, len(numbers), _READ_TOGETHER):
-        for found in images.regions_of(numbers[start : start + _READ_TOGETHER]):
+        for found in images.regions_or_errors(numbers[start : start + _READ_TOGETHER]):
             if isinstance(found, InputError):
                 log.error("no result for %s", found)  # the level at which every rank is heard
             yield None if isinstance(found, InputError) else found

@@ -134,6 +134,10 @@ class Shards:
     def graphs_of(self, captions: Numbers) -> list[GraphJson]:
         return _graphs(map(_intact, self._read(self._graphs_wanted(captions))))
 
+    def regions_or_errors(self, images: Numbers) -> list[Regions | InputError]:
+        found = self._read(self._regions_wanted(images))
+        return [InputError(each.message) if isinstance(each, Damage) else _regions(each) for each in found]
+
     def regions_or_none(self, images: Numbers) -> list[Regions | None]:
         contents = self._read_or_skip(self._regions_wanted(images))
         return [None if content is None else _regions(content) for content in contents]

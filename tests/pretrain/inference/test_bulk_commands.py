@@ -10,7 +10,7 @@ from PIL import Image
 from benchmarks.jobs import Job
 from pretrain import PretrainingModel
 from tests.finetune.vqa.small import small_model
-from tests.support import write_json
+from tests.support import damage_image, write_json
 
 PAIRS = [(f"p{number * 3 % 5}.png", "a " * (number % 4) + "star") for number in range(13)]
 
@@ -84,6 +84,13 @@ def test_rows_without_a_result_are_empty_and_counted(run, album, damaged, tmp_pa
     vectors = np.load(tmp_path / "v.npz")
     assert np.isnan(vectors["vector"]).all(1).tolist() == [score is None for score in scores]
     assert vectors["image"].tolist() == [name for name, _ in rows]
+
+
+def test_a_damaged_image_of_shards_costs_only_its_own_rows(run, album, tmp_path):
+    damage_image(shards := shutil.copytree(album.shards, tmp_path / "shards"), 2)
+    counts = run("embed", "--shards", shards, "--out", tmp_path / "v.npz")
+    assert (counts["unreadable_images"], counts["rows_without_result"]) == (1, 2)
+    assert np.isnan(np.load(tmp_path / "v.npz")["vector"]).all(1).nonzero()[0].tolist() == [4, 5]
 
 
 def test_a_user_s_own_column_and_types_are_kept(run, album, tmp_path):
