@@ -12,15 +12,16 @@ from pretrain.errors import InputError, first_line
 MODEL_FILES = ("config.json", "model.safetensors")
 
 
-def weights_folder(name: str, files: Sequence[str] = MODEL_FILES) -> Path:
+def weights_folder(name: str, files: Sequence[str] = MODEL_FILES, *, newest: bool = False) -> Path:
     """The folder `name`, or the cache's folder with these `files` of the hub's model `name`.
 
-    Files are fetched by name, as many mirrors cannot list a repository. Cached ones need no network.
+    Files are fetched by name, as many mirrors cannot list a repository. Cached ones need no network:
+    with `newest` the hub is asked all the same, and the cache serves if it does not answer.
     """
     if Path(name).is_dir():
         return Path(name)
     with loading(name):
-        cached = all(is_cached(name, file) for file in files)
+        cached = not newest and all(is_cached(name, file) for file in files)
         first = huggingface_hub.hf_hub_download(name, files[0], local_files_only=cached)
         folder = Path(first).parent
         for file in files[1:]:  # the folder is named after its commit, which all files must share

@@ -45,7 +45,8 @@ def model_folder(name: str | Path) -> Path:
     """The folder of a model, which for a name such as `owner/model` is fetched from the Hugging Face hub."""
     if not is_hub_name(name):
         return Path(name)
-    _read(weights_folder(str(name), [CONFIG_FILE]), name)  # before gigabytes of another library's
+    # The config comes first, to spare gigabytes of another library's weights.
+    _read(weights_folder(str(name), [CONFIG_FILE], newest=True), name)
     return weights_folder(str(name), _HUB_FILES)
 
 

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 from werkzeug import Request, Response
 
 from benchmarks.jobs import Job
+from finetune import VqaModel
 from pretrain import PretrainingModel
 from pretrain.errors import InputError
 from pretrain.hub import weights_folder
@@ -15,8 +16,11 @@ from tests.finetune.vqa.small import small_model
 from tests.servers import _wsgi_server
 from tests.support import write_questions
 
-COMMIT = "c0" * 20
 _HUB_SETTINGS = ("HUGGINGFACE_CO_URL_TEMPLATE", "ENDPOINT", "HF_HUB_CACHE", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
+
+
+def commit_of(folder):
+    return hashlib.sha1(bytes(folder)).hexdigest()
 
 
 @pytest.fixture
@@ -34,9 +38,9 @@ def mirror(published, tmp_path, monkeypatch):
         asked.append(request.path)
         model, _, file = request.path[1:].partition("/resolve/")
         revision, _, name = file.partition("/")
-        if model not in published or revision not in ("main", COMMIT):
+        if model not in published or revision not in ("main", commit_of(published[model])):
             return Response(status=404)
-        headers = {"X-Repo-Commit": COMMIT}
+        headers = {"X-Repo-Commit": commit_of(published[model])}
         if not (published[model] / name).exists():
             return Response(status=404, headers={**headers, "X-Error-Code": "EntryNotFound"})
         content = (published[model] / name).read_bytes()
@@ -92,6 +96,15 @@ def test_our_models_load_by_name(mirror, published, pretrained, shards, vil_pret
     flags = ["--shards", shards, "--questions", write_questions(tmp_path, 2)[0], "--out", tmp_path / "a.json"]
     assert vil_finetune("predict", "lab/vqa", *flags).status == 0
     vil_finetune("predict", "lab/vil", *flags).refused("lab/vil: is a pretraining model")
+
+
+def test_a_name_follows_a_new_upload_and_outlasts_the_hub(mirror, published, tmp_path, monkeypatch):
+    for architecture in ("updn", "mcan"):
+        small_model(architecture).save_pretrained(folder := tmp_path / architecture)
+        published["lab/vqa"] = folder
+        assert VqaModel.from_pretrained("lab/vqa").architecture == architecture
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert VqaModel.from_pretrained("lab/vqa").architecture == "mcan"
 
 
 def _use_hub(settings):
