@@ -28,11 +28,12 @@ def regions_from(
     image_size: tuple[int, int], boxes: Tensor, features: Tensor, probabilities: Tensor | None, whole: Tensor
 ) -> Regions:
     """As they are stored, from what a network gave for boxes in [0, 1]."""
-    classes = (None, None) if probabilities is None else top_classes(probabilities.cpu().numpy())
+    ids, shares = (None, None) if probabilities is None else top_classes(probabilities.cpu().numpy())
     return Regions(
         np.array(image_size, np.int32),
         (boxes.cpu().numpy() * (*image_size, *image_size)).astype(np.float32),
         features.half().cpu().numpy(),
-        *classes,
+        ids,
+        shares,
         pooled=whole.half().cpu().numpy(),
     )
