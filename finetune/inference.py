@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
 
 from pretrain.engine.loader import load_epoch
 from pretrain.engine.ranks import Ranks
@@ -23,9 +22,7 @@ def map_examples(
     A batch says which examples it holds in a tensor `numbers`.
     """
     results = None
-    with tqdm(
-        total=len(batches), unit="example", leave=False, disable=None if ranks.is_main else True
-    ) as bar:
+    with ranks.progress_bar(len(batches), "example", leave=False) as bar:
         for batch, counted in load_epoch(batches, batch_size, ranks, workers):
             rows = measure(batch).double()
             if results is None:

@@ -13,6 +13,8 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+Indices = NDArray[np.int64]
+
 _FEISTEL_ROUNDS = np.arange(6, dtype=np.uint64)[:, None]
 _INCREMENT, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
 _MIXING_STEPS = [
@@ -73,19 +75,19 @@ def uniform(*keys: ArrayLike) -> NDArray[np.float64]:
     return (hash_keys(*keys) >> np.uint64(11)) * 2.0**-53
 
 
-def below(bound: ArrayLike, *keys: ArrayLike) -> NDArray[np.int64]:
+def below(bound: ArrayLike, *keys: ArrayLike) -> Indices:
     """Draws from 0 to `bound` - 1."""
     return (hash_keys(*keys) % np.asarray(bound).astype(np.uint64)).astype(np.int64)
 
 
-def hold_out(ids: ArrayLike, share: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def hold_out(ids: ArrayLike, share: float) -> tuple[Indices, Indices]:
     """The places in `ids` to train on and to hold out: the same for every seed, so that runs compare."""
     order = np.argsort(hash_keys(Purpose.HELD_OUT, ids))
     count = math.ceil(share * len(order))
     return order[count:], order[:count]
 
 
-def derange(ids: NDArray[np.int64], *keys: ArrayLike) -> NDArray[np.int64]:
+def derange(ids: NDArray[np.int64], *keys: ArrayLike) -> Indices:
     """Each id gives way to the next one on a random cycle, so that of two or more none stays."""
     distinct, inverse = np.unique(ids, return_inverse=True)
     cycle = np.argsort(hash_keys(*keys, distinct))
@@ -94,7 +96,7 @@ def derange(ids: NDArray[np.int64], *keys: ArrayLike) -> NDArray[np.int64]:
     return replacements[inverse]
 
 
-def permute(indices: ArrayLike, size: ArrayLike, *keys: ArrayLike) -> NDArray[np.int64]:
+def permute(indices: ArrayLike, size: ArrayLike, *keys: ArrayLike) -> Indices:
     """Where `indices` land in a random permutation of `size` things, without building it.
 
     A Feistel network permutes the next power of four; values past `size` go through it again.

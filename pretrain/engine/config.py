@@ -201,6 +201,15 @@ class RunRecipe:
                     raise InputError(f"deepspeed.{key}: cannot be passed through, as {owner} decides it")
 
 
+def set_dotted(settings: dict[str, Any], key: str, value: Any) -> None:
+    """Put `value` at a dotted key of nested settings."""
+    *sections, last = key.split(".")
+    for part in sections:
+        if not isinstance(settings := settings.setdefault(part, {}), dict):
+            raise InputError(f"{key}: {part} is given both as a value and as a section")
+    settings[last] = value
+
+
 def dotted(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Nested settings as (dotted key, value) pairs."""
     for key, value in settings.items():

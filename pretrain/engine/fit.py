@@ -12,12 +12,7 @@ from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.metrics.profiling import traced
 from pretrain.engine.metrics.recorder import Metrics
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.resuming import (
-    check_branch_fits,
-    check_branch_keeps_epochs,
-    load_branch_weights,
-    restore_optimizer,
-)
+from pretrain.engine.resuming import check_branch_fits, load_branch_weights, restore_optimizer
 from pretrain.engine.run.checkpoints import out_of_patience, read_state
 from pretrain.engine.run.export import finish_run
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
@@ -78,8 +73,7 @@ def check_task_fits(task: Task, run: Run) -> None:
         if config.compile == "always":
             raise InputError("train.compile: this model has no repeated layers")
     if run.branch_point:
-        check_branch_fits(run.branch_point, task)
-        check_branch_keeps_epochs(run.branch_point, run.recipe)
+        check_branch_fits(run.branch_point, task, run.recipe)
         if step >= last_step:
             raise InputError(
                 f"{run.branch_point}: is at step {step}, which leaves none of the {last_step} steps"

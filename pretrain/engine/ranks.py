@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from tqdm import tqdm
 
 from pretrain.devices import own_device
 from pretrain.errors import CommandError
@@ -29,6 +30,10 @@ class Ranks:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def progress_bar(self, total: int, unit: str, **settings: Any) -> tqdm:
+        """Shown on the main rank alone, and only on a terminal."""
+        return tqdm(total=total, unit=unit, disable=None if self.is_main else True, **settings)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up over the ranks, in place."""

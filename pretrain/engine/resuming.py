@@ -30,16 +30,13 @@ def load_branch_weights(run: Run, task: Task) -> None:
                 parameter.copy_(weights[name])
 
 
-def check_branch_fits(checkpoint: Path, task: Task) -> None:
+def check_branch_fits(checkpoint: Path, task: Task, recipe: RunRecipe) -> None:
     for key, theirs, ours in _differences(checkpoint, task):
         if not any(fnmatchcase(key, pattern) for pattern in task.adjustable):
             raise InputError(
                 f"{checkpoint}: has {key} = {theirs!s:.60}, not {ours!s:.60}, and a branch cannot change that"
             )
-
-
-def check_branch_keeps_epochs(checkpoint: Path, recipe: RunRecipe) -> None:
-    """Epochs are counted as steps times the batch size, so another size would move them all."""
+    # Epochs are counted as steps times the batch size, so another size would move them all.
     theirs, ours = read_yaml(checkpoint / RECIPE_FILE)["train"]["batch_size"], recipe.train.batch_size
     in_epochs = not recipe.train.steps or recipe.optimizer.decay_epochs or recipe.optimizer.warmup_epochs
     if in_epochs and theirs != ours:

@@ -12,13 +12,7 @@ from torch import Tensor
 
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.run import checkpoints
-from pretrain.engine.run.checkpoints import (
-    Progress,
-    TrainingState,
-    checkpoint_of,
-    list_checkpoints,
-    read_state,
-)
+from pretrain.engine.run.checkpoints import Progress, TrainingState, checkpoint_of
 from pretrain.engine.run.folder import Run
 from pretrain.engine.run.lease import Claim
 from pretrain.engine.run.status import write_status
@@ -125,9 +119,9 @@ class Saver:
 
 def _prune(run: Path, keep: int) -> None:
     states = {}
-    for checkpoint in list_checkpoints(run):
+    for checkpoint in checkpoints.list_checkpoints(run):
         try:
-            states[checkpoint] = read_state(checkpoint)
+            states[checkpoint] = checkpoints.read_state(checkpoint)
         except InputError:  # it may have been a milestone, and it is no fallback
             continue
     recent = list(states)[-keep:]

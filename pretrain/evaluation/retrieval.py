@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from pretrain.engine.ranks import Ranks
 from pretrain.finite import require_finite
@@ -86,10 +85,7 @@ def score_all(
         own[row] = model.backbone.encode_text(model.on_device(pack_text(ids, lengths, None, grid_step)))
 
     scores = torch.zeros(len(texts), len(images), device=ranks.device)
-    hidden = None if ranks.is_main else True  # None hides it unless on a terminal
-    with tqdm(
-        total=len(own) * len(images), desc="retrieval", unit="pair", leave=False, disable=hidden
-    ) as bar:
+    with ranks.progress_bar(len(own) * len(images), "pair", desc="retrieval", leave=False) as bar:
         for block in np.array_split(np.arange(len(images)), math.ceil(len(images) / batch_size)):
             regions = pack_regions(
                 shards.regions_of(images[block]), model.config.image_token, grid_step=grid_step

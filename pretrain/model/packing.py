@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.batch_memory import arena
+from pretrain.draws import Indices
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import Regions
-
-Indices = NDArray[np.int64]
 
 GPU_GRID_STEP = 8
 

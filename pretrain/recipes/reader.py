@@ -13,11 +13,13 @@ from pydantic import TypeAdapter
 
 from pretrain import plugins
 from pretrain.commandline import Parser, flag_groups, split_flag, warn_if_replaced
-from pretrain.engine.config import RECIPE_VERSION, dotted
+from pretrain.engine.config import RECIPE_VERSION, dotted, set_dotted
 from pretrain.engine.spec import TaskRecipe, TaskSpec
 from pretrain.errors import InputError, did_you_mean
 from pretrain.files import check_version, read_yaml, validating
 from pretrain.recipes.keys import OPEN_SECTION, RENAMED, Key, keys_of, normalised, show_help
+
+_NUMBER = re.compile(r"\d+(\.?\d*e[+-]?\d+)?")
 
 
 class Request(NamedTuple):
@@ -146,18 +148,9 @@ def _scalar(name: str, text: str) -> Any:
 def _nested(settings: dict[str, Any]) -> dict[str, Any]:
     root: dict[str, Any] = {}
     for name, value in settings.items():
-        *sections, last = name.split(".")
-        section = root
-        for part in sections:
-            if not isinstance(section := section.setdefault(part, {}), dict):
-                raise InputError(f"{name}: {part} is given both as a value and as a section")
-        if (
-            _is_passed_through(name)
-            and isinstance(value, str)
-            and re.fullmatch(r"\d+(\.?\d*e[+-]?\d+)?", value)
-        ):
+        if _is_passed_through(name) and isinstance(value, str) and _NUMBER.fullmatch(value):
             value = int(value) if value.isdecimal() else float(value)  # 0100 and 5e8 are text to YAML
-        section[last] = value
+        set_dotted(root, name, value)
     return root
 
 

@@ -8,11 +8,8 @@ and any position is found by arithmetic alone: a resume replays nothing.
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pretrain.draws import Purpose, below, permute
-
-Indices = NDArray[np.int64]
+from pretrain.draws import Indices, Purpose, below, permute
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
-from tqdm import tqdm
 
 from pretrain.engine.metrics.dashboards import dashboards
 from pretrain.engine.metrics.epochs import Epochs, EpochTallies
@@ -59,8 +58,7 @@ class Metrics:
             self._tallies = EpochTallies(self._task.tallies, epochs, self._path)
             self._show = self._opened.enter_context(dashboards(run))
         self.health = HealthMeter(engine, run.recipe.train)
-        hidden = None if self._ranks.is_main else True  # None hides it unless on a terminal
-        self._bar = tqdm(total=self._last_step, initial=run.progress.step, unit="step", disable=hidden)
+        self._bar = self._ranks.progress_bar(self._last_step, "step", initial=run.progress.step)
 
     def __enter__(self) -> Self:
         return self

@@ -117,18 +117,14 @@ def damage_in(checkpoint: Path, *, model_only: bool = False) -> str | None:
             content = json.loads(path.read_bytes())
             if not isinstance(content, dict) or content.pop("own_sha256", "") != _checksum_of_json(content):
                 return f"{path}: is damaged: bad checksum"
-        except PermissionError:
+            for name, checksum in read_state(checkpoint).sha256.items():
+                path = checkpoint / name
+                if (_is_model_file(name) or not model_only) and _checksum(path) != checksum:
+                    return f"{path}: is damaged: bad checksum"
+        except (PermissionError, InputError):  # no right to read it, or a later release's format
             raise
         except (OSError, ValueError) as error:
-            return _unreadable(path, error)
-        for name, checksum in read_state(checkpoint).sha256.items():
-            try:
-                if (_is_model_file(name) or not model_only) and _checksum(checkpoint / name) != checksum:
-                    return f"{checkpoint / name}: is damaged: bad checksum"
-            except PermissionError:
-                raise
-            except OSError as error:
-                return _unreadable(checkpoint / name, error)
+            return f"{path}: is damaged: {getattr(error, 'strerror', 'not JSON')}"
     return None
 
 
@@ -179,10 +175,6 @@ def export_model(checkpoint: Path, folder: Path, *, overwrite: bool = True) -> N
 
 def _is_model_file(name: str) -> bool:
     return name != RECIPE_FILE and not name.startswith("optimizer.")
-
-
-def _unreadable(path: Path, error: Exception) -> str:
-    return f"{path}: is damaged: {getattr(error, 'strerror', 'not JSON')}"
 
 
 def _checksum_of_json(content: dict[str, Any]) -> str:

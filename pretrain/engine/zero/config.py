@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pretrain.engine.config import dotted
+from pretrain.engine.config import dotted, set_dotted
 from pretrain.engine.layout import Layout
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
 from pretrain.errors import InputError, did_you_mean
@@ -36,11 +36,7 @@ def deepspeed_config(
         **_precision_section(layout),
     }
     for key, value in dotted(passed_through):
-        *sections, name = key.split(".")
-        section = config
-        for part in sections:
-            section = section.setdefault(part, {})
-        section[name] = value
+        set_dotted(config, key, value)
     if passed_through:
         _check(config, passed_through)
     return config
