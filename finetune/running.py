@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from jsonargparse import Namespace
 from PIL import Image
 
-from pretrain.commandline import Parser, print_result
+from pretrain.commandline import print_result
 from pretrain.commands.shared import ranks_if_launched
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
@@ -43,19 +43,6 @@ def report_figures(figures: dict[str, Any], options: Namespace, ranks: Ranks) ->
     if ranks.is_main:
         record_evaluation(options.model, vars(options), figures)
         print_result(figures, options.json)
-
-
-def asking_parser(program: str, about: str | None, text: str, *, draws: str = "") -> Parser:
-    """For a command on one photograph and one `text`. One that `draws` something has --picture."""
-    parser = Parser(program, about)
-    parser.add_argument("model", type=Path, help="a fine-tuned model, such as RUN/model")
-    parser.add_argument("photograph", type=Path)
-    parser.add_argument(text)
-    if draws:
-        parser.add_argument("--picture", type=Path, metavar="FILE", help=f"draw {draws} into this file")
-    parser.add_argument("--weights", help="those of the model's extractor, if they have moved")
-    parser.add_argument("--json", action="store_true")
-    return parser
 
 
 def asked_model(model_class: type[Model], options: Namespace) -> Model:

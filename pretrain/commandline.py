@@ -4,6 +4,7 @@ import argparse
 import io
 import logging
 import os
+import pkgutil
 import re
 import sqlite3
 import sys
@@ -100,6 +101,11 @@ class Parser(jsonargparse.ArgumentParser):
             merged.append(group)
             earlier[flag] = group
         return super().parse_args([argument for group in merged for argument in group])
+
+    def run(self, function: str, arguments: Sequence[str]) -> None:
+        """Call `module:function` with the parsed flags. Only then is it imported, so --help stays quick."""
+        options = self.parse_args(arguments)
+        pkgutil.resolve_name(function)(options)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: (--[^\s=]+)", message, re.IGNORECASE):

@@ -47,5 +47,5 @@ GROUNDING = TaskSpec(
     "finetune.grounding.recipes",
     GroundingRecipe,
     "finetune.grounding.task:grounding_task",
-    {name: f"finetune.grounding.commands:{name}" for name in ("evaluate", "predict", "ask")},
+    {name: f"finetune.grounding.flags:{name}" for name in ("evaluate", "predict", "ask")},
 )

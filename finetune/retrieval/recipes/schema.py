@@ -39,5 +39,5 @@ RETRIEVAL = TaskSpec(
     "finetune.retrieval.recipes",
     RetrievalRecipe,
     "finetune.retrieval.task:retrieval_task",
-    {name: f"finetune.retrieval.commands:{name}" for name in ("evaluate", "ask")},
+    {name: f"finetune.retrieval.flags:{name}" for name in ("evaluate", "ask")},
 )

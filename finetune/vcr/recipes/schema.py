@@ -39,5 +39,5 @@ VCR = TaskSpec(
     "finetune.vcr.recipes",
     VcrRecipe,
     "finetune.vcr.task:vcr_task",
-    {name: f"finetune.vcr.commands:{name}" for name in ("evaluate", "predict", "ask")},
+    {name: f"finetune.vcr.flags:{name}" for name in ("evaluate", "predict", "ask")},
 )

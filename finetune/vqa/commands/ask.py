@@ -1,19 +1,15 @@
-"""Answer a question about a photograph, and show the likeliest answers."""
+"""`vil-finetune ask`, for a VQA model."""
 
-from finetune.running import asked_model, asking_parser, print_shares, save_picture
+from jsonargparse import Namespace
+
+from finetune.running import asked_model, print_shares, save_picture
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.pictures import attention_picture
-from pretrain.commandline import positive_int
 from pretrain.errors import InputError
 from pretrain.regions.images import load_image
 
 
-def main(program: str, arguments: list[str]) -> None:
-    parser = asking_parser(program, __doc__, "question", draws="the attended boxes")
-    parser.add_argument(
-        "--top", type=positive_int, default=5, metavar="N", help="answers to show; 5 by default"
-    )
-    options = parser.parse_args(arguments)
+def main(options: Namespace) -> None:
     model, photograph = asked_model(VqaModel, options), options.photograph
     if options.picture:
         if not model.exposes_attention:

@@ -1,8 +1,8 @@
-"""The accuracy that is left when only the top or bottom regions of a ranking are kept, in percent."""
+"""`vil-finetune faithfulness`, for a VQA model."""
 
-import argparse
 import json
-from pathlib import Path
+
+from jsonargparse import Namespace
 
 from finetune.examples import ImageFinder
 from finetune.running import model_and_shards
@@ -10,33 +10,12 @@ from finetune.vqa.batches import VqaBatches
 from finetune.vqa.examples import read_examples
 from finetune.vqa.faithfulness import faithfulness
 from finetune.vqa.models.base import VqaModel
-from pretrain.commandline import Parser
-from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
-from pretrain.corpora.columns import TableOptions, add_table_flags
+from pretrain.commands.shared import ranks_if_launched
+from pretrain.corpora.columns import TableOptions
 from pretrain.errors import InputError
 
-RANKINGS = ["attention", "gradcam"]
 
-
-def percent(text: str | float) -> float:
-    if not 0 < float(text) <= 100:
-        raise argparse.ArgumentTypeError(f"{text} is not above 0 and at most 100")
-    return float(text)
-
-
-def main(program: str, arguments: list[str]) -> None:
-    parser = Parser(program, __doc__)
-    add_model_and_shards(parser)
-    parser.add_argument("--questions", type=Path, required=True, metavar="FILE")
-    parser.add_argument("--annotations", type=Path, metavar="FILE", help="unless the questions have answers")
-    parser.add_argument("--ranking", nargs="+", choices=RANKINGS, default=RANKINGS, help="both by default")
-    parser.add_argument(
-        "--keep", nargs="+", type=percent, default=[10, 20], metavar="N", help="percent; 10 and 20 by default"
-    )
-    add_table_flags(parser, "image", "question", "answer", "question_id")
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args(arguments)
-
+def main(options: Namespace) -> None:
     model, shards = model_and_shards(VqaModel, options)
     if not model.exposes_attention:
         raise InputError(f"{options.model}: a {model.architecture} model does not attend to regions")

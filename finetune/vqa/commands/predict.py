@@ -1,4 +1,4 @@
-"""Answer each question of a file once, and write EvalAI's JSON, or its rows with answer and confidence."""
+"""`vil-finetune predict`, for a VQA model."""
 
 import logging
 from contextlib import suppress
@@ -16,10 +16,10 @@ from finetune.vqa.models.base import VqaModel, answer_logits
 from finetune.vqa.questions.files import is_table
 from finetune.vqa.questions.joining import read_questions
 from finetune.vqa.questions.records import Question
-from pretrain.commandline import Parser, print_result
-from pretrain.commands.bulk import add_model_and_images, check_usage
+from pretrain.commandline import print_result
+from pretrain.commands.bulk import check_usage
 from pretrain.commands.shared import ranks_if_launched
-from pretrain.corpora.columns import TableOptions, add_table_flags
+from pretrain.corpora.columns import TableOptions
 from pretrain.errors import InputError
 from pretrain.files import read_json, write_json
 from pretrain.finite import nan_unless_finite
@@ -33,18 +33,7 @@ log = logging.getLogger(__name__)
 _TABLE_SUFFIXES = (".csv", ".tsv")
 
 
-def main(program: str, arguments: list[str]) -> None:
-    parser = Parser(program, __doc__)
-    add_model_and_images(parser)
-    parser.add_argument("--questions", type=Path, required=True, metavar="FILE")
-    parser.add_argument(
-        "--out", type=Path, required=True, metavar="FILE", help="a .csv or .tsv, or else EvalAI's JSON"
-    )
-    parser.add_argument(
-        "--shuffle_images", action="store_true", help="show each question another's image, as a control"
-    )
-    add_table_flags(parser, "image", "question", "question_id")
-    options = parser.parse_args(arguments)
+def main(options: Namespace) -> None:
     as_table = options.out.suffix.lower() in _TABLE_SUFFIXES
     if not as_table and options.out.exists() and not _holds_results(options.out):
         raise InputError(f"{options.out}: exists and is not a results file; choose another --out")

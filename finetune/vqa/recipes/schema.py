@@ -131,5 +131,5 @@ VQA = TaskSpec(
     "finetune.vqa.recipes",
     VqaRecipe,
     "finetune.vqa.task:vqa_task",
-    {name: f"finetune.vqa.commands.{name}:main" for name in ("evaluate", "predict", "ask", "faithfulness")},
+    {name: f"finetune.vqa.flags:{name}" for name in ("evaluate", "predict", "ask", "faithfulness")},
 )
