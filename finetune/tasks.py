@@ -7,8 +7,12 @@ from pathlib import Path
 
 from pretrain import plugins
 from pretrain.commandline import Main, UsageError
+from pretrain.engine.spec import TaskSpec
 from pretrain.errors import InputError
 from pretrain.model.description import read_description
+from pretrain.recipes.schema import ModelRecipe, ShardsConfig
+
+__all__ = ["ModelRecipe", "ShardsConfig", "TaskSpec"]  # for plug-ins
 
 # The first is that of a recipe which names none.
 TASKS = {

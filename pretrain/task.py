@@ -15,7 +15,7 @@ from pretrain.objectives.checks import warn_of_misleading_pairs
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
 from pretrain.recipes.schema import EXTRA_OBJECTIVES, PretrainingRecipe
 from pretrain.recipes.start import start_model
-from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
+from pretrain.shards.exclusion import exclusion_fingerprints
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     validation_shards = data.open_validation(run.folder, like=shards)
     for checked in filter(None, (shards, validation_shards)):
         checked.check_fit_for_pretraining()
-    excluded = excluded_images(shards, data.exclude, data.encoding)
+    excluded = data.excluded(shards)
 
     extra = {name: dict(section) for name, section in run.settings.get(EXTRA_OBJECTIVES, {}).items()}
     extra_weights = {name: section.pop("weight") for name, section in extra.items()}

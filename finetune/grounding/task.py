@@ -19,7 +19,6 @@ from pretrain.errors import InputError
 from pretrain.objectives.checks import warn_of_cut_texts
 from pretrain.recipes.start import start_model
 from pretrain.report.phrases import write_phrases
-from pretrain.shards.exclusion import excluded_images
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ def _splits(data: GroundingData, finder: ImageFinder) -> tuple[list[Example], li
     options = TableOptions.of(data)
     expressions = read_expressions(data.refs, data.instances, options)
     examples = join(of_split(expressions, data.split, data.refs), finder, data.refs)
-    excluded = excluded_images(finder.shards, data.exclude, options)
+    excluded = data.excluded(finder.shards)
     kept, held = training_and_held(images_of(examples), excluded, data.hold_out, "expressions", data.refs)
     training, validation = ([examples[number] for number in part] for part in (kept, held))
     if path := data.validation_refs:

@@ -18,7 +18,7 @@ from pretrain.engine.totals import evaluate
 from pretrain.errors import InputError
 from pretrain.model.packing import Packer
 from pretrain.recipes.start import start_model
-from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
+from pretrain.shards.exclusion import exclusion_fingerprints
 from pretrain.shards.mixture import Mixture
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Numbers, Shards
@@ -34,7 +34,7 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
     validation_shards = data.open_validation(run.folder, like=shards)
     for checked in filter(None, (shards, validation_shards)):
         check_captioned(checked)
-    excluded = excluded_images(shards, data.exclude, data.encoding)
+    excluded = data.excluded(shards)
     model = start_model(RetrievalModel, recipe, run, shards.extractor, head_dropout=recipe.head_dropout)
 
     batches_of = partial(retrieval_batches, packer=model.packer, config=recipe.ranking, seed=train.seed)

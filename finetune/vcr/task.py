@@ -17,7 +17,6 @@ from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
 from pretrain.recipes.start import start_model
-from pretrain.shards.exclusion import excluded_images
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -30,7 +29,7 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
     shards = data.open(run.folder)
     objects = Shards(data.object_shards, like=shards) if data.object_shards else None
     read = partial(read_examples, options=options, shards=shards, objects=objects, labelled=True)
-    examples, excluded = read(data.questions), excluded_images(shards, data.exclude, options)
+    examples, excluded = read(data.questions), data.excluded(shards)
     images = np.array([example.image for example in examples])
     kept, held = training_and_held(images, excluded, data.hold_out, "questions", data.questions[0])
     training, validation = ([examples[number] for number in part] for part in (kept, held))

@@ -17,7 +17,7 @@ from pretrain.corpora.answer_lists import read_answers
 from pretrain.corpora.columns import TableOptions
 from pretrain.errors import InputError, first_few
 from pretrain.model.packing import Indices
-from pretrain.shards.exclusion import excluded_images, exclusion_fingerprints
+from pretrain.shards.exclusion import exclusion_fingerprints
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -
     """Everything that is learnt or counted, the answer list included, comes from `training` alone."""
     finder, options = ImageFinder(shards), TableOptions.of(data)
     asked = read_examples(data.questions, data.annotations, finder, options)
-    excluded = excluded_images(shards, data.exclude, options)
+    excluded = data.excluded(shards)
     kept, held = training_and_held(asked.images, excluded, data.hold_out, "questions", data.questions[0])
     training, validation = asked.at(kept), asked.at(held) if data.hold_out else None
     if data.validation_questions:

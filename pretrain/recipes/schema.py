@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from pydantic import NonNegativeInt, PositiveFloat
 
 from pretrain import plugins
+from pretrain.corpora.columns import TableOptions
 from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.engine.spec import TaskRecipe, TaskSpec
 from pretrain.errors import InputError
@@ -17,7 +18,9 @@ from pretrain.model.config import ModelConfig
 from pretrain.model.description import inherited_config
 from pretrain.objectives.config import ObjectivesConfig, Weights
 from pretrain.shards.damage import DAMAGED_FOLDER, SkipAllowance
+from pretrain.shards.exclusion import excluded_images
 from pretrain.shards.location import Location, RecipeLocation
+from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
 
 EXTRA_OBJECTIVES = "extra_objectives"
@@ -46,6 +49,10 @@ class ShardsConfig:
     def open(self, run: Path) -> Shards:
         """The shards, for the run in the folder `run`, which is where skipped images are listed."""
         return self._open(self.shards, run)
+
+    def excluded(self, shards: Shards) -> Indices:
+        """The numbers of the images that `exclude` names."""
+        return excluded_images(shards, self.exclude, TableOptions.of(self))
 
     def _open(self, folders: Sequence[Location], run: Path, like: Shards | None = None) -> Shards:
         limit = self.max_damaged_images

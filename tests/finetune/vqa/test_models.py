@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,8 @@ from torch._dynamo.utils import counters
 from torch.autograd import grad
 from torch.testing import assert_close
 
-from finetune import VqaModel, models
+from finetune import VqaModel
+from finetune import models as released
 from finetune.inference import map_examples
 from finetune.vqa.batches import VqaBatch, VqaBatches
 from finetune.vqa.faithfulness import grad_cam, kept_regions
@@ -208,11 +208,16 @@ def test_prediction_reads_an_image_once_for_all_its_questions(shards, monkeypatc
     assert read == list(range(6))
 
 
-def test_the_manuals_example_is_a_working_model(data_flags, glove, tmp_path, monkeypatch):
-    source, line = re.findall(r"```python\n(.*?)```", (ROOT / "docs/vqa-models.md").read_text(), re.DOTALL)
-    (tmp_path / "mean.py").write_text(source)
-    monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
-    monkeypatch.setitem(ARCHITECTURES, *re.findall(r'"(.*?)"', line))
+def test_a_model_added_as_release_0_1_said_still_works(data_flags, glove, tmp_path, monkeypatch):
+    source = (ROOT / "examples/plugin/vil_example/vqa_model.py").read_text().replace("vil.", "")
+    imports = """
+from finetune.models.base import Encoded
+from finetune.models.inputs import pooled
+from finetune.models.words import WordModel, WordModelConfig
+"""
+    (tmp_path / "mean.py").write_text(source.replace("from finetune import extending as vil", imports))
+    monkeypatch.setattr(released, "__path__", [*released.__path__, str(tmp_path)])
+    monkeypatch.setitem(released.ARCHITECTURES, "mean", "finetune.models.mean:Product")
     flags = ["--architecture", "mean", "--model.width", 4, "--data.glove", glove, "--out", tmp_path / "run"]
     task = task_of("--recipe", "lmh-attreg", *data_flags, *flags)
     terms = task.losses(task.module, task.batches[np.arange(20)])
