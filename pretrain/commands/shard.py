@@ -88,11 +88,7 @@ def _parser(program: str) -> Parser:
     )
     parser.add_argument("--workers", type=positive_int, metavar="N", help="by default one per core")
     parser.add_argument(
-        "--max_damaged",
-        type=_share,
-        default=MAX_DAMAGED_SHARE,
-        metavar="SHARE",
-        help="of the input; 0.05 by default",
+        "--max_damaged", type=_share, default=MAX_DAMAGED_SHARE, metavar="SHARE", help="of the input"
     )
     parser.add_argument(
         "--max_identical",
