@@ -10,6 +10,7 @@ import torch
 from tokenizers.implementations import BertWordPieceTokenizer
 
 import sgparse
+from benchmarks.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.task import Task
@@ -22,7 +23,6 @@ from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING, PretrainingRecipe
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.shards.reader import Shards
-from pretrain.shards.writer import Sample, write_shards
 
 VOCABULARY_SIZE = 30_522
 EXTRACTOR = ExtractorInfo("imported", "random", 2048, class_count=1601, class_scores="distribution")

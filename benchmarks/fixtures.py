@@ -8,12 +8,12 @@ import torch
 import yaml
 
 import sgparse
+from benchmarks.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
 from pretrain.corpora.scenes.pictures import random_scene
 from pretrain.corpora.scenes.texts import captions_of
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.shards.reader import Shards
-from pretrain.shards.writer import Sample, write_shards
 
 WORDS = """
     a the is to of left right above below small large red green blue yellow purple circle square triangle star

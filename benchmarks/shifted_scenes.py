@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmarks.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
 from pretrain.corpora.scenes.pictures import COLOURS, SHAPES, SIDE, Thing, draw_scene, random_scene
 from pretrain.corpora.scenes.texts import SceneQuestion, questions_of
 from pretrain.regions.types import ExtractorInfo, Regions
-from pretrain.shards.writer import Sample, write_shards
 
 SCENES = {"train": 3000, "val": 1000, "test": 1000}
 CLASSES = [*SHAPES, "background"]

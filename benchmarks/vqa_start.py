@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
+from benchmarks.shard_sets import Sample, write_shards
 from pretrain.commandline import print_result
 from pretrain.corpora.records import Record
 from pretrain.regions.types import ExtractorInfo, Regions
-from pretrain.shards.writer import Sample, write_shards
 
 QUESTIONS, IMAGES, REGIONS, FEATURES = 443_757, 82_783, 36, 2048
 STEPS = 3

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.shard_sets import Sample, write_shards
 from finetune.vqa.questions.joining import read_questions
 from pretrain.cli import main as vil_pretrain
 from pretrain.errors import InputError
@@ -17,7 +18,6 @@ from pretrain.hub import loading, quiet_transformers
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.format import MANIFEST_FILE
 from pretrain.shards.reader import Shards
-from pretrain.shards.writer import Sample, write_shards
 from sgparse import Graph
 
 SPLITS = ("train", "val", "test")

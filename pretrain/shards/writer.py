@@ -5,9 +5,7 @@ import json
 import tarfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from itertools import chain, islice
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,14 +15,12 @@ import safetensors.numpy
 import sgparse
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
-from pretrain.files import locked, published, require_empty, sha256_of, write_json
-from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.files import published, require_empty, sha256_of
+from pretrain.regions.types import Regions
 from pretrain.shards.format import (
     CAPTION_ENTRY,
-    FORMAT_VERSION,
     IMAGE_ENTRY,
     MANIFEST_FILE,
-    Manifest,
     Shard,
     index_path,
     tar_path,
@@ -33,12 +29,6 @@ from pretrain.shards.format import (
 
 IMAGES_PER_SHARD = 5000
 COUNTED = ("images", "regions", "captions", "objects", "attributes", "relationships")
-
-
-class Sample(NamedTuple):
-    record: Record
-    regions: Regions
-    graphs: list[sgparse.Graph]
 
 
 class StoredGraph(NamedTuple):
@@ -73,34 +63,6 @@ def check_empty(folder: Path) -> None:
     if (folder / MANIFEST_FILE).exists():
         raise InputError(f"{folder}: already holds other finished shards; choose another --out")
     require_empty(folder)
-
-
-def write_shards(
-    folder: Path,
-    samples: Iterable[Sample],
-    *,
-    corpus: str,
-    extractor: ExtractorInfo,
-    skipped: Mapping[str, int],
-    images_per_shard: int = IMAGES_PER_SHARD,
-) -> Manifest:
-    """A whole shard set from samples at hand, in their order. Users' files go through `ShardingJob`."""
-    with locked(folder):
-        check_empty(folder)
-        counts = Counter(dict.fromkeys(COUNTED, 0))
-        shards: list[Shard] = []
-        remaining = (
-            StoredSample(record, regions, list(map(StoredGraph.of, graphs)))
-            for record, regions, graphs in samples
-        )
-        for first in remaining:
-            members = chain([first], islice(remaining, images_per_shard - 1))
-            shards.append(write_shard(folder, shard_name(len(shards)), members, counts["images"], counts))
-        manifest = Manifest(
-            FORMAT_VERSION, corpus, extractor, sgparse.PARSER_VERSION, dict(counts), dict(skipped), shards
-        )
-        write_json(folder / MANIFEST_FILE, asdict(manifest))
-    return manifest
 
 
 def write_shard(

@@ -6,13 +6,13 @@ from itertools import product
 import numpy as np
 import torch
 
+from benchmarks.shard_sets import Sample, write_shards
 from finetune.vqa.models import model_class
 from finetune.vqa.recipes.schema import VQA
 from finetune.vqa.task import vqa_task
 from pretrain.corpora.records import Record
 from pretrain.engine.run.folder import Run
 from pretrain.recipes.reader import read_recipe
-from pretrain.shards.writer import Sample, write_shards
 from tests.support import CLASS_COUNT, MICRO_MODEL, extractor_info, random_regions, run_on_ranks, write_json
 
 SHAPES = ["circle", "square", "triangle", "star"]

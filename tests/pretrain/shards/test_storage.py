@@ -11,12 +11,12 @@ import safetensors.numpy
 import webdataset
 
 import sgparse
+from benchmarks.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from pretrain.regions.types import check_extractor
 from pretrain.shards import reader, storage
 from pretrain.shards.reader import Shards
-from pretrain.shards.writer import Sample, write_shards
 from tests.support import extractor_info, make_shards, random_regions, run_process, scene_captions
 
 CAPTIONS = [['a café, 猫 and "quotes"', "a red cup"], [], *scene_captions(14)]
