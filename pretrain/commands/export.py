@@ -3,10 +3,8 @@
 from pathlib import Path
 
 from pretrain.commandline import Parser
-from pretrain.engine.run.card import card_sections
 from pretrain.engine.run.checkpoints import export_model, find_checkpoint, list_checkpoints
 from pretrain.files import require_empty
-from pretrain.model_card import write_card
 
 
 def main(program: str, arguments: list[str]) -> None:
@@ -14,6 +12,9 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("checkpoint", type=Path, help="RUN/checkpoints/step-N, or RUN for its newest")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     options = parser.parse_args(arguments)
+
+    from pretrain.engine.run.card import card_sections
+    from pretrain.model_card import write_card
 
     checkpoint = find_checkpoint(
         [options.checkpoint, *list_checkpoints(options.checkpoint)][-1], model_only=True
