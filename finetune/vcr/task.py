@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
     explained = sum(bool(each.question.rationales) for each in training)
     log.info(f"{len(training):,} questions, {explained:,} with rationales")
 
-    head = {"head_dropout": recipe.head_dropout, "knows_rationales": explained > 0}
+    head: dict[str, Any] = {"head_dropout": recipe.head_dropout, "knows_rationales": explained > 0}
     model = start_model(VcrModel, recipe, run, shards.extractor, **head)
     batches = VcrBatches(shards, objects, model.packer, training, train.seed)
     losses = partial(vcr_losses, loss=recipe.loss)
