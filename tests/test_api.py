@@ -17,7 +17,7 @@ from pretrain.model.config import ModelConfig
 from pretrain.model.packing import pack_regions, pack_text
 from pretrain.shards.reader import Shards
 from tests.finetune.vqa.small import ANSWERS, small_model
-from tests.pretrain.sharding.inputs import GRID
+from tests.pretrain.sharding.inputs import GRID, needs_grid_weights
 from tests.support import MICRO_MODEL, ROOT, VOCABULARY, flip_bit, needs_gpu
 
 
@@ -145,6 +145,7 @@ def test_bad_photographs(model, pretrained, photograph):
 
 
 @needs_gpu
+@needs_grid_weights
 def test_on_a_gpu(model, photograph):
     expected = model.match(photograph, "a star")
     assert model.cuda().match(photograph, "a star") == pytest.approx(expected, abs=1e-3)

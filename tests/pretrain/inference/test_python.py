@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from pretrain import Pair, PretrainingModel, ShardDataset
 from pretrain.model import pairs
+from tests.pretrain.sharding.inputs import needs_grid_weights
 from tests.support import needs_gpu, random_regions
 
 
@@ -106,6 +107,7 @@ def test_each_token_and_region_has_its_own_output(shards, pretrained):
 
 
 @needs_gpu
+@needs_grid_weights
 def test_a_batch_on_a_gpu(album):
     model, pair = PretrainingModel.from_pretrained(album.folder / "model"), Pair(album.regions["p0.png"], "a")
     outputs = model.cuda().encode(model.collate([pair]).to("cuda"))

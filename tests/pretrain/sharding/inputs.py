@@ -6,11 +6,18 @@ import json
 import tarfile
 
 import numpy as np
+import pytest
+from huggingface_hub.constants import HF_HUB_OFFLINE
 from PIL import Image
 
+from pretrain.hub import is_cached
 from pretrain.shards.reader import Shards
 
 GRID = ["--extractor", "grid", "--image_size", 32]
+needs_grid_weights = pytest.mark.skipif(
+    HF_HUB_OFFLINE and not is_cached("timm/resnet18.a1_in1k", "model.safetensors"),
+    reason="offline, and the grid extractor's weights are not cached",
+)
 
 RNG = np.random.default_rng(0)
 BOXES = RNG.uniform(0, 300, (3, 4)).astype("<f4")
