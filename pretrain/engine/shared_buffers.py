@@ -4,16 +4,18 @@ Fresh shared memory for each batch would cost as much, in page faults, as buildi
 are not in /dev/shm either, which containers keep small.
 """
 
+import logging
 import mmap
 import os
 import weakref
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 # Only pages that are written take memory, so there can be more buffers, and larger ones, than are needed.
 BUFFER_BYTES, BUFFERS_PER_WORKER = 2**31, 8
@@ -38,10 +40,13 @@ class SharedBuffers:
         self._at_the_worker: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
         self._rank_pid, _pools[id(self)] = os.getpid(), self
         if workers and hasattr(os, "memfd_create"):
-            with suppress(OSError), os.fdopen(os.memfd_create("batches"), "r+b") as file:
-                file.truncate(size := workers * BUFFERS_PER_WORKER * BUFFER_BYTES)
-                self.memory = mmap.mmap(file.fileno(), size)
+            try:
+                with os.fdopen(os.memfd_create("batches"), "r+b") as file:
+                    file.truncate(size := workers * BUFFERS_PER_WORKER * BUFFER_BYTES)
+                    self.memory = mmap.mmap(file.fileno(), size)
                 self.memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would fill every page
+            except OSError as error:
+                log.warning("batches go through a pipe, which is slower (%s); see ulimit -v and -f", error)
 
     def claim(self, worker: int) -> np.ndarray | None:
         """In a worker: the first of its buffers that is free."""

@@ -104,7 +104,7 @@ class Trainer:
             self.metrics.add(step, result)
             if not result.skipped:
                 progress.updates, progress.skipped_in_a_row = progress.updates + 1, 0
-            elif not result.finding_loss_scale:
+            elif not result.finding_loss_scale or self.ranks.any(not result.has_finite_loss):
                 progress.skipped_in_a_row += 1
             if progress.skipped_in_a_row >= self.config.max_skipped_steps:
                 self._give_up(step, progress.skipped_in_a_row)

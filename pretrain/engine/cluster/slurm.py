@@ -46,8 +46,9 @@ class _Attempts:
 
 def run_job(recipe: RunRecipe, command: Sequence[str]) -> None:
     """`command` is that of one rank."""
-    if not (job := os.environ.get("SLURM_JOB_ID")):
-        raise InputError("--srun works only inside a Slurm job; submit launch/pretrain.sbatch with sbatch")
+    # The shell of `salloc` has a job's id, but is on none of its nodes.
+    if not (job := os.environ.get("SLURM_JOB_ID")) or "SLURM_CPUS_ON_NODE" not in os.environ:
+        raise InputError("--srun works only on a Slurm job's node; submit launch/pretrain.sbatch with sbatch")
     attempts_file, before = Path(f"slurm-{job}.json"), read_status(recipe.out)
     write_json(attempts_file, asdict(_next_attempt(attempts_file, recipe)))
 

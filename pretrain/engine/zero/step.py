@@ -16,6 +16,7 @@ from pretrain.engine.loader import MicroBatch
 from pretrain.engine.precision import probe_precision
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Task
+from pretrain.engine.totals import LOSS
 from pretrain.engine.zero.apex import fuse_layer_norms, fused_adam
 from pretrain.engine.zero.config import deepspeed_config
 from pretrain.engine.zero.fast_paths import FastPaths
@@ -49,6 +50,11 @@ class StepResult:
             self._arrival.synchronize()
         self._norm, self._arrival = float(self._norm), None
         return self._norm
+
+    @property
+    def has_finite_loss(self) -> bool:
+        """On this rank, before any scaling: no lower loss scale would mend one that is not."""
+        return bool(self.totals[:, LOSS].isfinite().all())
 
     @property
     def skipped(self) -> bool:

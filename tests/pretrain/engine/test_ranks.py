@@ -84,6 +84,9 @@ def runs(common, shards, tmp_path_factory):
         first.append(
             case(name, 1, "--train.precision=fp16", f"--train.steps={steps}", nan_passes=list(range(41)))
         )
+    first.append(
+        case("ends-in-nan-fp16", 1, "--train.precision=fp16", "--train.steps=12", nan_passes=[11, 12])
+    )
     run_on_ranks(2, CASES, write_json(folder / "first.json", first))
 
     for stage in STAGES:
@@ -186,6 +189,11 @@ def test_too_many_skipped_steps_stop_every_rank_and_keep_the_last_sound_checkpoi
     assert all("3 steps in a row" in (run / f"error-{rank}.txt").read_text() for rank in (0, 1))
     assert list_checkpoints(run) == [checkpoint_of(run, step) for step in (1, 2, 3, 4)]
     assert read_status(run).state == "diverged"
+
+
+def test_a_nan_loss_is_not_taken_for_an_overflow_of_the_loss_scale(runs):
+    assert "not finite from step 11 to the last" in (runs / "ends-in-nan-fp16-1/error-0.txt").read_text()
+    assert not (runs / "ends-in-nan-fp16-1/model").exists()
 
 
 @pytest.mark.parametrize("name", ["diverged-fp16-1", "untrained-fp16-1"])

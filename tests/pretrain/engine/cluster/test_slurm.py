@@ -59,3 +59,10 @@ def test_a_job_that_saves_nothing_is_not_requeued_for_ever(attempt, tmp_path):
         attempt("--train.max_barren_lives", 2)
     assert "2 attempts in a row saved no new checkpoint" in attempt("--train.max_barren_lives", 2).err
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
+
+
+def test_the_shell_of_salloc_is_refused_and_counts_no_attempt(attempt, tmp_path, monkeypatch):
+    monkeypatch.delenv("SLURM_CPUS_ON_NODE")
+    outcome = attempt()
+    assert outcome.status == 2 and "only on a Slurm job's node" in outcome.err
+    assert not list(tmp_path.glob("slurm-*.json"))
