@@ -1,7 +1,7 @@
 """What fine-tuning tasks have in common: splitting their examples, a loss, and the `Task` for the engine."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -44,6 +44,19 @@ def training_and_held(
     if is_held.all():
         raise InputError(f"{source}: data.exclude and data.hold_out leave no {noun} to train on")
     return kept[~is_held], kept[is_held]
+
+
+def warn_of_repeats(shards: Shards, noun: str, *parts: Iterable[tuple[int, str]]) -> None:
+    """`parts` are the images and texts of the training examples, and those of the validation."""
+    digests = shards.digests_of(range(shards.image_count))
+    training, validation = (
+        [(digests[image] or image, text.casefold().strip(" ?")) for image, text in part] for part in parts
+    )
+    if repeats := sum(map(set(training).__contains__, validation)):
+        log.warning(
+            f"{repeats:,} of the {len(validation):,} validation {noun}s repeat a training {noun} about"
+            " the same image, so the validation accuracy will be too high"
+        )
 
 
 def fine_tuning_task(

@@ -45,7 +45,8 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     )
     batches = batches_of(shards, weights=data.weights, excluded_images=excluded)
     _log_mix(batches, train)
-    warn_of_misleading_pairs(batches, "data.shards")
+    warn = partial(warn_of_misleading_pairs, model.tokenizer, model.config.max_tokens)
+    warn(shards, batches.negatives_at, "data.shards")
     task = Task(
         module=model,
         batches=batches,
@@ -60,7 +61,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     )
     if validation_shards:
         validation = batches_of(validation_shards)
-        warn_of_misleading_pairs(validation, "data.validation_shards")
+        warn(validation_shards, validation.negatives_at, "data.validation_shards")
         task.validate = partial(
             evaluate,
             source=validation,

@@ -10,7 +10,7 @@ from finetune.grounding.examples import Example, ceiling, images_of, join, phras
 from finetune.grounding.files import Expression, of_split, read_expressions, splits_in
 from finetune.grounding.model import GroundingModel
 from finetune.grounding.recipes.schema import GroundingData, GroundingRecipe
-from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held
+from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held, warn_of_repeats
 from pretrain.corpora.columns import TableOptions
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
@@ -39,6 +39,8 @@ def grounding_task(recipe: GroundingRecipe, run: Run) -> Task:
     task = fine_tuning_task(recipe, model, shards, batches, losses, ["grounding"], fixed_shapes=True)
     task.fingerprints |= {"data.refs": _content(training), "data.validation_refs": _content(validation)}
     if validation:
+        parts = ([(each.image, each.expression.phrase) for each in part] for part in (training, validation))
+        warn_of_repeats(shards, "phrase", *parts)
         asked = GroundingBatches(shards, model.packer, validation)
 
         def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:

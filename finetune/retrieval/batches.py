@@ -76,6 +76,10 @@ class RetrievalBatches:
             {"ranking": len(samples), DAMAGE_TALLY: replaced},
         )
 
+    def negatives_at(self, positions: Indices) -> NDArray[np.bool_]:
+        """Whether each negative that is wanted there was found."""
+        return self.drawn_at(positions).present[:, 1:]
+
     def drawn_at(self, positions: Indices) -> Drawn:
         own_captions = self.mixture.captions_at(positions)
         own_images = np.array(self.shards.images_of(own_captions))

@@ -17,6 +17,7 @@ from pretrain.engine.task import Task
 from pretrain.engine.totals import evaluate
 from pretrain.errors import InputError
 from pretrain.model.packing import Packer
+from pretrain.objectives.checks import warn_of_misleading_pairs
 from pretrain.recipes.start import start_model
 from pretrain.shards.exclusion import exclusion_fingerprints
 from pretrain.shards.mixture import Mixture
@@ -40,14 +41,18 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
     batches_of = partial(retrieval_batches, packer=model.packer, config=recipe.ranking, seed=train.seed)
     losses = partial(ranking_losses, config=recipe.ranking)
     batches = batches_of(shards, excluded)
+    warn = partial(warn_of_misleading_pairs, model.tokenizer, model.config.max_tokens)
+    warn(shards, batches.negatives_at, "data.shards")
     task = fine_tuning_task(recipe, model, shards, batches, losses, ["ranking"], fixed_shapes=True)
     task.fingerprints |= exclusion_fingerprints(excluded)
     task.fingerprints["data.validation_shards"] = validation_shards.fingerprint if validation_shards else ""
     if validation_shards:
+        validation = batches_of(validation_shards, ())
+        warn(validation_shards, validation.negatives_at, "data.validation_shards")
         task.maximised = "ranking_accuracy"
         task.validate = partial(
             evaluate,
-            source=batches_of(validation_shards, ()),
+            source=validation,
             losses=losses,
             weights=task.weights,
             micro_batch_size=train.micro_batch_size,

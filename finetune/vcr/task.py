@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from finetune.examples import fingerprint
-from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held
+from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held, warn_of_repeats
 from finetune.vcr.batches import Example, VcrBatch, VcrBatches, read_examples, within_reach
 from finetune.vcr.metric import accuracies, all_scores, choice_scores
 from finetune.vcr.model import VcrModel
@@ -17,6 +17,7 @@ from pretrain.corpora.columns import TableOptions
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
+from pretrain.objectives.checks import warn_of_cut_texts
 from pretrain.recipes.start import start_model
 from pretrain.shards.reader import Shards
 
@@ -42,6 +43,8 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
     head: dict[str, Any] = {"head_dropout": recipe.head_dropout, "knows_rationales": explained > 0}
     model = start_model(VcrModel, recipe, run, shards.extractor, **head)
     batches = VcrBatches(shards, objects, model.packer, training, train.seed)
+    texts = [" ".join([q.text, *q.answers[:1], *q.rationales[:1]]) for q, *_ in training]
+    warn_of_cut_texts(texts, model.tokenizer, model.config.max_tokens, "questions with a choice")
     losses = partial(vcr_losses, loss=recipe.loss)
     task = fine_tuning_task(
         recipe, model, shards, batches, losses, _LOSSES[: batches.shape[0]], fixed_shapes=True
@@ -52,6 +55,8 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
         "data.validation_questions": _content(validation),
     }
     if validation:
+        parts = ([(each.image, each.question.text) for each in part] for part in (training, validation))
+        warn_of_repeats(shards, "question", *parts)
         asked = VcrBatches(shards, objects, model.packer, within_reach(validation, model))
 
         def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:

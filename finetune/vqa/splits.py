@@ -1,13 +1,12 @@
 """A run's training and validation examples, and the answers that it chooses from."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from finetune.examples import ImageFinder, fingerprint
-from finetune.training import training_and_held
+from finetune.training import training_and_held, warn_of_repeats
 from finetune.vqa.answers import frequent_answers
 from finetune.vqa.examples import Examples, read_examples
 from finetune.vqa.normalise import answer_key, normalise
@@ -40,7 +39,8 @@ def read_splits(data: VqaData, shards: Shards, kept_answers: list[str] | None) -
     training, validation = asked.at(kept), asked.at(held) if data.hold_out else None
     if data.validation_questions:
         validation = read_examples(data.validation_questions, data.validation_annotations, finder, options)
-        _warn_of_repeats(validation, training, finder)
+        parts = (zip(part.images.tolist(), part.texts, strict=True) for part in (training, validation))
+        warn_of_repeats(shards, "question", *parts)
     answers = _answer_list(data, training, kept_answers)
     _warn_of_other_forms(training, answers)
 
@@ -83,19 +83,6 @@ def _warn_of_other_forms(training: Examples, answers: list[str]) -> None:
         log.warning(
             "the answer list has some answers only in another form, which is taught, but is wrong in an"
             f" exact match: {first_few([f'{each!r} as {forms[normalise(each)]!r}' for each in respelt])}"
-        )
-
-
-def _warn_of_repeats(validation: Examples, training: Examples, finder: ImageFinder) -> None:
-    def asked(examples: Examples) -> Iterator[tuple[int, str]]:
-        for image, text in zip(examples.images.tolist(), examples.texts, strict=True):
-            yield finder.lookup.records[image].digest or image, text.casefold().strip(" ?")
-
-    seen = set(asked(training))
-    if repeats := sum(pair in seen for pair in asked(validation)):
-        log.warning(
-            f"{repeats:,} of the {len(validation):,} validation questions repeat a training question about"
-            " the same image, so the validation accuracy will be too high"
         )
 
 

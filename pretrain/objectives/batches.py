@@ -129,12 +129,18 @@ class PretrainingBatches:
             extra_targets=extra_targets or None,
         )
 
+    def negatives_at(self, positions: Indices) -> Marks:
+        """Whether each negative that is wanted there was found."""
+        return ~self.pairs_at(positions)[2][self._wants_negative(positions)]
+
+    def _wants_negative(self, positions: Indices) -> Marks:
+        return uniform(self.seed, Purpose.IS_NEGATIVE, positions) < self.objectives.rate("matching")
+
     def pairs_at(self, positions: Indices) -> tuple[Indices, Indices, Marks]:
         """The image at each position, the caption that it is shown with, and whether that is its own."""
         captions = self.mixture.captions_at(positions)
         images = np.array(self.shards.images_of(captions))
-        matches = np.ones(len(positions), bool)
-        wanted = uniform(self.seed, Purpose.IS_NEGATIVE, positions) < self.objectives.rate("matching")
+        matches, wanted = np.ones(len(positions), bool), self._wants_negative(positions)
         for attempt in range(NEGATIVE_ATTEMPTS):
             pending = np.flatnonzero(wanted & matches)
             if not len(pending):

@@ -118,3 +118,11 @@ def test_it_starts_as_the_pretrained_model_and_is_scored_alike(
     theirs = json.loads(vil_pretrain("evaluate", tmp_path / "pretrained", *flags).out)
     assert list(ours) == ["retrieval_pool", "image_retrieval", "text_retrieval"]
     assert all(figures == pytest.approx(theirs[key], abs=1e-4) for key, figures in ours.items())
+
+
+def test_cut_captions_and_a_validation_without_negatives_are_warned_of(build, tmp_path, monkeypatch):
+    monkeypatch.setattr("pretrain.objectives.checks.log.warning", (heard := []).append)
+    alike = make_shards(tmp_path / "alike", [["a star"], ["A star."], ["a star"]])
+    build("--data.validation_shards", alike, "--model.max_tokens", 6)
+    cut, no_negatives = heard
+    assert "captions of data.shards are cut" in cut and "validation_shards has no negatives" in no_negatives

@@ -17,7 +17,9 @@ def warnings_of(tokenizer, monkeypatch):
         batches = PretrainingBatches(
             shards, tokenizer, ModelConfig(max_tokens=max_tokens), ObjectivesConfig(), 0
         )
-        checks.warn_of_misleading_pairs(batches, "data.validation_shards")
+        checks.warn_of_misleading_pairs(
+            tokenizer, max_tokens, shards, batches.negatives_at, "data.validation_shards"
+        )
         return heard
 
     return warnings_of
