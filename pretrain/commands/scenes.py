@@ -8,7 +8,7 @@ from tqdm import tqdm
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.corpora.scenes.pictures import SIDE, draw_scene, random_scene
 from pretrain.corpora.scenes.texts import captions_of, questions_of
-from pretrain.files import make_folder, require_empty, write_json
+from pretrain.files import make_folder, require_empty, write_json, writing
 
 _DEFAULT_SCENES = {"train": 4000, "val": 200, "test": 500}
 
@@ -38,7 +38,8 @@ def _write_split(folder: Path, split: str, image_ids: range, seed: int) -> dict[
     for image_id in tqdm(image_ids, desc=split, unit="scene", disable=None):
         rng = random.Random(f"{seed} {image_id}")
         things = random_scene(rng)
-        draw_scene(things, rng).save(folder / "images" / f"{image_id}.png", compress_level=1)
+        with writing(path := folder / "images" / f"{image_id}.png"):
+            draw_scene(things, rng).save(path, compress_level=1)
         images.append({"id": image_id, "file_name": f"{image_id}.png", "width": SIDE, "height": SIDE})
         for caption in captions_of(things, rng):
             captions.append({"id": len(captions), "image_id": image_id, "caption": caption})

@@ -57,7 +57,8 @@ def read_description(name: Path) -> Description:
 def _read(folder: Path, name: object) -> Description:
     if not (folder / CONFIG_FILE).exists():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
-        raise InputError(f"{folder}: no exported model here (no {CONFIG_FILE}){hint}")
+        lack = CONFIG_FILE if folder.exists() else "such folder"
+        raise InputError(f"{folder}: no exported model here (no {lack}){hint}")
     content = read_json(folder / CONFIG_FILE, dict[str, Any])
     if content.get("kind") == "detector":
         raise InputError(f"{name}: is a detector; it goes to `shard --extractor bottom-up --weights`")

@@ -145,6 +145,6 @@ def test_another_library_s_model_and_a_mistyped_path_fetch_no_weights(mirror, tm
     mirror.clear()
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run").mkdir()
-    with pytest.raises(InputError, match="run/model: no exported model here"):
+    with pytest.raises(InputError, match=r"run/model: no exported model here \(no such folder"):
         PretrainingModel.from_pretrained("run/model")
     assert not mirror

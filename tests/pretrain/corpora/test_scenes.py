@@ -1,5 +1,6 @@
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 from hypothesis import given
@@ -40,3 +41,8 @@ def test_the_command_writes_splits_that_share_no_image(vil_pretrain, tmp_path):
     ]
     assert len({(tmp_path / "images" / file).read_bytes() for file in files}) == 10
     vil_pretrain("scenes", "--out", tmp_path).refused("not empty")
+
+
+def test_a_full_disk_is_named_with_the_picture(vil_pretrain, tmp_path, monkeypatch):
+    monkeypatch.setattr("PIL.Image.Image.save", lambda *_, **__: Path("/dev/full").write_text("x"))
+    assert "1.png: could not be written: No space left" in vil_pretrain("scenes", "--out", tmp_path).err

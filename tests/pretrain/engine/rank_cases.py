@@ -1,6 +1,8 @@
 """Run under `deepspeed`: many short trainings in one launch, which takes far longer than they do."""
 
+import io
 import json
+import logging
 import math
 import os
 import sys
@@ -64,6 +66,8 @@ if __name__ == "__main__":
     like_apex.install()
     torch.compiler.set_stance(force_backend="eager")
     note_exchanges(events := [])
+    (log := logging.getLogger("pretrain.engine.metrics")).setLevel(logging.INFO)
+    log.addHandler(heard := logging.StreamHandler())
     with joined_ranks() as ranks:
         for case in json.loads(Path(sys.argv[-1]).read_text()):
             flags = [*case["flags"], *SMALL_BUFFERS]
@@ -73,9 +77,12 @@ if __name__ == "__main__":
             poison(task, case["nan_passes"], case["infinite_passes"])
             note_passes(task, events)
             events.clear()
+            heard.setStream(told := io.StringIO())
             try:
                 train(task, run, ranks)
             except CommandError as error:
                 (run.folder / f"error-{ranks.rank}.txt").write_text(str(error))
             (run.folder / f"events-{ranks.rank}.txt").write_text("".join(events))
+            with (run.folder / f"log-{ranks.rank}.txt").open("a") as file:
+                file.write(told.getvalue())
             ranks.gather(None)

@@ -164,6 +164,9 @@ def test_fp16_finds_its_loss_scale_and_keeps_it_over_a_resume(runs, reference, s
     records = metrics_of(runs / f"fp16-{stage}")
     assert records[0]["skipped"] and records[0]["loss"] == pytest.approx(reference[0, 0], rel=1e-3)
     assert not records[12].get("skipped") and not (runs / f"fp16-{stage}/error-0.txt").exists()
+    first_attempt = (runs / f"fp16-{stage}/log-0.txt").read_text().partition("/16 ")[0]
+    assert first_attempt.count("skipped while fp16 finds its loss scale") == 1
+    assert "not finite" not in first_attempt
     last_overflow = max(record["step"] for record in records if "skipped" in record)
     scaling = read_state(checkpoint_of(runs / f"fp16-{stage}", 16)).loss_scale
     assert scaling.steps_since_overflow == 16 - last_overflow
