@@ -104,6 +104,8 @@ def _check_box(expression: Expression, size: tuple[int, int]) -> None:
     corners = ", ".join(f"{value:g}" for value in box)
     if box[2] <= box[0] or box[3] <= box[1]:
         raise InputError(f"{expression.place}: the box with the corners {corners} is empty")
+    if max(box) < 2 and not expression.image_size:
+        raise InputError(f"{expression.place}: the box with the corners {corners} is in shares; give pixels")
     if not lies_within(box, size):
         hint = "" if expression.image_size else "; one `box` cell is x, y, width, height, in those pixels"
         raise InputError(

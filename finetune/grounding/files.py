@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
-from pretrain.corpora.columns import TableOptions, columns_for
+from pretrain.corpora.columns import KEY, TableOptions, columns_for
 from pretrain.corpora.layouts.coco_boxes import Corners, corners_of, read_instances
 from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
 from pretrain.corpora.tables import Row, read_table
@@ -22,7 +23,7 @@ _THOUSANDS = re.compile(r"[1-9][.,]\d{3}")
 _REQUIRED = columns_for("image", phrase=("phrase", "expression", "sent", "sentence", "text", "sentences"))
 _OPTIONAL = columns_for(
     "split",
-    id=("sent_id", "id"),
+    id=("sent_id", "id", KEY),
     box=("box", "bbox"),
     x1=("x1", "xmin", "left"),
     y1=("y1", "ymin", "top"),
@@ -63,10 +64,15 @@ class _Ref:
 
 
 def read_expressions(path: Path, instances: Path | None, options: TableOptions) -> list[Expression]:
-    if _is_refs_file(path, options):
-        expressions = list(_of_refs(path, instances or path.with_name("instances.json"), options.encoding))
+    is_pickle, columns = path.suffix.lower() in PICKLE_SUFFIXES, {**_REQUIRED, **_OPTIONAL}
+    rows = [] if is_pickle else list(read_table(path, columns, options, optional=_OPTIONAL.keys()))
+    if is_pickle or (rows and rows[0].cells.keys() >= {"ann_id", "sentences"}):
+        refs = read_refs(path) if is_pickle else [row.cells for row in rows]
+        expressions = list(
+            _of_refs(refs, path, instances or path.with_name("instances.json"), options.encoding)
+        )
     else:
-        expressions = [_of_row(row, number) for number, row in enumerate(_rows(path, options))]
+        expressions = [each for number, row in enumerate(rows) for each in _of_row(row, number)]
     if not expressions:
         raise InputError(f"{path}: holds no expressions")
     if empty := next((each for each in expressions if not each.phrase or each.image == ""), None):
@@ -90,20 +96,9 @@ def of_split(expressions: list[Expression], split: str | None, path: Path) -> li
     )
 
 
-def _rows(path: Path, options: TableOptions) -> Iterator[Row]:
-    return read_table(path, {**_REQUIRED, **_OPTIONAL}, options, optional=_OPTIONAL.keys())
-
-
-def _is_refs_file(path: Path, options: TableOptions) -> bool:
-    if path.suffix.lower() in PICKLE_SUFFIXES:
-        return True
-    first = next(_rows(path, options), None)
-    return first is not None and isinstance(first.cells.get("sentences"), list)
-
-
-def _of_refs(path: Path, instances_file: Path, encoding: str) -> Iterator[Expression]:
+def _of_refs(entries: list[Any], path: Path, instances_file: Path, encoding: str) -> Iterator[Expression]:
     """A ref's own `file_name` names no real file, so its image comes from the instances, like its box."""
-    entries, adapter = read_refs(path, encoding), TypeAdapter(_Ref)
+    adapter = TypeAdapter(_Ref)
     if not instances_file.exists():
         raise InputError(
             f"{instances_file}: not found, and the boxes of {path.name} are in such a file;"
@@ -133,11 +128,13 @@ def _of_refs(path: Path, instances_file: Path, encoding: str) -> Iterator[Expres
             )
 
 
-def _of_row(row: Row, number: int) -> Expression:
+def _of_row(row: Row, number: int) -> Iterator[Expression]:
     if (split := row["split"].lower() if "split" in row else None) == "":
         raise InputError(f"{row.place}: has no split")
     own_id = number if (given := row.identifier("id")) is None else given
-    return Expression(row.place, own_id, split, row["image"], row["phrase"], _box_of(row))
+    for position, phrase in enumerate(phrases := row.texts("phrase") or [""]):
+        phrase_id = own_id if len(phrases) == 1 else f"{own_id}-{position}"
+        yield Expression(row.place, phrase_id, split, row["image"], phrase, _box_of(row))
 
 
 def _box_of(row: Row) -> Corners | None:

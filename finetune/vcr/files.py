@@ -10,7 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pretrain.corpora.columns import COLUMNS, TableOptions
+from finetune.vqa.normalise import answer_key
+from pretrain.corpora.columns import COLUMNS, KEY, TableOptions
+from pretrain.corpora.records import whole_number
 from pretrain.corpora.tables import Row, read_table
 from pretrain.errors import InputError
 from sgparse.safe_text import without_surrogates
@@ -26,12 +28,12 @@ NAMES = """
 """.split()  # noqa: SIM905
 
 _REQUIRED = {
-    "image": ("img_fn", *COLUMNS["image"]),
+    "image": COLUMNS["image"],
     "question": COLUMNS["question"],
     "choices": ("answer_choices", "choices", "choice", "options", "option"),
 }
 _OPTIONAL = {
-    "id": ("annot_id", "question_id", "id"),
+    "id": ("annot_id", "question_id", "id", KEY),
     "split": ("split",),
     "objects": ("objects",),
     "label": ("answer_label", "correct_choice_idx"),
@@ -79,8 +81,8 @@ def read_questions(path: Path, options: TableOptions, *, labelled: bool) -> list
 
 
 def _by_text(cell: str, choices: Sequence[str]) -> int | None:
-    alike = [number for number, choice in enumerate(choices) if choice.casefold() == cell.casefold()]
-    return choices.index(cell) if cell in choices else alike[0] if alike else None
+    key, *keys = (answer_key(whole_number(text)) for text in (cell, *choices))
+    return choices.index(cell) if cell in choices else keys.index(key) if key in keys else None
 
 
 def _by_number(cell: str, choices: Sequence[str]) -> int | None:

@@ -54,7 +54,7 @@ def _measure_pairs(parser: Parser, arguments: list[str], *, matching: bool) -> N
     model = Scorer.load(options.model, matching=matching, extractor_weights=options.weights)
     images = images_for(model, options)
     if options.captions:
-        work = Worklist.of_table(options.captions, "caption", TableOptions.of(options), whole_rows=matching)
+        work = Worklist.of_captions(options.captions, TableOptions.of(options), whole_rows=matching)
     else:
         work = Worklist.of_shards(images)
     with ranks_if_launched() as ranks:

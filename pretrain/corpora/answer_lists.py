@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.corpora.columns import columns_for
-from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
+from pretrain.corpora.refs import PICKLE_SUFFIXES, read_pickle
 from pretrain.corpora.tables import MissingColumns, is_json, read_table
-from pretrain.corpora.text import head_of, opened, read_lines
+from pretrain.corpora.text import head_of, read_document, read_lines
 from pretrain.errors import InputError
-from pretrain.files import parse_json
 from sgparse.safe_text import without_surrogates
 
 
@@ -20,10 +19,9 @@ def read_answers(path: Path) -> list[str]:
     if suffixes & {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}:
         answers = _in_table(path)
     elif path.suffix.lower() in PICKLE_SUFFIXES:
-        answers = _in_content(path, read_refs(path))
+        answers = _in_content(path, read_pickle(path))
     elif ".json" in suffixes or is_json(head_of(path, "utf-8")):
-        with opened(path, "utf-8") as file:
-            answers = _in_content(path, parse_json(path, file.read()))
+        answers = _in_content(path, read_document(path, "utf-8"))
     else:
         answers = _in_lines(path)
     if not any(answers):

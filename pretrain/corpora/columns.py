@@ -18,7 +18,7 @@ COLUMNS: Columns = {
     # A plain `id` is left out, as it may be a question's or a renumbering.
     "image": (
         *("file_name", "file", "file_path", "image_path", "image_file", "image_name", "image", "img", "path"),
-        *("photo", "picture", "image_id", "img_id", "img_path", "img_name", "url", "image_url"),
+        *("photo", "picture", "img_fn", "image_id", "img_id", "img_path", "img_name", "url", "image_url"),
     ),
     "caption": (*CAPTION_COLUMNS, "title", "sentences", "caption_str", "comment"),
     "question": ("question", "sent", "text"),  # LXMERT's, and LLaVA's

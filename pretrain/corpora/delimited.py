@@ -25,6 +25,8 @@ def delimited_rows(path: Path, roles: Roles) -> Iterator[Row]:
     """The rows below the first line that names the columns; the delimiter is the one that makes it so."""
     encoding = roles.options.encoding
     top = list(islice(read_lines(path, encoding), MAX_LINES_ABOVE_HEADER + 1))
+    if not any(map(str.strip, top)):
+        raise InputError(f"{path}: is empty")
     headers = ((number, found) for number, line in enumerate(top, 1) if (found := as_header(line, roles.fit)))
     if not (first := next(headers, None)):
         tried = (cells_of(line, mark) for line in top for mark in sorted(DELIMITERS, key=line.count)[::-1])

@@ -14,9 +14,8 @@ from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number
 from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
 from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.tables import is_json_lines, rows_with
-from pretrain.corpora.text import head_of, opened
+from pretrain.corpora.text import head_of, opened, read_document
 from pretrain.errors import InputError
-from pretrain.files import parse_json
 from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header
 
 _LISTS = ("questions", "images", "annotations")
@@ -44,23 +43,25 @@ def _names(path: Path, roles: Roles) -> Iterator[str]:
         return _names_in_entries(path, read_refs(path), roles)
     if is_parquet(path):
         return _names_in_table(path, roles)
-    head = head_of(path, encoding)
-    with opened(path, encoding) as file:
-        text = file.read()
-    if not _JSON_LINE.search(head):
-        return _names_in_text(path, text.split("\n"), roles)
+    if not _JSON_LINE.search(head := head_of(path, encoding)):
+        with opened(path, encoding) as file:
+            return _names_in_text(path, file.read().split("\n"), roles)
     if head.lstrip().startswith("{") and is_json_lines(path, roles):
         return _names_in_table(path, roles)
-    entries = parse_json(path, text)
-    if isinstance(entries, dict):
-        entries = next((entries[key] for key in _LISTS if key in entries), None)
+    if isinstance(entries := read_document(path, encoding), dict):
+        files = list(entries) if all(map(_FILE_END.search, entries)) else None
+        entries = next((entries[key] for key in _LISTS if key in entries), files)
     if isinstance(entries, list):
         return _names_in_entries(path, entries, roles)
     return _names_in_table(path, roles)
 
 
 def _names_in_table(path: Path, roles: Roles) -> Iterator[str]:
-    return (_plain_name([row["image"]], row.place) for row in rows_with(path, roles))
+    for row in rows_with(path, roles):
+        if "ref_id" in row.cells and "sentences" in row.cells:
+            yield from _names_in_entries(path, [row.cells], roles)
+        else:
+            yield _plain_name([row["image"]], row.place)
 
 
 def _names_in_entries(path: Path, entries: list[Any], roles: Roles) -> Iterator[str]:

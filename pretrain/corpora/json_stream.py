@@ -1,5 +1,6 @@
 """The entries of a JSON file of any size, one at a time."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ T = TypeVar("T")
 MAX_DEPTH = 64
 
 _DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+# An escaped backslash, a whole emoji, or half of one, which ijson fails on.
+_ESCAPES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 
 
 class _Utf8Lines:
@@ -28,8 +31,10 @@ class _Utf8Lines:
     def read(self, size: int) -> bytes:
         if text := self.file.readline(size):
             self.line += self._line_ended
+            while "\\" in text[-6:] and text[-1] != "\n" and (more := self.file.read(1)):
+                text += more  # so that no escape is cut
             self._line_ended = text.endswith("\n")
-        return text.encode()
+        return (_ESCAPES.sub(lambda found: found[1] or "?", text) if "\\u" in text else text).encode()
 
 
 @contextmanager

@@ -14,8 +14,9 @@ from pretrain.errors import InputError, first_few
 from sgparse.safe_text import without_surrogates
 
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
-# As pandas writes a list into a CSV's cell, or NumPy's array, which has no commas.
-_LIST_OF_STRINGS = re.compile(rf"\[\s*+(?:(?:{_STRING.pattern})\s*+,?\s*+)*+\]")
+# As pandas writes a list into a CSV's cell, or NumPy's array, which has no commas. `[1]` is a footnote.
+_ITEM = re.compile(rf"{_STRING.pattern}|-?\d[\d.]*+(?=\s*+[,\]])|None|nan")
+_LIST = re.compile(rf"(?!\[[^'\",]+\])\[\s*+(?:(?:{_ITEM.pattern})\s*+,?\s*+)*+\]")
 _HEADERS_KEPT = 256
 
 
@@ -57,6 +58,9 @@ class Row:
         is_number = not isinstance(raw, str) and whole_number(text).isdecimal()
         return int(whole_number(text)) if is_number else text or None
 
+    def is_list(self, role: str) -> bool:
+        return _items(raw := self.raw(role)) != [raw]
+
     def texts(self, role: str, *, keep_empty: bool = False) -> list[str]:
         """Every text of the role: a list's items, and the cells of several columns that are not empty."""
         names = self.names.get(role, [])
@@ -74,11 +78,11 @@ class Row:
 
 
 def _items(value: Any) -> list[Any]:
-    if isinstance(value, str) and _LIST_OF_STRINGS.fullmatch(value):
+    if isinstance(value, str) and _LIST.fullmatch(value):
         with suppress(ValueError):
             return json.loads(value)
         with suppress(SyntaxError, ValueError):
-            return list(map(ast.literal_eval, _STRING.findall(value)))
+            return [None if item == "nan" else ast.literal_eval(item) for item in _ITEM.findall(value)]
     return value if isinstance(value, list) else [value]
 
 

@@ -101,24 +101,28 @@ def _entries_of_object(path: Path, roles: Roles) -> Iterator[tuple[str, Any]]:
 
 
 def _home_of_rows(path: Path, roles: Roles) -> str:
-    """The key of the first list whose rows fit; `KEY` if the values are rows; empty if the object is one."""
+    """The key of the one list whose rows fit; `KEY` if the values are rows; empty if the object is one."""
     keys: dict[str, list[str]] = defaultdict(list)
-    fitting_values, closest = 0, list[str]()
+    home, fitting_values, closest = "", 0, list[str]()
     with json_events(path, roles.options.encoding) as events:
         for prefix, event, value in events:
             if event == "map_key":
                 keys[prefix].append(value)
             elif event == "end_map" and prefix:
                 header, top = keys.pop(prefix, []), keys[""][-1]
-                if prefix == f"{top}.item" and roles.fit(header):
-                    return top
+                if prefix == f"{top}.item" and top != home and roles.fit(header):
+                    if home:
+                        raise InputError(f"{path}: has rows under {home} and {top}; give each its own file")
+                    home = top
+                if home:
+                    continue
                 # One value that fits may be a header such as COCO's `info`, with the rows still to come.
                 if prefix == top and (fitting_values := fitting_values + roles.fit([*header, KEY])) > 1:
                     return KEY
                 if prefix in (top, f"{top}.item"):
                     closest = min(header, closest or header, key=lambda each: len(roles.missing_in(each)))
-    if roles.fit(keys[""]):
-        return ""
+    if home or roles.fit(keys[""]):
+        return home
     if fitting_values == len(keys[""]) == 1:
         return KEY
     closest = min(closest or keys[""], keys[""], key=lambda each: len(roles.missing_in(each)))

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from pretrain.errors import InputError
-from pretrain.files import reading
+from pretrain.files import parse_json, reading
 from sgparse.tables import MAX_LINE_CHARACTERS
 
 GZIP_START = b"\x1f\x8b"
 
 _HEAD_CHARACTERS, _CHECKED_FOR_NUL = 2**16, 16
 _ADVICE = (
-    "name the file's encoding with --encoding, such as cp1252, utf-16 or utf-16-le"
+    "save it as UTF-8, or name a table's encoding with --encoding, such as cp1252, utf-16 or utf-16-le"
     " (in a recipe, data.encoding)"
 )
 _AS_FEATURES = (
@@ -29,6 +29,7 @@ _UNREAD_FORMATS = {
     ".h5 .hdf5 .hdf": f"HDF5 is not read; {_AS_FEATURES}",
     ".lmdb .mdb": f"LMDB is not read; {_AS_FEATURES}",
     ".npy": f"NumPy's .npy is not read; {_AS_FEATURES}",
+    ".pkl .pickle .pt .pth": f"a pickle is not read here; {_AS_FEATURES}",
     ".arrow .feather": "Arrow is not read; save it as Parquet",
     ".zip .7z .rar .bz2 .xz .zst": "this kind of archive is not read; unpack it first",
 }
@@ -88,6 +89,12 @@ def head_of(path: Path, encoding: str) -> str:
             f"{path}: is not {encoding.upper()} text: it has NUL characters, as UTF-16 does; {_ADVICE}"
         )
     return head
+
+
+def read_document(path: Path, encoding: str, **hooks: Any) -> Any:
+    """A whole JSON file at once."""
+    with opened(path, encoding) as file:
+        return parse_json(path, file.read(), **hooks)
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, Field, StringConstraints, TypeAdapter
 
+from pretrain.corpora.text import head_of, read_document
 from pretrain.errors import InputError
-from pretrain.files import parse_json, read_text, validating
+from pretrain.files import validating
 
 _FEWEST_VOTES = 2  # of VALSE's three annotators; its authors call the other items invalid
 # By the key that tells each from the later ones.
@@ -45,7 +46,7 @@ def read_foils(paths: Sequence[Path]) -> Categories:
 
 
 def _read_category(path: Path) -> tuple[str, list[Item]]:
-    content = parse_json(path, read_text(path))
+    content = read_document(path, "utf-8") if head_of(path, "utf-8").lstrip()[:1] in "[{" else None
     entries: Any = dict(enumerate(content)) if isinstance(content, list) else content
     first = next(iter(entries.values()), None) if isinstance(entries, dict) else None
     for key, benchmark in _BENCHMARKS.items():
@@ -56,5 +57,5 @@ def _read_category(path: Path) -> tuple[str, list[Item]]:
                 raise InputError(f"{path}: {lacking[0]}: has no caption2")
             return benchmark, [item for item in items.values() if item.votes >= _FEWEST_VOTES]
     raise InputError(
-        f"{path}: is not of SugarCrepe, SugarCrepe++ or VALSE: it has no negative_caption or foil"
+        f"{path}: is not of SugarCrepe, SugarCrepe++ or VALSE: it is no JSON with negative_caption or foil"
     )

@@ -10,7 +10,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -20,7 +20,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from pretrain.corpora.columns import TableOptions, columns_for
-from pretrain.corpora.tables import read_table
+from pretrain.corpora.layouts.caption_file import CaptionFile
+from pretrain.corpora.layouts.catalog import layout_of, read_captions
+from pretrain.corpora.tables import Row, read_table
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.errors import InputError
@@ -76,13 +78,26 @@ class Worklist:
 
     @classmethod
     def of_table(cls, path: Path, role: str, options: TableOptions, *, whole_rows: bool = True) -> Self:
-        """The rows of a table that has a column for the image and one for `role`: whole, or just those."""
-        roles = columns_for("image", role)
-        entries = (
-            Entry(row["image"], row[role], row.cells if whole_rows else {key: row[key] for key in roles})
-            for row in read_table(path, roles, options)
+        """A table's rows, whole or just the image and `role`. One with a list of texts gives one for each."""
+
+        def entries(row: Row) -> Iterator[Entry]:
+            for text in row.texts(role) or [""]:
+                cells = row.cells if whole_rows else {"image": row["image"], role: text}
+                is_listed = whole_rows and row.is_list(role)
+                yield Entry(row["image"], text, cells | {row.names[role][0]: text} if is_listed else cells)
+
+        return cls(
+            chain.from_iterable(map(entries, read_table(path, columns_for("image", role), options))), path
         )
-        return cls(entries, path)
+
+    @classmethod
+    def of_captions(cls, path: Path, options: TableOptions, *, whole_rows: bool) -> Self:
+        """A table, or a layout of `shard` that names files. COCO's ids need not be their images' names."""
+        file = CaptionFile(path, options.encoding, columns=options.chosen)
+        if layout_of(file) not in ("coco", "flickr", "json-object"):
+            return cls.of_table(path, "caption", options, whole_rows=whole_rows)
+        pairs = ((record.name, text) for record in read_captions([file]) for text in record.captions)
+        return cls((Entry(name, text, {"image": name, "caption": text}) for name, text in pairs), path)
 
     @classmethod
     def of_shards(cls, shards: Images) -> Self:

@@ -23,10 +23,12 @@ def read_names(path: Path) -> list[str]:
     names = [line.strip() for line in read_lines(path, "utf-8") if line.strip()]
     if names and names[0].startswith(("[", "{")):
         raise InputError(f"{path}: looks like JSON; give one name a line")
-    if names and re.fullmatch(r"__.*__|_background_", names[0]):
+    if names and re.search(r"__.*__|_background_", names[0]):
         del names[0]
     elif names and names[0].lower() in ("background", "bg", "none"):
         log.warning("%s: %r is taken for a real name; if it is index 0, write __background__", path, names[0])
+    if any("__background__" in name for name in names):
+        raise InputError(f"{path}: __background__ is index 0, so it may only be the first line")
     if not names:
         raise InputError(f"{path}: lists no names")
     return names

@@ -25,6 +25,8 @@ _COLUMNS = columns_for(
     "split",
     question_id=(*COLUMNS["question_id"], KEY),
     scores=("label",),  # LXMERT's
+    # Where `predict` has written the first, the second holds the true answer.
+    prediction=("predicted_answer", "answer"),
     question_type=("question_type",),
     answer_type=("answer_type",),
 )
@@ -70,8 +72,8 @@ def annotations_in(path: Path, options: TableOptions) -> list[Annotation]:
 
 
 def results_in(path: Path) -> list[Result]:
-    file = _File(path, TableOptions(), ("question_id", "answer"), ())
-    return [Result(question_id, row["answer"]) for question_id, row in file]
+    file = _File(path, TableOptions(), ("question_id", "prediction"), ())
+    return [Result(question_id, row["prediction"]) for question_id, row in file]
 
 
 class _File:

@@ -10,9 +10,8 @@ from pretrain.corpora.columns import KEY
 from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.rows import MissingColumns, Roles, Row
 from pretrain.corpora.tables import is_json, is_json_lines, rows_with
-from pretrain.corpora.text import head_of, opened
+from pretrain.corpora.text import head_of, read_document
 from pretrain.errors import InputError
-from pretrain.files import parse_json
 
 _LAYOUTS = (
     "The layouts that are read: VQA v1 and v2, VQA-CP, OK-VQA, VizWiz, GQA, TextVQA, LXMERT, ALBEF, a JSON"
@@ -46,12 +45,12 @@ def rows_of(path: Path, roles: Roles) -> Iterator[Row]:
 
 def _entries(path: Path, roles: Roles) -> Iterator[tuple[str, Any]] | None:
     """Parsed at once, as streaming takes several times as long, and a run's GPUs wait for it."""
-    with opened(path, roles.options.encoding) as file:
-        content = parse_json(path, file.read(), object_hook=_slimmed, parse_float=Decimal)
+    content = read_document(path, roles.options.encoding, object_hook=_slimmed, parse_float=Decimal)
     values = content if isinstance(content, dict) else {"": content}
-    for name, value in values.items():
-        if isinstance(value, list) and (not name or (value and _fits(value[0], roles))):
-            return ((f"{name}[{number}]", entry) for number, entry in enumerate(value))
+    lists = {name: value for name, value in values.items() if isinstance(value, list)}
+    homes = [name for name, rows in lists.items() if not name or (rows and _fits(rows[0], roles))]
+    if len(homes) == 1:
+        return ((f"{homes[0]}[{number}]", entry) for number, entry in enumerate(lists[homes[0]]))
     if values and all(_fits(value, roles, KEY) for value in values.values()):
         return ((name, entry | {KEY: name}) for name, entry in values.items())
     return None

@@ -95,11 +95,11 @@ def read_boxes(path: Path, encoding: str) -> Iterator[tuple[Record, GivenBoxes]]
             raise InputError(
                 f"{record.place}: image {record.id} has more than the limit of {MAX_BOXES:,} boxes"
             )
-        any_box |= bool(boxes.corners)
+        any_box |= any(right * (boxes.width or 1) >= 2 for _, _, right, _ in boxes.corners)  # or shares
         yield record, boxes._replace(corners=boxes.corners or [WHOLE_IMAGE])
     if not any_box:
         raise InputError(
-            f"{path}: holds no boxes; expected COCO's `images` and `annotations` with a `bbox`,"
+            f"{path}: holds no boxes in pixels; expected COCO's `images` and `annotations` with a `bbox`,"
             " a list of detections with `image_id` and `box`, or a folder with VCR's metadata"
         )
 

@@ -5,6 +5,7 @@ import os
 import pickle
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from hypothesis import given
@@ -18,11 +19,12 @@ from finetune.grounding.metric import HIT, overlaps
 from finetune.scoring import ABSENT
 from finetune.training import choice_term
 from pretrain.corpora.columns import TableOptions
+from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.layouts.coco_boxes import corners_of
 from pretrain.errors import InputError
 from pretrain.regions.catalog import build_extractor
 from pretrain.shards.exclusion import excluded_images
-from tests.finetune.small import phrase_rows, small_model, task_of, training_flags, write_csv
+from tests.finetune.small import phrase_rows, small_model, task_of, training_flags, write_csv, write_jsonl
 from tests.support import shared, write_json
 
 
@@ -74,6 +76,24 @@ def test_a_table_gives_its_box_in_any_usual_way(table, tmp_path):
     assert (only.image, only.phrase, only.box) == ("a.jpg", "the cat", (10, 20, 40, 60.5))
 
 
+def test_a_list_of_phrases_gives_an_expression_each(tmp_path):
+    write_csv(tmp_path / "own.csv", ["id", "image", "sentences"], [7, "a.jpg", ["the cat", "it"]])
+    write_json(tmp_path / "own.json", {"7": {"image": "a.jpg", "sentences": ["the cat", "it"]}})
+    for name in ("own.csv", "own.json"):
+        assert [(e.id, e.phrase) for e in read(tmp_path / name)] == [("7-0", "the cat"), ("7-1", "it")]
+
+
+def test_refs_are_read_in_any_format_of_a_table(tmp_path):
+    images, box = [{"id": 1, "width": 64, "height": 48}], {"id": 5, "image_id": 1, "bbox": [1, 2, 3, 4]}
+    write_json(tmp_path / "instances.json", {"images": images, "annotations": [box]})
+    ref = {"ann_id": 5, "image_id": 1, "split": "val", "sentences": [{"sent": "a star"}]}
+    refs = [ref | {"ref_id": number, "file_name": "1_0.jpg"} for number in range(2)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(refs), tmp_path / "refs.parquet")
+    for path in (tmp_path / "refs.parquet", write_jsonl(tmp_path / "refs.jsonl", refs)):
+        assert [(e.image, e.phrase, e.box) for e in read(path)] == [(1, "a star", (1, 2, 4, 6))] * 2
+        assert read_image_list(path) == {"1"}
+
+
 def test_a_row_may_lack_its_box_but_not_its_split(tmp_path):
     header, row = ["image", "phrase", "x1", "y1", "x2", "y2", "split"], ["a.jpg", "the cat", *[""] * 4]
     assert read(write_csv(tmp_path / "own.csv", header, [*row, "test"]))[0].box is None
@@ -117,6 +137,7 @@ def test_bad_refs_are_named_before_training(shards, text_checkpoint, vil_finetun
     train(refs(sentences=[{}])).refused("refs.json: [1]", "has no phrase")
     train(refs(), "--data.split", "testA").refused("its splits are train, not testA")
     train(table(1, "a", "400 300 600 400")).refused("own.csv: line 3", "outside", "x, y, width, height")
+    train(table(1, "a", "0.5 0.5 0.2 0.7")).refused("own.csv: line 3", "is in shares")
     train(table(1, "a", "1 2 3")).refused("own.csv: line 3", "four numbers")
     rows = [["image", "phrase", "x", "y", "w", "h"], [1, "a", "1,200", 2, 3, 4]]
     train(write_csv(tmp_path / "own.csv", *rows)).refused("line 2: 1,200 may be thousands")
@@ -138,7 +159,9 @@ def test_targets_are_overlaps_and_a_low_ceiling_is_warned_of(shards, text_checkp
     batch = task_of("grounding", *flags).batches[np.arange(2)]
     targets = batch.targets[batch.numbers.argsort()]
     assert targets[0, 0] == pytest.approx(0.75, abs=1e-4) and not targets[1].any()
+    flags += ["--data.validation_refs", tmp_path / "refs.json"]
     err = vil_finetune("train", *training_flags("grounding", *flags), "--dry-run").err
+    assert "2 of the 2 validation phrases repeat a training phrase" in err
     assert "warning: the ceiling is low: only 50.0%" in err
 
 
@@ -176,7 +199,7 @@ def test_absent_candidates_cost_nothing(loss):
 def test_predict_and_evaluate_agree_with_one_phrase_at_a_time(shards, tokenizer, vil_finetune, tmp_path):
     (model := small_model(GroundingModel, tokenizer)).save_pretrained(tmp_path / "model")
     header, *rows = (row[:6] for row in phrase_rows(shards))
-    rows[0][2:] = [0, 0, 0.1, 0.1]
+    rows[0][2:] = [0, 0, 2, 2]
     located = [model.locate(shards.regions(image), phrase) for image, phrase, *_ in rows]
     run = [tmp_path / "model", "--shards", shards, "--batch_size", 7, "--refs"]
 

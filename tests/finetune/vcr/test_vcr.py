@@ -99,6 +99,7 @@ def test_a_okvqa_is_read():
     "table",
     [
         "image,question,choices,answer\na,Q,2|1|0,0\nb,Q,no|yes,No\n",
+        'image,question,choices,answer\na,Q,"[2, 1, 0]",0.0\nb,Q,no|yes,No.\n',
         'image,question,choices,answer\na,Q,"[""2"", ""1"", ""0""]",2\nb,Q,"[\'no\', \'yes\']",0\n',
         "image,question,choice_3,choice_2,choice_1,answer\na,Q,0,1,2,C\nb,Q,,yes,no,a\n",
         "image;question;choice_1;choice_2;choice_3;answer\na;Q;2;1;0;C\nb;Q;no;yes;;a\n",
@@ -214,3 +215,14 @@ def test_the_scores_and_the_csv_agree_with_one_question_at_a_time(model, shards,
     vil_finetune("predict", *run, "--out", tmp_path / "shuffled.csv", "--shuffle_images")
     seen, shuffled = (rows_of(tmp_path / name)[1:] for name in ("out.csv", "shuffled.csv"))
     assert all(one[0] == other[0] and one != other for one, other in zip(seen, shuffled, strict=True))
+
+
+def test_cut_and_repeated_questions_are_warned_of(shards, text_checkpoint, tmp_path, monkeypatch):
+    heard = []
+    for module in ("pretrain.objectives.checks", "finetune.training"):
+        monkeypatch.setattr(f"{module}.log.warning", heard.append)
+    train, val = (write_jsonl(tmp_path / f"{n}.jsonl", map(vcr_record, (n, n + 1))) for n in (0, 1))
+    flags = ["--data.questions", train, "--data.validation_questions", val, "--model.max_tokens", 8]
+    task_of("vcr", shards, text_checkpoint, *flags, "--out", tmp_path / "run")
+    cut, repeated = heard
+    assert "100% of the questions with a choice are cut" in cut and "1 of the 2 validation" in repeated

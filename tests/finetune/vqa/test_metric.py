@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 from hypothesis import given
@@ -152,6 +153,7 @@ def test_spellings_count_together_and_show_as_the_commonest():
     [
         ("ans2label.json", '{"2": 1, "yes": 0}'),
         ("label2ans.json", '{"1": "2", "0": "yes"}'),
+        ("ans2label.pkl", pickle.dumps({"2": 1, "yes": 0}, protocol=0).decode()),
         ("list.json", '["yes", 2]'),
         ("counts.csv", "Count;Answer\n9;yes\n3;2\n"),
         ("plain.csv", "yes\n2\n"),

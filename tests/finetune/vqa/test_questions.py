@@ -75,6 +75,11 @@ def test_an_id_joins_in_any_type_but_not_with_a_leading_zero(spelling, tmp_path)
     assert [(answer, *annotation.answers) for answer, annotation in joined] == [("no", "no"), ("yes", "yes")]
 
 
+def test_a_table_from_predict_is_scored_by_its_predictions(tmp_path):
+    table = written(tmp_path / "a.csv", "question_id,answer,predicted_answer\n1,yes,no\n2,red,red\n")
+    assert score(read_annotated_results(table, table))["overall"] == 50
+
+
 def test_columns_may_be_chosen_and_several_may_hold_answers(tmp_path):
     path = written(tmp_path / "q.csv", "foto,frage,anna,ben\na.jpg,Was?,rot,blau\n")
     assert read(path, image=["foto"], question=["frage"], answer=["anna", "ben"]) == [
@@ -113,6 +118,7 @@ ROW = {"image": "a", "question": "Why?", "answer": "no"}
         ([ROW, {"image": "a", "question": "Why?"}], r"\[1\]: has no answer, though other"),
         ([ROW | {"question_id": 7}, ROW], r"\[1\]: give every question a question_id"),
         ([ROW | {"question_id": 7}, ROW | {"question_id": "7"}], "repeats question_id '7'"),
+        ({"train": [ROW], "val": [ROW]}, "has rows under train and val"),
         ([ROW | {"answer": []}], "the answer is empty"),
         ([ROW | {"answer": [{"text": "no"}]}], "answer must be text"),
         ([{"img_id": "a", "sent": "Why?", "label": {"no": 3}}], "a score from 0 to 1"),
@@ -133,3 +139,11 @@ def test_a_table_that_mixes_splits_is_warned_of(tmp_path, monkeypatch):
         (tmp_path / "q.csv").write_text(f"image,question,answer,split\n1,Q,a,train\n2,Q,b,{other}\n")
         read_annotated_questions(tmp_path / "q.csv", None)
     assert len(heard) == 1 and "its splits test, train are used as one" in heard[0]
+
+
+def test_control_characters_reach_neither_results_nor_errors_raw(vil_finetune, tmp_path):
+    truth = write_json(tmp_path / "a.json", [ROW | {"answer_type": "\x1b[2J\noverall 99"}])
+    for number, shown in ((1, r"\x1b[2J\noverall 99"), ("\x1b]0;", r"\x1b]0;")):
+        results = [{"question_id": each, "answer": "no"} for each in {1, number}]
+        done = vil_finetune("score", write_json(tmp_path / "r.json", results), "--annotations", truth)
+        assert shown in done.out + done.err and "\x1b" not in done.out + done.err

@@ -72,9 +72,17 @@ def test_several_captions_in_a_row(tmp_path, content):
     assert row.texts("caption") == ["a dog", "it's up"]
 
 
-def test_a_workbook_is_refused_with_what_to_do(tmp_path):
+def test_a_list_that_pandas_wrote_may_hold_numbers_and_gaps(tmp_path):
+    content = """image,caption\n1,"['a', None, nan]"\n2,"[1, 2.5]"\n3,[1]\n4,"[1, or so]"\n"""
+    texts = [row.texts("caption") for row in read(tmp_path, content)]
+    assert texts == [["a", "", ""], ["1", "2.5"], ["[1]"], ["[1, or so]"]]
+
+
+def test_a_workbook_or_a_pickle_is_refused_with_what_to_do(tmp_path):
     with pytest.raises(InputError, match="save the sheet as CSV"):
         read_table(tmp_path / "captions.XLSX", COLUMNS)
+    with pytest.raises(InputError, match="a pickle is not read"):
+        read_table(tmp_path / "captions.pkl", COLUMNS)
 
 
 @given(
@@ -120,22 +128,31 @@ def test_another_encoding_must_be_named(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no header names the image"),
+        ("", "is empty"),
         ("image,words\na,b\n", r"no header names the caption \(caption, text\)"),
         ("image,caption,Caption\n", "line 1: two columns are named caption"),
         ("image,caption\na,red, round\n", "line 2: has more cells"),
         ('image,caption\na,b\nc,"open\nd,e\n', "line 3: .* must end with one"),
         ("image,caption\na," + "x" * 10**6, "line 2 is longer than"),
+        (json.dumps({n: [{"image": n, "text": n}] for n in "ab"}), "has rows under a and b"),
         ('{"image": "a"}', "has no key for the caption"),
         ('{"image": "a", "caption": ["b"]}', "line 1: caption must be text"),
         ('{"image": "a", "caption": "b"}\n{"image"', "line 2: is not one JSON object"),
         ('{"image": ' + "[" * 10**5, "line 1: is nested more than 64 deep"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_faults_are_named_with_their_place(tmp_path, content, message):
     with pytest.raises(InputError, match=f"table: {message}"):
         cells(read(tmp_path, content))
+
+
+@given(st.lists(st.text(st.sampled_from("\\ud8é\ud83d\ude00")), max_size=3), st.integers(0, 40))
+def test_half_an_emoji_in_json_is_a_question_mark(tmp_path_factory, texts, shift):
+    """Also where the reader's buffer ends inside an escape."""
+    content = json.dumps([{"image": "a" * (2**16 - 30 - shift), "caption": text} for text in texts])
+    expected = [row["caption"].encode(errors="replace").decode() for row in json.loads(content)]
+    assert [row["caption"] for row in read(tmp_path_factory.mktemp("half"), content)] == expected
 
 
 def test_an_id_keeps_its_type(tmp_path):

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from pretrain import PretrainingModel
 from pretrain.corpora.records import Record
 from pretrain.draws import derange
+from pretrain.errors import InputError
 from pretrain.evaluation.foil_files import read_foils
 from pretrain.evaluation.foils import interval
 from tests.pretrain.sharding.inputs import write_files
@@ -105,3 +107,11 @@ def test_the_published_files():
 def test_bad_files(vil_pretrain, pretrained, two_images, tmp_path, content, cause):
     foils = write_files(tmp_path, {"x.json": content})
     vil_pretrain("evaluate", pretrained / "model", "--shards", two_images, "--foils", foils).refused(cause)
+
+
+def test_foils_may_be_gzipped_and_a_table_is_told_the_layouts(tmp_path):
+    (tmp_path / "add.json.gz").write_bytes(gzip.compress(json.dumps([crepe(1, "a", "b")]).encode()))
+    [[item]] = read_foils([tmp_path / "add.json.gz"]).values()
+    assert (item.caption, item.foil) == ("a", "b")
+    with pytest.raises(InputError, match="is not of SugarCrepe"):
+        read_foils([write_files(tmp_path, {"add.csv": "image,caption,foil"}) / "add.csv"])

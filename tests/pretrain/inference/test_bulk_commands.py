@@ -63,6 +63,21 @@ def test_match_writes_the_rows_back_with_what_single_calls_give(
     assert extracted == ([5] if source == "images" else [])
 
 
+def test_match_takes_the_captions_that_shard_does(run, album, tmp_path):
+    images = [{"id": 1, "file_name": "p0.png"}]
+    annotations = [{"image_id": 1, "caption": caption} for caption in album.captions]
+    expected = [album.model.match(album.regions["p0.png"], caption) for caption in album.captions]
+    for path in (
+        write_csv(tmp_path / "listed.csv", ["image", "caption"], [("p0.png", album.captions)]),
+        write_json(tmp_path / "object.json", {"p0.png": album.captions}),
+        write_json(tmp_path / "coco.json", {"images": images, "annotations": annotations}),
+    ):
+        run("match", "--shards", album.shards, "--captions", path, "--out", tmp_path / "s.csv")
+        rows = read_csv(tmp_path / "s.csv")
+        assert [float(row.pop("match")) for row in rows] == pytest.approx(expected, abs=1e-4)
+        assert rows == [{"image": "p0.png", "caption": caption} for caption in album.captions]
+
+
 def test_rows_without_a_result_are_empty_and_counted(run, album, damaged, tmp_path, extracted):
     rows = [
         ("p0.png", "a"),

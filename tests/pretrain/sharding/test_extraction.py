@@ -125,6 +125,7 @@ def test_bad_boxes_are_refused(shard, boxes, images):
     shard("out", *boxes([1, 2, 3, 4], file_name="in/b.jpg")).refused("images[1]", "a second time")
     shard("out", *boxes(*[[1, 2, 3, 4]] * 1001)).refused("limit of 1,000 boxes")
     shard("out", *boxes()).refused("holds no boxes")
+    shard("out", *boxes([0.1, 0.2, 0.5, 0.5])).refused("holds no boxes in pixels")
     shard("out", *boxes(), "--max_boxes", 3).refused("does not go with --boxes")
     shutil.rmtree(images / "in")
     shard("out", *boxes([1, 2, 3, 4], file_name="z.jpg")).refused("none of its 2 images")

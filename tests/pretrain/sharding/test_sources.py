@@ -109,6 +109,8 @@ def test_a_background_line_does_not_shift_the_class_names(shard, tmp_path, out):
         tmp_path, {"names.txt": names, "names.json": names.split("\n"), "rows.tsv": row(1, columns=10)}
     )
     shard("--features", tmp_path / "rows.tsv", "--class_names", tmp_path / "names.json").refused("JSON")
+    write_files(tmp_path, {"names.csv": f"name\n{names}"})
+    shard("--features", tmp_path / "rows.tsv", "--class_names", tmp_path / "names.csv").refused("first line")
     shard("--features", tmp_path / "rows.tsv", "--class_names", tmp_path / "names.txt")
     shards = Shards([out])
     found = np.take(shards.extractor.class_names, shards.regions(0).class_ids[:, 0])

@@ -156,3 +156,10 @@ def test_real_lists():
     karpathy = read_image_list(shared("formats/karpathy/karpathy_test_images.txt"))
     assert len(karpathy) == 5000 and "val2014/COCO_val2014_000000253964.jpg" in karpathy
     assert len(read_image_list(shared("coco/vqa_test_questions.json"))) == 1000
+
+
+@pytest.mark.parametrize(
+    "content", [{"a.jpg": ["A dog."]}, {"img_fn": "a.jpg", "img_id": "val-0"}], ids=["keys", "vcr"]
+)
+def test_the_files_of_other_commands_name_their_images(file_of, content):
+    assert read_image_list(file_of(content)) == {"a.jpg"}
