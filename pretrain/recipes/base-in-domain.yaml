@@ -1,7 +1,7 @@
 # The paper's second stage, from a model of `base`: --data.shards coco vg --data.exclude QUESTIONS...
 # The paper gives no settings for it, so the weights, the length and the rate are our choices.
 format_version: 1
-init: cc-sbu/model # the first stage's model; --init names another
+init: ./cc-sbu/model # the first stage's model; --init names another
 data:
   weights: [1, 1] # by size, Visual Genome's short phrases would be nine pairs in ten
 model:

@@ -100,7 +100,8 @@ def test_the_second_stage_needs_a_model_of_the_first(vil_pretrain, size, tmp_pat
     monkeypatch.chdir(tmp_path)
     flags = ["--out=run", "--data.shards", "coco", "vg"]
     first, second = (
-        read_recipe(PRETRAINING, [f"--recipe={name}", *flags]) for name in (size, f"{size}-in-domain")
+        read_recipe(PRETRAINING, [f"--recipe={name}", "--init=null", *flags])
+        for name in (size, f"{size}-in-domain")
     )
     assert (second.model, second.objectives) == (first.model, first.objectives)
     vil_pretrain("train", f"--recipe={size}-in-domain", *flags).refused("no exported model")
