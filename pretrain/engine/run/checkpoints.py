@@ -167,7 +167,7 @@ def export_model(checkpoint: Path, folder: Path, *, overwrite: bool = True) -> N
             if (path := folder / name).exists() and _checksum(path) == checksum:
                 continue
             if path.exists() and not overwrite:
-                log.warning("%s has changed since its export, and is left so; delete it to get it back", path)
+                log.warning("%s is left as it is, though it differs from the one in %s", path, checkpoint)
                 continue
             with published(path) as draft:
                 shutil.copyfile(checkpoint / name, draft)

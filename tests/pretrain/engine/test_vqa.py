@@ -68,6 +68,10 @@ def test_the_best_model_outlasts_damage_to_the_newest_checkpoint_and_its_own_dam
     assert model_in(run / "model") == model_in(best) != model_in(last)
     assert read_state(last).progress.best.validations_since == 4
 
+    exported = model_in(best)
     flip_a_bit(best / "model.safetensors")
     assert f"{best / 'model.safetensors'}: is damaged" in finetune(*flags).finish().err()
+    assert model_in(run / "model") == exported
+    shutil.rmtree(run / "model")
+    finetune(*flags).finish()
     assert model_in(run / "model") == model_in(last)
