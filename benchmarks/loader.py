@@ -36,6 +36,7 @@ _BATCHES_PER_TURN = 10
 
 def _through_a_worker(batches: PretrainingBatches, size: int, rounds: int) -> dict[str, float]:
     """The time of both processes, in turns with building batches here, so that a busy machine slows both."""
+    earlier = set(psutil.Process().children())
     steps = load_steps(batches, range(10**9), size, size, Ranks(0, 1, torch.device("cpu")), workers=1)
     passed = iter(Feed(steps, lambda _: None))
     built = (batches[np.arange(start, start + size)] for start in count(0, size))
@@ -49,7 +50,7 @@ def _through_a_worker(batches: PretrainingBatches, size: int, rounds: int) -> di
 
     with closing(steps):
         next(passed)
-        (worker,) = psutil.Process().children()
+        (worker,) = set(psutil.Process().children()) - earlier
         turns = math.ceil(rounds / _BATCHES_PER_TURN)
         seconds = [(seconds_of_a_turn(passed), seconds_of_a_turn(built)) for _ in range(1 + turns)]
     there, here = np.sum(seconds[1:], axis=0).tolist()  # the first turn touches new memory

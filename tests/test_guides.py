@@ -138,18 +138,20 @@ def test_from_the_paper_s_data_to_each_of_its_results(follow, tmp_path, monkeypa
         (tmp_path / corpus).mkdir()
         samples = {
             "0.jpg": jpeg(),
-            "0.txt": "a red star",
+            "0.txt": "a red star. " * 8,  # so many that some are masked
             "1.jpg": jpeg(colour="blue"),
-            "1.txt": "a blue star",
+            "1.txt": "a blue star. " * 8,
         }
         write_tar(tmp_path / corpus / "00000.tar", samples)
     release = write_small_release(tmp_path / "model-ernie-vil-base-en", FEATURES.shape[1])
     pack(release, tmp_path / "model-ernie-vil-base-en.1.tar.gz")
-    # A folder of this name takes the place of the hub's model.
+    # Folders of these names take the place of the hub's models.
+    write_text_checkpoint(tmp_path / "google-bert/bert-base-uncased")
     write_text_checkpoint(tmp_path / "nghuyong/ernie-2.0-base-en", "Ernie", type_vocab_size=4)
 
     quick = ["--train.batch_size", 2, "--train.epochs", 1, "--train.precision", "fp32"]
-    training = {"vil-pretrain train": quick + model_flags(MICRO_MODEL), "vil-finetune train": quick}
+    sizes = MICRO_MODEL | {"positions": 80}  # VCR's length
+    training = {"vil-pretrain train": quick + model_flags(sizes), "vil-finetune train": quick}
     follow("guide-paper-vqa.md", {"vil-pretrain shard": ["--workers", 1], **training})
 
     assert len(metrics_of(tmp_path / "vqa")) == (5 + 5 + 4) / 2

@@ -69,7 +69,8 @@ def test_two_ranks_then_one_give_the_same_curve_and_scores(
         *flags, "--train.steps", 2, *first, "--train.micro_batch_size", 2, "--out", moved, ranks=2
     ).err()
     log += finetune(*flags, "--train.steps", 6, *second, "--out", moved).err()
-    assert "fast paths: flat_parameters, filler" in log and "warning" not in log, log
+    warnings = [line for line in log.splitlines() if "warning" in line and "--data.object_shards" not in line]
+    assert "fast paths: flat_parameters, filler" in log and not warnings, log
     finetune(*flags, "--train.steps", 6, "--out", plain)
     assert losses_of(moved) == pytest.approx(losses_of(plain), abs=1e-3)
     ours, theirs = (

@@ -18,7 +18,7 @@ from finetune.vqa.models import ARCHITECTURES, model_class
 from finetune.vqa.recipes.schema import VQA
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.layers import compile_layers
-from pretrain.model import layers
+from pretrain.model.attention import AttentionLayer
 from pretrain.model.packing import pack_regions
 from pretrain.recipes.reader import read_recipe
 from pretrain.regions.types import ExtractorInfo
@@ -112,8 +112,8 @@ def test_each_baseline_spells_like_its_released_code(name, words):
 
 
 def test_ernie_vil_exposes_what_cls_really_attends_to(tokenizer, monkeypatch):
-    model, calls, attend = small_model("ernie-vil", tokenizer), [], layers.attend
-    monkeypatch.setattr(layers, "attend", lambda *arguments: calls.append(arguments) or attend(*arguments))
+    model, calls, attend = small_model("ernie-vil", tokenizer), [], AttentionLayer.attend
+    monkeypatch.setattr(AttentionLayer, "attend", lambda *given: calls.append(given[1:]) or attend(*given))
     attention = model(*model.packer.pack(QUESTIONS, images(3, 7, 1))).attention
     queries, keys = calls[-4][:2]  # before the other direction, and each stream's last layer
     weights = (queries[0] * keys[1:4]).sum(-1).T.div(keys.shape[-1] ** 0.5).softmax(-1)

@@ -64,8 +64,9 @@ def runs(common, shards, tmp_path_factory):
         case("dropout-resumed", *FAST, bf16, "--model.dropout=0.2"),
         case("fp16", *FAST, fp16, "--train.steps=12", "--train.max_skipped_steps=1"),
         case("fp16", *FAST, fp16, "--train.steps=16"),
-        # DeepSpeed divides by the two ranks only after the backward pass, so half the scale is the same.
-        case("fp16-hooked", fp16, "--train.steps=16", "--deepspeed.fp16.initial_scale_power=15"),
+        # The two steps overflow at scales a factor of two apart, so their curves are compared below both.
+        case("fp16-low", *FAST, fp16, "--deepspeed.fp16.initial_scale_power=8"),
+        case("fp16-hooked", fp16, "--deepspeed.fp16.initial_scale_power=8"),
         case("nan", *FAST, "--train.checkpoint_every=1", "--train.keep_checkpoints=6", nan_steps=[3]),
         case("diverged", *FAST, "--train.log_every=99", "--train.max_skipped_steps=2", nan_steps=[2, 3]),
         case("ends-skipped", *FAST, nan_steps=[5, 6]),
@@ -160,11 +161,16 @@ def test_a_resume_repeats_dropout_and_keeps_the_fp32_masters(runs, reference):
     assert any(not tensor.equal(tensor.bfloat16().float()) for tensor in weights[0].values())
 
 
-def test_fp16_finds_the_loss_scale_that_deepspeeds_step_finds(runs):
-    flat, hooked = runs / "fp16", runs / "fp16-hooked"
-    assert paths_of(flat) == set(PATHS) and metrics_of(flat)[0]["skipped"]
-    ours, theirs = (read_state(checkpoint_of(run, 16)).loss_scale.scale for run in (flat, hooked))
-    assert ours == 2 * theirs
+def test_fp16_lowers_its_scale_until_a_step_passes_and_keeps_it_on_a_resume(runs):
+    run = runs / "fp16"
+    skipped = [line["step"] for line in metrics_of(run) if line.get("skipped")]
+    assert paths_of(run) == set(PATHS) and skipped[0] == 1 and skipped[-1] < 12
+    assert read_state(checkpoint_of(run, 16)).loss_scale.scale == 2 ** (17 - len(skipped))  # one is forgiven
+
+
+def test_fp16_draws_the_curve_of_deepspeeds_step(runs):
+    flat, hooked = runs / "fp16-low", runs / "fp16-hooked"
+    assert paths_of(flat) == set(PATHS) and not any(line.get("skipped") for line in metrics_of(flat))
     np.testing.assert_allclose(losses_of(flat), losses_of(hooked), rtol=5e-3)
 
 
