@@ -50,14 +50,15 @@ def memory(captions: list[str], count: int) -> dict[str, Any]:
 
 
 def weights() -> dict[str, Any]:
-    files = [
-        path for path in Path(sgparse.__file__).parent.iterdir() if path.is_file() and path.suffix != ".py"
-    ]
+    files = Path(sgparse.__file__).parent.glob("*.npz")
     return {"weights_megabytes": round(sum(path.stat().st_size for path in files) / 1e6, 2)}
 
 
 def _sides() -> dict[str, Side]:
-    sides: dict[str, Side] = {"ours": lambda texts: list(sgparse.parse_many(texts))}
+    sides: dict[str, Side] = {
+        "ours": lambda texts: list(sgparse.parse_many(texts)),
+        "fast": lambda texts: list(sgparse.parse_many(texts, fast=True)),
+    }
     if find_spec("sng_parser"):
         import sng_parser
 
@@ -83,9 +84,13 @@ def speed(captions: list[str], rounds: int, per_round: int) -> dict[str, Any]:
     result: dict[str, Any] = {
         "speedup_over_scene_graph_parser": None,
         "captions_per_cpu_second": spread(rates["ours"]),
+        "fast_captions_per_cpu_second": spread(rates["fast"]),
     }
     if "peer" in rates:
-        ratios = spread([ours / peer for ours, peer in zip(rates["ours"], rates["peer"], strict=True)])
+        ratios, result["fast_speedup_per_round"] = (
+            spread([own / peer for own, peer in zip(rates[name], rates["peer"], strict=True)])
+            for name in ("ours", "fast")
+        )
         result["speedup_over_scene_graph_parser"], result["speedup_per_round"] = ratios["median"], ratios
         result["scene_graph_parser_captions_per_cpu_second"] = spread(rates["peer"])
     return result | {"rounds": rounds, "captions_per_round": per_round}

@@ -1,20 +1,21 @@
-"""The parser's accuracy on full sentences: model-labelled facts found by span, and nouns covered."""
+"""The parser's accuracy on full sentences: model-labelled facts found by span."""
 
 import argparse
+import gzip
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from pretrain.commandline import print_result
 from sgparse import Graph, Relationship
+from sgparse.model.weights import SHIPPED, Weights
 from sgparse.parser import Parser
-from sgparse.training.context import SPACY_MODEL, noun_heads
-from sgparse.weights import SHIPPED, Weights
 
 LABELS = Path(__file__).with_name("parse_labels.jsonl")
 CC_FILE = "formats/conceptual_captions/Validation_GCC-1.1.0-Validation.tsv"
+FLICKR_FILE = "tasks/flickr/dataset_flickr30k.json.gz"
 # Of each split: COCO's file, and the last digit of its Conceptual Captions line numbers.
 SPLITS = {"dev": ("coco/captions_val.json", 5), "test": ("coco/captions_test.json", 0)}
 # FACTUAL turns these round: "ear of a cat" is cat-have-ear, and "covered in snow" is snow-cover-it.
@@ -25,12 +26,17 @@ Label = dict[str, Any]
 
 
 def read_captions(data: Path, split: str) -> dict[str, dict[int, str]]:
+    """Each source's captions by id. The `long` ones are Flickr's, of 22 words or more."""
     coco, digit = SPLITS[split]
     annotations = json.loads((data / coco).read_bytes())["annotations"]
     lines = enumerate((data / CC_FILE).read_text(encoding="utf-8").split("\n"), 1)
+    images = json.loads(gzip.decompress((data / FLICKR_FILE).read_bytes()))["images"]
+    flickr = {sentence["sentid"]: sentence["raw"] for image in images for sentence in image["sentences"]}
     return {
         "coco": {annotation["id"]: annotation["caption"] for annotation in annotations},
         "cc": {number: line.partition("\t")[0] for number, line in lines if number % 10 == digit},
+        "flickr": flickr,
+        "long": flickr,
     }
 
 
@@ -108,36 +114,23 @@ def _percentages(counts: Counter[str]) -> dict[str, Any]:
     }
 
 
-def _covered_nouns(graphs: list[Graph]) -> Iterator[bool]:
-    import spacy
-
-    reader = spacy.load(SPACY_MODEL, exclude=["ner", "lemmatizer"])
-    for graph, doc in zip(graphs, reader.pipe(graph.text for graph in graphs), strict=True):
-        spans = [
-            span for node in (*graph.objects, *graph.attributes, *graph.relationships) for span in node.spans
-        ]
-        for head in noun_heads(doc):
-            yield _overlap(spans, [(doc[head].idx, doc[head].idx + len(doc[head]))])
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--data", type=Path, default=Path("../shared/data"), help="default: %(default)s")
-    options.add_argument("--split", choices=SPLITS, default="dev", help="choose on dev, report on test")
-    options.add_argument("--weights", type=Path, default=SHIPPED)
+    options.add_argument("--split", choices=SPLITS, default="dev", help="report on test (default: dev)")
+    options.add_argument("--weights", type=Path, default=SHIPPED, help="default: the shipped ones")
     options.add_argument("--json", action="store_true")
     args = options.parse_args(argv)
 
     parser, labels = Parser(Weights.load(args.weights)), read_labels(args.split)
-    result: dict[str, Any] = {}
-    total: Counter[str] = Counter()
-    for source, captions in read_captions(args.data, args.split).items():
-        graphs = dict(zip(captions, parser.parse_many(captions.values()), strict=True))
-        counts = sum((compare(x, graphs[x["id"]]) for x in labels if x["source"] == source), Counter())
-        covered = list(_covered_nouns(list(graphs.values())))
-        result[source] = _percentages(counts) | {"nouns_covered": round(100 * sum(covered) / len(covered), 1)}
-        total += counts
-    print_result({"labelled_captions": len(labels), **result, "both": _percentages(total)}, args.json)
+    captions = read_captions(args.data, args.split)
+    graphs = parser.parse_many(captions[label["source"]][label["id"]] for label in labels)
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for label, graph in zip(labels, graphs, strict=True):
+        counts[label["source"]] += compare(label, graph)
+    counts["all"] = sum(counts.values(), Counter())
+    result = {source: _percentages(each) for source, each in counts.items()}
+    print_result({"labelled_captions": len(labels), **result}, args.json)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 from sgparse.graph import Attribute, Graph, Object, Relationship
-from sgparse.stream import parse_many
+from sgparse.stream import MAX_CHARACTERS, parse, parse_many
+
+# The revision of the decoding rules, then the start of the SHA-256 of both weights files, end to end.
+PARSER_VERSION = "4-70ac451390d1"
 
 __all__ = [
     "MAX_CHARACTERS",
@@ -15,14 +18,15 @@ __all__ = [
     "Relationship",
     "parse",
     "parse_many",
+    "similarity",
 ]
 
 if TYPE_CHECKING:
-    from sgparse.parser import MAX_CHARACTERS, PARSER_VERSION, parse
+    from sgparse.metric import similarity
 else:
 
     def __getattr__(name: str) -> object:
         """NumPy comes with the first use, so that the command can limit its threads before that."""
-        if name not in __all__:
+        if name != "similarity":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals().setdefault(name, getattr(importlib.import_module("sgparse.parser"), name))
+        return importlib.import_module("sgparse.metric").similarity

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import PurePath
 from typing import TextIO
 
-import sgparse
 from sgparse.files import BadInput
+from sgparse.stream import MAX_CHARACTERS
 from sgparse.tables import CAPTION_COLUMNS as COLUMNS
 from sgparse.tables import (
     DELIMITERS,
@@ -46,10 +46,9 @@ def format_of(name: str) -> str:
     return suffix if suffix in INPUT_FORMATS else _SYNONYMS.get(suffix, "text")
 
 
-def check_arguments(captions: Sequence[str]) -> None:
-    for number, caption in enumerate(captions, 1):
-        if fault := _encoding_fault(caption) or _length_fault(caption):
-            raise BadInput(f"caption {number}: {fault}")
+def check(caption: str, place: str) -> None:
+    if fault := _encoding_fault(caption) or _length_fault(caption):
+        raise BadInput(f"{place}: {fault}")
 
 
 def read_captions(
@@ -57,7 +56,7 @@ def read_captions(
 ) -> Iterator[tuple[Id, str]]:
     """Each caption, after its id: None where the input has none."""
     if input_format == "text":
-        rows: _Rows = ((number, None, line) for number, line in _lines(file, sgparse.MAX_CHARACTERS))
+        rows: _Rows = ((number, None, line) for number, line in _lines(file, MAX_CHARACTERS))
     elif input_format == "jsonl":
         rows = _of_json(_lines(file, MAX_LINE_CHARACTERS), column, id_column)
     else:
@@ -78,7 +77,7 @@ def _encoding_fault(text: str) -> str | None:
 
 
 def _length_fault(caption: str) -> str | None:
-    limit = sgparse.MAX_CHARACTERS
+    limit = MAX_CHARACTERS
     return f"the caption is longer than the limit of {limit:,} characters" if len(caption) > limit else None
 
 

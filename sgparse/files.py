@@ -1,10 +1,13 @@
 """The input file, and an output file that appears whole or not at all."""
 
+import gzip
+import io
 import os
 import select
 import shutil
 import stat
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,12 +21,22 @@ class BadInput(Exception):
     """A mistake that the user can mend. The message says where and what."""
 
 
-def open_input(name: str) -> TextIO:
+def is_gzip(name: str) -> bool:
+    return name.lower().endswith(".gz")
+
+
+@contextmanager
+def open_input(name: str) -> Iterator[TextIO]:
     source = sys.stdin.fileno() if name == STANDARD_STREAM else name
     try:
-        return open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=source == name)
+        raw = gzip.open(name) if is_gzip(name) else open(source, "rb", closefd=source == name)  # noqa: SIM115
     except OSError as error:
         raise BadInput(f"cannot read {name}: {error.strerror}") from error
+    try:
+        with io.TextIOWrapper(raw, encoding="utf-8-sig", errors="surrogateescape") as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise BadInput(f"{name} is not a whole gzip file: {error}") from error
 
 
 def is_paused(file: TextIO) -> bool:

@@ -21,11 +21,7 @@ def as_triples(graph: Graph) -> str:
     """FACTUAL's notation, which knows objects only by their names."""
     names = [node.name for node in graph.objects]
     linked = {a.object for a in graph.attributes}.union(*((r.subject, r.object) for r in graph.relationships))
-    facts = [
-        *((names[a.object], "is", a.name) for a in graph.attributes),
-        *((names[r.subject], r.name, names[r.object]) for r in graph.relationships),
-        *((name,) for number, name in enumerate(names) if number not in linked),
-    ]
+    facts = [*graph.triples(), *((name,) for number, name in enumerate(names) if number not in linked)]
     return " , ".join(f"( {' , '.join(map(_in_triple, fact))} )" for fact in dict.fromkeys(facts))
 
 
@@ -62,6 +58,16 @@ FORMATS: dict[str, Callable[[Graph], str]] = {
     "dot": as_dot,
     "tree": as_tree,
 }
+
+
+def with_id(entry: str, output_format: str, identifier: object) -> str:
+    """An entry of that format, with the id of its caption."""
+    if output_format == "jsonl":
+        return entry if identifier is None else f'{{"id": {json.dumps(identifier)}, {entry[1:]}'
+    text = "" if identifier is None else str(identifier)
+    if output_format == "dot":
+        return f"digraph {_in_dot(text)}{entry.removeprefix('digraph')}"
+    return f"{_printable(text)}\t{entry}"
 
 
 def _printable(text: str) -> str:

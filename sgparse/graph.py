@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    import networkx
 
 # [start, end) character offsets into the caption. An implied node has none.
 Spans = tuple[tuple[int, int], ...]
@@ -41,6 +44,29 @@ class Graph:
     objects: tuple[Object, ...] = ()
     attributes: tuple[Attribute, ...] = ()
     relationships: tuple[Relationship, ...] = ()
+
+    def triples(self) -> list[tuple[str, str, str]]:
+        """By name: each attribute as (object, "is", attribute), then each relationship."""
+        names = [node.name for node in self.objects]
+        return [
+            *((names[a.object], "is", a.name) for a in self.attributes),
+            *((names[r.subject], r.name, names[r.object]) for r in self.relationships),
+        ]
+
+    def to_networkx(self) -> "networkx.MultiDiGraph":
+        """A node for each object, keyed by its index, and an edge for each relationship."""
+        try:
+            import networkx
+        except ImportError as error:
+            raise ImportError("to_networkx needs networkx: pip install networkx") from error
+        graph = networkx.MultiDiGraph(text=self.text)
+        for index, node in enumerate(self.objects):
+            graph.add_node(index, name=node.name, spans=node.spans, attributes=[])
+        for attribute in self.attributes:
+            graph.nodes[attribute.object]["attributes"].append(attribute.name)
+        for edge in self.relationships:
+            graph.add_edge(edge.subject, edge.object, name=edge.name, spans=edge.spans)
+        return graph
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -1,51 +1,93 @@
-"""Structures to a graph: every node gets its name and its spans."""
+"""Structures to a graph: every node gets its name and its spans, and an object all of its mentions."""
 
+from bisect import bisect
+from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 
+from sgparse.coreference import PRONOUNS, Discourse, singular
 from sgparse.graph import Attribute, Graph, Object, Relationship, Spans
-from sgparse.lexicon import ARTICLES, UNITS, Lexicon
+from sgparse.model.lexicon import ARTICLES, UNITS, Lexicon
+from sgparse.model.sentences import Sentence
+from sgparse.model.structure import Predicate, Structure
 from sgparse.negation import denial, is_no_longer, not_before
-from sgparse.sentences import Sentence
-from sgparse.structure import Predicate, Structure
+
+# What FACTUAL calls a pronoun that refers to nothing in the text. Any other is left out.
+_STRANGERS = {
+    "he": "man",
+    "him": "man",
+    "she": "woman",
+    "they": "people",
+    "them": "people",
+    "they're": "people",
+}
 
 
 def build_graph(
     text: str, analyses: Iterable[tuple[Sentence, Structure]], lexicon: Lexicon, dictionary: Container[str]
 ) -> Graph:
-    objects: list[Object] = []
-    attributes: list[Attribute] = []
-    relationships: list[Relationship] = []
+    objects: list[tuple[str, list[tuple[int, int]]]] = []
+    # A fact that is stated twice is one node with the spans of both.
+    attributes: dict[tuple[int, str], Spans] = defaultdict(tuple)
+    relationships: dict[tuple[int, str, int], Spans] = defaultdict(tuple)
+    discourse = Discourse()
     for sentence, structure in analyses:
         words = sentence.words
-        things: dict[range, range] = {}  # a noun's indices among the objects
+        discourse.begin(words, structure)
+        things: dict[range, list[int]] = {}  # a noun's indices among the objects
+        seams = {node: _seams(words, structure, node) for node in structure.objects}
         for node in structure.objects:
-            things[node] = range(len(objects), len(objects) + 1 + (_seam(words, structure, node) is not None))
-            objects += [Object(*_name_node(sentence, node, lexicon.object_names))] * len(things[node])
+            things[node] = discourse.resolve(node)
+            phrase = " ".join(words[node.start : node.stop])
+            if not things[node] and (phrase not in PRONOUNS or phrase in _STRANGERS):
+                name = _STRANGERS.get(phrase) or _name_node(sentence, node, lexicon.object_names)
+                if (kind := discourse.replaced(node)) is not None:
+                    name = singular(objects[kind][0])
+                for _ in range(1 + len(seams[node])):
+                    things[node].append(len(objects))
+                    objects.append((name, []))
+            for index in things[node]:
+                objects[index][1].append(sentence.span(node))
 
         for node, owner in structure.attributes:
             if is_no_longer(words, node.start):
                 continue
-            name, spans = _name_node(sentence, node, lexicon.attribute_names)
-            name, spans = _negated(sentence, name, spans, not_before(words, node.start))
+            name, spans = _name_node(sentence, node, lexicon.attribute_names), (sentence.span(node),)
+            name, negated_spans = _negated(sentence, name, spans, not_before(words, node.start))
             owners = things[owner]
-            if node.start < owner.start and (seam := _seam(words, structure, owner)) is not None:
-                owners = owners[:1] if node.start < seam else owners[1:]
-            attributes += [Attribute(index, name, spans) for index in owners]
+            if node.start < owner.start and len(owners) == 1 + len(seams[owner]):
+                owners = [owners[bisect(seams[owner], node.start)]]
+            for index in owners:
+                attributes[index, name] += negated_spans
 
         for subject, predicate, target in structure.relationships:
-            name, spans = _name_predicate(sentence, predicate, lexicon, dictionary)
-            name, spans = _negated(
-                sentence, name, spans, denial(words, structure, subject, predicate, target)
+            name, parts = _name_predicate(sentence, predicate, lexicon, dictionary)
+            name, parts = _negated(
+                sentence, name, parts, denial(words, structure, subject, predicate, target)
             )
-            relationships += [
-                Relationship(s, name, o, spans) for s in things[subject] for o in things[target]
-            ]
-    return Graph(text, tuple(objects), tuple(attributes), tuple(relationships))
+            for source in things[subject]:
+                for end in things[target]:
+                    # "They face each other", where they are two objects, is one link.
+                    if subject != target or len(things[subject]) == 1 or source < end:
+                        relationships[source, name, end] += parts
+    return Graph(
+        text,
+        tuple(Object(name, tuple(spans)) for name, spans in objects),
+        tuple(Attribute(*fact, _in_order(spans)) for fact, spans in attributes.items()),
+        tuple(Relationship(*fact, _in_order(spans)) for fact, spans in relationships.items()),
+    )
 
 
-def _name_node(sentence: Sentence, node: range, names: Mapping[str, str]) -> tuple[str, Spans]:
+def _in_order(spans: Spans) -> Spans:
+    kept: list[tuple[int, int]] = []
+    for span in sorted(spans):
+        if not kept or kept[-1][1] <= span[0]:
+            kept.append(span)
+    return tuple(kept)
+
+
+def _name_node(sentence: Sentence, node: range, names: Mapping[str, str]) -> str:
     phrase = " ".join(sentence.words[node.start : node.stop]).replace(" - ", "-")
-    return names.get(phrase, phrase), (sentence.span(node),)
+    return names.get(phrase, phrase)
 
 
 def _name_predicate(
@@ -59,22 +101,25 @@ def _name_predicate(
         adjacent = marker and marker.start == verb + 1
         parts = [range(verb, marker.stop)] if adjacent else [range(verb, verb + 1), marker]
     name = template.format(verb=lemma, marker=lexicon.marker_name(sentence.words[marker.start : marker.stop]))
-    return name.strip(), tuple(sorted(sentence.span(part) for part in parts if part))
+    return name.strip(), tuple(sentence.span(part) for part in parts if part)
 
 
-def _seam(words: Sequence[str], structure: Structure, noun: range) -> int | None:
-    """The "and" that makes one noun name two things: "a red and a blue car"."""
-    if "and" in words:
-        for node, owner in structure.attributes:
-            after = node.stop
-            if owner == noun and after + 2 < noun.start and words[after] == "and":
-                is_alone = not any(after <= other.stop <= noun.start for other in structure.objects)
-                if is_alone and (words[after + 1] in ARTICLES or words[after + 1] in UNITS):
-                    return after
-    return None
+def _seams(words: Sequence[str], structure: Structure, noun: range) -> list[int]:
+    """Each "and" or comma that makes one noun name another thing: "a red, a green and a blue car"."""
+    return [
+        node.stop
+        for node, owner in structure.attributes
+        if owner == noun
+        and node.stop + 2 < noun.start
+        and words[node.stop] in ("and", ",")
+        and not (ARTICLES | UNITS).isdisjoint(
+            words[node.stop + 1 : node.stop + 2 + (words[node.stop + 1] == "and")]
+        )
+        and not any(node.stop <= other.stop <= noun.start for other in structure.objects)
+    ]
 
 
 def _negated(sentence: Sentence, name: str, spans: Spans, negation: int | None) -> tuple[str, Spans]:
     if negation is None or any(start <= sentence.offsets[negation][0] < end for start, end in spans):
         return name, spans
-    return f"not {name}", tuple(sorted([sentence.offsets[negation], *spans]))
+    return f"not {name}", (sentence.offsets[negation], *spans)

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from sgparse.structure import Predicate, Structure
+from sgparse.model.lexicon import ARTICLES
+from sgparse.model.structure import Predicate, Structure
 
 _NEGATIONS = frozenset(
     {"not", "never", "cannot", "neither", "nor"} | {"isnt", "arent", "wasnt", "doesnt", "dont", "hasnt"}
 )
+_NO = frozenset({"no", "neither"})
 _FILLERS = frozenset({"be", "been", "being", "even", "quite", "so", "too", "very", "yet"})  # "not very tall"
 _AFFIRMING = frozenset({"only", "merely", "simply"})  # "not only tall"
 
@@ -27,7 +29,7 @@ def denial(
     words: Sequence[str], structure: Structure, subject: range, predicate: Predicate, target: range
 ) -> int | None:
     """Of a relationship: "is not wearing a hat", "has no hat"."""
-    if "no" in words and (predicate.marker or predicate.verb is not None):
+    if not _NO.isdisjoint(words) and (predicate.marker or predicate.verb is not None):
         for noun in (subject, target):
             if (place := _no_before(words, structure, noun)) is not None:
                 return place
@@ -40,10 +42,11 @@ def is_no_longer(words: Sequence[str], place: int) -> bool:
 
 def _no_before(words: Sequence[str], structure: Structure, noun: range) -> int | None:
     start = structure.phrase_start(noun)
+    start -= start > 0 and words[start - 1] in ARTICLES  # "neither the dog nor the cat"
     if start and words[start - 1] in ("or", "nor"):  # "no windows or doors"
         earlier = next((other for other in structure.objects if other.stop == start - 1), None)
         return None if earlier is None else _no_before(words, structure, earlier)
-    return start - 1 if start and words[start - 1] == "no" else None
+    return start - 1 if start and words[start - 1] in _NO else None
 
 
 def _is_adverb(word: str) -> bool:

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from sgparse.training.factual import Fact, facts_of, read_facts, read_rows, score
+from sgparse.factual import Fact, facts_of, read_facts, read_rows, score
+from sgparse.safe_text import printable
 
 
 def read_predictions(path: Path) -> list[list[Fact]]:
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not rows or len(rows) != len(graphs):
             raise ValueError(f"{args.gold} has {len(rows)} graphs, and {args.predicted} has {len(graphs)}")
     except (OSError, ValueError) as error:
-        parser.exit(2, f"{parser.prog}: {error}\n")
+        parser.exit(2, f"{parser.prog}: {printable(str(error))}\n")
     result = {name: round(value, 2) for name, value in score(rows, graphs)._asdict().items()}
     print(json.dumps({"captions": len(rows), **result}))
 

@@ -1,14 +1,23 @@
 """Any number of captions to their graphs, in one process or in several."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 from sgparse.graph import Graph
-from sgparse.workers import Workers
+from sgparse.workers import Workers, batches_of
 
-_BATCH_CHARACTERS = 64_000
+MAX_CHARACTERS = 10_000
 
 
-def parse_many(texts: Iterable[str], *, workers: int = 1) -> Iterator[Graph]:
+def parse(text: str, *, fast: bool = False) -> Graph:
+    """The scene graph of a caption. Raises ValueError if it is longer than MAX_CHARACTERS.
+
+    With `fast`, a smaller network parses several times as fast, and makes more mistakes.
+    """
+    return next(parse_many([text], fast=fast))
+
+
+def parse_many(texts: Iterable[str], *, workers: int = 1, fast: bool = False) -> Iterator[Graph]:
     """The same graphs as `map(parse, texts)`, several times faster. It is lazy, but reads ahead.
 
     Several `workers` are spawned processes, so a script needs the usual `if __name__ == "__main__":`.
@@ -17,35 +26,25 @@ def parse_many(texts: Iterable[str], *, workers: int = 1) -> Iterator[Graph]:
         raise TypeError("parse_many takes an iterable of captions; use parse for a single one")
     if workers < 1:
         raise ValueError(f"workers must be at least 1, not {workers}")
-    return _parse_here(texts) if workers == 1 else _parse_in_workers(texts, workers)
+    texts = map(_checked, texts)
+    return _parse_here(texts, fast) if workers == 1 else _parse_in_workers(texts, workers, fast)
 
 
-def batches_of(
-    texts: Iterable[str], is_paused: Callable[[], bool] = lambda: False, characters: int | None = None
-) -> Iterator[list[str]]:
-    """Bounded by characters, so that memory is the same for short captions and long ones.
-
-    A batch also ends when `is_paused`, so that no answer waits for a caption yet to be written.
-    """
-    batch: list[str] = []
-    size = 0
-    for text in texts:
-        batch.append(text)
-        size += len(text) + 1  # an endless run of empty captions must fill a batch too
-        if size >= (characters or _BATCH_CHARACTERS) or is_paused():
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"a caption must be a string, not {type(text).__name__}")
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"the caption is longer than the limit of {MAX_CHARACTERS:,} characters")
+    return text
 
 
-def _parse_here(texts: Iterable[str]) -> Iterator[Graph]:
-    from sgparse import parser  # late: see __init__.py
+def _parse_here(texts: Iterable[str], fast: bool) -> Iterator[Graph]:
+    from sgparse.parser import shipped_parser  # late: see __init__.py
 
-    return parser.parse_many(texts)
+    return shipped_parser(fast).parse_many(texts)
 
 
-def _parse_in_workers(texts: Iterable[str], count: int) -> Iterator[Graph]:
+def _parse_in_workers(texts: Iterable[str], count: int, fast: bool) -> Iterator[Graph]:
     with Workers(count) as workers:
-        for graphs in workers.map_batches(_parse_here, batches_of(texts)):
+        for graphs in workers.map_batches(partial(_parse_here, fast=fast), batches_of(texts)):
             yield from graphs

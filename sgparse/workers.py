@@ -14,6 +14,26 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_BATCH_CHARACTERS = 64_000
+
+
+def batches_of(
+    texts: Iterable[str], is_paused: Callable[[], bool] = lambda: False, characters: int | None = None
+) -> Iterator[list[str]]:
+    """Bounded by characters, so that memory is the same for short captions and long ones.
+
+    A batch also ends when `is_paused`, so that no answer waits for a caption yet to be written.
+    """
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        batch.append(text)
+        size += len(text) + 1  # an endless run of empty captions must fill a batch too
+        if size >= (characters or _BATCH_CHARACTERS) or is_paused():
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def usable_cores() -> int:

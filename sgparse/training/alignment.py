@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby, product
 
-from sgparse.lexicon import ARTICLES, LITERAL, PLACES, VERB, wording
-from sgparse.network import MAX_NODE_WORDS
-from sgparse.sentences import is_content, split_sentences
-from sgparse.structure import Predicate, Structure
+from sgparse.factual import INSTANCE_MARK, VERB_MARK, Fact, Row
+from sgparse.model.lexicon import ARTICLES, LITERAL, PLACES, VERB, wording
+from sgparse.model.network import MAX_NODE_WORDS
+from sgparse.model.sentences import is_content, split_sentences
+from sgparse.model.structure import Predicate, Structure
+from sgparse.model.verbs import possible_lemmas
 from sgparse.training.example import Example
-from sgparse.training.factual import INSTANCE_MARK, VERB_MARK, Fact, Row
-from sgparse.verbs import possible_lemmas
 
 
 def _word_set(words: str) -> frozenset[str]:

@@ -5,16 +5,16 @@ Axes:  B sentences   T words   F features   D a vector's width   P related pairs
 
 import random
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sgparse.lexicon import LITERAL, VERB, Lexicon
+from sgparse.model.lexicon import LITERAL, VERB, Lexicon
+from sgparse.model.vocabulary import Vocabulary
 from sgparse.training.example import Example
-from sgparse.vocabulary import Vocabulary
 
 IGNORED = -100
 
@@ -22,7 +22,7 @@ IGNORED = -100
 class Batch(NamedTuple):
     ids_BTF: Tensor
     vectors_BTD: Tensor
-    context_BTD: Tensor | None
+    pieces: list[list[int]]  # of each word, end to end
     object_tags_BT: Tensor
     attribute_tags_BT: Tensor
     attribute_links_BTT: Tensor
@@ -45,19 +45,17 @@ def group_by_length(examples: Iterable[Example], batch_words: int, rng: random.R
     return groups
 
 
-def collate(
-    examples: Sequence[Example], vocabulary: Vocabulary, lexicon: Lexicon, nouns: Container[str]
-) -> Batch:
+def collate(examples: Sequence[Example], vocabulary: Vocabulary, lexicon: Lexicon) -> Batch:
     size, length = len(examples), len(examples[0].words)
-    ids, vectors = vocabulary.encode([word for example in examples for word in example.words])
+    words = [word for example in examples for word in example.words]
+    ids, vectors = vocabulary.encode(words)
     object_tags, attribute_tags = np.zeros((2, size, length), dtype=np.int64)
     attribute_links, relationship_links = np.zeros((2, size, length, length), dtype=np.float32)
     template_ids = {template: i for i, template in enumerate(lexicon.templates)}
     pairs, templates, pointers = [], [], []
 
     for b, example in enumerate(examples):
-        # Annotators leave nouns out. Taught as non-objects, they would vanish from long sentences.
-        object_tags[b, _omitted_nouns(example, nouns)] = IGNORED
+        object_tags[b, example.unsure] = attribute_tags[b, example.unsure] = IGNORED
         for node in example.structure.objects:
             object_tags[b, node[-1]] = len(node)
         for node, owner in example.structure.attributes:
@@ -71,11 +69,10 @@ def collate(
             first, last = (marker[0], marker[-1]) if marker else (length, length)
             pointers.append((length if verb is None else verb, first, last))
 
-    contexts = [example.context for example in examples if example.context is not None]
     return Batch(
         torch.from_numpy(ids).view(size, length, -1),
         torch.from_numpy(vectors).view(size, length, -1),
-        torch.from_numpy(np.stack(contexts)).float() if contexts else None,
+        list(map(vocabulary.pieces_of, words)),
         torch.from_numpy(object_tags),
         torch.from_numpy(attribute_tags),
         torch.from_numpy(attribute_links),
@@ -84,11 +81,3 @@ def collate(
         torch.tensor(templates, dtype=torch.int64),
         torch.tensor(pointers, dtype=torch.int64).view(-1, 3),
     )
-
-
-def _omitted_nouns(example: Example, nouns: Container[str]) -> list[int]:
-    """Nouns outside the graph, other than modifiers such as the first word of "toilet lid"."""
-    used = example.structure.used_words()
-    unused = {i for i, word in enumerate(example.words) if i not in used and word in nouns}
-    heads = unused.union(node.start for node in example.structure.objects)
-    return sorted(i for i in unused if i + 1 not in heads)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from sgparse.sentences import split_sentences
-from sgparse.structure import Predicate, Structure
+from sgparse.model.sentences import split_sentences
+from sgparse.model.structure import Predicate, Structure
 from sgparse.training.example import Example
 
 LABELS_VERSION = 1

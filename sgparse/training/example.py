@@ -2,10 +2,7 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sgparse.structure import Structure
+from sgparse.model.structure import Structure
 
 # In place of a template, where a label gives a relationship's words and leaves its name to FACTUAL.
 UNNAMED = ""
@@ -19,8 +16,8 @@ class Example:
     object_names: dict[range, str] = field(default_factory=dict)
     attribute_names: dict[range, str] = field(default_factory=dict)
     lemmas: dict[int, str] = field(default_factory=dict)
-    # What only the teacher is told about each word.
-    context: NDArray[np.float16] | None = None
+    # Words that the graph leaves out, perhaps by oversight. Nothing is learnt of them.
+    unsure: list[int] = field(default_factory=list)
 
     def phrase(self, node: range) -> str:
         return " ".join(self.words[node.start : node.stop])

@@ -1,4 +1,4 @@
-"""The network in torch, and its loss. `sgparse.network` runs the same parameters in NumPy.
+"""The network in torch, and its loss. `sgparse.model.network` runs the same parameters in NumPy.
 
 Axes:  B sentences   T words   F features   D a layer's width   P related pairs
 """
@@ -10,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sgparse.network import CANDIDATE_ODDS, LAYERS, MAX_DISTANCE, MAX_NODE_WORDS, Floats
+from sgparse.model.encoder import Floats
+from sgparse.model.network import CANDIDATE_ODDS, LAYERS, MAX_DISTANCE, MAX_NODE_WORDS
+from sgparse.model.vocabulary import FEATURES, UNKNOWN
 from sgparse.training.batches import IGNORED, Batch
-from sgparse.vocabulary import FEATURES, UNKNOWN
+from sgparse.training.encoder import EncoderModel
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,9 @@ class ModelConfig:
     lstm_width: int = 128
     link_rank: int = 96
     predicate_width: int = 128
-    dropout: float = 0.25
+    dropout: float = 0.15
     # Words that lose their learned embedding, so that the frozen vector can stand in for unseen ones.
-    word_dropout: float = 0.15
+    word_dropout: float = 0.2
 
 
 class LinkScorer(nn.Module):
@@ -89,7 +91,7 @@ class ParserModel(nn.Module):
             dropout=config.dropout,
             bidirectional=True,
         )
-        self.adapter: nn.Linear | None = None  # a teacher's way in for its context
+        self.encoder: EncoderModel | None = None
         width = 2 * config.lstm_width
         self.object_tags = nn.Linear(width, MAX_NODE_WORDS + 1)
         self.attribute_tags = nn.Linear(width, MAX_NODE_WORDS + 1)
@@ -97,24 +99,27 @@ class ParserModel(nn.Module):
         self.relationship_links = LinkScorer(width, config.link_rank)
         self.predicates = PredicateScorer(width, config.predicate_width, templates)
 
-    def embed(self, ids_BTF: Tensor, vectors_BTD: Tensor, context_BTD: Tensor | None = None) -> Tensor:
-        ids = dict(zip(FEATURES, ids_BTF.unbind(-1), strict=True))
+    @property
+    def encoded_widths(self) -> list[int]:
+        """What an encoder adds to: the LSTM's inputs, and its outputs."""
+        return [self.lstm.input_size, 2 * self.lstm.hidden_size]
+
+    def read(self, batch: Batch) -> Tensor:
+        ids = dict(zip(FEATURES, batch.ids_BTF.unbind(-1), strict=True))
         if self.training:
             dropped_BT = torch.rand(ids["word"].shape) < self.config.word_dropout
             ids["word"] = ids["word"].masked_fill(dropped_BT, UNKNOWN)
-        inputs_BTD = torch.cat(
-            [*(self.embeddings[name](ids[name]) for name in FEATURES), vectors_BTD], dim=-1
-        )
-        if self.adapter is not None and context_BTD is not None:
-            inputs_BTD = inputs_BTD + self.adapter(self._drop(context_BTD))
-        return inputs_BTD
+        learned = [self.embeddings[name](ids[name]) for name in FEATURES]
+        inputs_BTD = torch.cat([*learned, batch.vectors_BTD], dim=-1)
+        if self.encoder is None:
+            return self._drop(self.lstm(self._drop(inputs_BTD))[0])
+        before_BTD, after_BTD = self.encoder(batch.pieces, len(inputs_BTD)).split(self.encoded_widths, dim=-1)
+        return self._drop((self.lstm(self._drop(inputs_BTD + before_BTD))[0] + after_BTD).clamp(-1, 1))
 
-    def read(self, inputs_BTD: Tensor) -> Tensor:
-        return self._drop(self.lstm(self._drop(inputs_BTD))[0])
-
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, bfloat16: bool = False) -> Tensor:
         """The loss, summed over the batch."""
-        states_BTD = self.read(self.embed(batch.ids_BTF, batch.vectors_BTD, batch.context_BTD))
+        with torch.autocast("cpu", enabled=bfloat16):
+            states_BTD = self.read(batch).float()
         links_BTT = self.relationship_links(states_BTD)
 
         # The verdict learns to reject the unrelated objects that the link scorer would pass on to it.
@@ -123,12 +128,14 @@ class ParserModel(nn.Module):
         pairs_P3 = torch.cat([batch.pairs_P3, (unrelated_BTT & (links_BTT > CANDIDATE_ODDS)).nonzero()])
         verdicts_P, templates, pointers = self.predicates(states_BTD, pairs_P3)
         related = len(batch.pairs_P3)
+        sure_BT = batch.object_tags_BT != IGNORED
+        sure_BTT = sure_BT[:, :, None] & sure_BT[:, None]
 
         return (
             _choice(self.object_tags(states_BTD).mT, batch.object_tags_BT)
             + _choice(self.attribute_tags(states_BTD).mT, batch.attribute_tags_BT)
-            + _yes_or_no(self.attribute_links(states_BTD), batch.attribute_links_BTT)
-            + _yes_or_no(links_BTT, batch.relationship_links_BTT)
+            + _yes_or_no(self.attribute_links(states_BTD)[sure_BTT], batch.attribute_links_BTT[sure_BTT])
+            + _yes_or_no(links_BTT[sure_BTT], batch.relationship_links_BTT[sure_BTT])
             + _yes_or_no(verdicts_P, (torch.arange(len(pairs_P3)) < related).float())
             + _choice(templates[:related], batch.templates_P)
             + _choice(F.pad(pointers[:related], (0, 0, 0, 1)), batch.pointers_P3)  # nowhere scores 0

@@ -3,19 +3,25 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from sgparse.lexicon import LITERAL, VERB, Lexicon, wording
+from sgparse.model.lexicon import LITERAL, VERB, Lexicon, wording
+from sgparse.model.vocabulary import FEATURES
 from sgparse.training.alignment import DIGITS
 from sgparse.training.example import UNNAMED, Example
-from sgparse.vocabulary import FEATURES
 
 MIN_COUNT = 3
 # Words are given another name only if annotators chose it this often, and for this share of a marker's uses.
 MIN_PARAPHRASE_COUNT = 4
 MIN_PARAPHRASE_SHARE = 0.05
-# A word is a noun if it ends an object in this share of its uses.
-MIN_NOUN_SHARE = 0.7
+# Whatever its share, a name that is chosen this often is no slip.
+AMPLE_COUNT = 30
 # Annotators' usual names for these change the meaning: a cat on the front of a car is not in front of it.
 KEPT_AS_WRITTEN = frozenset({"on front of", "sliced"})
+# FACTUAL's two names, for every way to say left and right.
+SIDES = {
+    phrase.format(side): name
+    for side, name in [("left", "at the left of"), ("right", "on the right side of")]
+    for phrase in ["{}", "{} of", "to {} of", "on {} of", "at {} of", "on {} side of"]
+}
 
 
 def count_features(sentences: Iterable[Sequence[str]]) -> dict[str, list[str]]:
@@ -24,48 +30,48 @@ def count_features(sentences: Iterable[Sequence[str]]) -> dict[str, list[str]]:
     return {name: sorted(v for v, n in values.items() if n >= MIN_COUNT) for name, values in counts.items()}
 
 
-def count_nouns(examples: Sequence[Example]) -> set[str]:
-    uses = Counter(word for example in examples for word in example.words)
-    heads = Counter(example.words[node[-1]] for example in examples for node in example.structure.objects)
-    return {word for word, count in heads.items() if count >= MIN_NOUN_SHARE * uses[word]}
-
-
-def count_lexicon(examples: Sequence[Example]) -> Lexicon:
-    uses = _tally(
-        (wording(example.phrase(predicate.marker).split()), predicate.template)
-        for example in examples
-        for _, predicate, _ in example.structure.relationships
-        if predicate.marker and predicate.template != UNNAMED
-    )
+def count_lexicon(phrases: Sequence[Example], others: Sequence[Example]) -> Lexicon:
+    """FACTUAL's `phrases` decide the names. The `others` add markers, templates and verbs."""
+    uses = _marker_uses(phrases)
     marker_names = {}
     for marker, counts in uses.items():
         usual, count = counts.most_common(1)[0]
         if usual != LITERAL and usual.startswith(f"{VERB} ") and count >= MIN_PARAPHRASE_COUNT:
             marker_names[marker] = usual.removeprefix(f"{VERB} ")
             counts[LITERAL] += counts.pop(usual)
-    supported = _supported_templates(uses)
+    # With no marker there is a bare verb, or what a compound implies: "dog ear", "kitchen table".
+    supported: dict[str, set[str]] = defaultdict(set, {"": {LITERAL, "have", f"{VERB} in", f"{VERB} on"}})
+    for marker, counts in [*uses.items(), *_marker_uses(others).items()]:
+        often = min(max(MIN_PARAPHRASE_COUNT, MIN_PARAPHRASE_SHARE * counts.total()), AMPLE_COUNT)
+        found = {template for template, count in counts.items() if count >= often and template != UNNAMED}
+        if found or counts[LITERAL]:
+            supported[marker] |= found | (set() if marker in ("'s", "whose") else {LITERAL})
     templates = sorted(set().union(*supported.values()))
-    lemmas = _tally((e.words[verb], lemma) for e in examples for verb, lemma in e.lemmas.items())
     return Lexicon(
         templates=templates,
         markers={marker: sorted(map(templates.index, found)) for marker, found in sorted(supported.items())},
-        marker_names={old: new for old, new in marker_names.items() if old not in KEPT_AS_WRITTEN},
-        lemmas={verb: counts.most_common(1)[0][0] for verb, counts in lemmas.items()},
-        object_names=_renamings((e.phrase(n), name) for e in examples for n, name in e.object_names.items()),
+        marker_names={old: new for old, new in marker_names.items() if old not in KEPT_AS_WRITTEN}
+        | SIDES
+        | {"on top": "on top of"},
+        lemmas=_lemmas(others) | _lemmas(phrases),
+        object_names=_renamings((e.phrase(n), name) for e in phrases for n, name in e.object_names.items()),
         attribute_names=DIGITS
-        | _renamings((e.phrase(n), name) for e in examples for n, name in e.attribute_names.items()),
+        | _renamings((e.phrase(n), name) for e in phrases for n, name in e.attribute_names.items()),
     )
 
 
-def _supported_templates(uses: dict[str, Counter[str]]) -> dict[str, set[str]]:
-    # With no marker there is a bare verb, or the possession that "dog ear" implies.
-    supported = {"": {LITERAL, "have"}}
-    for marker, counts in uses.items():
-        often = max(MIN_PARAPHRASE_COUNT, MIN_PARAPHRASE_SHARE * counts.total())
-        found = {template for template, count in counts.items() if count >= often}
-        if found or counts[LITERAL]:
-            supported[marker] = found | (set() if marker == "'s" else {LITERAL})
-    return supported
+def _marker_uses(examples: Sequence[Example]) -> dict[str, Counter[str]]:
+    return _tally(
+        (wording(example.phrase(predicate.marker).split()), predicate.template)
+        for example in examples
+        for _, predicate, _ in example.structure.relationships
+        if predicate.marker
+    )
+
+
+def _lemmas(examples: Sequence[Example]) -> dict[str, str]:
+    lemmas = _tally((e.words[verb], lemma) for e in examples for verb, lemma in e.lemmas.items())
+    return {verb: counts.most_common(1)[0][0] for verb, counts in lemmas.items()}
 
 
 def _renamings(namings: Iterable[tuple[str, str]]) -> dict[str, str]:

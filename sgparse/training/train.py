@@ -1,181 +1,189 @@
-"""From FACTUAL, labelled sentences and plain captions to weights.
+"""The training loop. Each epoch draws a fresh mixture of FACTUAL, labelled and generated sentences."""
 
-1. The model learns FACTUAL.
-2. A copy, the teacher, also gets each word's context and learns the labelled sentences.
-3. The teacher labels the plain captions, and the model goes on to learn all three.
-"""
-
-import copy
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from statistics import fmean
 
-import numpy as np
 import torch
 from torch import nn
 
-from sgparse.decoding import decode
-from sgparse.network import Network
+from sgparse.factual import Row, facts_of, score
+from sgparse.model.lexicon import LITERAL
+from sgparse.model.vocabulary import Vocabulary
+from sgparse.model.weights import Weights
 from sgparse.parser import Parser
-from sgparse.structure import Structure
 from sgparse.training.alignment import align
 from sgparse.training.batches import collate, group_by_length
-from sgparse.training.context import Context
+from sgparse.training.conventions import conform, mark_omissions
+from sgparse.training.encoder import EncoderModel, pretrained_encoder
 from sgparse.training.example import Example
-from sgparse.training.factual import Row, facts_of, score
+from sgparse.training.generator import Grammar
 from sgparse.training.model import ModelConfig, ParserModel
-from sgparse.training.tables import count_features, count_lexicon, count_nouns
-from sgparse.training.vectors import PieceVectors
-from sgparse.vocabulary import Vocabulary
-from sgparse.weights import Weights
+from sgparse.training.phrases import collect_phrases
+from sgparse.training.tables import count_features, count_lexicon
+from sgparse.training.vectors import load_piece_vectors
 
 logger = logging.getLogger(__name__)
 
-ReadContext = Callable[[Sequence[list[str]]], list[Context]]
-
-_SENTENCES_AT_ONCE = 2_000
+_SENTENCES_AT_ONCE = 300
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     seed: int = 0
-    first_epochs: int = 3
-    teacher_epochs: int = 8
-    epochs: int = 16
-    # Drawn afresh for each epoch: a share of FACTUAL for the teacher, and of its labels for the model.
-    phrase_share: float = 0.4
-    taught_share: float = 0.45
-    batch_words: int = 512
-    learning_rate: float = 4e-3
-    warmup_share: float = 0.03
+    epochs: int = 6
+    epochs_done: int = 0
+    encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    encoder_layers: int = 4  # none makes the fast parser
+    encoder_hidden: int = 1024
+    # In each epoch: all labelled sentences, and this many of each other kind.
+    phrases: int = 18_000
+    generated: int = 9_000
+    taught: int = 9_000
+    batch_words: int = 768
+    bfloat16: bool = False
+    learning_rate: float = 1.5e-3
+    encoder_rate_share: float = 0.15
+    warmup_steps: int = 150
     weight_decay: float = 0.05
-    held_out_share: float = 0.04
+    held_out_share: float = 0.02
     model: ModelConfig = field(default_factory=ModelConfig)
 
 
 def hold_out(rows: Sequence[Row], config: TrainConfig) -> tuple[list[Row], list[Row]]:
-    """The rows to train on, and those on which to report progress and choose settings."""
-    shuffled = random.Random(config.seed).sample(rows, len(rows))
+    """The rows to train on, and those on which to report progress. Every seed holds out the same."""
+    shuffled = random.Random(0).sample(rows, len(rows))
     count = max(1, round(config.held_out_share * len(rows)))
     return shuffled[count:], shuffled[:count]
 
 
+def teach(teacher: Weights, sentences: Sequence[list[str]]) -> Iterator[Example]:
+    parser = Parser(teacher)
+    for first in range(0, len(sentences), _SENTENCES_AT_ONCE):
+        chunk = sentences[first : first + _SENTENCES_AT_ONCE]
+        yield from map(Example, chunk, parser.analyse(chunk))
+
+
 class Trainer:
+    """`taught` are a teacher's graphs. `start` lends its vocabulary, and the parameters that fit."""
+
     def __init__(
         self,
         rows: Sequence[Row],
         labelled: list[Example],
-        sentences: Sequence[list[str]],
-        piece_vectors: PieceVectors,
+        taught: list[Example],
         config: TrainConfig,
+        start: Weights | None = None,
     ) -> None:
         self._config = config
-        self._rng = random.Random(config.seed)
+        self._rng = random.Random(f"{config.seed} {config.epochs_done}")
         torch.manual_seed(config.seed)
         rows, self._held_out = hold_out(rows, config)
         self._phrases = [example for row in rows if (example := align(row))]
         if not self._phrases:
             raise ValueError("there is no caption to train on whose words match its graph")
-        self._labelled = labelled
-        done = {tuple(example.words) for example in labelled}
-        self._plain = [list(words) for words in dict.fromkeys(map(tuple, sentences)) if words not in done]
+        mark_omissions(self._phrases)
+        for example in self._phrases:
+            conform(example)
+        self._labelled, self._taught = list(map(conform, labelled)), taught
+        self._grammar, self._borrowed = Grammar(), collect_phrases(self._phrases)
+        if config.generated and not all(chain(*(table.values() for table in self._borrowed))):
+            raise ValueError("the captions are too few to generate sentences from; give --generated 0")
         logger.info(
-            "%d of FACTUAL's %d captions aligned, %d more held out; %d labelled sentences, %d plain",
-            *(len(self._phrases), len(rows), len(self._held_out), len(labelled), len(self._plain)),
+            "%d of FACTUAL's %d captions aligned, %d more held out; %d labelled sentences, %d taught",
+            *(len(self._phrases), len(rows), len(self._held_out), len(labelled), len(taught)),
         )
-        examples = self._phrases + labelled
-        known = count_features([*(example.words for example in examples), *self._plain])
-        self._vocabulary = Vocabulary(known, *piece_vectors)
-        self._lexicon = count_lexicon(examples)
-        self._nouns = count_nouns(self._phrases)
+        others = self._labelled + taught + self._generate(3 * config.generated)
+        self._lexicon = count_lexicon(self._phrases, others)
+        if start:
+            self._vocabulary = start.vocabulary
+        else:
+            known = count_features(example.words for example in self._phrases + others)
+            self._vocabulary = Vocabulary(
+                known, *load_piece_vectors(config.encoder, config.model.vector_width)
+            )
+        self._model = self._new_model(start)
+        self._optimizer = self._new_optimizer()
+        self._steps = 0
 
-    def train(self, read_context: ReadContext) -> Weights:
+    def _new_model(self, start: Weights | None) -> ParserModel:
         config = self._config
         model = ParserModel(config.model, self._vocabulary.known, len(self._lexicon.templates))
-        self._fit("FACTUAL", model, config.first_epochs, lambda: self._phrases)
-        taught = list(self._label(self._teacher(model, read_context), read_context))
+        if config.encoder_layers:
+            pieces, outputs = list(self._vocabulary.pieces), sum(model.encoded_widths)
+            model.encoder = pretrained_encoder(config.encoder, pieces, config.encoder_layers, outputs)
+            if start and (bias := start.parameters.get("encoder.layers.0.up.bias")) is not None:
+                self._prune(model.encoder, len(bias))  # only for the shapes
+        if start:
+            old = {template: row for row, template in enumerate(start.lexicon.templates)}
+            rows = [old.get(template, old[LITERAL]) for template in self._lexicon.templates]
+            for name, value in model.state_dict().items():
+                if (known := start.parameters.get(name)) is not None:
+                    value.copy_(torch.from_numpy(known[rows] if ".templates." in name else known))
+        if model.encoder:
+            self._prune(model.encoder, config.encoder_hidden)
+        return model
 
-        def mixture() -> list[Example]:
-            return self._phrases + 2 * self._labelled + self._sample(taught, config.taught_share)
+    def _prune(self, encoder: EncoderModel, hidden: int) -> None:
+        examples = self._rng.choices(self._mixture(), k=_SENTENCES_AT_ONCE)
+        encoder.prune([list(map(self._vocabulary.pieces_of, example.words)) for example in examples], hidden)
 
-        self._fit("everything", model, config.epochs, mixture)
-        return self._weights(model)
-
-    def _teacher(self, model: ParserModel, read_context: ReadContext) -> ParserModel:
-        def informed(examples: list[Example]) -> list[Example]:
-            contexts = (c for chunk in _chunks([e.words for e in examples]) for c in read_context(chunk))
-            return [replace(e, context=c.features) for e, c in zip(examples, contexts, strict=True)]
-
-        config = self._config
-        phrases, labelled = informed(self._phrases), informed(self._labelled)
-        teacher = copy.deepcopy(model)
-        teacher.adapter = nn.Linear(len(read_context([["a"]])[0].features.T), model.lstm.input_size)
-        nn.init.zeros_(teacher.adapter.weight)
-        self._fit(
-            "teacher",
-            teacher,
-            config.teacher_epochs,
-            lambda: 2 * labelled + self._sample(phrases, config.phrase_share),
+    def _new_optimizer(self) -> torch.optim.Optimizer:
+        groups: dict[float, list[nn.Parameter]] = {}
+        for name, parameter in self._model.named_parameters():
+            is_pretrained = name.startswith("encoder.") and not name.startswith("encoder.output")
+            groups.setdefault(self._config.encoder_rate_share if is_pretrained else 1, []).append(parameter)
+        return torch.optim.AdamW(
+            [{"params": parameters, "share": share} for share, parameters in groups.items()],
+            betas=(0.9, 0.98),
+            weight_decay=self._config.weight_decay,
+            fused=True,
         )
-        return teacher
 
-    def _label(self, teacher: ParserModel, read_context: ReadContext) -> Iterator[Example]:
-        network = Network(teacher.arrays())
-        for sentences in _chunks(self._plain):
-            contexts = read_context(sentences)
-            ids, vectors = self._vocabulary.encode([word for words in sentences for word in words])
-            features = np.concatenate([context.features for context in contexts], dtype=np.float32)
-            inputs = network.embed(ids, vectors) + network.linear("adapter", features)
-            scores = network.read(inputs, np.arange(len(inputs)), list(map(len, sentences)))
-            structures = decode(sentences, scores, self._lexicon)
-            for words, structure, context in zip(sentences, structures, contexts, strict=True):
-                yield Example(words, _with_nouns(structure, context.noun_heads))
-
-    def _fit(self, stage: str, model: ParserModel, epochs: int, draw: Callable[[], list[Example]]) -> None:
+    def train(self) -> Iterator[Weights]:
+        """The weights after each epoch."""
         config = self._config
-        optimizer = torch.optim.AdamW(
-            model.parameters(), betas=(0.9, 0.98), weight_decay=config.weight_decay, fused=True
-        )
-        for epoch in range(epochs):
-            groups = group_by_length(draw(), config.batch_words, self._rng)
-            total_loss = 0.0
-            for step, group in enumerate(groups):
-                progress = (epoch + (step + 0.5) / len(groups)) / epochs
-                rate = config.learning_rate * min(progress / config.warmup_share, 1 - progress)
-                optimizer.param_groups[0]["lr"] = rate
-                loss = (
-                    model(collate(group, self._vocabulary, self._lexicon, self._nouns)) / config.batch_words
-                )
-                loss.backward()
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                optimizer.zero_grad()
-                total_loss += loss.item() / len(groups)
-            report = (
-                f"{stage}, epoch {epoch + 1}, {time.process_time():.0f} CPU-seconds: loss {total_loss:.3f}"
+        for epoch in range(config.epochs_done, config.epochs):
+            batches = group_by_length(self._mixture(), config.batch_words, self._rng)
+            loss = fmean(
+                self._step(batch, progress=(epoch + (step + 0.5) / len(batches)) / config.epochs)
+                for step, batch in enumerate(batches)
             )
-            if model.adapter is None:
-                graphs = Parser(self._weights(model)).parse_many(row.caption for row in self._held_out)
-                result = score(self._held_out, (facts_of(graph.to_dict()) for graph in graphs))
-                report += f", held-out F1 {result.f1:.2f}, set match {result.set_match:.2f}"
-            logger.info(report)
+            weights = Weights(self._vocabulary, self._lexicon, self._model.arrays())
+            graphs = Parser(weights).parse_many(row.caption for row in self._held_out)
+            result = score(self._held_out, (facts_of(graph.to_dict()) for graph in graphs))
+            logger.info(
+                "epoch %d, %.0f CPU-seconds: loss %.3f, held-out F1 %.2f, set match %.2f",
+                *(epoch + 1, time.process_time(), loss, result.f1, result.set_match),
+            )
+            yield weights
 
-    def _sample(self, examples: list[Example], share: float) -> list[Example]:
-        return self._rng.sample(examples, round(share * len(examples)))
+    def _step(self, batch: list[Example], progress: float) -> float:
+        config = self._config
+        self._steps += 1
+        rate = config.learning_rate * min(self._steps / config.warmup_steps, 1 - progress)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate * group["share"]
+        loss = (
+            self._model(collate(batch, self._vocabulary, self._lexicon), config.bfloat16) / config.batch_words
+        )
+        loss.backward()
+        nn.utils.clip_grad_norm_(self._model.parameters(), 1.0, foreach=True)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return float(loss.item())
 
-    def _weights(self, model: ParserModel) -> Weights:
-        return Weights(self._vocabulary, self._lexicon, model.arrays())
+    def _mixture(self) -> list[Example]:
+        config = self._config
+        drawn = (
+            self._rng.sample(examples, min(count, len(examples)))
+            for examples, count in [(self._phrases, config.phrases), (self._taught, config.taught)]
+        )
+        return [*self._labelled, *chain.from_iterable(drawn), *self._generate(config.generated)]
 
-
-def _chunks(sentences: list[list[str]]) -> Iterator[list[list[str]]]:
-    for first in range(0, len(sentences), _SENTENCES_AT_ONCE):
-        yield sentences[first : first + _SENTENCES_AT_ONCE]
-
-
-def _with_nouns(structure: Structure, noun_heads: list[int]) -> Structure:
-    """A noun that the teacher left out of every node becomes an object."""
-    used = structure.used_words()
-    added = [range(head, head + 1) for head in noun_heads if head not in used]
-    return structure._replace(objects=structure.objects + added)
+    def _generate(self, count: int) -> list[Example]:
+        return [self._grammar.generate(self._rng, self._borrowed) for _ in range(count)]

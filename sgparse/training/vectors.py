@@ -1,5 +1,6 @@
 """Frozen word vectors: a pretrained encoder's WordPiece embeddings, made small enough to ship."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ def load_piece_vectors(encoder: str, width: int) -> PieceVectors:
     from transformers import AutoModel, AutoTokenizer  # slow to import, and needed only here
 
     rows = AutoTokenizer.from_pretrained(encoder).get_vocab()
-    pieces = sorted(piece for piece in rows if piece.isascii() and piece.removeprefix("##").isalnum())
+    pieces = sorted(piece for piece in rows if re.fullmatch(r"(##)?[a-z0-9]+|[,;:&/']", piece))
     embeddings = AutoModel.from_pretrained(encoder).get_input_embeddings().weight.detach().numpy()
     return PieceVectors(pieces, compress(embeddings[[rows[piece] for piece in pieces]], width))
 

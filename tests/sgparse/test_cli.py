@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import pty
@@ -32,7 +33,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr("sgparse.stream._BATCH_CHARACTERS", 10)
+    monkeypatch.setattr("sgparse.workers._BATCH_CHARACTERS", 10)
 
 
 def test_captions_as_arguments(capfd):
@@ -84,6 +85,7 @@ def test_bad_input_is_named_and_the_old_output_survives(folder, capfd, small_bat
     ("arguments", "message"),
     [
         (["--input", "absent.txt"], "cannot read absent.txt: No such file"),
+        (["--input", "\x1b[2J"], "cannot read \\x1b[2J"),
         (["--input", "."], "cannot read .: Is a directory"),
         (["a cat", "--output", "absent/out.jsonl"], "cannot write absent/out.jsonl: No such file"),
         (["a cat", "--output", "."], "cannot write .: Is a directory"),
@@ -130,6 +132,27 @@ def test_flags_choose_the_formats_and_suffixes_are_the_default(folder, capfd):
     Path("in.txt").write_text('{"text": "a cat"}')
     assert main(["--input", "in.txt", "--input_format", "jsonl", "--output", "out.dot"]) == 0
     assert Path("out.dot").read_text().startswith('digraph { label="a cat"')
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "start"),
+    [
+        ("in.csv", "ID,caption\n007,a cat\n", [], '{"id": "007", "text": "a cat"'),
+        ("in.jsonl", '{"image_id": 7, "caption": "a cat"}', [], '{"id": 7, "text": "a cat"'),
+        ("in.csv", "id,caption\n7,a cat\n", ["--format=triples"], "( cat )"),
+        ("in.csv", "file,caption\nx.jpg,a cat\n", ["--format=triples", "--id_column=file"], "x.jpg\t( cat )"),
+    ],
+)
+def test_an_id_is_carried_from_a_gzipped_table(folder, capfd, name, content, flags, start):
+    Path(f"{name}.gz").write_bytes(gzip.compress(content.encode()))
+    assert main(["--input", f"{name}.gz", *flags]) == 0
+    assert capfd.readouterr().out.startswith(start)
+
+
+def test_a_cut_gzip_file_is_refused(folder, capfd):
+    Path("in.txt.gz").write_bytes(gzip.compress(b"a cat\n")[:-4])
+    assert main(["--input", "in.txt.gz"]) == 2
+    assert "in.txt.gz is not a whole gzip file" in capfd.readouterr().err
 
 
 def test_workers_keep_the_order(folder, capfd, small_batches):
@@ -197,6 +220,15 @@ def test_a_full_disk_is_one_line_and_status_1():
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert b"No space left" in line
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_names_the_output_file():
+    result = subprocess.run([*COMMAND, "a cat", "--output", "/dev/full"], capture_output=True, cwd=ROOT)
+    assert (result.returncode, result.stderr) == (
+        1,
+        b"sgparse: cannot write /dev/full: No space left on device\n",
+    )
 
 
 def test_the_benchmark_runs(tmp_path):

@@ -22,3 +22,15 @@ def test_to_dict_gives_the_stored_form():
 
 def test_from_dict_gives_an_equal_and_hashable_graph():
     assert {Graph.from_dict(json.loads(json.dumps(STORED)))} == {GRAPH}
+
+
+def test_triples():
+    assert GRAPH.triples() == [("ear", "is", "red"), ("dog", "have", "ear")]
+
+
+def test_to_networkx():
+    graph = GRAPH.to_networkx()
+    assert dict(graph.nodes(data="attributes")) == {0: [], 1: ["red"]}
+    assert [(graph.nodes[a]["name"], name, b) for a, b, name in graph.edges(data="name")] == [
+        ("dog", "have", 1)
+    ]

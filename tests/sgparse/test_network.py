@@ -3,9 +3,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sgparse.network import Network
+from sgparse.model.network import Network
+from sgparse.model.structure import Structure
+from sgparse.model.weights import SHIPPED, SHIPPED_FAST, Weights
+from sgparse.training.batches import collate
+from sgparse.training.encoder import EncoderModel
+from sgparse.training.example import Example
 from sgparse.training.model import ModelConfig, ParserModel
-from sgparse.weights import SHIPPED, Weights
+from sgparse.training.train import TrainConfig
 
 TEXTS = [
     "a cat",
@@ -18,9 +23,12 @@ SENTENCES = [text.split() for text in TEXTS]
 
 
 def read(weights, sentences):
-    network = Network(weights.parameters)
-    inputs = network.embed(*weights.vocabulary.encode([word for words in sentences for word in words]))
-    return network.read(inputs, np.arange(len(inputs)), [len(words) for words in sentences])
+    return Network(weights.parameters, weights.vocabulary).read(sentences)
+
+
+@pytest.fixture(scope="module", params=[SHIPPED, SHIPPED_FAST], ids=["full", "fast"])
+def weights(request):
+    return Weights.load(request.param)
 
 
 def logits(scores, sentence):
@@ -40,15 +48,17 @@ def logits(scores, sentence):
 
 
 @torch.no_grad()
-def test_numpy_gives_the_logits_of_the_torch_model():
-    weights = Weights.load(SHIPPED)
+def test_numpy_gives_the_logits_of_the_torch_model(weights):
     model = ParserModel(ModelConfig(), weights.vocabulary.known, len(weights.lexicon.templates)).eval()
+    if (up := weights.parameters.get("encoder.layers.0.up.weight")) is not None:
+        shape = *up.shape[::-1], TrainConfig.encoder_layers, sum(model.encoded_widths)
+        model.encoder = EncoderModel(len(weights.vocabulary.pieces), *shape)
     model.load_state_dict({name: torch.from_numpy(value) for name, value in weights.parameters.items()})
     scores = read(weights, SENTENCES)
 
     for sentence, words in enumerate(SENTENCES):
         states = model.read(
-            model.embed(*(torch.from_numpy(x)[None] for x in weights.vocabulary.encode(words)))
+            collate([Example(words, Structure([], [], []))], weights.vocabulary, weights.lexicon)
         )
         pairs = torch.tensor([(0, a, b) for a in range(len(words)) for b in range(len(words))])
         verdicts, templates, pointers = model.predicates(states, pairs)
@@ -67,8 +77,7 @@ def test_numpy_gives_the_logits_of_the_torch_model():
             np.testing.assert_allclose(found, expected[name].numpy(), rtol=0.02, atol=0.1, err_msg=name)
 
 
-def test_logits_do_not_depend_on_the_batch():
-    weights = Weights.load(SHIPPED)
+def test_logits_do_not_depend_on_the_batch(weights):
     together = read(weights, SENTENCES * 20)
     for sentence, words in enumerate(SENTENCES):
         np.testing.assert_equal(logits(together, sentence), logits(read(weights, [words]), 0))

@@ -11,8 +11,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sgparse import MAX_CHARACTERS, PARSER_VERSION, Graph, parse, parse_many
-from sgparse.training.factual import facts_of, read_rows, score
-from sgparse.weights import SHIPPED
+from sgparse.factual import facts_of, read_rows, score
+from sgparse.model.weights import SHIPPED, SHIPPED_FAST
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -52,10 +52,11 @@ def covered(graph, nodes):
         ("the farmer's tractor", {("farmer", "have", "tractor")}),
         ("a shelf with a clock on it", {("clock", "on", "shelf")}),
         ("two goats next to each other", {("goats", "2"), ("goats", "next to", "goats")}),
-        ("trees on other side of fencing", {("trees", "on other side of", "fencing")}),
-        ("very tall bathroom mirror", {("mirror", "tall"), ("bathroom", "have", "mirror")}),
+        ("a cat on the north side of a barn", {("cat", "on north side of", "barn")}),
+        ("very tall bathroom mirror", {("mirror", "tall"), ("mirror", "in", "bathroom")}),
         ("a woman not wearing a coat", {("woman", "not wear", "coat")}),
         ("the room has no chairs", {("room", "not have", "chairs")}),
+        ("neither the dog nor the cat is on the bed", {("dog", "not on", "bed"), ("cat", "not on", "bed")}),
         ("a man without a hat", {("man", "without", "hat")}),
         ("The towel isn't dry.", {("towel", "not dry")}),
         ("a <b>red</b> bus \U0001f68c www.example.com/bus", {("bus", "red")}),
@@ -65,17 +66,105 @@ def covered(graph, nodes):
         ("two cartons on a stoop", {("cartons", "2"), ("cartons", "on", "stoop")}),
         ("two hundred people", {("people", "two hundred")}),
         ("twenty two sheep", {("sheep", "twenty two")}),
-        ("a tiled floor", {("floor", "have", "tile")}),
+        ("a fenced yard", {("yard", "fenced")}),
         ("a cat laying on the front of a car", {("cat", "lay on front of", "car")}),
         ("a room with no windows or doors", {("room", "not with", "windows"), ("room", "not with", "doors")}),
         ("the bus is not red or blue", {("bus", "not red"), ("bus", "not blue")}),
         ("the bus is neither red nor blue", {("bus", "not red"), ("bus", "not blue")}),
         ("a man is no longer wearing a hat", {("man", "not wear", "hat")}),
         ("a man isnt currently wearing a hat", {("man", "not wear", "hat")}),
+        (
+            "a dog chases a ball and a cat watches a bird",
+            {("dog", "chase", "ball"), ("cat", "watch", "bird")},
+        ),
+        ("a dog left of a teddy bear", {("dog", "at the left of", "teddy bear")}),
+        ("a dog right of a teddy bear", {("dog", "on the right side of", "teddy bear")}),
+        ("a dog on the left and a cat on the right", {("dog", "on the left"), ("cat", "on the right")}),
+        ("a woman hikes while a man talks", {("woman", "hikes"), ("man", "talks")}),
+        ("The image shows a woman standing on a pier.", {("woman", "stand on", "pier")}),
+        ("a chef adding salt to a pot", {("chef", "add", "salt"), ("salt", "to", "pot")}),
+        ("a girl whose dog is black", {("girl", "have", "dog"), ("dog", "black")}),
+        ("a man peels and cuts a pear", {("man", "peel", "pear"), ("man", "cut", "pear")}),
+        ("two goats standing together", {("goats", "2"), ("goats", "standing")}),
+        (
+            "a child in a green coat on a sofa",
+            {("coat", "green"), ("child", "wear", "coat"), ("child", "on", "sofa")},
+        ),
+        ("a red bus behind a blue one", {("bus", "red"), ("bus", "blue"), ("bus", "behind", "bus")}),
+        (
+            "Three ducks are in a pond. They are swimming in the water.",
+            {("ducks", "3"), ("ducks", "in", "pond"), ("ducks", "swim in", "water")},
+        ),
     ],
 )
 def test_facts(text, expected):
     assert facts(parse(text)) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a young woman rides a horse and an old woman rides a bike",
+        "a tall boy kicks a ball and a short boy kicks a can",
+        "a small dog chases a cat and a big dog chases a bird",
+        "a young woman rides a horse and an old woman drives a car",
+    ],
+)
+def test_each_clause_keeps_its_subject_and_object(text):
+    graph = parse(text)
+    assert [(r.subject, r.object) for r in graph.relationships] == [(0, 1), (2, 3)]
+    assert [a.object for a in graph.attributes] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "a woman hikes while a man talks about saving money",
+            {("woman", "hikes"), ("man", "talk about", "money")},
+        ),
+        (
+            "a man swims while a woman talks about raising money",
+            {("man", "swims"), ("woman", "talk about", "money")},
+        ),
+    ],
+)
+def test_a_while_clause_is_not_related_to_the_main_one(text, expected):
+    assert facts(parse(text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "attributes", "links"),
+    [
+        (
+            "Bearded older man in green sweater and khaki shorts wearing leather sandals ,"
+            " lying on a striped folding cot , a small book on his chest .",
+            "bearded man, older man, green sweater, khaki shorts, leather sandals, striped cot, folding cot,"
+            " small book",
+            "man sweater, man shorts, man sandals, man cot, book chest",
+        ),
+        (
+            "Young woman in white blouse and blue skirt wearing canvas shoes ,"
+            " sitting on a red plastic stool , a paper bag on her knees .",
+            "young woman, white blouse, blue skirt, canvas shoes, red stool, plastic stool, paper bag",
+            "woman blouse, woman skirt, woman shoes, woman stool, bag knees",
+        ),
+        (
+            "A garden hose spraying water from it with a faint green shine to it.",
+            "faint shine, green shine",
+            "hose water, hose shine",
+        ),
+    ],
+)
+def test_a_long_description_keeps_each_attribute_on_its_noun(text, attributes, links):
+    graph = parse(text)
+    names = [node.name.split() for node in graph.objects]
+    # "Paper bag" may be one name, or a name and an attribute.
+    compounds = {" ".join(words) for words in names if len(words) > 1} - {"garden hose"}
+    found = {f"{a.name} {names[a.object][-1]}" for a in graph.attributes}
+    assert found | compounds == set(attributes.split(", "))
+    pairs = [f"{names[r.subject][-1]} {names[r.object][-1]}" for r in graph.relationships]
+    assert sorted(pairs) == sorted(links.split(", "))
 
 
 @pytest.mark.parametrize("marker", ["to the left of", "to the right of", "above", "below"])
@@ -110,6 +199,39 @@ def test_one_noun_can_name_two_things():
     assert [(r.subject, r.object) for r in graph.relationships] == [(0, 2), (1, 2)]
     assert len(parse("a red and blue car").objects) == 1
     assert len(parse("two red and three blue cars").objects) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "mentions"),
+    [
+        (
+            "Three ducks are in a pond. They are swimming in the water.",
+            [["ducks", "They"], ["pond"], ["water"]],
+        ),
+        ("A pool is in a garden. A boy swims in the pool.", [["pool", "pool"], ["garden"], ["boy"]]),
+        ("A girl holds a kite. It is red. She is happy.", [["girl", "She"], ["kite", "It"]]),
+        ("A man and a woman sit on a bench. They are old.", [["man", "They"], ["woman", "They"], ["bench"]]),
+        ("A dog is on a bed. Its collar is blue.", [["dog", "Its"], ["bed"], ["collar"]]),
+        ("A red car is on a road. The blue car is dirty.", [["car"], ["road"], ["car"]]),
+        ("A cat is on a mat. A cat is on a bed.", [["cat"], ["mat"], ["cat"], ["bed"]]),
+    ],
+)
+def test_a_later_mention_joins_its_object(text, mentions):
+    graph = parse(text)
+    assert covered(graph, graph.objects) == mentions
+
+
+def test_the_fast_parser():
+    assert facts(parse("a black cat sleeps on the sofa", fast=True)) == {
+        ("cat", "black"),
+        ("cat", "sleep on", "sofa"),
+    }
+
+
+@pytest.mark.parametrize("caption", [None, 5, float("nan"), b"a cat"])
+def test_a_caption_must_be_a_string(caption):
+    with pytest.raises(TypeError, match=f"must be a string, not {type(caption).__name__}"):
+        parse(caption)
 
 
 def test_a_relationship_with_a_gap_has_two_spans():
@@ -174,7 +296,7 @@ def test_a_graph_does_not_depend_on_its_batch_mates(texts):
 @pytest.mark.parametrize("pattern", ["a cat on mat {}", ""])
 def test_parse_many_is_lazy_and_keeps_order_across_batches(pattern):
     endless = map(pattern.format, itertools.count())
-    texts = [graph.text for graph in itertools.islice(parse_many(endless), 1_200)]
+    texts = [graph.text for graph in itertools.islice(parse_many(endless, fast=True), 1_200)]
     assert texts == [pattern.format(n) for n in range(1_200)]
 
 
@@ -201,8 +323,9 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
 
 
 def test_the_version_names_the_shipped_weights():
-    assert PARSER_VERSION.partition("-")[2] == hashlib.sha256(SHIPPED.read_bytes()).hexdigest()[:12]
-    assert SHIPPED.stat().st_size < 10_000_000
+    both = SHIPPED.read_bytes() + SHIPPED_FAST.read_bytes()
+    assert PARSER_VERSION.partition("-")[2] == hashlib.sha256(both).hexdigest()[:12]
+    assert len(both) < 30_000_000
 
 
 def test_f1_on_factual_dev(tmp_path):

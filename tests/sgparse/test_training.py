@@ -1,22 +1,28 @@
 import csv
 import itertools
 import json
+import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from sgparse.lexicon import LITERAL
+from sgparse.factual import Row, facts_of, read_facts, score
+from sgparse.model.lexicon import LITERAL
+from sgparse.model.network import MAX_NODE_WORDS
+from sgparse.model.weights import SHIPPED_FAST, Weights
 from sgparse.parser import Parser
 from sgparse.training import __main__ as command
 from sgparse.training.alignment import align
 from sgparse.training.captions import fingerprint, read_labels
-from sgparse.training.context import SPACY_MODEL, Context, ContextReader
-from sgparse.training.factual import Row, facts_of, read_facts, score
+from sgparse.training.conventions import conform
+from sgparse.training.encoder import EncoderModel
+from sgparse.training.generator import Grammar
 from sgparse.training.model import ModelConfig
-from sgparse.training.train import TrainConfig, Trainer, hold_out
-from sgparse.training.vectors import PieceVectors, compress
-from sgparse.weights import Weights
+from sgparse.training.phrases import Phrases, collect_phrases
+from sgparse.training.train import TrainConfig, Trainer, hold_out, teach
+from sgparse.training.vectors import compress
 
 NOUNS = ["cat", "dog", "box", "cup", "hat"]
 PREDICATES = {"sitting on": "v:sit on", "beneath": "under", "holds": "v:hold"}
@@ -29,8 +35,17 @@ TABLE = [
 ROWS = [Row(caption, read_facts(graph)) for caption, graph in TABLE]
 
 
-def made_up_vectors(width):
-    return PieceVectors(NOUNS, np.random.default_rng(0).integers(-99, 99, (len(NOUNS), width), dtype=np.int8))
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    folder = tmp_path_factory.mktemp("bert")
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "on", "##s", *NOUNS]
+    BertTokenizer({piece: i for i, piece in enumerate(pieces)}).save_pretrained(folder)
+    shape = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 16}
+    torch.manual_seed(0)
+    BertModel(BertConfig(vocab_size=len(pieces), **shape)).save_pretrained(folder)
+    return str(folder)
 
 
 def aligned(caption, graph):
@@ -88,14 +103,6 @@ def test_compression_keeps_the_direction_of_most_variance():
     assert np.abs(compress(vectors, 1)[:, 0]).tolist() == [127, 42, 42, 127]
 
 
-def blank_context(sentences):
-    """Says nothing, but that "zebra" is a noun."""
-    return [
-        Context(np.zeros((len(words), 2), np.float16), [i for i, word in enumerate(words) if word == "zebra"])
-        for words in sentences
-    ]
-
-
 def near(subject, target):
     label = {"objects": [[0, 0], [2, 2]], "attributes": [], "relationships": [[0, LITERAL, 1, None, 1, 1]]}
     return {"fingerprint": fingerprint([subject, "near", target]), **label}
@@ -106,26 +113,90 @@ def write_labels(path, labels):
     return path
 
 
-def test_a_miniature_run_learns_from_all_three_sources(tmp_path):
+def test_a_miniature_run_learns_and_teaches_a_student_without_an_encoder(tmp_path, bert):
     pairs = list(itertools.permutations(NOUNS, 2))[1:]
-    sentences = [[a, "near", b] for a, b in pairs] + [
-        [*row.caption.split(), ",", "zebra"] for row in ROWS[::3]
-    ]
+    sentences = [[a, "near", b] for a, b in pairs]
     labelled = read_labels(write_labels(tmp_path / "labels", itertools.starmap(near, pairs)), sentences)
     model = ModelConfig(16, 4, 8, 32, 16, 32, dropout=0.0, word_dropout=0.0)
-    config = TrainConfig(0, 5, 4, 6, batch_words=64, learning_rate=0.02, held_out_share=0.1, model=model)
-    Trainer(ROWS, labelled, sentences, made_up_vectors(8), config).train(blank_context).save(
-        tmp_path / "w.npz"
-    )
+    settings = {"batch_words": 64, "learning_rate": 0.01, "warmup_steps": 3, "held_out_share": 0.1}
+    config = TrainConfig(epochs=20, encoder=bert, encoder_hidden=8, generated=0, model=model, **settings)
+    *_, teacher = Trainer(ROWS, labelled, [], config).train()
+    taught = list(teach(teacher, sentences))
+    *_, student = Trainer(ROWS, [], taught, replace(config, encoder_layers=0)).train()
 
+    assert len(teacher.parameters["encoder.layers.0.up.bias"]) == 8
+    assert not any(name.startswith("encoder") for name in student.parameters)
     seen, unseen = hold_out(ROWS, config)
     assert {row.caption for row in seen}.isdisjoint(row.caption for row in unseen)
-    texts = [*(row.caption for row in unseen), "cat near dog", "a red hat holds the cup , zebra"]
-    graphs = Parser(Weights.load(tmp_path / "w.npz")).parse_many(texts)
-    *phrases, like_a_label, like_a_caption = (facts_of(graph.to_dict()) for graph in graphs)
-    assert score(unseen, phrases).f1 > 95
-    assert ("cat", "near", "dog") in like_a_label
-    assert ("zebra",) in like_a_caption
+    for weights in (teacher, student):
+        weights.save(tmp_path / "w.npz")
+        graphs = Parser(Weights.load(tmp_path / "w.npz")).parse_many(
+            [*(r.caption for r in unseen), "cat near dog"]
+        )
+        *phrases, like_a_label = (facts_of(graph.to_dict()) for graph in graphs)
+        assert score(unseen, phrases).f1 > 95
+        assert ("cat", "near", "dog") in like_a_label
+
+
+def test_pruning_drops_the_units_that_change_nothing():
+    torch.manual_seed(0)
+    encoder = EncoderModel(pieces=3, width=32, hidden=6, layers=1, outputs=4)
+    encoder.pieces.random_(-99, 99)
+    encoder.piece_scales.fill_(0.01)
+    encoder.layers[0].up.weight.data[::2] = 0  # these units are constant
+    sentence = [[0], [1, 2], [2]]
+    before = encoder(sentence, 1)
+    encoder.prune([sentence], hidden=3)
+    assert encoder.layers[0].down.weight.shape == (32, 3)
+    torch.testing.assert_close(encoder(sentence, 1), before)
+
+
+BORROWED = [
+    ("a tall man holding a cup", "( man , is , tall ) , ( man , v:hold , cup )"),
+    ("the tall man is holding a cup", "( man , is , tall ) , ( man , v:hold , cup )"),
+]
+
+
+def test_a_rule_gives_its_words_agreement_and_facts(tmp_path):
+    (path := tmp_path / "grammar.txt").write_text(
+        "SENTENCE\n  x:BOTH v:chase.fin(x) a a:old y:mouse | x v y, y a\n"
+        "BOTH\n  x:cat and x:mouse.pl\nIRREGULAR = mouse:mice\n"
+    )
+    example = Grammar([path]).generate(random.Random(0), Phrases({}, {}))
+    assert " ".join(example.words) == "cat and mice chase an old mouse"
+    assert relationships(example) == [(name, LITERAL, "chase", "", "mouse") for name in ("cat", "mice")]
+    assert example.structure.attributes == [(range(5, 6), range(6, 7))]
+
+
+def test_every_generated_fact_joins_objects_of_its_sentence():
+    grammar, rng = Grammar(), random.Random(0)
+    phrases = collect_phrases([aligned(*row) for row in BORROWED])
+    for _ in range(3000):
+        example = grammar.generate(rng, phrases)
+        objects, attributes, links = example.structure
+        assert all(word == word.lower() for word in example.words), example.words
+        assert all(0 < len(node) <= MAX_NODE_WORDS for node in [*objects, *(node for node, _ in attributes)])
+        assert {owner for _, owner in attributes} | {end for s, _, o in links for end in (s, o)} <= set(
+            objects
+        )
+
+
+def test_a_bare_position_becomes_an_attribute_and_a_frame_vanishes():
+    graph = "( photo , of , dog ) , ( dog , on , left )"
+    example = conform(aligned("a photo of a dog on the left", graph))
+    assert example.structure == ([range(4, 5)], [(range(5, 8), range(4, 5))], [])
+
+
+def test_a_link_that_no_word_states_is_dropped():
+    example = conform(aligned("cows standing together", "( cows , v:stand next to , cows:1 )"))
+    assert example.structure == ([range(1)], [(range(1, 2), range(1))], [])
+
+
+def test_a_participle_is_an_attribute_and_a_pronoun_is_followed():
+    graph = "( floor , v:have , tile ) , ( floor , with , rug )"
+    example = conform(aligned("tiled floor with a rug on it", graph))
+    assert example.structure.attributes == [(range(1), range(1, 2))]
+    assert relationships(example) == [("rug", LITERAL, None, "on", "floor")]
 
 
 def test_a_label_finds_its_sentence_or_is_left_out(tmp_path):
@@ -138,28 +209,9 @@ def test_our_labels_can_be_read():
     assert len(read_labels(command.LABELS, [])) > 100  # those that hold their own text
 
 
-def test_context_is_the_same_alone_and_in_a_batch(tmp_path):
-    pytest.importorskip(SPACY_MODEL)
-    from transformers import BertConfig, BertModel, BertTokenizer
-
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "on", "##s", *NOUNS]
-    BertTokenizer({piece: i for i, piece in enumerate(pieces)}).save_pretrained(tmp_path)
-    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    BertModel(BertConfig(vocab_size=len(pieces), **shape)).save_pretrained(tmp_path)
-    read = ContextReader(str(tmp_path))
-    sentences = [["cats", "on", "a", "box"], ["a", "dog"], ["a", "hat", "on", "a", "cup"]]
-    together = read(sentences)
-    assert [context.noun_heads for context in together] == [[0, 3], [1], [1, 4]]
-    for words, context in zip(sentences, together, strict=True):
-        assert len(context.features) == len(words)
-        np.testing.assert_allclose(context.features[:, :8], read([words])[0].features[:, :8], atol=0.01)
-
-
 @pytest.fixture
-def run_command(tmp_path, monkeypatch):
+def run_command(tmp_path, monkeypatch, bert):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(command, "load_piece_vectors", lambda _, width: made_up_vectors(width))
-    monkeypatch.setattr(command, "ContextReader", lambda _: blank_context)
     threads = torch.get_num_threads()
 
     def run(*options, table=(("caption", "scene_graph"), *TABLE[:12]), labels=(), coco=None):
@@ -169,23 +221,8 @@ def run_command(tmp_path, monkeypatch):
         annotations = [{"caption": f"A yak near a {noun}."} for noun in NOUNS]
         (tmp_path / "coco.json").write_text(json.dumps(coco or {"annotations": annotations}))
         write_labels(tmp_path / "labels", labels)
-        command.main(
-            [
-                *[
-                    "--factual",
-                    ".",
-                    "--captions",
-                    "cc.tsv",
-                    "--labels",
-                    "labels",
-                    "--out",
-                    "w.npz",
-                    "--epochs",
-                    "1",
-                ],
-                *options,
-            ]
-        )
+        fixed = "--factual . --captions cc.tsv --labels labels --out w.npz --epochs 1 --generated 0"
+        command.main([*fixed.split(), "--encoder", bert, *options])
         return tmp_path / "w.npz"
 
     yield run
@@ -198,8 +235,16 @@ def test_the_seed_decides_the_weights(run_command):
 
 
 def test_excluded_captions_leave_no_trace(run_command):
-    assert "yak" in Weights.load(run_command()).vocabulary.known["word"]
-    assert "yak" not in Weights.load(run_command("--exclude", "coco.json")).vocabulary.known["word"]
+    taught = ["--teacher", str(SHIPPED_FAST)]
+    assert "yak" in Weights.load(run_command(*taught)).vocabulary.known["word"]
+    assert "yak" not in Weights.load(run_command(*taught, "--exclude", "coco.json")).vocabulary.known["word"]
+
+
+def test_a_run_resumes_from_its_own_weights(run_command):
+    first = Weights.load(run_command("--seed=1")).parameters
+    resumed = Weights.load(run_command("--init=w.npz", "--epochs=2", "--epochs_done=1")).parameters
+    for name in ("lstm.weight_hh_l0", "object_tags.weight"):
+        np.testing.assert_allclose(resumed[name], first[name], atol=1e-3)
 
 
 @pytest.mark.parametrize(

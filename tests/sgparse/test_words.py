@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from sgparse.sentences import MAX_WORDS, split_sentences
-from sgparse.verbs import guess_lemma
-from sgparse.vocabulary import UNKNOWN, Vocabulary
+from sgparse.model.sentences import MAX_WORDS, split_sentences
+from sgparse.model.verbs import guess_lemma
+from sgparse.model.vocabulary import UNKNOWN, Vocabulary
 
 
 @pytest.mark.parametrize(
@@ -48,18 +48,23 @@ def test_a_long_sentence_is_cut_at_its_last_comma_and_loses_no_word():
         ("isolated", "isolate"),
         ("hopping", "hop"),
         ("hoping", "hope"),
+        ("adding", "add"),
         ("spilling", "spill"),
         ("carries", "carry"),
         ("watches", "watch"),
         ("sleeps", "sleep"),
         ("visiting", "visit"),
+        ("hovering", "hover"),
+        ("changing", "change"),
+        ("sprawled", "sprawl"),
         ("ridden", "ride"),
+        ("swam", "swim"),
         ("bring", "bring"),
         ("feed", "feed"),
     ],
 )
 def test_lemmas(form, lemma):
-    assert guess_lemma(form, dictionary={"visit", "hop", "hope", "fee"}) == lemma
+    assert guess_lemma(form, dictionary={"visit", "hop", "hope", "fee", "chang", "change"}) == lemma
 
 
 def test_an_unseen_word_gets_its_affixes_and_the_sum_of_its_pieces():
@@ -68,11 +73,3 @@ def test_an_unseen_word_gets_its_affixes_and_the_sum_of_its_pieces():
     ids, found = Vocabulary(known, ["cat", "##fish", "##f"], vectors).encode(["catfish", "\u732b"])
     assert ids.tolist() == [[UNKNOWN, 2, UNKNOWN, 1], [UNKNOWN] * 4]
     np.testing.assert_allclose(found, [[0.6 * 2**0.5, 0.8 * 2**0.5], [0, 0]], rtol=1e-6)
-
-
-def test_only_plain_slips_are_respelled():
-    words = ["shirt", "coffee", "building", "sidewalk", "silver", "muffin", "closest", "late"]
-    known = {"word": words, "prefix": [], "suffix": [], "ending": []}
-    respell = Vocabulary(known, [*words, "closet"], np.zeros((9, 2), dtype=np.int8)).respell
-    assert [respell(word) for word in ["sshirt", "coffeee", "buildng", "sidewlak"]] == words[:4]
-    assert all(respell(word) == word for word in ["sliver", "puffin", "closets", "latte"])

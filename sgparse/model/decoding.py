@@ -5,10 +5,10 @@ from math import exp
 
 import numpy as np
 
-from sgparse.lexicon import ARTICLES, LITERAL, UNITS, VERB, Lexicon
-from sgparse.network import CANDIDATE_ODDS, MAX_NODE_WORDS, Floats, Ints, Scores, log_softmax
-from sgparse.sentences import is_content
-from sgparse.structure import Predicate, Structure
+from sgparse.model.lexicon import ARTICLES, LITERAL, VERB, Lexicon
+from sgparse.model.network import CANDIDATE_ODDS, MAX_NODE_WORDS, Floats, Ints, Scores, log_softmax
+from sgparse.model.sentences import is_content
+from sgparse.model.structure import Predicate, Structure
 
 # Probabilities, chosen on captions held out from training.
 OBJECT_THRESHOLD = 0.45
@@ -16,15 +16,10 @@ ATTRIBUTE_THRESHOLD = 0.25
 LINK_THRESHOLD = 0.6
 # An attribute, or an object with no relationship, takes its best link on weaker evidence.
 RESCUE_THRESHOLD = 0.25
-# A link that needs the same words as a surer one takes stronger evidence.
-RIVAL_THRESHOLD = 0.95
 # A link is dropped if the best predicate that the words support has a lower log-probability.
 PREDICATE_THRESHOLD = -5.0
-
-_LIST_WORDS = frozenset({"and", "or", ",", "&", "/"})
-_PLURAL_ENDINGS = ("s", "men", "people", "children", "sheep")
-_TENS = frozenset({"twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"})
-_MULTIPLES = frozenset({"dozen", "hundred", "thousand", "million"})
+# Two verbs that both have this share of a pointer both relate its objects: "peels and slices an apple".
+SHARED_THRESHOLD = 0.2
 
 Words = Sequence[str]
 Pair = tuple[int, range, range]  # a sentence of the batch, and two of its nodes
@@ -42,9 +37,6 @@ def decode(sentences: Sequence[Words], scores: Scores, lexicon: Lexicon) -> list
         structures[sentence].attributes.append((attribute, owner))
     for sentence, links in _relate(sentences, structures, scores, lexicon):
         structures[sentence].relationships.extend(links)
-    for words, structure in zip(sentences, structures, strict=True):
-        _add_counts(words, structure, lexicon)
-        _join_numbers(words, structure)
     return structures
 
 
@@ -84,26 +76,6 @@ def _attach(attributes: list[list[range]], objects: list[list[range]], scores: S
                     yield sentence, attribute, owner
 
 
-def _add_counts(words: Words, structure: Structure, lexicon: Lexicon) -> None:
-    """FACTUAL leaves many counts out, as in "two goats next to each other", and the network follows it."""
-    for noun in structure.objects:
-        place = structure.phrase_start(noun) - 1
-        is_number = place >= 0 and lexicon.attribute_names.get(words[place], words[place]).isdecimal()
-        if is_number and words[noun[-1]].endswith(_PLURAL_ENDINGS) and place not in structure.used_words():
-            structure.attributes.append((range(place, place + 1), noun))
-            structure.attributes.sort(key=lambda attribute: attribute[0].stop)
-
-
-def _join_numbers(words: Words, structure: Structure) -> None:
-    """There are not two of "two hundred people", nor of "twenty two sheep"."""
-    for index in range(len(structure.attributes) - 1, 0, -1):
-        (first, owner), (second, same) = structure.attributes[index - 1 : index + 1]
-        before, after = words[first[-1]], words[second.start]
-        is_number = after in _MULTIPLES or (before in _TENS and after in UNITS)
-        if is_number and owner == same and first.stop == second.start:
-            structure.attributes[index - 1 : index + 1] = [(range(first.start, second.stop), owner)]
-
-
 def _relate(
     sentences: Sequence[Words], structures: list[Structure], scores: Scores, lexicon: Lexicon
 ) -> Iterator[tuple[int, list[Link]]]:
@@ -122,7 +94,7 @@ def _relate(
     for sentence, words in enumerate(sentences):
         if not (chosen := _choose_links(links[sentence])):
             continue
-        markers = _whole_markers(words, objects[sentence], lexicon)
+        markers = [*lexicon.find_markers(words), (range(0), lexicon.markers[""])]
         # An attribute in front of its noun is no verb: "a red circle".
         modifiers = {
             i for node, owner in structures[sentence].attributes if node.start < owner.start for i in node
@@ -133,63 +105,25 @@ def _relate(
             if word.isalpha() and word not in ARTICLES and i not in modifiers
         ]
         kept: list[Link] = []
-        for (subject, target), belief in chosen.items():
+        for subject, target in chosen:
             pair = sentence, subject, target
             if predicate := _best_predicate(subject, target, verbs, markers, *logits[pair], lexicon):
-                link = _in_word_order(words, (subject, predicate, target), lexicon)
-                if belief > RIVAL_THRESHOLD or not any(_are_rivals(words, link, surer) for surer in kept):
-                    kept.append(link)
+                shared = _shared_verbs(predicate, verbs, markers, logits[pair][1])
+                kept += [(subject, each, target) for each in shared or [predicate]]
         yield sentence, sorted(kept, key=lambda link: (link[0].stop, link[2].stop))
 
 
-def _whole_markers(words: Words, objects: list[range], lexicon: Lexicon) -> Markers:
-    """The "of" in "on each side of" is no marker by itself, unless the side is an object."""
-    found, named = list(lexicon.find_markers(words)), {i for node in objects for i in node}
-    tails = {
-        range(marker[-1], marker.stop)
-        for marker, _ in found
-        if len(marker) > 2 and words[marker[-1]] == "of" and named.isdisjoint(marker)
-    }
-    return [*(each for each in found if each[0] not in tails), (range(0), lexicon.markers[""])]
-
-
-def _in_word_order(words: Words, link: Link, lexicon: Lexicon) -> Link:
-    """Neither "dog ear" nor "cup on desk" can run from right to left. A paraphrase can: "ear of dog"."""
-    subject, predicate, target = link
-    template, verb, marker = predicate
-    if marker:
-        is_backwards = template == LITERAL and target.stop <= marker.start < subject.start
-    else:
-        is_part_first = lexicon.implies_object(words[min(subject[-1], target[-1])])
-        is_backwards = verb is None and (target.start < subject.start) != is_part_first
-    return (target, predicate, subject) if is_backwards else link
-
-
-def _are_rivals(words: Words, first: Link, second: Link) -> bool:
-    """One preposition or verb serves two links only if they differ in the items of a list."""
-    (subject, predicate, target), (other_subject, other, other_target) = first, second
-    if predicate.marker or other.marker:
-        if not set(predicate.marker).intersection(other.marker):
-            return False
-    elif predicate.verb is None or predicate.verb != other.verb:
-        return False
-    return not all(
-        a == b or not _LIST_WORDS.isdisjoint(words[min(a.stop, b.stop) : max(a.start, b.start)])
-        for a, b in [(subject, other_subject), (target, other_target)]
-    )
-
-
-def _choose_links(links: dict[tuple[range, range], float]) -> dict[tuple[range, range], float]:
-    """Surest first. Two objects get one link at most; doubt about its direction is not held against it."""
+def _choose_links(links: dict[tuple[range, range], float]) -> list[tuple[range, range]]:
+    """Surest first. A pair is linked one way at most, and doubt about which way is not held against it."""
     merged = {}
     for (subject, target), link in links.items():
         reverse = links.get((target, subject), 0) if subject != target else 0
         if link >= reverse and (target, subject) not in merged:
             merged[subject, target] = link + reverse
-    chosen, related = {}, set[range]()
+    chosen, related = [], set[range]()
     for pair in sorted(merged, key=merged.__getitem__, reverse=True):
         if merged[pair] > (LINK_THRESHOLD if related.issuperset(pair) else RESCUE_THRESHOLD):
-            chosen[pair] = merged[pair]
+            chosen.append(pair)
             related.update(pair)
     return chosen
 
@@ -215,13 +149,25 @@ def _best_predicate(
         verb = next((i for i in verbs if i not in marker), None)
         for index in supported:
             template, score = lexicon.templates[index], marker_score + templates.item(index)
-            if verb is not None and VERB in template and score + as_verb[verb] > best_score:
+            takes_verb = VERB in template if marker else template == LITERAL
+            if verb is not None and takes_verb and score + as_verb[verb] > best_score:
                 best_score, best = score + as_verb[verb], Predicate(template, verb, marker)
             # With neither verb nor marker, only a compound relates two objects: "dog ear".
             has_name = template != VERB if marker else template != LITERAL and _gap(subject, target) == 0
             if has_name and score > best_score:
                 best_score, best = score, Predicate(template, None, marker)
     return best
+
+
+def _shared_verbs(best: Predicate, verbs: list[int], markers: Markers, pointers: Floats) -> list[Predicate]:
+    """A predicate for each verb, if there are several. Each takes a likely marker that follows it."""
+    if best.verb is None:
+        return []
+    as_verb, as_first, _ = np.exp(pointers - np.logaddexp.reduce(pointers, axis=1, initial=0)[:, None])
+    if len(likely := [verb for verb in verbs if as_verb[verb] > SHARED_THRESHOLD]) < 2:
+        return []
+    following = {m.start - 1: m for m, _ in reversed(markers) if m and as_first[m.start] > SHARED_THRESHOLD}
+    return [Predicate(LITERAL, verb, following.get(verb, range(0))) for verb in likely]
 
 
 def _pairs(sources: list[list[range]], targets: list[list[range]]) -> list[Pair]:

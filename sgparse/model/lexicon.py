@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sgparse.verbs import guess_lemma
+from sgparse.model.verbs import guess_lemma
 
 # In a template, the place of an optional verb: "{verb} on" gives both "sit on" and "on".
 VERB = "{verb}"
@@ -55,13 +55,14 @@ class Lexicon:
         phrase = wording(words)
         return self.marker_names.get(phrase, phrase)
 
-    def implies_object(self, word: str) -> bool:
-        """An adjective that FACTUAL makes an object: a "tiled" floor has a "tile"."""
-        return word.endswith(("ed", "y")) and word.startswith(self.object_names.get(word, " "))
-
     @cached_property
     def _openers(self) -> set[str]:
         return {marker.partition(" ")[0] for marker in self.markers}
+
+    @cached_property
+    def actions(self) -> set[str]:
+        """The verbs that say something even without an object."""
+        return set(self.lemmas.values()) - {"be", "have", "wear"}
 
     def lemma(self, verb: str, dictionary: Container[str]) -> str:
         return self.lemmas.get(verb) or guess_lemma(verb, dictionary)

@@ -1,6 +1,6 @@
 """Words to the network's inputs: learned ids, and a frozen vector that unseen words have too."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +10,6 @@ UNKNOWN = 0
 FEATURES = {"word": slice(None), "prefix": slice(3), "suffix": slice(-3, None), "ending": slice(-2, None)}
 
 _LONGEST_PIECE = 20
-_RESPELLED_LENGTHS = range(6, 16)  # a shorter word is too often one slip from another: latte, late
 
 
 class Vocabulary:
@@ -25,27 +24,17 @@ class Vocabulary:
         self._ids = {name: {value: i for i, value in enumerate(known[name], 1)} for name in FEATURES}
         self._look_up = lru_cache(maxsize=20_000)(self._compute)
 
-    def respell(self, word: str) -> str:
-        """Mend a slip of the keys in an unknown word. Only the network sees this: cartons are no cartoons."""
-        known = self._ids["word"]
-        if (
-            word in known
-            or word in self.pieces
-            or word.removesuffix("s") in self.pieces
-            or len(word) not in _RESPELLED_LENGTHS
-        ):
-            return word
-        return next((guess for guess in _slips(word) if guess in known and guess in self.pieces), word)
-
     def encode(self, words: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """For each word, a row of ids in the order of FEATURES, and a vector."""
         ids, vectors = zip(*map(self._look_up, words), strict=True)
         return np.array(ids, dtype=np.int64), np.array(vectors)
 
+    def pieces_of(self, word: str) -> list[int]:
+        return [row for part in word.split("-") for row in self._piece_rows(part)]
+
     def _compute(self, word: str) -> tuple[list[int], NDArray[np.float32]]:
         ids = [self._ids[name].get(word[part], UNKNOWN) for name, part in FEATURES.items()]
-        rows = [row for part in word.split("-") for row in self._piece_rows(part)]
-        vector = self.piece_vectors[rows].sum(axis=0, dtype=np.float32)
+        vector = self.piece_vectors[self.pieces_of(word)].sum(axis=0, dtype=np.float32)
         # Unit variance, however many pieces were added up.
         return ids, vector / max(float(np.sqrt(np.mean(vector**2))), 1.0)
 
@@ -61,14 +50,3 @@ class Vocabulary:
                     break
             start = end
         return rows
-
-
-def _slips(word: str) -> Iterator[str]:
-    """The word with a letter doubled or made single, with two swapped, or with a vowel put back."""
-    for i in range(1, len(word) - 1):
-        if word[i - 1] == word[i]:
-            yield word[:i] + word[i + 1 :]
-        yield word[:i] + word[i] + word[i:]
-        if len(word) >= 7:  # sliver, silver
-            yield word[:i] + word[i + 1] + word[i] + word[i + 2 :]
-            yield from (word[:i] + vowel + word[i:] for vowel in "aeiou")

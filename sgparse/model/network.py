@@ -9,20 +9,20 @@ Axes:  N words of a batch, end to end   U distinct words   T words of a sentence
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sgparse.vocabulary import FEATURES
+from sgparse.model.encoder import Encoder, Floats
+from sgparse.model.vocabulary import FEATURES, Vocabulary
 
-Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 Kind = Literal["attribute", "relationship"]
 
 LAYERS = 2
-MAX_NODE_WORDS = 4
+MAX_NODE_WORDS = 5
 MAX_DISTANCE = 12  # words further apart than this look equally far
 CANDIDATE_ODDS = -4.0  # two objects whose link has lower log-odds get no closer look
 
@@ -32,10 +32,16 @@ _READ_STATES = ("_tags", ".source", ".target", ".subject", ".object", ".word")
 
 
 class Network:
-    def __init__(self, parameters: Mapping[str, Floats]) -> None:
-        self._parameters = parameters
+    """A BiLSTM under the span heads. An encoder, if the weights have one, adds to its inputs and outputs."""
+
+    def __init__(self, parameters: Mapping[str, Floats], vocabulary: Vocabulary) -> None:
+        self._parameters = {
+            name: value for name, value in parameters.items() if not name.startswith("encoder.")
+        }
+        self._vocabulary = vocabulary
+        self._encoder = Encoder(parameters) if len(self._parameters) < len(parameters) else None
         self._linears: dict[str, tuple[NDArray[np.floating], Floats]] = {}
-        for key, bias in parameters.items():
+        for key, bias in self._parameters.items():
             if (name := key.removesuffix(".bias")) != key:
                 matrix = self.table(name).T
                 exact = _on_grid(matrix) if name.endswith(_READ_STATES) else matrix.astype(np.float64)
@@ -44,12 +50,23 @@ class Network:
             [_Lstm(parameters, layer, backwards) for backwards in (False, True)] for layer in range(LAYERS)
         ]
 
-    def embed(self, ids_UF: Ints, vectors_UD: Floats) -> Floats:
+    def read(self, sentences: Sequence[Sequence[str]]) -> "Scores":
+        known: dict[str, int] = {}  # most of a batch's words are repeats
+        rows_N = np.array([known.setdefault(word, len(known)) for word in chain.from_iterable(sentences)])
+        lengths = list(map(len, sentences))
+        ids_UF, vectors_UD = self._vocabulary.encode(list(known))
         learned = [self.table(f"embeddings.{name}")[ids_UF[:, i]] for i, name in enumerate(FEATURES)]
-        return np.concatenate([*learned, vectors_UD], axis=1)
+        inputs_UD = np.concatenate([*learned, vectors_UD], axis=1)
+        if self._encoder is None:
+            states_ND = self._run_lstm(inputs_UD, rows_N, lengths)
+        else:
+            encoded_ND = self._encoder.read(list(map(self._vocabulary.pieces_of, known)), rows_N, lengths)
+            before_ND, after_ND = np.split(encoded_ND, [inputs_UD.shape[1]], axis=1)
+            states_ND = self._run_lstm(inputs_UD[rows_N] + before_ND, np.arange(len(rows_N)), lengths)
+            states_ND = np.rint(np.clip(states_ND + after_ND, -1, 1) * _STATE_STEPS) / _STATE_STEPS
+        return Scores(self, states_ND, np.cumsum(lengths) - lengths, np.array(lengths))
 
-    def read(self, inputs_UD: Floats, rows_N: Ints, lengths: Sequence[int]) -> "Scores":
-        """Read sentences that are laid end to end, each word given as its row of the inputs."""
+    def _run_lstm(self, inputs_UD: Floats, rows_N: Ints, lengths: Sequence[int]) -> Floats:
         sizes = np.array(lengths)
         starts = np.cumsum(sizes) - sizes
         # All first words, then all second words. Longest sentences first, so finished ones drop off.
@@ -62,7 +79,7 @@ class Network:
         for layer in self._layers:
             states_ND = np.concatenate([lstm.run(states_ND, rows, steps) for lstm in layer], axis=1)
             rows = np.arange(len(rows))
-        return Scores(self, states_ND[np.argsort(packed_N)], starts, sizes)
+        return states_ND[np.argsort(packed_N)]
 
     def table(self, name: str) -> Floats:
         return self._parameters[f"{name}.weight"]

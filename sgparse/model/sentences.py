@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 # Pairs of words are scored, so the cost of a sentence is quadratic in its length.
-MAX_WORDS = 48
+MAX_WORDS = 64
 
 _LAST_LATIN_LETTER = "\u024f"
 _LETTERS = r"[^\W_](?:[^\W_]|[\u0300-\u036f])*"  # with their combining accents
