@@ -61,6 +61,8 @@ def build_graph(
 
         for subject, predicate, target in structure.relationships:
             name, parts = _name_predicate(sentence, predicate, lexicon, dictionary)
+            if target.stop <= predicate.marker.start < subject.start and predicate.verb is not None:
+                name = name.removesuffix(" by")  # a passive that is turned round
             name, parts = _negated(
                 sentence, name, parts, denial(words, structure, subject, predicate, target)
             )
