@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import cpu_seconds_of, run_module, spread
+from benchmarks.support.measuring import cpu_seconds_of, run_module, spread
 
 BATCH_SIZE = 128
 ROWS_PER_IMAGE = 5
@@ -32,7 +32,7 @@ def against_the_bare_pass(work: Path, recipe: str, rows: int, rounds: int) -> di
     """Writes the inputs, and times all of the command but Python's start and its imports."""
     import torch
 
-    from benchmarks.corpus import random_shards, recipe_with, tokenizer
+    from benchmarks.support.corpus import random_shards, recipe_with, tokenizer
     from pretrain.cli import main
     from pretrain.model.pretraining import PretrainingModel
 

@@ -13,8 +13,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.fixtures import make_shards, metrics_of, scene_captions, write_recipe, write_text_checkpoint
-from benchmarks.jobs import Job
+from benchmarks.support.fixtures import (
+    make_shards,
+    metrics_of,
+    scene_captions,
+    write_recipe,
+    write_text_checkpoint,
+)
+from benchmarks.support.jobs import Job
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.engine.run.checkpoints import list_checkpoints, read_state
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from benchmarks.measuring import run_module, spread
+from benchmarks.support.measuring import run_module, spread
 from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.corpora.layouts.coco_boxes import WHOLE_IMAGE, read_boxes

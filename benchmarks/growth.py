@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import cpu_seconds_of, run_module, spread
+from benchmarks.support.measuring import cpu_seconds_of, run_module, spread
 from pretrain.commandline import Parser, positive_int, print_result
 
 GROWTH = 10
@@ -17,7 +17,7 @@ GROWTH = 10
 
 def _exclusion(folder: Path, rows: int, repeats: int) -> dict[str, Any]:
     """Frames that are all called 0001.jpg, of which a list names a fifth. The two sizes take turns."""
-    from benchmarks.fixtures import make_shards
+    from benchmarks.support.fixtures import make_shards
     from pretrain.corpora.records import Record
     from pretrain.shards.exclusion import excluded_images
 

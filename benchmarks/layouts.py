@@ -9,8 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.fixtures import losses_of, make_shards, scene_captions, write_recipe, write_text_checkpoint
-from benchmarks.jobs import Job
+from benchmarks.support.fixtures import (
+    losses_of,
+    make_shards,
+    scene_captions,
+    write_recipe,
+    write_text_checkpoint,
+)
+from benchmarks.support.jobs import Job
 from pretrain.commandline import Parser, print_result
 from pretrain.engine.run.folder import Run
 from pretrain.recipes.reader import read_recipe

@@ -18,8 +18,8 @@ import safetensors.numpy
 import torch
 import webdataset
 
-from benchmarks import corpus
-from benchmarks.measuring import cpu_seconds_of, spread
+from benchmarks.support import corpus
+from benchmarks.support.measuring import cpu_seconds_of, spread
 from pretrain.allocator import keep_freed_memory
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.engine.loader import Feed, load_steps

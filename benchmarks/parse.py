@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import sgparse
-from benchmarks.measuring import run_module, spread
+from benchmarks.support.measuring import run_module, spread
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.layouts.coco import read_coco

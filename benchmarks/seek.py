@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import corpus
+from benchmarks.support import corpus
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.engine.loader import load_steps
 from pretrain.engine.ranks import Ranks

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.measuring import run_module
+from benchmarks.support.measuring import run_module
 from pretrain.commandline import Parser, positive_int, print_result
 
 GROWTH = 10

@@ -14,10 +14,10 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks import corpus
-from benchmarks.measuring import spread
-from benchmarks.sides import MAX_REGIONS, Side, seconds_of
-from benchmarks.useful_flops import useful_flops
+from benchmarks.support import corpus
+from benchmarks.support.measuring import spread
+from benchmarks.support.sides import MAX_REGIONS, Side, seconds_of
+from benchmarks.support.useful_flops import useful_flops
 from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.flops import DTYPES, published_peak

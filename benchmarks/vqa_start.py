@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from benchmarks.shard_sets import Sample, write_shards
+from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain.commandline import print_result
 from pretrain.corpora.records import Record
 from pretrain.regions.types import ExtractorInfo, Regions

@@ -1,4 +1,4 @@
-"""Ways to start commands and to damage files, and the small real things of benchmarks.fixtures."""
+"""Ways to start commands and to damage files, and the small real things of benchmarks.support.fixtures."""
 
 import json
 import multiprocessing
@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.fixtures import (  # noqa: F401
+from benchmarks.support.fixtures import (  # noqa: F401
     CLASS_COUNT,
     FEATURE_WIDTH,
     MICRO_MODEL,

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import bulk, loader
-from benchmarks.useful_flops import useful_flops
+from benchmarks.support.useful_flops import useful_flops
 from pretrain.model.config import ModelConfig
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches

@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from benchmarks.importing import pack
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from pretrain.regions.bottom_up import published
 from pretrain.tensor_files import load_tensors
 from tests.finetune.small import vcr_record

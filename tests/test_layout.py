@@ -22,8 +22,7 @@ ARCHITECTURE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
 
 
 def test_no_folder_of_source_has_more_than_20_modules():
-    source = [folder for folder in FOLDERS if folder.relative_to(ROOT).parts[0] in ("pretrain", "finetune")]
-    assert not [folder for folder in source if len(list(folder.glob("[!_]*.py"))) > 20]
+    assert not [folder for folder in FOLDERS if len(list(folder.glob("[!_]*.py"))) > 20]
 
 
 def test_the_manual_names_every_folder():

@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from finetune import VqaModel, extending, tasks
 from pretrain import PretrainingModel
 from pretrain.cli import main as vil_pretrain_main

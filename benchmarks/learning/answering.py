@@ -7,8 +7,8 @@ from pathlib import Path
 from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS
 from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import SPLITS, Folders
-from benchmarks.measuring import run_module
-from benchmarks.vqa_runs import metrics_of
+from benchmarks.support.measuring import run_module
+from benchmarks.support.vqa_runs import metrics_of
 from finetune.vqa.metric import commonest_answer, score
 from finetune.vqa.questions.joining import read_annotated_questions, read_annotated_results
 

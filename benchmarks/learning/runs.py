@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measuring import run_module
+from benchmarks.support.measuring import run_module
 from pretrain.files import write_json
 
 Figures = dict[str, Any]

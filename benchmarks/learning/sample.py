@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.shard_sets import Sample, write_shards
+from benchmarks.support.shard_sets import Sample, write_shards
 from finetune.vqa.questions.joining import read_questions
 from pretrain.cli import main as vil_pretrain
 from pretrain.errors import InputError

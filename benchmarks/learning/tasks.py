@@ -8,7 +8,7 @@ from benchmarks.learning.answering import SCRATCH
 from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS
 from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import Folders
-from benchmarks.measuring import run_module
+from benchmarks.support.measuring import run_module
 from finetune.grounding.recipes.schema import GROUNDING
 from finetune.retrieval.recipes.schema import RETRIEVAL
 from finetune.vcr.recipes.schema import VCR

@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from pretrain.engine.run.checkpoints import checkpoint_of, list_checkpoints
 from pretrain.engine.run.status import read_status
 from tests.cluster.hosts import call, host

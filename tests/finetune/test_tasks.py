@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from benchmarks import null_gpu
 from benchmarks.host import counts_of
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from finetune import GroundingModel, RetrievalModel, VcrModel
 from finetune.tasks import installed_tasks
 from pretrain import plugins

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 from werkzeug import Request, Response
 
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from finetune import VqaModel
 from pretrain import PretrainingModel
 from pretrain.errors import InputError

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 import torch
 
-from benchmarks.shard_sets import Sample, write_shards
+from benchmarks.support.shard_sets import Sample, write_shards
 from finetune.vqa.models import model_class
 from finetune.vqa.recipes.schema import VQA
 from finetune.vqa.task import vqa_task

@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from pretrain.detector.batches import DetectorBatches
 from pretrain.detector.examples import read_splits
 from pretrain.detector.losses import DetectorLosses

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from tests.support import Outcome
 
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 import yaml
 
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from pretrain.engine.run.checkpoints import checkpoint_of, list_checkpoints, read_state
 from pretrain.engine.run.status import read_status
 from tests.finetune.vqa.small import SIZES, model_flags

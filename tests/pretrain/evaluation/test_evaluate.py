@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from pretrain.engine.ranks import Ranks
 from pretrain.errors import InputError
 from pretrain.evaluation.probes import WHOLE, Probes

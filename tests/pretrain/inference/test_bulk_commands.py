@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.jobs import Job
+from benchmarks.support.jobs import Job
 from pretrain import PretrainingModel
 from tests.finetune.vqa.small import small_model
 from tests.support import damage_image, write_json

@@ -11,7 +11,7 @@ import safetensors.numpy
 import webdataset
 
 import sgparse
-from benchmarks.shard_sets import Sample, write_shards
+from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
 from pretrain.errors import InputError
 from pretrain.regions.types import check_extractor

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.jobs import free_port
+from benchmarks.support.jobs import free_port
 from pretrain.engine.run.checkpoints import list_checkpoints, read_state
 from pretrain.engine.run.status import read_status
 from tests.pretrain.engine.helpers import ENDLESS, is_training, wait_for, wait_for_the_end_of

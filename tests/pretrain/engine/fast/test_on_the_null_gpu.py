@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from benchmarks import corpus, null_gpu
+from benchmarks import null_gpu
 from benchmarks.host import counts_of, usual_steps
+from benchmarks.support import corpus
 from pretrain.engine.run.checkpoints import checkpoint_of, read_state
 from tests.support import write_questions
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.shard_sets import Sample, write_shards
+from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
 from pretrain.corpora.scenes.pictures import COLOURS, SHAPES, SIDE, Thing, draw_scene, random_scene
 from pretrain.corpora.scenes.texts import SceneQuestion, questions_of

@@ -10,7 +10,7 @@ import torch
 from tokenizers.implementations import BertWordPieceTokenizer
 
 import sgparse
-from benchmarks.shard_sets import Sample, write_shards
+from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.task import Task

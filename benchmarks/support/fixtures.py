@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import sgparse
-from benchmarks.shard_sets import Sample, write_shards
+from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
 from pretrain.corpora.scenes.pictures import random_scene
 from pretrain.corpora.scenes.texts import captions_of

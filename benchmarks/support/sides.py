@@ -8,7 +8,7 @@ from itertools import accumulate, islice
 
 import torch
 
-from benchmarks import corpus
+from benchmarks.support import corpus
 from pretrain.engine.fast.capacities import FilledBatches
 from pretrain.engine.loader import Feed, MicroBatch, load_steps
 from pretrain.engine.optimizer import build_optimizer
