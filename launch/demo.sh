@@ -22,7 +22,7 @@ for split in train test; do
 done
 
 heading "Pretraining on two ZeRO-2 ranks"
-port=$(python -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+port=$((20000 + $$ % 9000)) # below the ports that the system hands out to connections
 deepspeed --hostfile /dev/null --num_accelerators 2 --master_port "$port" "$(dirname "$0")/pretrain.sh" \
     --recipe tiny --data.shards "$demo/shards/train" --out "$demo/pretraining" \
     --train.zero_stage 2 --train.steps 350 --train.log_every 50 --model.dropout 0

@@ -1,7 +1,9 @@
 """This process's place in a job, read from what `deepspeed`, `torchrun` or Slurm put in the environment."""
 
 import os
-from contextlib import suppress
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -44,6 +46,18 @@ def granted_gpus() -> int:
     """Those that Slurm gave the job on this node."""
     listed = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
     return _number("SLURM_GPUS_ON_NODE") or (len(listed.split(",")) if listed else 0)
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port for rank 0 to listen on, which Linux gives to no other socket meanwhile.
+
+    One that was merely found free can go to any connection in the seconds that rank 0 takes to start.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # shares it, as long as we never listen
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
 
 
 def _number(name: str) -> int | None:

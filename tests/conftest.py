@@ -7,6 +7,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from pretrain.launcher import reserved_port  # noqa: E402
 from pretrain.model import packing  # noqa: E402
 from tests import support  # noqa: E402
 
@@ -46,6 +47,12 @@ def vil_finetune(capsys):
     from finetune.cli import main
 
     return _command(main, capsys)
+
+
+@pytest.fixture
+def master_port():
+    with reserved_port() as port:
+        yield port
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -33,6 +32,7 @@ from benchmarks.support.fixtures import (  # noqa: F401
 from pretrain.corpora.scenes.pictures import random_scene
 from pretrain.corpora.scenes.texts import questions_of
 from pretrain.engine.transfer import Delivery, Parcel
+from pretrain.launcher import reserved_port
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
@@ -138,9 +138,7 @@ def run_forked(*arguments, prepare=None, **environment):
 
 def run_on_ranks(count, script, *arguments, check=True):
     """Through DeepSpeed's own launcher, on the CPU and on loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["deepspeed", "--num_accelerators", count, "--master_port", port]
     environment = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    return run_process(*launcher, script, *arguments, check=check, OMP_NUM_THREADS="1", **environment)
+    with reserved_port() as port:
+        launcher = ["deepspeed", "--num_accelerators", count, "--master_port", port]
+        return run_process(*launcher, script, *arguments, check=check, OMP_NUM_THREADS="1", **environment)

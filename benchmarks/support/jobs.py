@@ -3,24 +3,21 @@
 import importlib
 import multiprocessing
 import os
-import socket
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
+
+from pretrain.launcher import reserved_port
 
 _PRELOADED = ["pretrain.engine.fit", "pretrain.task", "transformers.models.bert.modeling_bert"]
 _PRELOADED += [
     "deepspeed.runtime.zero.muon.muon_optimizer"
 ]  # `initialize` imports it, and with it a compiler
 _PATIENCE_SECONDS = 900
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def _rank(
@@ -59,7 +56,8 @@ class Job:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         self._logs = tempfile.TemporaryDirectory()
-        self.port = environment.get("MASTER_PORT") or str(free_port())
+        self._reservation = ExitStack()
+        self.port = environment.get("MASTER_PORT") or str(self._reservation.enter_context(reserved_port()))
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port, "WORLD_SIZE": str(ranks)}
         shared |= {"LOCAL_SIZE": str(ranks), "OMP_NUM_THREADS": "1", **environment}
         self.ranks = []
@@ -111,6 +109,7 @@ class Job:
             rank.kill()
         for rank in self.ranks:
             rank.join()
+        self._reservation.close()
 
     def _errors(self) -> list[str]:
         return [self.err(rank)[-3000:] for rank in range(len(self.ranks))]

@@ -1,4 +1,6 @@
 import os
+import socket
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from pretrain.devices import own_device
 from pretrain.engine.layout import worker_count
 from pretrain.engine.zero.flops import published_peak
 from pretrain.errors import CommandError, InputError
-from pretrain.launcher import Launch
+from pretrain.launcher import Launch, reserved_port
 
 
 @pytest.fixture
@@ -93,3 +95,21 @@ def test_a_gpus_loader_workers_are_its_spare_cores(environment, monkeypatch, gra
     environment(f"RANK=0 WORLD_SIZE=8 LOCAL_RANK=0 LOCAL_SIZE=8 SLURM_CPUS_ON_NODE={granted}")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(224), raising=False)
     assert (worker_count(None, on_gpu=True), worker_count(None, on_gpu=False)) == (workers, 0)
+
+
+def test_a_reserved_port_goes_to_no_other_server_or_connection():
+    with ExitStack() as stack:
+        reserved = {stack.enter_context(reserved_port()) for _ in range(200)}
+        for _ in range(1000):
+            with (
+                socket.create_server(("127.0.0.1", 0)) as server,
+                socket.create_connection(server.getsockname()) as client,
+            ):
+                assert not reserved & {server.getsockname()[1], client.getsockname()[1]}
+
+
+@pytest.mark.parametrize("use_libuv", [True, False])
+def test_rank_0_can_listen_on_a_reserved_port(master_port, use_libuv):
+    server = torch.distributed.TCPStore("127.0.0.1", master_port, is_master=True, use_libuv=use_libuv)
+    server.set("key", "value")
+    assert torch.distributed.TCPStore("127.0.0.1", master_port).get("key") == b"value"

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,7 +15,7 @@ from pretrain.engine.run.checkpoints import list_checkpoints
 from pretrain.engine.run.status import read_status
 from pretrain.errors import CommandError, InputError
 from pretrain.files import read_versioned_json, write_json
-from pretrain.launcher import granted_gpus
+from pretrain.launcher import granted_gpus, reserved_port
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,8 @@ def run_job(recipe: RunRecipe, command: Sequence[str]) -> None:
     attempts_file, before = Path(f"slurm-{job}.json"), read_status(recipe.out)
     write_json(attempts_file, asdict(_next_attempt(attempts_file, recipe)))
 
-    exit_status = _srun(command)
+    with reserved_port() as port:  # rank 0 will run on this node
+        exit_status = _srun(command, port)
     status = read_status(recipe.out)
     state = status.state if status and status != before else None
     if state in ("finished", "stopped", "diverged") or exit_status == InputError.exit_status:
@@ -88,13 +88,11 @@ def _next_attempt(attempts_file: Path, recipe: RunRecipe) -> _Attempts:
     return _Attempts(FORMAT_VERSION, newest, in_vain + 1)
 
 
-def _srun(command: Sequence[str]) -> int:
+def _srun(command: Sequence[str], port: int) -> int:
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
     gpus = granted_gpus()
     per_node = gpus or int(os.environ.get("SLURM_NTASKS_PER_NODE") or 1)
     cores = max(1, int(os.environ["SLURM_CPUS_ON_NODE"]) // per_node)
-    with socket.create_server(("", 0)) as probe:  # rank 0 will run on this node
-        port = probe.getsockname()[1]
     address = os.environ.get("MASTER_ADDR") or os.environ["SLURMD_NODENAME"]
     environment = {name: value for name, value in os.environ.items() if name not in _INHERITED}
     environment |= {"MASTER_ADDR": address, "MASTER_PORT": str(port), "LOCAL_SIZE": str(per_node)}

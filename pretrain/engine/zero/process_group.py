@@ -38,7 +38,8 @@ def joined_ranks(timeout_seconds: float = 0) -> Iterator[Ranks]:
     timeout = timedelta(seconds=max(_START_SECONDS, 2 * timeout_seconds))
     if not launch.launched:
         os.environ.pop("RANK", None)  # beside our LOCAL_RANK, a stray one would pass for a launcher's
-        # A store in memory needs no port, so lone runs on one machine cannot collide.
+    if launch.count == 1:
+        # A store in memory needs no port, so runs of one rank on one machine cannot collide.
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=timeout)
     # The group that carries the gradients. DeepSpeed would make it with NCCL's own timeout of ten minutes.

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import threading
 import time
 
@@ -87,6 +88,17 @@ def test_a_second_job_is_refused_and_a_killed_one_blocks_nobody(start, train, tm
 
     live.kill()
     assert train(run, "--train.steps", 2).status == 0
+
+
+def test_a_taken_port_is_named_by_several_ranks_and_not_needed_by_one(start, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = str(other.getsockname()[1])
+        start(tmp_path / "one", "--train.steps", 2, ranks=1, MASTER_PORT=port).finish()
+        assert len(metrics_of(tmp_path / "one")) == 2
+
+        job = start(tmp_path / "two", ranks=2, MASTER_PORT=port)
+        job.ranks[0].join(600)
+        assert job.ranks[0].exitcode == 1 and f"could not meet at 127.0.0.1:{port}" in last_words(job, 0)
 
 
 def owner_elsewhere(folder):

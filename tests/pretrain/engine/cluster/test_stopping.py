@@ -8,7 +8,6 @@ import sys
 import psutil
 import pytest
 
-from benchmarks.support.jobs import free_port
 from pretrain.engine.run.checkpoints import list_checkpoints, read_state
 from pretrain.engine.run.status import read_status
 from tests.pretrain.engine.helpers import ENDLESS, is_training, wait_for, wait_for_the_end_of
@@ -69,9 +68,9 @@ def test_workers_end_with_a_rank_that_is_killed(start, tmp_path):
     ],
     ids=["deepspeed", "torchrun"],
 )
-def test_ranks_save_and_end_when_their_launcher_dies(recipe, shards, tmp_path, launcher, number):
+def test_ranks_save_and_end_when_their_launcher_dies(recipe, shards, tmp_path, master_port, launcher, number):
     run, log = tmp_path / "run", tmp_path / "log"
-    command = [*launcher, 2, "--master_port", free_port(), "launch/pretrain.sh"]
+    command = [*launcher, 2, "--master_port", master_port, "launch/pretrain.sh"]
     command += ["--recipe", recipe, "--data.shards", shards, "--out", run, *ENDLESS, "--train.workers", 1]
     environment = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "PYTHON": sys.executable}
     environment["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.jobs import free_port
+from pretrain.launcher import reserved_port
 from tests.pretrain.engine.fast.test_on_ranks import PATHS, log_of, paths_of
 from tests.pretrain.engine.plain import plain_run
 from tests.support import ROOT, losses_of, metrics_of, needs_gpu, run_process, write_json
@@ -50,10 +50,11 @@ def runs(request, common, tmp_path_factory):
         pytest.skip(f"needs {request.param} GPUs of sm_80 or later")
     folder = tmp_path_factory.mktemp("runs")
     cases = [{"flags": [*common, f"--out={folder / name}", *flags]} for name, flags in CASES]
-    # Not `deepspeed`, which ignores CUDA_VISIBLE_DEVICES when it is given a number of GPUs.
-    launcher = ["torchrun", "--nproc-per-node", request.param, "--master-port", free_port()]
     script, listed = Path(__file__).with_name("cases.py"), write_json(folder / "cases.json", cases)
-    run_process(*launcher, script, listed, DS_ACCELERATOR="cuda", PYTHONPATH=str(ROOT))
+    with reserved_port() as port:
+        # Not `deepspeed`, which ignores CUDA_VISIBLE_DEVICES when it is given a number of GPUs.
+        launcher = ["torchrun", "--nproc-per-node", request.param, "--master-port", port]
+        run_process(*launcher, script, listed, DS_ACCELERATOR="cuda", PYTHONPATH=str(ROOT))
     return folder
 
 
