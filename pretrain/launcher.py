@@ -7,7 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-_CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
+_CGROUP = Path("/sys/fs/cgroup")
+# A container's quota and period, in cgroup v2 and v1.
+_CPU_LIMIT_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 class Launch(NamedTuple):
@@ -36,9 +38,11 @@ class Launch(NamedTuple):
         visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Slurm may have bound this rank to its share already, so what it sees is then not divided again.
         on_node = _number("SLURM_CPUS_ON_NODE") or visible
-        with suppress(OSError, ValueError):  # no container, or one without a limit
-            quota, period = map(int, _CPU_QUOTA_FILE.read_text().split())
-            on_node = min(on_node, quota // period)
+        for names in _CPU_LIMIT_FILES:
+            with suppress(OSError, ValueError):
+                quota, period = (word for name in names for word in (_CGROUP / name).read_text().split())
+                if quota.isdecimal():  # without a limit, "max" or -1
+                    on_node = min(on_node, int(quota) // int(period))
         return max(1, min(visible, on_node // self.local_count))
 
 

@@ -15,7 +15,7 @@ from pretrain.launcher import Launch, reserved_port
 
 @pytest.fixture
 def environment(monkeypatch, tmp_path):
-    monkeypatch.setattr(launcher, "_CPU_QUOTA_FILE", tmp_path / "cpu.max")
+    monkeypatch.setattr(launcher, "_CGROUP", tmp_path)
 
     def replace(text):
         monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in text.split()))
@@ -51,8 +51,18 @@ def test_only_a_launcher_makes_a_process_one_of_several(environment, variables, 
 )
 def test_eight_ranks_share_the_granted_cores(environment, monkeypatch, variables, visible, quota, cores):
     environment(variables)
-    launcher._CPU_QUOTA_FILE.write_text(quota)
+    (launcher._CGROUP / "cpu.max").write_text(quota)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(visible), raising=False)
+    assert Launch(local_count=8).cores() == cores
+
+
+@pytest.mark.parametrize(("quota", "cores"), [(-1, 12), (3200000, 4), (50000, 1)])
+def test_the_limit_of_cgroup_v1_counts_too(environment, monkeypatch, tmp_path, quota, cores):
+    environment("")
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / "cpu/cpu.cfs_quota_us").write_text(f"{quota}\n")
+    (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96), raising=False)
     assert Launch(local_count=8).cores() == cores
 
 
