@@ -8,14 +8,15 @@ import pytest
 from benchmarks.learning import answering, pretraining, tasks
 from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
 from benchmarks.learning.runs import train_and_measure
-from benchmarks.learning.sample import QUESTION_SETS, Folders, write_blind_shards
+from benchmarks.learning.sample import QUESTION_SETS, SPLITS, Folders, write_blind_shards
 from benchmarks.learning.tables import effect, tasks_table
 from finetune.vqa.recipes.schema import VQA
+from pretrain.corpora.records import Record
 from pretrain.objectives.masking import NO_TARGET, mask_text
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING
 from pretrain.shards.reader import Shards
-from tests.support import make_shards, run_process, scene_captions
+from tests.support import make_shards, run_process, scene_captions, write_json
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +73,21 @@ def test_the_answering_settings_are_a_recipe(questions, model):
     assert (recipe.train.batch_size, recipe.train.steps) == (64, None)
     decays = recipe.optimizer.decay_epochs
     assert decays == [] if model in ("question-only", "butd") else 0 < max(decays) < recipe.train.epochs
+
+
+def test_an_answering_model_and_the_prior_are_scored_on_each_splits_own_answers(tmp_path):
+    folders = Folders(tmp_path, tmp_path / "out")
+    for number, (split, answer) in enumerate(zip(SPLITS, ["red", "red", "blue"], strict=True)):
+        ids = range(100 * number, 100 * number + 64)
+        make_shards(folders.shards(split), [[] for _ in ids], records=[Record(str(n)) for n in ids])
+        asked = [{"question_id": n, "image_id": n, "question": "What colour?"} for n in ids]
+        answers = [{"question_id": n, "answers": [{"answer": answer}]} for n in ids]
+        write_json(folders.questions("cocoqa", split), {"questions": asked})
+        write_json(folders.annotations("cocoqa", split), {"annotations": answers})
+
+    trained = answering.finetune(folders, "cocoqa", "question-only", seed=0, steps=2)
+    assert answering.answer_prior(folders, "cocoqa") == {"val": 100, "test": 0}
+    assert (trained["val"], trained["test"]) == (100, 0)
 
 
 @pytest.mark.parametrize("task", tasks.SPECS)

@@ -86,14 +86,14 @@ def _test_accuracy(folders: Folders, questions: str, model: Path, *control: str)
     answers = model.with_name(f"test{''.join(control)}.json")
     flags = [f"--shards={folders.shards('test')}", f"--questions={folders.questions(questions, 'test')}"]
     run_module("finetune", "predict", model, *flags, *control, f"--out={answers}", stderr=subprocess.DEVNULL)
-    return score(read_annotated_results(answers, folders.annotations(questions, "test"), "utf-8"))["overall"]
+    return score(read_annotated_results(answers, folders.annotations(questions, "test")))["overall"]
 
 
 def answer_prior(folders: Folders, questions: str) -> Figures:
     """The commonest training answer of each question's annotated type."""
     annotations = {
         split: read_annotated_questions(
-            folders.questions(questions, split), folders.annotations(questions, split), "utf-8"
+            folders.questions(questions, split), folders.annotations(questions, split)
         )[1]
         for split in SPLITS
     }
