@@ -21,7 +21,7 @@ from benchmarks.support.fixtures import (
     write_text_checkpoint,
 )
 from benchmarks.support.jobs import Job
-from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.engine.run.checkpoints import list_checkpoints, read_state
 
 TOLERANCE = 1e-3

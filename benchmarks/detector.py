@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pretrain.commandline import print_result
+from pretrain.common.commandline import print_result
+from pretrain.common.files import write_json
 from pretrain.corpora.scenes.pictures import SIDE, Thing, draw_scene, random_scene
 from pretrain.corpora.scenes.texts import captions_of
 from pretrain.detector.batches import DetectorBatches
@@ -27,7 +28,6 @@ from pretrain.detector.validation import validate
 from pretrain.detector.visual_genome import read_visual_genome
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import METRICS_FILE, MODEL_FOLDER
-from pretrain.files import write_json
 from pretrain.regions.bottom_up.stored import load_stored
 
 _TRAINING_SCENES, _TEST_SCENES = range(1, 3001), range(3001, 3501)

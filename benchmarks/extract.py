@@ -14,11 +14,11 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.support.measuring import run_module, spread
-from pretrain.allocator import keep_freed_memory
-from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.common.commandline import Parser, positive_int, print_result
+from pretrain.common.environment import keep_freed_memory
+from pretrain.common.hub import quiet_transformers
 from pretrain.corpora.layouts.coco_boxes import WHOLE_IMAGE, read_boxes
 from pretrain.corpora.records import IMAGE_SUFFIXES
-from pretrain.hub import quiet_transformers
 from pretrain.regions.catalog import build_extractor
 from pretrain.shards.catalog import indexes_of
 from pretrain.shards.lookup import ImageLookup

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.support.measuring import cpu_seconds_of, run_module, spread
-from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.common.commandline import Parser, positive_int, print_result
 
 GROWTH = 10
 

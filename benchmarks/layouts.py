@@ -17,7 +17,7 @@ from benchmarks.support.fixtures import (
     write_text_checkpoint,
 )
 from benchmarks.support.jobs import Job
-from pretrain.commandline import Parser, print_result
+from pretrain.common.commandline import Parser, print_result
 from pretrain.engine.run.folder import Run
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING

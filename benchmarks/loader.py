@@ -20,15 +20,15 @@ import webdataset
 
 from benchmarks.support import corpus
 from benchmarks.support.measuring import cpu_seconds_of, spread
-from pretrain.allocator import keep_freed_memory
-from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.engine.loader import Feed, load_steps
+from pretrain.common.commandline import Parser, positive_int, print_result
+from pretrain.common.environment import keep_freed_memory
+from pretrain.engine.data.loader import Feed, load_steps
 from pretrain.engine.ranks import Ranks
 from pretrain.model.config import ModelConfig
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
-from pretrain.shards.location import location_argument
 from pretrain.shards.reader import Shards
+from pretrain.shards.storage.location import location_argument
 
 RANDOM_IMAGES, REGIONS = 2048, 36
 _BATCHES_PER_TURN = 10

@@ -13,7 +13,7 @@ from typing import Any
 
 import sgparse
 from benchmarks.support.measuring import run_module, spread
-from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.layouts.coco import read_coco
 from sgparse.workers import one_thread

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pretrain.commandline import print_result
+from pretrain.common.commandline import print_result
 from sgparse import Graph, Relationship
 from sgparse.model.weights import SHIPPED, Weights
 from sgparse.parser import Parser

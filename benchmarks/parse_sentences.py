@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pretrain.commandline import print_result
+from pretrain.common.commandline import print_result
 from sgparse import Graph
 from sgparse.model.weights import SHIPPED, Weights
 from sgparse.parser import Parser

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pretrain.commandline import print_result
+from pretrain.common.commandline import print_result
 from sgparse.metric import compare_many
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.support.shifted_scenes import write_shifted_scenes
 from benchmarks.support.vqa_runs import accuracy, metrics_of, trained
-from pretrain.commandline import print_result
+from pretrain.common.commandline import print_result
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.process_group import joined_ranks
 

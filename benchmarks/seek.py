@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 
 from benchmarks.support import corpus
-from pretrain.commandline import Parser, positive_int, print_result
-from pretrain.engine.loader import load_steps
+from pretrain.common.commandline import Parser, positive_int, print_result
+from pretrain.common.files import write_json
+from pretrain.engine.data.loader import load_steps
 from pretrain.engine.ranks import Ranks
-from pretrain.files import write_json
 from pretrain.model.config import ModelConfig
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig

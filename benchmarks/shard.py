@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.support.measuring import run_module
-from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.common.commandline import Parser, positive_int, print_result
 
 GROWTH = 10
 

@@ -19,7 +19,7 @@ import numpy as np
 from safetensors import safe_open
 
 from benchmarks.support.shard_sets import Sample, write_shards
-from pretrain.commandline import print_result
+from pretrain.common.commandline import print_result
 from pretrain.corpora.records import Record
 from pretrain.regions.types import ExtractorInfo, Regions
 

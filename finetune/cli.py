@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Sequence
 from functools import partial
 
-from pretrain.commandline import Main, dispatch
+from pretrain.common.commandline import Main, dispatch
 
 COMMANDS = {
     "train": "fine-tune for the task that the recipe names, or resume",

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pretrain.draws import Purpose, derange, permute
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
+from pretrain.common.rng import Purpose, derange, permute
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import with_stand_ins
 from pretrain.shards.lookup import ImageLookup

@@ -12,14 +12,14 @@ from finetune.training import fine_tuning_task
 from finetune.vqa.models.base import Encoded
 from finetune.vqa.models.inputs import pooled
 from finetune.vqa.models.words import WordModel, WordModelConfig
-from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards
+from pretrain.common.commandline import Parser
+from pretrain.common.errors import InputError
+from pretrain.common.tensors import require_finite
 from pretrain.corpora.columns import add_table_flags
 from pretrain.corpora.tables import read_table
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Term
-from pretrain.errors import InputError
-from pretrain.finite import require_finite
 from pretrain.objectives.extra import Objective
 from pretrain.recipes.start import start_model
 from pretrain.regions.extractor import Extractor

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from pretrain.commandline import Parser
 from pretrain.commands.shared import add_model_and_shards
+from pretrain.common.commandline import Parser
 
 
 def shards_parser(program: str, about: str | None) -> Parser:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pretrain.engine.loader import load_epoch
+from pretrain.engine.data.loader import load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import BatchSource
 

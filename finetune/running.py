@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 from jsonargparse import Namespace
 from PIL import Image
 
-from pretrain.commandline import print_result
 from pretrain.commands.shared import ranks_if_launched
+from pretrain.common.commandline import print_result
+from pretrain.common.files import published, to_json, writing
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.evaluations import record_evaluation
-from pretrain.files import published, to_json, writing
 from pretrain.inference.outputs import prepare_destination
 from pretrain.model.start import load_model_for
 from pretrain.model.stored import StoredModel

@@ -5,10 +5,10 @@ import pkgutil
 from itertools import pairwise
 from pathlib import Path
 
-from pretrain import plugins
-from pretrain.commandline import Main, UsageError
+from pretrain.common import plugins
+from pretrain.common.commandline import Main, UsageError
+from pretrain.common.errors import InputError
 from pretrain.engine.spec import TaskSpec
-from pretrain.errors import InputError
 from pretrain.model.description import read_description
 from pretrain.recipes.schema import ModelRecipe, ShardsConfig
 

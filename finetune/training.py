@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.draws import hold_out
+from pretrain.common.errors import InputError
+from pretrain.common.rng import hold_out
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.task import BatchSource, Losses, Task, Term
-from pretrain.errors import InputError
 from pretrain.model.stored import StoredModel
 from pretrain.recipes.schema import ModelRecipe
 from pretrain.shards.damage import DAMAGE_TALLY

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Sequence
 
-from pretrain.commandline import Main, dispatch
+from pretrain.common.commandline import Main, dispatch
 
 COMMANDS = {
     "scenes": "draw a corpus of shapes, with captions and questions",

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from pretrain.launcher import reserved_port  # noqa: E402
+from pretrain.common.environment import reserved_port  # noqa: E402
 from pretrain.model import packing  # noqa: E402
 from tests import support  # noqa: E402
 

@@ -25,7 +25,7 @@ PASSING_FAULTS = (503, "stall", "cut", "hang up", "flip")
 
 def hurry():
     """Shorter waits, so that a test does not sit out each stall."""
-    from pretrain.shards import remote
+    from pretrain.shards.storage import remote
 
     remote.FIRST_TIMEOUT_SECONDS, remote.FIRST_WAIT_SECONDS = 0.5, 0.01
 

@@ -29,10 +29,10 @@ from benchmarks.support.fixtures import (  # noqa: F401
     write_recipe,
     write_text_checkpoint,
 )
+from pretrain.common.environment import reserved_port
 from pretrain.corpora.scenes.pictures import random_scene
 from pretrain.corpora.scenes.texts import questions_of
-from pretrain.engine.transfer import Delivery, Parcel
-from pretrain.launcher import reserved_port
+from pretrain.engine.data.transfer import Delivery, Parcel
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 from finetune import VqaModel
 from pretrain import PretrainingModel
 from pretrain.cli import main
-from pretrain.hub import weights_folder
+from pretrain.common.hub import weights_folder
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import pack_regions, pack_text
 from pretrain.shards.reader import Shards

@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.importing import pack
 from benchmarks.support.jobs import Job
+from pretrain.common.tensors import load_tensors
 from pretrain.regions.bottom_up import published
-from pretrain.tensor_files import load_tensors
 from tests.finetune.small import vcr_record
 from tests.finetune.vqa.small import model_flags
 from tests.pretrain.importing.small import write_small_release

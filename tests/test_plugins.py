@@ -18,8 +18,8 @@ from benchmarks.support.jobs import Job
 from finetune import VqaModel, extending, tasks
 from pretrain import PretrainingModel
 from pretrain.cli import main as vil_pretrain_main
+from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 from pretrain.shards.reader import Shards
 from tests.support import ROOT, losses_of, make_shards, metrics_of, run_process, shared
 

@@ -22,8 +22,8 @@ from benchmarks.learning.sample import (
     prepare_flickr,
 )
 from benchmarks.learning.tables import Runs, answering_table, pretraining_table, tasks_table
-from pretrain.commandline import report
-from pretrain.errors import InputError
+from pretrain.common.commandline import report
+from pretrain.common.errors import InputError
 from sgparse.workers import usable_cores
 
 PARTS = ("pretraining", "vqa", *tasks.SPECS, "foils")

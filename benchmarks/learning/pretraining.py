@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import Folders
 from benchmarks.support.measuring import run_module
-from pretrain.files import read_yaml
+from pretrain.common.files import read_yaml
 from pretrain.model.config import ModelConfig
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.config import NODE_KINDS, ObjectivesConfig

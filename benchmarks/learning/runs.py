@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.support.measuring import run_module
-from pretrain.files import write_json
+from pretrain.common.files import write_json
 
 Figures = dict[str, Any]
 

@@ -13,8 +13,8 @@ import torch
 from benchmarks.support.shard_sets import Sample, write_shards
 from finetune.vqa.questions.joining import read_questions
 from pretrain.cli import main as vil_pretrain
-from pretrain.errors import InputError
-from pretrain.hub import loading, quiet_transformers
+from pretrain.common.errors import InputError
+from pretrain.common.hub import loading, quiet_transformers
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.format import MANIFEST_FILE
 from pretrain.shards.reader import Shards

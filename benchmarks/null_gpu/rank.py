@@ -31,7 +31,7 @@ def begin(span: str) -> None:
 
 def _mark_steps(limit: int) -> None:
     """The training loop takes one item from its `Feed` in each turn."""
-    from pretrain.engine.loader import Feed
+    from pretrain.engine.data.loader import Feed
 
     unmarked = Feed.__iter__
 

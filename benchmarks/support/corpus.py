@@ -11,10 +11,10 @@ from tokenizers.implementations import BertWordPieceTokenizer
 
 import sgparse
 from benchmarks.support.shard_sets import Sample, write_shards
+from pretrain.common.hub import quiet_transformers
 from pretrain.corpora.records import Record
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.task import Task
-from pretrain.hub import quiet_transformers
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.batches import PretrainingBatches

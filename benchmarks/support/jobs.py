@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from pretrain.launcher import reserved_port
+from pretrain.common.environment import reserved_port
 
 _PRELOADED = ["pretrain.engine.fit", "pretrain.task", "transformers.models.bert.modeling_bert"]
 _PRELOADED += [

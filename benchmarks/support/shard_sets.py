@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import sgparse
+from pretrain.common.files import locked, write_json
 from pretrain.corpora.records import Record
-from pretrain.files import locked, write_json
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.format import FORMAT_VERSION, MANIFEST_FILE, Manifest, Shard
 from pretrain.shards.writer import (

@@ -9,11 +9,11 @@ from itertools import accumulate, islice
 import torch
 
 from benchmarks.support import corpus
+from pretrain.engine.data.loader import Feed, MicroBatch, load_steps
+from pretrain.engine.data.transfer import Delivery, Parcel
 from pretrain.engine.fast.capacities import FilledBatches
-from pretrain.engine.loader import Feed, MicroBatch, load_steps
 from pretrain.engine.optimizer import build_optimizer
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.transfer import Delivery, Parcel
 from pretrain.engine.zero.step import StepResult, ZeroEngine
 from pretrain.objectives.batches import PretrainingBatch
 from pretrain.recipes.schema import PretrainingRecipe

@@ -12,9 +12,9 @@ from finetune.examples import ImageExamples
 from finetune.grounding.examples import Example, images_of
 from finetune.grounding.metric import HIT
 from finetune.inference import map_examples
+from pretrain.common.tensors import nan_unless_finite, require_finite
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
-from pretrain.finite import nan_unless_finite, require_finite
 from pretrain.model.filler import filled_inputs, input_sizes
 from pretrain.model.packing import Indices, Packer, RegionInput, TextInput
 from pretrain.shards.damage import DAMAGE_TALLY

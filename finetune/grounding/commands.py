@@ -11,10 +11,10 @@ from finetune.grounding.examples import Example, join, phrases_of, scores_of
 from finetune.grounding.files import of_split, read_expressions, splits_in
 from finetune.grounding.model import GroundingModel
 from finetune.running import asked_model, model_and_shards, report_figures, running, save_picture
-from pretrain.commandline import print_result
+from pretrain.common.commandline import print_result
+from pretrain.common.errors import CommandError, InputError
 from pretrain.corpora.columns import TableOptions
 from pretrain.engine.run.evaluations import run_of
-from pretrain.errors import CommandError, InputError
 from pretrain.inference.outputs import TABLE_SUFFIXES, prepare_destination, write_table
 from pretrain.regions.drawing import Outline, draw_outlines
 from pretrain.regions.images import load_image

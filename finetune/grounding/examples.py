@@ -12,8 +12,8 @@ from tqdm import tqdm
 from finetune.examples import ImageFinder
 from finetune.grounding.files import Expression
 from finetune.grounding.metric import overlaps, percent_hit
+from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.coco_boxes import Corners, lies_within
-from pretrain.errors import InputError
 from pretrain.report.phrases import Phrase
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards

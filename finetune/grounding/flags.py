@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from finetune.flags import asking_parser, shards_parser
-from pretrain.commandline import Parser
+from pretrain.common.commandline import Parser
 from pretrain.corpora.columns import add_table_flags
 
 

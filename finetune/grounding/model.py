@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.scoring import ABSENT, ScoreHead, ScoringModel
-from pretrain.finite import require_finite
+from pretrain.common.tensors import require_finite
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.prompts import checked_text
 from pretrain.model.sight import Photograph

@@ -11,11 +11,11 @@ from finetune.grounding.files import Expression, of_split, read_expressions, spl
 from finetune.grounding.model import GroundingModel
 from finetune.grounding.recipes.schema import GroundingData, GroundingRecipe
 from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held, warn_of_repeats
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
-from pretrain.errors import InputError
 from pretrain.objectives.checks import warn_of_cut_texts
 from pretrain.recipes.start import start_model
 from pretrain.report.phrases import write_phrases

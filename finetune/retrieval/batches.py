@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from finetune.pairs import Pairs
-from pretrain.draws import Purpose, below
+from pretrain.common.rng import Purpose, below
 from pretrain.model.packing import Packer
 from pretrain.objectives.batches import NEGATIVE_ATTEMPTS
 from pretrain.regions.types import Regions

@@ -5,8 +5,8 @@ from jsonargparse import Namespace
 from finetune.retrieval.model import RetrievalModel
 from finetune.retrieval.task import check_captioned
 from finetune.running import asked_model, model_and_shards, report_figures, running
-from pretrain.commandline import print_result
-from pretrain.errors import InputError
+from pretrain.common.commandline import print_result
+from pretrain.common.errors import InputError
 from pretrain.evaluation.retrieval import retrieve
 
 _LARGEST_POOL = 5000  # COCO's largest test; its scores take 500 MB

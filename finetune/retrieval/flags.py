@@ -1,7 +1,7 @@
 """The flags of `vil-finetune`'s commands for a retrieval model."""
 
 from finetune.flags import asking_parser, shards_parser
-from pretrain.commandline import positive_int
+from pretrain.common.commandline import positive_int
 
 
 def evaluate(program: str, arguments: list[str]) -> None:

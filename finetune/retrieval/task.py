@@ -11,11 +11,11 @@ from finetune.retrieval.model import RetrievalModel
 from finetune.retrieval.neighbours import mean_features, nearest
 from finetune.retrieval.recipes.schema import RankingConfig, RetrievalRecipe
 from finetune.training import fine_tuning_task
-from pretrain.devices import own_device
+from pretrain.common.devices import own_device
+from pretrain.common.errors import InputError
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.engine.totals import evaluate
-from pretrain.errors import InputError
 from pretrain.model.packing import Packer
 from pretrain.objectives.checks import warn_of_misleading_pairs
 from pretrain.recipes.start import start_model

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune.vqa.normalise import answer_key
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import COLUMNS, KEY, TableOptions
 from pretrain.corpora.records import whole_number
 from pretrain.corpora.tables import Row, read_table
-from pretrain.errors import InputError
 from sgparse.safe_text import without_surrogates
 
 MAX_CHOICES = 26

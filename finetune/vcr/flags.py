@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from finetune.flags import asking_parser, shards_parser
-from pretrain.commandline import Parser
+from pretrain.common.commandline import Parser
 from pretrain.corpora.columns import add_table_flags
-from pretrain.shards.location import location_argument
+from pretrain.shards.storage.location import location_argument
 
 
 def evaluate(program: str, arguments: list[str]) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 from finetune.inference import map_examples
 from finetune.scoring import ABSENT
 from finetune.vcr.batches import VcrBatch, VcrBatches
+from pretrain.common.tensors import require_finite
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
-from pretrain.finite import require_finite
 
 
 def choice_scores(model: Forward, batch: VcrBatch) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from finetune.pairs import Pairs
 from finetune.scoring import ScoreHead, ScoringModel
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.model.packing import Packer, pack_regions, pack_text
 from pretrain.model.prompts import checked_text, likeliest, listed
 from pretrain.model.sight import Photograph

@@ -15,8 +15,8 @@ from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.models.inputs import spread
 from finetune.vqa.questions.records import Annotation
+from pretrain.common.tensors import nan_unless_finite, require_finite
 from pretrain.engine.ranks import Ranks
-from pretrain.finite import nan_unless_finite, require_finite
 
 ENDS = ("top", "bottom")
 _EXPLAINED_ANSWERS = 5

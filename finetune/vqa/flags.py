@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from finetune.flags import asking_parser, shards_parser
-from pretrain.commandline import Parser, positive_int
 from pretrain.commands.bulk import add_model_and_images
+from pretrain.common.commandline import Parser, positive_int
 from pretrain.corpora.columns import add_table_flags
 
 RANKINGS = ["attention", "gradcam"]

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.text import head_of, read_lines
-from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)
 

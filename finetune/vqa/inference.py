@@ -12,10 +12,10 @@ from finetune.vqa.losses import cross_entropies
 from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.questions.records import Annotation
+from pretrain.common.tensors import nan_unless_finite, require_finite
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
-from pretrain.finite import nan_unless_finite, require_finite
 
 
 @torch.no_grad()

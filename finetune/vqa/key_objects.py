@@ -13,7 +13,7 @@ from finetune.vqa.examples import Examples
 from finetune.vqa.glove import Vectors, glove_width, read_glove
 from finetune.vqa.metric import commonest_answer
 from finetune.vqa.recipes.schema import AttRegConfig
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.regions.types import BACKGROUND, Regions
 
 log = logging.getLogger(__name__)

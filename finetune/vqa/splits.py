@@ -12,9 +12,9 @@ from finetune.vqa.examples import Examples, read_examples
 from finetune.vqa.normalise import answer_key, normalise
 from finetune.vqa.recipes.schema import DEFAULT_MIN_ANSWER_COUNT, VqaData
 from finetune.vqa.visual_genome import read_visual_genome
+from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.answer_lists import read_answers
 from pretrain.corpora.columns import TableOptions
-from pretrain.errors import InputError, first_few
 from pretrain.model.packing import Indices
 from pretrain.shards.exclusion import exclusion_fingerprints
 from pretrain.shards.reader import Shards

@@ -14,9 +14,9 @@ from finetune.vqa.models import model_class
 from finetune.vqa.models.words import WordModel
 from finetune.vqa.recipes.schema import VqaRecipe
 from finetune.vqa.splits import fingerprints_of, read_splits
+from pretrain.common.errors import InputError
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
-from pretrain.errors import InputError
 from pretrain.model.description import ERNIE_VIL, read_description
 from pretrain.objectives.checks import warn_of_cut_texts
 from pretrain.recipes.start import start_model

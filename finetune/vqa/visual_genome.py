@@ -10,9 +10,9 @@ import numpy as np
 from finetune.vqa.examples import Examples
 from finetune.vqa.normalise import normalise, trim
 from finetune.vqa.questions.records import Annotation, Question
+from pretrain.common.errors import InputError
+from pretrain.common.files import read_json
 from pretrain.corpora.image_data import read_image_data
-from pretrain.errors import InputError
-from pretrain.files import read_json
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from jsonargparse import Namespace
 
-from pretrain.commandline import Parser, print_result
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
+from pretrain.common.commandline import Parser, print_result
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions, add_table_flags
-from pretrain.errors import InputError
 from pretrain.inference.outputs import TABLE_SUFFIXES, prepare_destination
 
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pretrain.commandline import Parser, print_result
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
+from pretrain.common.commandline import Parser, print_result
 from sgparse.safe_text import printable
 
 _LARGEST_POOL = 5000  # COCO's largest test; its scores take 500 MB

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from pretrain.commandline import Parser
+from pretrain.common.commandline import Parser
+from pretrain.common.files import require_empty
 from pretrain.engine.run.checkpoints import export_model, find_checkpoint, list_checkpoints
-from pretrain.files import require_empty
 
 
 def main(program: str, arguments: list[str]) -> None:
@@ -13,8 +13,8 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     options = parser.parse_args(arguments)
 
+    from pretrain.common.model_card import write_card
     from pretrain.engine.run.card import card_sections
-    from pretrain.model_card import write_card
 
     checkpoint = find_checkpoint(
         [options.checkpoint, *list_checkpoints(options.checkpoint)][-1], model_only=True

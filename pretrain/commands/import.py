@@ -3,9 +3,9 @@
 import logging
 from pathlib import Path
 
-from pretrain.commandline import Parser
+from pretrain.common.commandline import Parser
+from pretrain.common.files import reading, require_empty
 from pretrain.corpora.answer_lists import read_answers
-from pretrain.files import reading, require_empty
 from pretrain.regions.catalog import NAME_SETTINGS, build_extractor
 
 log = logging.getLogger(__name__)

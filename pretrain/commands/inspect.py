@@ -8,14 +8,14 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from pretrain.commandline import Parser, positive_int, print_result
 from pretrain.commands.shared import SHARDS_HELP
-from pretrain.errors import InputError
+from pretrain.common.commandline import Parser, positive_int, print_result
+from pretrain.common.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.shards.catalog import manifest_at, shards_at
-from pretrain.shards.location import Location, location_argument
 from pretrain.shards.reader import Shards
+from pretrain.shards.storage.location import Location, location_argument
 from pretrain.shards.verification import find_damage
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from jsonargparse import Namespace
 
-from pretrain.commandline import Parser
-from pretrain.shards.location import location_argument
+from pretrain.common.commandline import Parser
+from pretrain.shards.storage.location import location_argument
 
 log = logging.getLogger(__name__)
 

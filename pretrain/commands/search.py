@@ -5,10 +5,10 @@ import logging
 from operator import itemgetter
 from pathlib import Path
 
-from pretrain.commandline import Parser, positive_int
 from pretrain.commands.bulk import add_model_and_images
 from pretrain.commands.shared import ranks_if_launched
-from pretrain.files import to_json
+from pretrain.common.commandline import Parser, positive_int
+from pretrain.common.files import to_json
 from pretrain.inference.outputs import prepare_destination
 from sgparse.safe_text import printable
 

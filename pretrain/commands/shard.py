@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from jsonargparse import Namespace
 
-from pretrain.allocator import keep_freed_memory
-from pretrain.commandline import Parser, positive_int, print_result
+from pretrain.common.commandline import Parser, positive_int, print_result
+from pretrain.common.environment import Launch, keep_freed_memory
+from pretrain.common.errors import CommandError, InputError
 from pretrain.corpora.account import MAX_DAMAGED_SHARE, Account
 from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.corpora.layouts.caption_file import CaptionFile, check_image_name
@@ -22,8 +23,6 @@ from pretrain.corpora.layouts.catalog import LAYOUTS, read_captions
 from pretrain.corpora.layouts.coco_boxes import read_boxes
 from pretrain.corpora.records import Record
 from pretrain.corpora.text import codec_of
-from pretrain.errors import CommandError, InputError
-from pretrain.launcher import Launch
 from pretrain.regions.catalog import (
     EXTRACTORS,
     NAME_SETTINGS,
@@ -39,7 +38,7 @@ from pretrain.sharding.photographs import Extraction, photographs_at
 from pretrain.sharding.sources import Source
 from pretrain.sharding.workspace import Part, Workspace
 from pretrain.shards.format import Manifest
-from pretrain.shards.location import location_argument
+from pretrain.shards.storage.location import location_argument
 from pretrain.shards.writer import IMAGES_PER_SHARD
 from sgparse.workers import Workers
 

@@ -4,9 +4,9 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pretrain.commandline import Parser, positive_int
-from pretrain.launcher import Launch
-from pretrain.shards.location import location_argument
+from pretrain.common.commandline import Parser, positive_int
+from pretrain.common.environment import Launch
+from pretrain.shards.storage.location import location_argument
 
 if TYPE_CHECKING:
     from pretrain.engine.ranks import Ranks

@@ -4,15 +4,15 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING
 
-from pretrain import plugins
-from pretrain.commandline import Parser, positive_int
+from pretrain.common import plugins
+from pretrain.common.commandline import Parser, positive_int
+from pretrain.common.environment import Launch
+from pretrain.common.errors import InputError
 from pretrain.engine.cluster.signals import end_with_launcher
 from pretrain.engine.cluster.slurm import run_job
 from pretrain.engine.run.lease import refuse_if_owned
 from pretrain.engine.spec import TaskSpec
 from pretrain.engine.zero.apex import check_apex
-from pretrain.errors import InputError
-from pretrain.launcher import Launch
 from pretrain.recipes.reader import Request, read_request
 from pretrain.recipes.schema import PRETRAINING
 

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass, field
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 
 log = logging.getLogger(__name__)
 

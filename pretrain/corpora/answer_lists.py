@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import columns_for
 from pretrain.corpora.refs import PICKLE_SUFFIXES, read_pickle
 from pretrain.corpora.tables import MissingColumns, is_json, read_table
 from pretrain.corpora.text import head_of, read_document, read_lines
-from pretrain.errors import InputError
 from sgparse.safe_text import without_surrogates
 
 

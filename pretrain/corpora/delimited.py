@@ -8,9 +8,9 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.text import read_lines
-from pretrain.errors import InputError
 from sgparse.tables import (
     DELIMITERS,
     MAX_LINES_ABOVE_HEADER,

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import COLUMNS, TableOptions
 from pretrain.corpora.layouts.karpathy import TRAINING_SPLITS
 from pretrain.corpora.parquet import is_parquet
@@ -15,7 +16,6 @@ from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
 from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.tables import is_json_lines, rows_with
 from pretrain.corpora.text import head_of, opened, read_document
-from pretrain.errors import InputError
 from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header
 
 _LISTS = ("questions", "images", "annotations")

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import reading
 from pretrain.corpora.records import IMAGE_SUFFIXES
-from pretrain.errors import InputError
-from pretrain.files import reading
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from typing import Any, TextIO, TypeVar
 import ijson  # type: ignore[import-untyped]
 from pydantic import TypeAdapter
 
+from pretrain.common.errors import InputError, first_line
+from pretrain.common.files import validating
 from pretrain.corpora.text import opened
-from pretrain.errors import InputError, first_line
-from pretrain.files import validating
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import InputError, first_line
 from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.text import start_of
-from pretrain.errors import InputError, first_line
 
 _ROWS_PER_BATCH, _IMAGES_PER_BATCH = 1024, 16
 

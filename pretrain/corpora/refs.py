@@ -5,8 +5,8 @@ import pickle
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pretrain.errors import InputError
-from pretrain.files import reading
+from pretrain.common.errors import InputError
+from pretrain.common.files import reading
 
 PICKLE_SUFFIXES = (".p", ".pkl", ".pickle")
 

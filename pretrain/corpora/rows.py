@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.columns import KEY, Columns, TableOptions, positions_of
 from pretrain.corpora.records import whole_number
-from pretrain.errors import InputError, first_few
 from sgparse.safe_text import without_surrogates
 
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")

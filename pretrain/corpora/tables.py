@@ -11,13 +11,13 @@ from typing import Any
 
 import ijson  # type: ignore[import-untyped]
 
+from pretrain.common.errors import InputError
 from pretrain.corpora import parquet
 from pretrain.corpora.columns import KEY, Columns, TableOptions
 from pretrain.corpora.delimited import delimited_rows
 from pretrain.corpora.json_stream import json_events, read_list
 from pretrain.corpora.rows import MissingColumns, Roles, Row
 from pretrain.corpora.text import head_of, opened, read_lines
-from pretrain.errors import InputError
 from sgparse.tables import MAX_LINE_CHARACTERS
 
 __all__ = ["MissingColumns", "Row", "is_json", "is_json_lines", "read_table", "rows_with"]

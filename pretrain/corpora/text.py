@@ -9,8 +9,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, TextIO
 
-from pretrain.errors import InputError
-from pretrain.files import parse_json, reading
+from pretrain.common.errors import InputError
+from pretrain.common.files import parse_json, reading
 from sgparse.tables import MAX_LINE_CHARACTERS
 
 GZIP_START = b"\x1f\x8b"

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pretrain.common.rng import Purpose, below, hash_keys, permute
 from pretrain.detector.examples import Example
-from pretrain.draws import Purpose, below, hash_keys, permute
 from pretrain.regions.bottom_up.pixels import PIXEL_MEAN, PIXEL_STD, resized
 from pretrain.regions.images import load_image
 

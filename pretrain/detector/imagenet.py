@@ -4,10 +4,10 @@ import re
 
 from torch import nn
 
-from pretrain.hub import loading, weights_folder
+from pretrain.common.hub import loading, weights_folder
+from pretrain.common.tensors import WEIGHTS_FILE, load_tensors
 from pretrain.regions.bottom_up.foreign import Place, check_shapes, shapes_at, take_weights, without_counters
 from pretrain.regions.bottom_up.network import Detector
-from pretrain.tensor_files import WEIGHTS_FILE, load_tensors
 
 
 def take_classifier(detector: Detector, name: str) -> None:

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from pretrain.common.rng import Purpose, uniform
 from pretrain.detector.batches import LOSSES, DetectorBatch, Truth
 from pretrain.detector.recipes.schema import LossConfig
-from pretrain.draws import Purpose, uniform
 from pretrain.engine.task import Forward, Term
 from pretrain.regions.bottom_up.boxes import offsets_between
 from pretrain.regions.bottom_up.network import OFFSET_UNITS, Detected

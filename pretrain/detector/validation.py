@@ -17,7 +17,7 @@ from torchvision.ops import batched_nms, box_convert, box_iou
 
 from pretrain.detector.batches import DetectorBatches, Truth
 from pretrain.engine.cluster.watchdog import note_progress
-from pretrain.engine.loader import load_epoch
+from pretrain.engine.data.loader import load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
 from pretrain.regions.bottom_up.boxes import Size, moved

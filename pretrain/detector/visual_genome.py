@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, Field
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.image_data import ImageData, read_image_data
 from pretrain.corpora.json_stream import read_list
 from pretrain.engine.cluster.watchdog import note_progress
-from pretrain.errors import InputError
 
 
 class _Entry(BaseModel):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 RECIPE_VERSION = 1

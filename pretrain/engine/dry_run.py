@@ -13,15 +13,15 @@ import numpy as np
 import torch
 import yaml
 
+from pretrain.common.errors import InputError
+from pretrain.engine.data.loader import PREFETCHED_STEPS
 from pretrain.engine.fit import check_task_fits
 from pretrain.engine.layout import MOST_DEFAULT_WORKERS, Layout
-from pretrain.engine.loader import PREFETCHED_STEPS
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.engine.zero.config import deepspeed_config
 from pretrain.engine.zero.fast_paths import obstacle_to_flat_step
 from pretrain.engine.zero.memory import activation_bytes, batch_bytes, state_bytes
-from pretrain.errors import InputError
 
 SHARED_MEMORY = Path("/dev/shm")
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
+from pretrain.common.errors import InputError
 from pretrain.engine.cluster.agreement import check_same_folder, check_same_view
 from pretrain.engine.cluster.signals import noting_signals
 from pretrain.engine.cluster.stopping import Poll, Stopped
@@ -24,7 +25,6 @@ from pretrain.engine.trainer import Trainer
 from pretrain.engine.zero.layers import repeated_layers
 from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.engine.zero.step import ZeroEngine
-from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from pretrain.common.environment import Launch
 from pretrain.engine.config import Precision, TrainConfig
-from pretrain.launcher import Launch
 
 MOST_DEFAULT_WORKERS = 12
 

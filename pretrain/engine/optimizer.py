@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Adadelta, Adamax, AdamW, Optimizer
 
+from pretrain.common.errors import InputError
 from pretrain.engine.config import OptimizerConfig
-from pretrain.errors import InputError
 
 
 def build_optimizer(module: nn.Module, config: OptimizerConfig) -> Optimizer:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from pretrain.devices import own_device
-from pretrain.errors import CommandError
+from pretrain.common.devices import own_device
+from pretrain.common.errors import CommandError
 
 T = TypeVar("T")
 

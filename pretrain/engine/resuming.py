@@ -9,14 +9,14 @@ from pathlib import Path
 
 import torch
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import read_yaml
+from pretrain.common.tensors import WEIGHTS_FILE, load_tensors
 from pretrain.engine.config import RunRecipe, dotted
 from pretrain.engine.run.checkpoints import RECIPE_FILE, optimizer_file, read_state
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.engine.zero.step import ZeroEngine
-from pretrain.errors import InputError
-from pretrain.files import read_yaml
-from pretrain.tensor_files import WEIGHTS_FILE, load_tensors
 
 log = logging.getLogger(__name__)
 

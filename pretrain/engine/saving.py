@@ -10,6 +10,9 @@ from typing import Self
 
 from torch import Tensor
 
+from pretrain.common.errors import CommandError, InputError
+from pretrain.common.files import published, remove
+from pretrain.common.tensors import WEIGHTS_FILE, save_tensors
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.run import checkpoints
 from pretrain.engine.run.checkpoints import Progress, TrainingState, checkpoint_of
@@ -17,9 +20,6 @@ from pretrain.engine.run.folder import Run
 from pretrain.engine.run.lease import Claim
 from pretrain.engine.run.status import write_status
 from pretrain.engine.zero.step import ZeroEngine
-from pretrain.errors import CommandError, InputError
-from pretrain.files import published, remove
-from pretrain.tensor_files import WEIGHTS_FILE, save_tensors
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from pretrain.engine.loader import MicroBatch, load_epoch
+from pretrain.engine.data.loader import MicroBatch, load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import BatchSource, Forward, Losses, Term
 

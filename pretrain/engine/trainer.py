@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import torch
 
-from pretrain.draws import Purpose, hash_keys
+from pretrain.common.errors import CommandError
+from pretrain.common.rng import Purpose, hash_keys
 from pretrain.engine.cluster.stopping import Poll, Stop, Stopped
-from pretrain.engine.loader import Feed, MicroBatch, load_steps
+from pretrain.engine.data.loader import Feed, MicroBatch, load_steps
 from pretrain.engine.metrics.epochs import Epochs
 from pretrain.engine.metrics.recorder import Metrics
 from pretrain.engine.run.checkpoints import after_validation, out_of_patience
@@ -18,7 +19,6 @@ from pretrain.engine.run.folder import Run
 from pretrain.engine.run.status import STOP_FILE, State, write_status
 from pretrain.engine.saving import Saver
 from pretrain.engine.zero.step import StepResult, ZeroEngine
-from pretrain.errors import CommandError
 
 log = logging.getLogger(__name__)
 

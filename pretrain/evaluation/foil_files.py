@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, Field, StringConstraints, TypeAdapter
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import validating
 from pretrain.corpora.text import head_of, read_document
-from pretrain.errors import InputError
-from pretrain.files import validating
 
 _FEWEST_VOTES = 2  # of VALSE's three annotators; its authors call the other items invalid
 # By the key that tells each from the later ones.

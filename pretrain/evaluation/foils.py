@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.draws import Purpose, derange
+from pretrain.common.errors import InputError
+from pretrain.common.rng import Purpose, derange
 from pretrain.engine.ranks import Ranks
-from pretrain.errors import InputError
 from pretrain.evaluation.foil_files import Categories
 from pretrain.inference.images import find_images
 from pretrain.inference.worklist import Entry, Worklist

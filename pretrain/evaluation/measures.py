@@ -7,10 +7,10 @@ from typing import Any
 
 from jsonargparse import Namespace
 
+from pretrain.common.errors import InputError
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.totals import evaluate
-from pretrain.errors import InputError
 from pretrain.evaluation.foil_files import read_foils
 from pretrain.evaluation.foils import score_foils
 from pretrain.evaluation.probes import probe

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.draws import Purpose, uniform
-from pretrain.engine.loader import load_epoch
+from pretrain.common.rng import Purpose, uniform
+from pretrain.common.tensors import nan_unless_finite, require_finite
+from pretrain.engine.data.loader import load_epoch
 from pretrain.engine.ranks import Ranks
-from pretrain.finite import nan_unless_finite, require_finite
 from pretrain.model import packing
 from pretrain.model.packing import Indices, Packer, RegionInput, TextInput, places_of, starts_of
 from pretrain.model.pretraining import PretrainingModel

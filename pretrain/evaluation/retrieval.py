@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pretrain.common.tensors import require_finite
 from pretrain.engine.ranks import Ranks
-from pretrain.finite import require_finite
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.packing import Indices, Layout, pack_regions, pack_text, usual_grid_step
 from pretrain.model.tokenizer import Tokenizer

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pretrain.errors import InputError
-from pretrain.files import reading
+from pretrain.common.errors import InputError
+from pretrain.common.files import reading
 
 MAX_BYTES = 10 * 2**30  # the large model with its optimizer's state has 6.3 GiB
 MAX_FILES = 100_000

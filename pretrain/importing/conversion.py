@@ -11,16 +11,16 @@ import torch
 from pydantic import Field, TypeAdapter
 from torch import Tensor
 
-from pretrain.errors import InputError
-from pretrain.files import published, validating, write_json
+from pretrain.common.errors import InputError
+from pretrain.common.files import published, validating, write_json
+from pretrain.common.model_card import write_card
+from pretrain.common.tensors import WEIGHTS_FILE, save_tensors
 from pretrain.model.config import ModelConfig
 from pretrain.model.description import CONFIG_FILE, FORMAT_VERSION, Description
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.model_card import write_card
 from pretrain.regions.bottom_up.foreign import Shapes, check_shapes
 from pretrain.regions.types import ExtractorInfo
-from pretrain.tensor_files import WEIGHTS_FILE, save_tensors
 
 MAX_LAYERS = 256
 IN_LAYER = re.compile(r"(?P<stack>\w+)\.(?P<number>\d+)\.(?P<side>text_|visual_|)(attention_)?(?P<part>.+)")

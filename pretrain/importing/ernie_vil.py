@@ -9,8 +9,8 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from pretrain.errors import InputError, first_few
-from pretrain.files import read_text, reading, validating
+from pretrain.common.errors import InputError, first_few
+from pretrain.common.files import read_text, reading, validating
 from pretrain.importing import conversion
 from pretrain.importing.archives import read_release
 from pretrain.importing.paddle import read_parameter

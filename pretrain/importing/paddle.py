@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 
 _VARINT = rb"[\x80-\xff]{0,8}[\x01-\x7f]"
 # Two versions and a count of sequence levels, all 0; the message's length; a float type; each dimension.

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from pretrain.errors import first_few
-from pretrain.files import read_json, read_text, validating
+from pretrain.common.errors import first_few
+from pretrain.common.files import read_json, read_text, validating
 from pretrain.importing import conversion
 from pretrain.model.config import ModelConfig
 from pretrain.model.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from torch.utils.data import Dataset
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.model.pairs import Pair
 from pretrain.model.prompts import WrongType, listed
 from pretrain.model.stored import StoredModel

@@ -7,8 +7,8 @@ from functools import partial
 from jsonargparse import Namespace
 from PIL import Image
 
+from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.records import Record, coco_id_in, image_id
-from pretrain.errors import InputError, first_few
 from pretrain.model.sight import Sight
 from pretrain.model.start import check_model_fits
 from pretrain.model.stored import StoredModel

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pretrain.errors import InputError
-from pretrain.files import make_folder, published, to_json, writing
+from pretrain.common.errors import InputError
+from pretrain.common.files import make_folder, published, to_json, writing
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 

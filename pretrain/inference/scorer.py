@@ -6,14 +6,14 @@ from typing import Self
 import torch
 from torch import nn
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
+from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.config import ModelConfig
 from pretrain.model.description import ERNIE_VIL, model_folder, read_description
 from pretrain.model.pretraining import NO_HEADS
 from pretrain.model.stored import StoredModel, parts_of
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors
 
 
 class Scorer(StoredModel):

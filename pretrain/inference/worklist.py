@@ -19,13 +19,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions, columns_for
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.layouts.catalog import layout_of, read_captions
 from pretrain.corpora.tables import Row, read_table
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
-from pretrain.errors import InputError
 from pretrain.inference.images import Images, find_images, readable_regions
 from pretrain.inference.outputs import Arrays, write_arrays, write_table
 from pretrain.model.packing import Indices

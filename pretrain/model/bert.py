@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.errors import InputError
-from pretrain.hub import is_cached, loading, quiet_transformers
+from pretrain.common.errors import InputError
+from pretrain.common.hub import is_cached, loading, quiet_transformers
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.config import ModelConfig
 

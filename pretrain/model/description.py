@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from pretrain.errors import InputError
-from pretrain.files import read_json, read_versioned_json, validating
-from pretrain.hub import MODEL_FILES, is_hub_name, weights_folder
+from pretrain.common.errors import InputError
+from pretrain.common.files import read_json, read_versioned_json, validating
+from pretrain.common.hub import MODEL_FILES, is_hub_name, weights_folder
 from pretrain.regions.types import ExtractorInfo
 
 log = logging.getLogger(__name__)

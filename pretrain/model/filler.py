@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
-from pretrain.batch_memory import arena
+from pretrain.common.memory import arena
 from pretrain.model.packing import Grid, Layout, RegionInput, TextInput
 
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pretrain.batch_memory import arena
-from pretrain.draws import Indices
+from pretrain.common.memory import arena
+from pretrain.common.rng import Indices
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import Regions
 

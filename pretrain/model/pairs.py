@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from pretrain.errors import InputError
-from pretrain.finite import nan_unless_finite, require_finite
+from pretrain.common.errors import InputError
+from pretrain.common.tensors import nan_unless_finite, require_finite
 from pretrain.model.packing import Grid, Packer, RegionInput, TextInput
 from pretrain.model.prompts import WrongType, checked_text, is_list, listed
 from pretrain.model.sight import checked_photograph

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from pretrain import plugins
-from pretrain.errors import InputError
-from pretrain.files import validating
+from pretrain.common import plugins
+from pretrain.common.errors import InputError
+from pretrain.common.files import validating
 from pretrain.model import pairs
 from pretrain.model.aligned import AlignedLinear, aligned_linear
 from pretrain.model.backbone import ErnieVil, initialise

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from pretrain.errors import InputError
-from pretrain.finite import require_finite
+from pretrain.common.errors import InputError
+from pretrain.common.tensors import require_finite
 from sgparse.safe_text import without_surrogates
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.coco_boxes import lies_within
-from pretrain.errors import InputError
 from pretrain.model.prompts import WrongType
 from pretrain.regions.catalog import check_can_extract, extractor_of_model
 from pretrain.regions.images import in_rgb, load_image

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TypeVar
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.stored import StoredModel
 from pretrain.regions.types import ExtractorInfo, check_extractor

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from pretrain.errors import InputError
-from pretrain.files import published, write_json
+from pretrain.common.errors import InputError
+from pretrain.common.files import published, write_json
+from pretrain.common.model_card import write_card
+from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
 from pretrain.model.bert import start_text_stream
 from pretrain.model.description import (
     CONFIG_FILE,
@@ -25,9 +27,7 @@ from pretrain.model.packing import Packer
 from pretrain.model.prompts import is_list, listed
 from pretrain.model.sight import Photographs, Sight, checked_photograph
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.model_card import write_card
 from pretrain.regions.types import ExtractorInfo
-from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors, save_tensors
 
 Inputs = TypeVar("Inputs")
 

@@ -11,9 +11,9 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from pretrain.errors import InputError
-from pretrain.files import read_json, read_text
-from pretrain.hub import is_cached, loading, quiet_transformers
+from pretrain.common.errors import InputError
+from pretrain.common.files import read_json, read_text
+from pretrain.common.hub import is_cached, loading, quiet_transformers
 
 _TOKENIZER_FILE = "tokenizer.json"
 _SETTINGS_FILE = "tokenizer_config.json"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.draws import Purpose, hash_keys, uniform
+from pretrain.common.rng import Purpose, hash_keys, uniform
 from pretrain.model.config import ModelConfig
 from pretrain.model.filler import filled_inputs, filled_labels, input_sizes
 from pretrain.model.packing import Indices, RegionInput, TextInput, pack_regions, pack_text, usual_grid_step

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.survey import sample_graphs
 from pretrain.shards.order import Indices

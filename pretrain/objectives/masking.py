@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.draws import Purpose, below, uniform
+from pretrain.common.rng import Purpose, below, uniform
 from pretrain.model.packing import Indices, places_of
 from pretrain.model.tokenizer import Tokenizer, Tokens
 from pretrain.objectives.config import NODE_KINDS, TEXT_OBJECTIVES, ObjectivesConfig

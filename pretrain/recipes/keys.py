@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
 import docstring_parser
 
-from pretrain.commandline import Parser, as_flag_value
-from pretrain.hub import is_hub_name
+from pretrain.common.commandline import Parser, as_flag_value
+from pretrain.common.hub import is_hub_name
 
 OPEN_SECTION = "deepspeed"  # its keys are DeepSpeed's to know
 RENAMED = {"train.max_barren_lives": "train.max_failed_attempts"}

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import TypeAdapter
 
-from pretrain import plugins
-from pretrain.commandline import Parser, flag_groups, split_flag, warn_if_replaced
+from pretrain.common import plugins
+from pretrain.common.commandline import Parser, flag_groups, split_flag, warn_if_replaced
+from pretrain.common.errors import InputError, did_you_mean
+from pretrain.common.files import check_version, read_yaml, validating
 from pretrain.engine.config import RECIPE_VERSION, dotted, set_dotted
 from pretrain.engine.spec import TaskRecipe, TaskSpec
-from pretrain.errors import InputError, did_you_mean
-from pretrain.files import check_version, read_yaml, validating
 from pretrain.recipes.keys import OPEN_SECTION, RENAMED, Key, keys_of, normalised, show_help
 
 _NUMBER = re.compile(r"\d+(\.?\d*e[+-]?\d+)?")

@@ -8,20 +8,20 @@ from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeInt, PositiveFloat
 
-from pretrain import plugins
+from pretrain.common import plugins
+from pretrain.common.environment import Launch
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions
 from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.engine.spec import TaskRecipe, TaskSpec
-from pretrain.errors import InputError
-from pretrain.launcher import Launch
 from pretrain.model.config import ModelConfig
 from pretrain.model.description import inherited_config
 from pretrain.objectives.config import ObjectivesConfig, Weights
 from pretrain.shards.damage import DAMAGED_FOLDER, SkipAllowance
 from pretrain.shards.exclusion import excluded_images
-from pretrain.shards.location import Location, RecipeLocation
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
+from pretrain.shards.storage.location import Location, RecipeLocation
 
 EXTRA_OBJECTIVES = "extra_objectives"
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter
 
-from pretrain import plugins
-from pretrain.errors import InputError
-from pretrain.files import validating
+from pretrain.common import plugins
+from pretrain.common.errors import InputError
+from pretrain.common.files import validating
 from pretrain.regions.types import ExtractorInfo
 
 if TYPE_CHECKING:

@@ -8,15 +8,15 @@ from PIL import Image
 from torch import Tensor
 from torchvision.ops import box_convert, generalized_box_iou
 
-from pretrain.errors import InputError
-from pretrain.files import sha256_of
-from pretrain.hub import loading, quiet_transformers, weights_folder
+from pretrain.common.errors import InputError
+from pretrain.common.files import sha256_of
+from pretrain.common.hub import loading, quiet_transformers, weights_folder
+from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.regions.extractor import Extractor, check_box_counts
 from pretrain.regions.folding import fold_batch_norms
 from pretrain.regions.images import with_short_side
 from pretrain.regions.pooling import pool_boxes, regions_from
 from pretrain.regions.types import ExtractorInfo, Regions
-from pretrain.tensor_files import WEIGHTS_FILE
 
 MIN_CONFIDENCE = 0.2
 LONG_SIDE_RATIO = 1333 / 800

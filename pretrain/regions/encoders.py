@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pretrain.errors import InputError
-from pretrain.files import read_json
-from pretrain.hub import is_cached, loading, quiet_transformers, weights_folder
+from pretrain.common.errors import InputError
+from pretrain.common.files import read_json
+from pretrain.common.hub import is_cached, loading, quiet_transformers, weights_folder
+from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.regions.folding import fold_batch_norms
-from pretrain.tensor_files import WEIGHTS_FILE
 
 _CONFIG_FILE = "config.json"
 _OLDER_WEIGHTS_FILE = "pytorch_model.bin"  # both libraries read it as tensors alone

@@ -14,9 +14,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pretrain.devices import own_device
-from pretrain.errors import CommandError, InputError
-from pretrain.launcher import Launch
+from pretrain.common.devices import own_device
+from pretrain.common.environment import Launch
+from pretrain.common.errors import CommandError, InputError
 from pretrain.regions.images import load_image
 from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from pretrain.errors import InputError
-from pretrain.files import sha256_of
-from pretrain.hub import loading
+from pretrain.common.errors import InputError
+from pretrain.common.files import sha256_of
+from pretrain.common.hub import loading
 from pretrain.regions.encoders import Preprocessing, load_encoder
 from pretrain.regions.extractor import IMAGENET_MEAN, IMAGENET_STD, Extractor
 from pretrain.regions.pooling import pool_boxes, regions_from

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
 
-from pretrain.errors import InputError
-from pretrain.files import reading
+from pretrain.common.errors import InputError
+from pretrain.common.files import reading
 
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 2**29

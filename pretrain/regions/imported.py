@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.regions.types import BACKGROUND, ExtractorInfo, Regions, top_classes
 
 # Rows that hold only labels do not say how many classes there are: these are Visual Genome's.

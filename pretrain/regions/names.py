@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.text import read_lines
-from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)
 

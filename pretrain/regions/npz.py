@@ -5,7 +5,7 @@ import io
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.regions.imported import FeatureRow
 
 MAX_UNPACKED_BYTES = 2**28

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pybase64
 
-from pretrain.errors import InputError
-from pretrain.files import reading
+from pretrain.common.errors import InputError
+from pretrain.common.files import reading
 from pretrain.regions.imported import FeatureRow
 
 MAX_LINE_BYTES = 2**26

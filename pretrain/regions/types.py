@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 
 log = logging.getLogger(__name__)
 

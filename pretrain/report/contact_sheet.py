@@ -6,8 +6,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
+from pretrain.common.files import published, writing
 from pretrain.corpora.records import Record
-from pretrain.files import published, writing
 from pretrain.regions.drawing import drawable, font_of_size
 from pretrain.report.samples import found_photographs
 from pretrain.sharding.photographs import ImageFolder

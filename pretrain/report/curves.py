@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.errors import InputError
-from pretrain.files import reading
+from pretrain.common.errors import InputError
+from pretrain.common.files import reading
 
 log = logging.getLogger(__name__)
 

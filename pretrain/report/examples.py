@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.objectives.config import NODE_KINDS
 from pretrain.regions.types import Regions
 from pretrain.report.samples import first_synonym, photographs_of

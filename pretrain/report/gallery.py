@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import validating
 from pretrain.corpora.records import Record
 from pretrain.engine.run.folder import CONFIG_FILE
-from pretrain.errors import InputError
 from pretrain.evaluation.measures import model_for
-from pretrain.files import validating
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.recipes.schema import PretrainingData
 from pretrain.report.examples import Example, choose_examples, inline_jpeg
@@ -20,8 +20,8 @@ from pretrain.report.phrases import Phrase, read_phrases
 from pretrain.report.runs import RunRecord
 from pretrain.report.samples import found_photographs
 from pretrain.sharding.photographs import Photographs
-from pretrain.shards.location import Location
 from pretrain.shards.reader import Shards
+from pretrain.shards.storage.location import Location
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from pretrain.errors import InputError
-from pretrain.files import make_folder, published, reading, writing
+from pretrain.common.errors import InputError
+from pretrain.common.files import make_folder, published, reading, writing
 from pretrain.report import charts
 from pretrain.report.gallery import Gallery
 from pretrain.report.runs import RunRecord

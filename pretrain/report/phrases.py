@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import PositiveFloat
 
-from pretrain.files import read_versioned_json, write_json
+from pretrain.common.files import read_versioned_json, write_json
 
 FORMAT_VERSION = 1
 PHRASES_FILE = "phrases.json"

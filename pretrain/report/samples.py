@@ -8,9 +8,9 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import make_folder, published, writing
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
-from pretrain.files import make_folder, published, writing
 from pretrain.regions.drawing import Outline, draw_outlines, drawable, font_of_size
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.sharding.joining import items_of

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from pretrain.common.errors import CommandError, InputError
 from pretrain.corpora.account import Account
 from pretrain.corpora.text import GZIP_START, refuse_unread_format, start_of
-from pretrain.errors import CommandError, InputError
 from pretrain.regions import tsv
 from pretrain.regions.imported import FeatureRow, describe_import
 from pretrain.regions.npz import read_npz

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.account import Account
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.sources import Found, Item, Scanner
 from pretrain.shards.catalog import StoredShard
-from pretrain.shards.location import Location
 from pretrain.shards.reader import Shards
+from pretrain.shards.storage.location import Location
 from sgparse.workers import Workers
 
 _NOTE = re.compile(r"\d+\.json")

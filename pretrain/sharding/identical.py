@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.sharding.plan import Plan
 from pretrain.sharding.sources import Found, Item, Source, digest_of
 from pretrain.shards.format import IdenticalImages, Shard, index_path

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import published
 from pretrain.corpora.account import Account
 from pretrain.corpora.columns import COLUMNS, TableOptions, positions_of
 from pretrain.corpora.img2dataset import note_of
@@ -19,8 +21,6 @@ from pretrain.corpora.layouts import llava
 from pretrain.corpora.parquet import image_columns, rows_and_images
 from pretrain.corpora.records import clean_name
 from pretrain.corpora.rows import Roles
-from pretrain.errors import InputError
-from pretrain.files import published
 from pretrain.sharding.sources import Item, Scanner, Stretch, digest_of
 
 _HUB_FILE = re.compile(r"(train|test|val|validation|dev)-\d+-of-\d+")

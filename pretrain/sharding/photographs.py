@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from PIL import Image
 
+from pretrain.common.errors import InputError
 from pretrain.corpora import img2dataset
 from pretrain.corpora.account import Account
 from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.records import IMAGE_SUFFIXES
 from pretrain.corpora.text import refuse_unread_format
-from pretrain.errors import InputError
 from pretrain.regions.images import decode_image, read_bytes
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.parquet_images import ParquetImages

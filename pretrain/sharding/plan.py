@@ -12,10 +12,10 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.names import closest, is_coco_corpus, keys_to_search, path_key, same_image
 from pretrain.corpora.records import Record, twelve_digits_in
-from pretrain.errors import InputError
 from pretrain.sharding.sources import Item, digest_of
 from sgparse.safe_text import without_surrogates
 

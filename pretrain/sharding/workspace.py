@@ -11,8 +11,15 @@ from typing import NamedTuple
 
 import filelock
 
-from pretrain.errors import InputError
-from pretrain.files import LOCK_FILE, locked, read_versioned_json, sha256_of, visible_entries, write_json
+from pretrain.common.errors import InputError
+from pretrain.common.files import (
+    LOCK_FILE,
+    locked,
+    read_versioned_json,
+    sha256_of,
+    visible_entries,
+    write_json,
+)
 from pretrain.shards.format import (
     FORMAT_VERSION,
     JOB_FILE,

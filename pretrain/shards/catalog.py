@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from pretrain.errors import InputError
-from pretrain.files import check_version, validating
+from pretrain.common.errors import InputError
+from pretrain.common.files import check_version, validating
 from pretrain.shards.format import (
     FORMAT_VERSION,
     MANIFEST_FILE,
@@ -21,8 +21,8 @@ from pretrain.shards.format import (
     read_manifest,
     tar_path,
 )
-from pretrain.shards.location import Location
-from pretrain.shards.storage import contents_of, sizes_of
+from pretrain.shards.storage.location import Location
+from pretrain.shards.storage.reading import contents_of, sizes_of
 
 Index = Mapping[str, NDArray[Any]]
 

@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from pretrain.draws import Purpose, below
-from pretrain.errors import InputError
-from pretrain.files import visible_entries
+from pretrain.common.errors import InputError
+from pretrain.common.files import visible_entries
+from pretrain.common.rng import Purpose, below
 from pretrain.shards.order import Indices
 
 log = logging.getLogger(__name__)

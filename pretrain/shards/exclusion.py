@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from pretrain.common.errors import first_few
 from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.names import NameIndex, is_coco_corpus, parts_of, path_key
 from pretrain.corpora.records import clean_name, coco_id_in, twelve_digits_in
-from pretrain.errors import first_few
 from pretrain.shards.catalog import StoredShard, indexes_of
-from pretrain.shards.location import Location
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
-from pretrain.shards.storage import Extent, ExtentReader
+from pretrain.shards.storage.location import Location
+from pretrain.shards.storage.reading import Extent, ExtentReader
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pretrain.errors import InputError, first_few
-from pretrain.files import read_versioned_json
+from pretrain.common.errors import InputError, first_few
+from pretrain.common.files import read_versioned_json
 from pretrain.regions.types import ExtractorInfo
 
 FORMAT_VERSION = 1

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
+from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.names import NameIndex, is_coco_corpus, is_doubtful, same_image
 from pretrain.corpora.records import Record, clean_name, coco_id_in, image_id, twelve_digits_in
-from pretrain.errors import InputError, first_few
 
 Name = int | str
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.shards.order import Indices, PairOrder
 from pretrain.shards.reader import Numbers, Shards
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pretrain.draws import Indices, Purpose, below, permute
+from pretrain.common.rng import Indices, Purpose, below, permute
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.catalog import StoredShard, check_present, indexes_of, manifest_at, shards_at
 from pretrain.shards.damage import Damage, SkipAllowance, bad_checksum
-from pretrain.shards.location import Location, Url, location
 from pretrain.shards.order import Indices
-from pretrain.shards.storage import Extent, ExtentReader
+from pretrain.shards.storage.location import Location, Url, location
+from pretrain.shards.storage.reading import Extent, ExtentReader
 
 log = logging.getLogger(__name__)
 

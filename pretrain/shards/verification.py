@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.shards.catalog import StoredShard, check_present, indexes_of
 from pretrain.shards.damage import bad_checksum
-from pretrain.shards.storage import Extent, ExtentReader
+from pretrain.shards.storage.reading import Extent, ExtentReader
 
 _PIECES_READ_TOGETHER = 128
 _MOST_THREADS = 8

@@ -13,9 +13,9 @@ import numpy as np
 import safetensors.numpy
 
 import sgparse
+from pretrain.common.errors import InputError
+from pretrain.common.files import published, require_empty, sha256_of
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
-from pretrain.files import published, require_empty, sha256_of
 from pretrain.regions.types import Regions
 from pretrain.shards.format import (
     CAPTION_ENTRY,

@@ -6,7 +6,7 @@ import json
 import torch
 
 from finetune.tasks import installed_tasks
-from pretrain import plugins
+from pretrain.common import plugins
 from pretrain.engine.run.folder import Run
 from pretrain.model.config import ModelConfig
 from pretrain.recipes.reader import read_recipe

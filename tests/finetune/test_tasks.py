@@ -13,8 +13,8 @@ from benchmarks.host import counts_of
 from benchmarks.support.jobs import Job
 from finetune import GroundingModel, RetrievalModel, VcrModel
 from finetune.tasks import installed_tasks
-from pretrain import plugins
-from pretrain.errors import InputError
+from pretrain.common import plugins
+from pretrain.common.errors import InputError
 from pretrain.recipes.reader import read_recipe
 from tests.finetune.small import (
     phrase_rows,

@@ -8,7 +8,7 @@ from finetune.schema import QuestionsData
 from pretrain.engine.spec import TaskSpec
 from pretrain.model.config import Dropout
 from pretrain.recipes.schema import ModelRecipe
-from pretrain.shards.location import RecipeLocation
+from pretrain.shards.storage.location import RecipeLocation
 
 
 @dataclass(kw_only=True)

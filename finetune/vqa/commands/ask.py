@@ -5,7 +5,7 @@ from jsonargparse import Namespace
 from finetune.running import asked_model, print_shares, save_picture
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.pictures import attention_picture
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.regions.images import load_image
 
 

@@ -11,8 +11,8 @@ from finetune.vqa.examples import read_examples
 from finetune.vqa.faithfulness import faithfulness
 from finetune.vqa.models.base import VqaModel
 from pretrain.commands.shared import ranks_if_launched
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions
-from pretrain.errors import InputError
 
 
 def main(options: Namespace) -> None:

@@ -16,13 +16,13 @@ from finetune.vqa.models.base import VqaModel, answer_logits
 from finetune.vqa.questions.files import is_table
 from finetune.vqa.questions.joining import read_questions
 from finetune.vqa.questions.records import Question
-from pretrain.commandline import print_result
 from pretrain.commands.bulk import check_usage
 from pretrain.commands.shared import ranks_if_launched
+from pretrain.common.commandline import print_result
+from pretrain.common.errors import InputError
+from pretrain.common.files import read_json, write_json
+from pretrain.common.tensors import nan_unless_finite
 from pretrain.corpora.columns import TableOptions
-from pretrain.errors import InputError
-from pretrain.files import read_json, write_json
-from pretrain.finite import nan_unless_finite
 from pretrain.inference.images import Images, images_for
 from pretrain.inference.worklist import Entry, Result, Worklist
 from pretrain.model.packing import RegionInput, TextInput

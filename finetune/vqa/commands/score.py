@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune.vqa.metric import score
 from finetune.vqa.questions.joining import read_annotated_results
-from pretrain.commandline import Parser, print_result
+from pretrain.common.commandline import Parser, print_result
 from pretrain.corpora.columns import TableOptions, add_table_flags
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ Inputs are packed as in pretrain.model, whose letters apply here too, with these
 
 from typing import TYPE_CHECKING
 
-from pretrain import plugins
+from pretrain.common import plugins
 
 if TYPE_CHECKING:
     from finetune.vqa.models.base import VqaModel

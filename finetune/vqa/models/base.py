@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from finetune.vqa.models import architectures, model_class
 from finetune.vqa.models.inputs import Packer
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.model.description import Description
 from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput

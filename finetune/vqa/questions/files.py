@@ -10,9 +10,9 @@ from typing import Any
 
 from finetune.vqa.questions.records import Annotation, Question, QuestionId, Result
 from finetune.vqa.questions.rows import is_document, rows_of
+from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.columns import COLUMNS, KEY, TableOptions, columns_for
 from pretrain.corpora.rows import MissingColumns, Roles, Row
-from pretrain.errors import InputError, first_few
 from sgparse.safe_text import without_surrogates
 from sgparse.tables import plain
 

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from finetune.vqa.questions.files import annotations_in, questions_in, results_in
 from finetune.vqa.questions.records import Annotation, Question, Result
+from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.names import same_image
 from pretrain.corpora.records import whole_number
-from pretrain.errors import InputError, first_few
 
 Entry = TypeVar("Entry", Question, Annotation, Result)
 Annotated = tuple[list[Question], list[Annotation]]

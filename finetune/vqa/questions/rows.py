@@ -6,12 +6,12 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import KEY
 from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.rows import MissingColumns, Roles, Row
 from pretrain.corpora.tables import is_json, is_json_lines, rows_with
 from pretrain.corpora.text import head_of, read_document
-from pretrain.errors import InputError
 
 _LAYOUTS = (
     "The layouts that are read: VQA v1 and v2, VQA-CP, OK-VQA, VizWiz, GQA, TextVQA, LXMERT, ALBEF, a JSON"

@@ -9,10 +9,10 @@ from pathlib import Path
 from string import Formatter
 from urllib.parse import unquote
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.account import Account
 from pretrain.corpora.columns import Columns
 from pretrain.corpora.records import Record, coco_id_at, image_id
-from pretrain.errors import InputError
 
 URL = re.compile(r"(?:https?|ftp)://", re.IGNORECASE)
 

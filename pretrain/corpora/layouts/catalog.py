@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import sgparse
+from pretrain.common.errors import InputError
 from pretrain.corpora.json_stream import json_events
 from pretrain.corpora.layouts import (
     coco,
@@ -20,7 +21,6 @@ from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.records import Record
 from pretrain.corpora.tables import MissingColumns, is_json
 from pretrain.corpora.text import head_of
-from pretrain.errors import InputError
 from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header, cells_of
 
 LAYOUTS: dict[str, Callable[[CaptionFile], Iterator[Record]]] = {

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.json_stream import read_list
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.records import Record, clean_name, coco_id_at, coco_id_in, image_id
-from pretrain.errors import InputError
 
 
 @dataclass(slots=True)

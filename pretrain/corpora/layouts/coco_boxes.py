@@ -8,11 +8,11 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AliasChoices, Field, FiniteFloat, PositiveInt
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import read_json
 from pretrain.corpora.json_stream import json_events, read_list
 from pretrain.corpora.layouts.coco import CocoImage
 from pretrain.corpora.records import Record, coco_id_in, image_id
-from pretrain.errors import InputError
-from pretrain.files import read_json
 
 MAX_BOXES = 1000
 

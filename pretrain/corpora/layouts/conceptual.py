@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.delimited import read_headless
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 
 
 def is_row(cells: list[str]) -> bool:

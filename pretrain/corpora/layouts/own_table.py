@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import COLUMNS, KEY, TableOptions
 from pretrain.corpora.layouts import llava
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record
 from pretrain.corpora.rows import Roles
 from pretrain.corpora.tables import rows_with
-from pretrain.errors import InputError
 
 _COLUMNS = {"image": (*COLUMNS["image"], KEY), "caption": (*COLUMNS["caption"], *llava.COLUMNS)}
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.json_stream import read_list
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record
 from pretrain.corpora.text import read_lines
-from pretrain.errors import InputError
 
 
 def urls_beside(captions: Path) -> Path | None:

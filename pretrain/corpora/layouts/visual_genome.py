@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.image_data import read_image_data
 from pretrain.corpora.json_stream import read_list
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import socket
 import time
 from collections.abc import Mapping
 
+from pretrain.common.errors import InputError, first_few
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.lease import Claim
-from pretrain.errors import InputError, first_few
 
 _NFS_LAG_SECONDS = 60
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from pretrain.common.environment import granted_gpus, reserved_port
+from pretrain.common.errors import CommandError, InputError
+from pretrain.common.files import read_versioned_json, write_json
 from pretrain.engine.config import RunRecipe
 from pretrain.engine.run.checkpoints import list_checkpoints
 from pretrain.engine.run.status import read_status
-from pretrain.errors import CommandError, InputError
-from pretrain.files import read_versioned_json, write_json
-from pretrain.launcher import granted_gpus, reserved_port
 
 log = logging.getLogger(__name__)
 

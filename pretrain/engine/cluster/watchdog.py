@@ -18,9 +18,9 @@ from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
-from pretrain.commandline import report
-from pretrain.errors import CommandError, InputError, first_few, first_line
-from pretrain.launcher import Launch
+from pretrain.common.commandline import report
+from pretrain.common.environment import Launch
+from pretrain.common.errors import CommandError, InputError, first_few, first_line
 
 SILENCE_SECONDS = 60
 """A rank that sends no heartbeat for this long is dead."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pretrain.engine.data.transfer import map_parts
 from pretrain.engine.task import Batch
-from pretrain.engine.transfer import map_parts
 
 Replay = Callable[[], None]
 

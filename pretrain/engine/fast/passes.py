@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pretrain.engine.loader import MicroBatch
+from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.task import Task
 from pretrain.engine.totals import loss_sums, weighted_loss
 

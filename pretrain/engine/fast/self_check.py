@@ -7,15 +7,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from pretrain.common.errors import first_line
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.config import Precision
+from pretrain.engine.data.loader import MicroBatch
+from pretrain.engine.data.transfer import map_parts
 from pretrain.engine.fast.passes import Pass, PassResult
-from pretrain.engine.loader import MicroBatch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Batch
 from pretrain.engine.totals import COUNT, LOSS
-from pretrain.engine.transfer import map_parts
-from pretrain.errors import first_line
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.tensorboard import SummaryWriter
 
+from pretrain.common.files import published, read_text
 from pretrain.engine.run.folder import Run
-from pretrain.files import published, read_text
 
 log = logging.getLogger(__name__)
 

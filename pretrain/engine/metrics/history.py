@@ -5,8 +5,8 @@ import logging
 from codecs import BOM_UTF8
 from pathlib import Path
 
-from pretrain.errors import first_few
-from pretrain.files import published
+from pretrain.common.errors import first_few
+from pretrain.common.files import published
 
 log = logging.getLogger(__name__)
 

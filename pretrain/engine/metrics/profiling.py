@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch.profiler import profile, schedule
 
-from pretrain.files import writing
+from pretrain.common.files import writing
 
 log = logging.getLogger(__name__)
 

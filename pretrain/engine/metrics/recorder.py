@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import torch
 
+from pretrain.common.errors import first_few
+from pretrain.common.files import sync, writing
 from pretrain.engine.metrics.dashboards import dashboards
 from pretrain.engine.metrics.epochs import Epochs, EpochTallies
 from pretrain.engine.metrics.history import truncate_metrics
@@ -16,8 +18,6 @@ from pretrain.engine.run.folder import METRICS_FILE, Run
 from pretrain.engine.run.lease import Claim
 from pretrain.engine.totals import figures
 from pretrain.engine.zero.step import StepResult, ZeroEngine
-from pretrain.errors import first_few
-from pretrain.files import sync, writing
 
 log = logging.getLogger(__name__)
 

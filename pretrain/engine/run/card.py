@@ -4,11 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import parse_json, read_json, read_yaml, reading
 from pretrain.engine.run.checkpoints import RECIPE_FILE, read_state
 from pretrain.engine.run.evaluations import read_evaluations, run_of
 from pretrain.engine.run.folder import METRICS_FILE
-from pretrain.errors import InputError
-from pretrain.files import parse_json, read_json, read_yaml, reading
 
 
 def card_sections(checkpoint: Path) -> dict[str, Any]:

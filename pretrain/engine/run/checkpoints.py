@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import published, read_versioned_json, reading, write_json, writing
 from pretrain.engine.config import Precision
-from pretrain.errors import InputError
-from pretrain.files import published, read_versioned_json, reading, write_json, writing
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pretrain.common.errors import CommandError
+from pretrain.common.files import read_versioned_json, sha256_of, write_json
+from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.engine.config import dotted
 from pretrain.engine.run.checkpoints import CHECKPOINTS_FOLDER
 from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE
-from pretrain.errors import CommandError
-from pretrain.files import read_versioned_json, sha256_of, write_json
-from pretrain.tensor_files import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 

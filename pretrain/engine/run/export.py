@@ -1,5 +1,7 @@
 """The end of a run: its best or last checkpoint becomes RUN/model."""
 
+from pretrain.common.errors import CommandError
+from pretrain.common.model_card import CARD_FILE, write_card
 from pretrain.engine.run.card import card_sections
 from pretrain.engine.run.checkpoints import (
     checkpoint_of,
@@ -10,8 +12,6 @@ from pretrain.engine.run.checkpoints import (
 )
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
 from pretrain.engine.run.status import STOP_FILE, read_status, write_status
-from pretrain.errors import CommandError
-from pretrain.model_card import CARD_FILE, write_card
 
 
 def finish_run(run: Run) -> None:

@@ -11,6 +11,18 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import (
+    check_version,
+    published,
+    read_yaml,
+    remove,
+    sha256_of,
+    visible_entries,
+    writing,
+)
+from pretrain.common.hub import is_cached, is_hub_name, weights_folder
+from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.engine.config import RECIPE_VERSION, RunRecipe, dotted
 from pretrain.engine.run.checkpoints import (
     CHECKPOINTS_FOLDER,
@@ -27,10 +39,6 @@ from pretrain.engine.run.checkpoints import (
 )
 from pretrain.engine.run.status import STOP_FILE, read_status
 from pretrain.engine.spec import task_of
-from pretrain.errors import InputError
-from pretrain.files import check_version, published, read_yaml, remove, sha256_of, visible_entries, writing
-from pretrain.hub import is_cached, is_hub_name, weights_folder
-from pretrain.tensor_files import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import psutil  # type: ignore[import-untyped]
 
-from pretrain.errors import CommandError, InputError
-from pretrain.files import make_folder, read_versioned_json, writing
+from pretrain.common.errors import CommandError, InputError
+from pretrain.common.files import make_folder, read_versioned_json, writing
 
 FORMAT_VERSION = 1
 LEASE_SECONDS = 30.0

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from pretrain.files import read_versioned_json, write_json, writing
+from pretrain.common.files import read_versioned_json, write_json, writing
 
 FORMAT_VERSION = 1
 STATUS_FILE = "status.json"

@@ -4,8 +4,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+from pretrain.common.errors import InputError
 from pretrain.engine.config import TrainConfig
-from pretrain.errors import InputError
 
 if TYPE_CHECKING:
     from torch.nn import Module

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from pretrain.common.errors import InputError, did_you_mean
+from pretrain.common.files import validating
 from pretrain.engine.config import dotted, set_dotted
 from pretrain.engine.layout import Layout
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
-from pretrain.errors import InputError, did_you_mean
-from pretrain.files import validating
 
 # DeepSpeed's default of 5e8 elements allocates 2 GB twice, for a model that is smaller than one bucket.
 BUCKET_ELEMENTS = 30_000_000

@@ -14,12 +14,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from pretrain.engine.config import TrainConfig
+from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.fast import graphs
 from pretrain.engine.fast.capacities import FilledBatches
 from pretrain.engine.fast.passes import Autocast, Pass
 from pretrain.engine.fast.self_check import SWITCHES, SelfCheck, parts_with, switched
 from pretrain.engine.layout import Layout
-from pretrain.engine.loader import MicroBatch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Batch, BatchSource, Task
 from pretrain.engine.zero.flat_parameters import FlatParameters

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.fast.graphs import Graphs
 from pretrain.engine.fast.passes import Pass, PassResult
-from pretrain.engine.loader import MicroBatch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Batch
 from pretrain.engine.totals import COUNT, target_counts

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from pretrain.engine.loader import MicroBatch
+from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Task
 from pretrain.engine.totals import COUNT, loss_sums, target_counts, weighted_loss

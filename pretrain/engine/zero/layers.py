@@ -12,8 +12,8 @@ import torch.fx.experimental._config
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from pretrain.common.errors import InputError, first_line
 from pretrain.engine.cluster.watchdog import note_progress
-from pretrain.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 

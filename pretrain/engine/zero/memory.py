@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from pretrain.engine.data.transfer import Parcel, map_parts
 from pretrain.engine.layout import Layout
 from pretrain.engine.task import Batch, Task
-from pretrain.engine.transfer import Parcel, map_parts
 from pretrain.engine.zero.config import BUCKET_ELEMENTS
 from pretrain.engine.zero.layers import repeated_layers
 

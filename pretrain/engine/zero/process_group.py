@@ -10,11 +10,10 @@ import psutil  # type: ignore[import-untyped]
 import torch
 import torch.distributed as dist
 
-from pretrain.allocator import keep_freed_memory
-from pretrain.devices import own_device
+from pretrain.common.devices import own_device
+from pretrain.common.environment import Launch, keep_freed_memory
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
-from pretrain.launcher import Launch
 
 _START_SECONDS = 1800
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.config import TrainConfig
+from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.layout import Layout
-from pretrain.engine.loader import MicroBatch
 from pretrain.engine.precision import probe_precision
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Task
@@ -24,7 +25,6 @@ from pretrain.engine.zero.hooked_step import HookedStep
 from pretrain.engine.zero.layers import compile_layers, compiler_works, recompute_in_backward, repeated_layers
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
 from pretrain.engine.zero.state import ZeroState
-from pretrain.errors import CommandError, InputError
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pretrain.errors import InputError
-from pretrain.files import sha256_of
+from pretrain.common.errors import InputError
+from pretrain.common.files import sha256_of
+from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.regions.bottom_up.boxes import Size, whole_image
 from pretrain.regions.bottom_up.network import Detector
 from pretrain.regions.bottom_up.pixels import PIXEL_MEAN, PIXEL_STD, resized
@@ -20,7 +21,6 @@ from pretrain.regions.bottom_up.stored import load_stored
 from pretrain.regions.extractor import Extractor, Photograph, check_box_counts
 from pretrain.regions.names import Names, read_names
 from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes, top_classes
-from pretrain.tensor_files import WEIGHTS_FILE
 
 log = logging.getLogger(__name__)
 

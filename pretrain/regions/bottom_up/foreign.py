@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pretrain.errors import InputError, first_few
-from pretrain.files import reading
+from pretrain.common.errors import InputError, first_few
+from pretrain.common.files import reading
 from pretrain.regions.bottom_up.array_pickle import PickledArray, load_array_pickle
 
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")

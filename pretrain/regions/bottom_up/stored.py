@@ -7,13 +7,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from pretrain.errors import InputError
-from pretrain.files import read_versioned_json, write_json
+from pretrain.common.errors import InputError
+from pretrain.common.files import read_versioned_json, write_json
+from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
 from pretrain.regions.bottom_up.config import DetectorConfig
 from pretrain.regions.bottom_up.foreign import check_shapes
 from pretrain.regions.bottom_up.network import Detector
 from pretrain.regions.names import Names
-from pretrain.tensor_files import WEIGHTS_FILE, load_checked_tensors, save_tensors
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"

@@ -11,7 +11,7 @@ from finetune import RetrievalModel
 from finetune.retrieval.losses import circle_losses
 from finetune.retrieval.neighbours import nearest
 from pretrain import PretrainingModel
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from tests.finetune.small import small_model, task_of
 from tests.support import make_shards
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from finetune import VcrModel
 from finetune.vcr.batches import MAX_REGIONS, joined
 from finetune.vcr.files import NAMES, read_questions
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 from tests.finetune.small import small_model, task_of, training_flags, vcr_record, write_csv, write_jsonl
 from tests.support import make_shards, random_regions, shared
 

@@ -8,7 +8,7 @@ from finetune.vqa.glove import glove_width, read_glove
 from finetune.vqa.key_objects import KeyObjects, similarities
 from finetune.vqa.questions.records import Annotation, Question
 from finetune.vqa.recipes.schema import AttRegConfig
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from tests.finetune.vqa.small import write_glove
 from tests.support import random_regions, shared
 

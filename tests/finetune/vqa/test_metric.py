@@ -9,8 +9,8 @@ from finetune.vqa.answers import frequent_answers, soft_targets
 from finetune.vqa.metric import accuracy
 from finetune.vqa.normalise import normalise
 from finetune.vqa.questions.records import Annotation
+from pretrain.common.errors import InputError
 from pretrain.corpora.answer_lists import read_answers
-from pretrain.errors import InputError
 from tests.support import shared, write_json
 
 

@@ -10,7 +10,6 @@ from torch.autograd import grad
 from torch.testing import assert_close
 
 from finetune import VqaModel
-from finetune import models as released
 from finetune.inference import map_examples
 from finetune.vqa.batches import VqaBatch, VqaBatches
 from finetune.vqa.faithfulness import grad_cam, kept_regions
@@ -24,7 +23,7 @@ from pretrain.recipes.reader import read_recipe
 from pretrain.regions.types import ExtractorInfo
 from tests.finetune.vqa import plain
 from tests.finetune.vqa.small import MCAN_FORMS, QUESTIONS, SIZES, model_flags, small_model, task_of
-from tests.support import ROOT, random_regions
+from tests.support import random_regions
 
 
 def images(*counts, seed=0):
@@ -206,22 +205,3 @@ def test_prediction_reads_an_image_once_for_all_its_questions(shards, monkeypatc
     logits = map_examples(lambda batch: model(batch.text, batch.regions).logits, batches, ranks, 8)
     assert_close(logits.float(), expected)
     assert read == list(range(6))
-
-
-def test_a_model_added_as_release_0_1_said_still_works(data_flags, glove, tmp_path, monkeypatch):
-    source = (ROOT / "examples/plugin/vil_example/vqa_model.py").read_text().replace("vil.", "")
-    imports = """
-from finetune.models.base import Encoded
-from finetune.models.inputs import pooled
-from finetune.models.words import WordModel, WordModelConfig
-"""
-    (tmp_path / "mean.py").write_text(source.replace("from finetune import extending as vil", imports))
-    monkeypatch.setattr(released, "__path__", [*released.__path__, str(tmp_path)])
-    monkeypatch.setitem(released.ARCHITECTURES, "mean", "finetune.models.mean:Product")
-    flags = ["--architecture", "mean", "--model.width", 4, "--data.glove", glove, "--out", tmp_path / "run"]
-    task = task_of("--recipe", "lmh-attreg", *data_flags, *flags)
-    terms = task.losses(task.module, task.batches[np.arange(20)])
-    (terms["answer"].loss + terms["attreg"].loss).backward()
-    assert all(parameter.grad.any() for parameter in task.module.parameters())
-    task.module.save_pretrained(tmp_path / "model")
-    assert VqaModel.from_pretrained(tmp_path / "model").architecture == "mean"

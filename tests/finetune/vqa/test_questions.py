@@ -9,8 +9,8 @@ import pytest
 from finetune.vqa.answers import soft_targets
 from finetune.vqa.metric import score
 from finetune.vqa.questions.joining import read_annotated_questions, read_annotated_results, read_questions
+from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions
-from pretrain.errors import InputError
 from tests.support import write_json
 
 TEN = ["café"] * 7 + ["2"] * 3

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from finetune import VqaModel
+from pretrain.common.files import read_yaml
 from pretrain.corpora.records import Record
-from pretrain.files import read_yaml
 from pretrain.recipes.reader import shipped_recipes
 from pretrain.shards.reader import Shards
 from tests.finetune.vqa import small

@@ -6,10 +6,10 @@ import zlib
 
 import pytest
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.layouts.catalog import layout_of, read_captions
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 from tests.support import shared
 
 NAME = "COCO_val2014_000000000042.jpg"

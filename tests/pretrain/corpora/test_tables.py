@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.tables import read_table
-from pretrain.errors import InputError
 
 COLUMNS = {"image": ("file_name", "image"), "caption": ("caption", "text"), "split": ("split",)}
 CELLS = [("000", "NA"), ("2.00", 'a 12" pizza'), ("c.jpg", "un café")]

@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import psutil
 
-from pretrain.engine import loader
+from pretrain.common.errors import InputError
 from pretrain.engine.cluster import watchdog
-from pretrain.errors import InputError
+from pretrain.engine.data import loader
 from pretrain.objectives.batches import PretrainingBatches
 
 ENDLESS = ["--train.steps", 10**6, "--train.log_every", 1]

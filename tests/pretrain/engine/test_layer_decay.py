@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from pretrain.common.errors import InputError
 from pretrain.engine.config import OptimizerConfig
 from pretrain.engine.optimizer import build_optimizer
-from pretrain.errors import InputError
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.config import ModelConfig
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.support.jobs import Job
+from pretrain.common.errors import InputError
 from pretrain.engine.ranks import Ranks
-from pretrain.errors import InputError
 from pretrain.evaluation.probes import WHOLE, Probes
 from pretrain.evaluation.retrieval import recalls, score_all
 from pretrain.model.config import ModelConfig

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain import PretrainingModel
+from pretrain.common.errors import InputError
+from pretrain.common.rng import derange
 from pretrain.corpora.records import Record
-from pretrain.draws import derange
-from pretrain.errors import InputError
 from pretrain.evaluation.foil_files import read_foils
 from pretrain.evaluation.foils import interval
 from tests.pretrain.sharding.inputs import write_files

@@ -14,12 +14,12 @@ from PIL import Image
 
 from benchmarks.importing import BASE, official_shapes, pack, paddle_bytes
 from pretrain import PretrainingModel
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
+from pretrain.common.tensors import load_checked_tensors
 from pretrain.importing import archives
 from pretrain.importing.paddle import read_parameter
 from pretrain.model.description import read_description
 from pretrain.regions.bottom_up import published
-from pretrain.tensor_files import load_checked_tensors
 from tests.pretrain.importing.small import CONFIG, write_small_release
 from tests.pretrain.regions.bottom_up import small
 from tests.pretrain.regions.bottom_up.port_layout import port_shapes, random_weights, write_pickle

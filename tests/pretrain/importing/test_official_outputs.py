@@ -10,7 +10,7 @@ import torch
 from benchmarks.importing import pack
 from finetune import VqaModel
 from pretrain import PretrainingModel
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.model.packing import pack_regions, pack_text
 from pretrain.regions.types import Regions
 from tests.support import shared

@@ -6,7 +6,7 @@ import torch
 import transformers
 import yaml
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.bert import start_text_stream
 from pretrain.model.config import ModelConfig

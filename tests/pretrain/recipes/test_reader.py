@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from finetune.vqa.recipes.schema import VQA
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING
 

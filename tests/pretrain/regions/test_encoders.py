@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.regions.catalog import build_extractor, extractor_of_model
 from pretrain.regions.grid import DinoExtractor, EncoderExtractor, GridExtractor
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.regions.detr import DetrExtractor
 from pretrain.regions.grid import DinoExtractor, GridExtractor
 from pretrain.regions.images import decode_image, load_image

@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision.models.resnet import BasicBlock, ResNet
 from torchvision.ops import FrozenBatchNorm2d
 
-from pretrain.errors import CommandError, InputError
+from pretrain.common.errors import CommandError, InputError
 from pretrain.regions.extractor import Extractor
 from pretrain.regions.folding import fold_batch_norms
 from pretrain.regions.pooling import pool_boxes, regions_from

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.report.charts import HEIGHT, WIDTH, Series, chart
 from pretrain.report.curves import MOST_POINTS, Curve, read_curves
 

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub.constants import HF_HUB_OFFLINE
 from PIL import Image
 
-from pretrain.hub import is_cached
+from pretrain.common.hub import is_cached
 from pretrain.shards.reader import Shards
 
 GRID = ["--extractor", "grid", "--image_size", 32]

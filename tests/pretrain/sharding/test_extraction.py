@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pretrain.hub import weights_folder
+from pretrain.common.hub import weights_folder
 from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.format import read_manifest
 from tests.finetune.vqa.small import small_model

@@ -4,9 +4,9 @@ import logging
 
 import pytest
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 from pretrain.shards.exclusion import excluded_images
 from pretrain.shards.reader import Shards
 from tests.support import make_shards, shared

@@ -1,7 +1,7 @@
 import pytest
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 from pretrain.shards.lookup import ImageLookup
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING
 from pretrain.shards.mixture import Mixture, take_turns

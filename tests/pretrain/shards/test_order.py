@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.shards.order import PairOrder
-from pretrain.shards.storage import MAX_OPEN_FILES
+from pretrain.shards.storage.reading import MAX_OPEN_FILES
 
 orders = st.builds(
     PairOrder, st.integers(1, 500), st.integers(0, 99), st.integers(1, 20), st.integers(1, 100)

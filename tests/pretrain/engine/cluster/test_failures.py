@@ -9,10 +9,10 @@ import time
 
 import pytest
 
+from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.run import lease as ownership
 from pretrain.engine.run.checkpoints import list_checkpoints, read_state
 from pretrain.engine.run.lease import owned, refuse_if_owned
-from pretrain.errors import CommandError, InputError
 from tests.pretrain.engine import helpers
 from tests.pretrain.engine.helpers import ENDLESS, is_training
 from tests.support import make_shards, metrics_of, scene_captions
@@ -43,7 +43,9 @@ def test_a_hung_rank_ends_all_and_its_place_is_named(start, tmp_path):
     job = start(tmp_path, *flags, ranks=2, prepare=helpers.hang_in_the_last_ranks_loader)
     assert job.wait() == [1, 1]
     assert "no progress for 20 s" in last_words(job, 0)
-    assert " in pretrain.engine.loader:" in last_words(job, 0).partition("rank 1 on ")[2].partition(";")[0]
+    assert (
+        " in pretrain.engine.data.loader:" in last_words(job, 0).partition("rank 1 on ")[2].partition(";")[0]
+    )
 
 
 def test_a_step_that_one_rank_cannot_read_ends_all_after_a_save(start, tmp_path):

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 
+from pretrain.common.errors import CommandError
 from pretrain.engine.fast import graphs
 from pretrain.engine.fit import train
 from pretrain.engine.run.folder import Run
@@ -17,7 +18,6 @@ from pretrain.engine.zero.flat_step import FlatStep
 from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
 from pretrain.engine.zero.step import ZeroEngine
-from pretrain.errors import CommandError
 from pretrain.model import filler, triton_attention
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from pretrain.launcher import reserved_port
+from pretrain.common.environment import reserved_port
 from tests.pretrain.engine.fast.test_on_ranks import PATHS, log_of, paths_of
 from tests.pretrain.engine.plain import plain_run
 from tests.support import ROOT, losses_of, metrics_of, needs_gpu, run_process, write_json

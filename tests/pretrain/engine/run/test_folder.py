@@ -7,11 +7,11 @@ import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from pretrain.common.errors import InputError
 from pretrain.engine.config import OptimizerConfig
 from pretrain.engine.optimizer import Schedule
 from pretrain.engine.run.checkpoints import read_state, write_state
 from pretrain.engine.run.folder import Run
-from pretrain.errors import InputError
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING
 from tests.pretrain.engine.helpers import contents

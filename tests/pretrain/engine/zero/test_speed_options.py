@@ -8,9 +8,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from pretrain.common.errors import InputError
 from pretrain.engine.zero.apex import fuse_layer_norms
 from pretrain.engine.zero.layers import compiler_works
-from pretrain.errors import InputError
 from tests.pretrain.engine.zero import like_apex
 from tests.support import losses_of, needs_gpu, run_process
 

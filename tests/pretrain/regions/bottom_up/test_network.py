@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
+from pretrain.common.errors import InputError
 from pretrain.detector.imagenet import fix_first_stage, take_classifier
-from pretrain.errors import InputError
 from pretrain.regions.bottom_up.boxes import moved, offsets_between
 from pretrain.regions.bottom_up.config import DetectorConfig
 from pretrain.regions.bottom_up.network import Detector

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch.testing import assert_close
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 from pretrain.regions.bottom_up import published
 from pretrain.regions.bottom_up.extractor import BottomUpExtractor
 from pretrain.regions.catalog import extractor_of_model

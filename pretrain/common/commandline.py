@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 import jsonargparse
 from tqdm import tqdm
 
-from pretrain.errors import CommandError, InputError, did_you_mean
-from pretrain.files import to_json
-from pretrain.launcher import Launch
+from pretrain.common.environment import Launch
+from pretrain.common.errors import CommandError, InputError, did_you_mean
+from pretrain.common.files import to_json
 from sgparse.safe_text import printable
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from pretrain.errors import CommandError, InputError
+from pretrain.common.errors import CommandError, InputError
 from pretrain.recipes.schema import ShardsConfig
-from pretrain.shards import remote, web
-from pretrain.shards.location import location
 from pretrain.shards.reader import Shards
+from pretrain.shards.storage import remote, web
+from pretrain.shards.storage.location import location
 from tests import servers
 from tests.support import damage_image, losses_of, run_forked
 

@@ -12,11 +12,12 @@ import webdataset
 
 import sgparse
 from benchmarks.support.shard_sets import Sample, write_shards
+from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
-from pretrain.errors import InputError
 from pretrain.regions.types import check_extractor
-from pretrain.shards import reader, storage
+from pretrain.shards import reader
 from pretrain.shards.reader import Shards
+from pretrain.shards.storage import reading
 from tests.support import extractor_info, make_shards, random_regions, run_process, scene_captions
 
 CAPTIONS = [['a café, 猫 and "quotes"', "a red cup"], [], *scene_captions(14)]
@@ -29,7 +30,7 @@ def folder(shards, tmp_path):
 
 def test_what_was_written_is_read_back(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "INDEX_BYTES_PER_SET", 1)
-    monkeypatch.setattr(storage, "MAX_OPEN_FILES", 2)
+    monkeypatch.setattr(reading, "MAX_OPEN_FILES", 2)
     shards = make_shards(tmp_path, CAPTIONS)
     rng = np.random.default_rng(0)
     for image in range(len(CAPTIONS)):
@@ -112,7 +113,7 @@ def test_two_readers_keep_within_a_low_limit_on_open_files(tmp_path):
         (tmp_path / str(number)).write_bytes(bytes([number]))
     script = """
 import pathlib, resource, sys
-from pretrain.shards.storage import Extent, ExtentReader
+from pretrain.shards.storage.reading import Extent, ExtentReader
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 extents = [Extent(path, 0, 1) for path in pathlib.Path(sys.argv[1]).iterdir()]
 readers = ExtentReader(), ExtentReader()

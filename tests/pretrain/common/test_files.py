@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from pretrain.errors import CommandError, InputError
-from pretrain.files import locked, published, require_empty, to_json
+from pretrain.common.errors import CommandError, InputError
+from pretrain.common.files import locked, published, require_empty, to_json
 
 
 def test_a_failed_write_leaves_the_old_content_and_no_draft(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
-from pretrain.errors import CommandError, InputError
+from pretrain.common.errors import CommandError, InputError
 
 Table = Mapping[str, str]
 """For each name, the `module:object` behind it. Stored files hold only names, so they choose no code."""

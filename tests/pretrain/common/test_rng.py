@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.draws import below, hash_keys, permute, uniform
+from pretrain.common.rng import below, hash_keys, permute, uniform
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**63 - 1))

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pretrain.files import reading
-from pretrain.shards.location import Location, Url
+from pretrain.common.files import reading
+from pretrain.shards.storage.location import Location, Url
 
 # Above what one window of the order touches.
 MAX_OPEN_FILES = 512
@@ -87,6 +87,6 @@ def _local_content(path: Path) -> bytes:
 def _fetch(request: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
     if not arguments:
         return []
-    from pretrain.shards import remote  # slow to import, and most runs are local
+    from pretrain.shards.storage import remote  # slow to import, and most runs are local
 
     return remote.fetch_all(getattr(remote, request), arguments)

@@ -10,8 +10,8 @@ from werkzeug import Request, Response
 from benchmarks.support.jobs import Job
 from finetune import VqaModel
 from pretrain import PretrainingModel
-from pretrain.errors import InputError
-from pretrain.hub import weights_folder
+from pretrain.common.errors import InputError
+from pretrain.common.hub import weights_folder
 from tests.finetune.vqa.small import small_model
 from tests.servers import _wsgi_server
 from tests.support import write_questions

@@ -1,6 +1,8 @@
-"""This process's place in a job, read from what `deepspeed`, `torchrun` or Slurm put in the environment."""
+"""This process's environment: its place in a job, from `deepspeed`, `torchrun` or Slurm, and its allocator."""
 
+import ctypes
 import os
+import platform
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -67,3 +69,14 @@ def reserved_port() -> Iterator[int]:
 def _number(name: str) -> int | None:
     value = os.environ.get(name, "")
     return int(value) if value.isdecimal() else None
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Otherwise every pass faults each page of its large tensors in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -5,17 +5,17 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from pretrain import launcher
-from pretrain.devices import own_device
+from pretrain.common import environment
+from pretrain.common.devices import own_device
+from pretrain.common.environment import Launch, reserved_port
+from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.layout import worker_count
 from pretrain.engine.zero.flops import published_peak
-from pretrain.errors import CommandError, InputError
-from pretrain.launcher import Launch, reserved_port
 
 
 @pytest.fixture
 def environment(monkeypatch, tmp_path):
-    monkeypatch.setattr(launcher, "_CGROUP", tmp_path)
+    monkeypatch.setattr(environment, "_CGROUP", tmp_path)
 
     def replace(text):
         monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in text.split()))
@@ -51,7 +51,7 @@ def test_only_a_launcher_makes_a_process_one_of_several(environment, variables, 
 )
 def test_eight_ranks_share_the_granted_cores(environment, monkeypatch, variables, visible, quota, cores):
     environment(variables)
-    (launcher._CGROUP / "cpu.max").write_text(quota)
+    (environment._CGROUP / "cpu.max").write_text(quota)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(visible), raising=False)
     assert Launch(local_count=8).cores() == cores
 

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import PlainSerializer, PlainValidator
 
-from pretrain.errors import InputError
+from pretrain.common.errors import InputError
 
 SCHEMES = ("http", "https", "s3")
 

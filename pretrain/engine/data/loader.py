@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from pretrain.allocator import keep_freed_memory
-from pretrain.batch_memory import arena
+from pretrain.common.environment import keep_freed_memory
+from pretrain.common.errors import CommandError, InputError
+from pretrain.common.memory import arena
 from pretrain.engine.cluster.signals import obey_only_the_rank, signals_blocked
+from pretrain.engine.data.transfer import Delivery, Parcel, SharedBuffers
 from pretrain.engine.layout import accumulation_steps, worker_count
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.shared_buffers import SharedBuffers
 from pretrain.engine.task import BatchSource
-from pretrain.engine.transfer import Delivery, Parcel
-from pretrain.errors import CommandError, InputError
 
 PREFETCHED_STEPS = 2
 """By each worker."""

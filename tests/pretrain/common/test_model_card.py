@@ -4,7 +4,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from pretrain import PretrainingModel
-from pretrain.hub import quiet_transformers
+from pretrain.common.hub import quiet_transformers
 from tests.support import metrics_of
 
 

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 
 import fsspec.asyn  # type: ignore[import-untyped]
 
-from pretrain.errors import CommandError, InputError
-from pretrain.shards import web
-from pretrain.shards.location import Url
-from pretrain.shards.web import Refusal
+from pretrain.common.errors import CommandError, InputError
+from pretrain.shards.storage import web
+from pretrain.shards.storage.location import Url
+from pretrain.shards.storage.web import Refusal
 
 log = logging.getLogger(__name__)
 

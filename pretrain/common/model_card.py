@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from pretrain.files import published, read_json, reading, writing
+from pretrain.common.files import published, read_json, reading, writing
 
 CARD_FILE = "README.md"
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 import huggingface_hub
 
-from pretrain.errors import InputError, first_line
+from pretrain.common.errors import InputError, first_line
 
 MODEL_FILES = ("config.json", "model.safetensors")
 

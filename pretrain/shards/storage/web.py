@@ -18,9 +18,9 @@ from aiohttp import ClientResponse
 from fsspec.implementations.http import HTTPFileSystem  # type: ignore[import-untyped]
 from yarl import URL
 
-from pretrain.errors import InputError
-from pretrain.files import reading
-from pretrain.shards.location import Url
+from pretrain.common.errors import InputError
+from pretrain.common.files import reading
+from pretrain.shards.storage.location import Url
 
 _NOT_IN_A_URL = re.compile(r"[^!-~]|%(?![0-9a-fA-F]{2})")
 _ERROR_BODY_BYTES = 4096

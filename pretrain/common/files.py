@@ -16,7 +16,7 @@ import filelock
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from pretrain.errors import CommandError, InputError
+from pretrain.common.errors import CommandError, InputError
 
 T = TypeVar("T")
 

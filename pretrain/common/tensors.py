@@ -1,5 +1,9 @@
-"""Named tensors on disk, for models and checkpoints alike."""
+"""Named tensors on disk, and the check that a model's scores are finite.
 
+A NaN loses every comparison, so it would seem to have no rivals, and `argmax` turns it into a valid index.
+"""
+
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,8 +13,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from zlib_ng import zlib_ng
 
-from pretrain.errors import CommandError, InputError
-from pretrain.files import reading
+from pretrain.common.errors import CommandError, InputError
+from pretrain.common.files import reading
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -52,3 +56,22 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
     for name in sorted(tensors):
         crc = zlib_ng.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, crc)
     return f"{crc:08x}"
+
+
+def require_finite(scores: Tensor) -> Tensor:
+    """Return `scores`, or refuse the model. On several ranks, call it on what they have gathered."""
+    if not scores.isfinite().all():
+        raise InputError(
+            "the model's scores are not finite: its training diverged, or its weights or the features are"
+            " damaged; try an earlier checkpoint"
+        )
+    return scores
+
+
+def nan_unless_finite(results: Tensor, *scores: Tensor) -> Tensor:
+    """`results` as doubles, all NaN unless the `scores` that they come from are finite.
+
+    This does not wait for the device, and the NaN survives a sum over ranks, so that all fail together.
+    """
+    sound = torch.stack([each.isfinite().all() for each in scores]).all()
+    return torch.where(sound, results.double(), math.nan)

@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.batch_memory import arena
-from pretrain.engine import shared_buffers
-from pretrain.engine.loader import Feed, load_steps
+from pretrain.common.errors import InputError
+from pretrain.common.memory import arena
+from pretrain.engine.data import transfer
+from pretrain.engine.data.loader import Feed, load_steps
+from pretrain.engine.data.transfer import Parcel, map_parts
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.transfer import Parcel, map_parts
-from pretrain.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.filler import extended
 from pretrain.objectives.batches import PretrainingBatches
@@ -98,7 +98,7 @@ def assert_numbered(steps):
 def test_batches_are_built_in_a_few_buffers_and_never_copied():
     seen = [(rows.data_ptr(), *rest) for (rows, _, *rest), _ in numbered_steps(Numbered(keeps=False))]
     assert all(grew_in_place and here == there for here, grew_in_place, there in seen)
-    assert len({here for here, *_ in seen}) <= shared_buffers.BUFFERS_PER_WORKER
+    assert len({here for here, *_ in seen}) <= transfer.BUFFERS_PER_WORKER
     assert_numbered(numbered_steps(Numbered(keeps=False)))
 
 
@@ -110,7 +110,7 @@ def test_a_batch_that_either_side_keeps_is_never_overwritten():
 @pytest.mark.parametrize("room", [1024, 3072, 4096, 6912, 2**55])
 def test_batches_arrive_whatever_room_the_buffers_have(monkeypatch, room):
     """The last is more than the system gives."""
-    monkeypatch.setattr(shared_buffers, "BUFFER_BYTES", room)
+    monkeypatch.setattr(transfer, "BUFFER_BYTES", room)
     assert_numbered(numbered_steps(Numbered(keeps=False)))
 
 

@@ -4,8 +4,8 @@ import os
 
 import torch
 
-from pretrain.errors import CommandError, InputError
-from pretrain.launcher import Launch, granted_gpus
+from pretrain.common.environment import Launch, granted_gpus
+from pretrain.common.errors import CommandError, InputError
 
 
 def own_device(*, may_share: bool = False) -> torch.device:

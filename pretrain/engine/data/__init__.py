@@ -1,0 +1,1 @@
+"""Loading the batches of each step, and moving them to the device."""

@@ -1,0 +1,1 @@
+"""Reading the bytes of shards, from folders and from URLs."""
