@@ -20,8 +20,7 @@ from PIL import Image
 
 from pretrain.common.commandline import print_result
 from pretrain.common.files import write_json
-from pretrain.corpora.scenes.pictures import SIDE, Thing, draw_scene, random_scene
-from pretrain.corpora.scenes.texts import captions_of
+from pretrain.corpora.scenes import SIDE, Thing, captions_of, draw_scene, random_scene
 from pretrain.detector.batches import DetectorBatches
 from pretrain.detector.examples import examples_of, photographs_in
 from pretrain.detector.validation import validate

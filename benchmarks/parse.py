@@ -15,7 +15,7 @@ import sgparse
 from benchmarks.support.measuring import run_module, spread
 from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.corpora.layouts.caption_file import CaptionFile
-from pretrain.corpora.layouts.coco import read_coco
+from pretrain.corpora.layouts.published import read_coco
 from sgparse.workers import one_thread
 
 GROWTH = 10

@@ -15,8 +15,7 @@ from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.evaluations import record_evaluation
 from pretrain.inference.outputs import prepare_destination
-from pretrain.model.start import load_model_for
-from pretrain.model.stored import StoredModel
+from pretrain.model.stored import StoredModel, load_model_for
 from pretrain.shards.reader import Shards
 from sgparse.safe_text import printable
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.description import Description
-from pretrain.model.dropout import QuickDropout
+from pretrain.model.primitives import QuickDropout
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo

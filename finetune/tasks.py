@@ -16,10 +16,10 @@ __all__ = ["ModelRecipe", "ShardsConfig", "TaskSpec"]  # for plug-ins
 
 # The first is that of a recipe which names none.
 TASKS = {
-    "vqa": "finetune.vqa.recipes.schema:VQA",
-    "grounding": "finetune.grounding.recipes.schema:GROUNDING",
-    "retrieval": "finetune.retrieval.recipes.schema:RETRIEVAL",
-    "vcr": "finetune.vcr.recipes.schema:VCR",
+    "vqa": "finetune.vqa.spec:VQA",
+    "grounding": "finetune.grounding.spec:GROUNDING",
+    "retrieval": "finetune.retrieval.spec:RETRIEVAL",
+    "vcr": "finetune.vcr.spec:VCR",
 }
 
 

@@ -30,8 +30,7 @@ from benchmarks.support.fixtures import (  # noqa: F401
     write_text_checkpoint,
 )
 from pretrain.common.environment import reserved_port
-from pretrain.corpora.scenes.pictures import random_scene
-from pretrain.corpora.scenes.texts import questions_of
+from pretrain.corpora.scenes import questions_of, random_scene
 from pretrain.engine.data.transfer import Delivery, Parcel
 
 ROOT = Path(__file__).resolve().parents[1]

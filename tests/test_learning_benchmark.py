@@ -10,7 +10,7 @@ from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
 from benchmarks.learning.runs import train_and_measure
 from benchmarks.learning.sample import QUESTION_SETS, SPLITS, Folders, write_blind_shards
 from benchmarks.learning.tables import effect, tasks_table
-from finetune.vqa.recipes.schema import VQA
+from finetune.vqa.spec import VQA
 from pretrain.corpora.records import Record
 from pretrain.objectives.masking import NO_TARGET, mask_text
 from pretrain.recipes.reader import read_recipe

@@ -9,9 +9,9 @@ from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS
 from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import Folders
 from benchmarks.support.measuring import run_module
-from finetune.grounding.recipes.schema import GROUNDING
-from finetune.retrieval.recipes.schema import RETRIEVAL
-from finetune.vcr.recipes.schema import VCR
+from finetune.grounding.spec import GROUNDING
+from finetune.retrieval.spec import RETRIEVAL
+from finetune.vcr.spec import VCR
 
 SPECS = {spec.name: spec for spec in (GROUNDING, RETRIEVAL, VCR)}
 STARTS = (SCRATCH, ORDINARY, SCENE_GRAPHS)

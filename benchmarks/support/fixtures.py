@@ -10,8 +10,7 @@ import yaml
 import sgparse
 from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
-from pretrain.corpora.scenes.pictures import random_scene
-from pretrain.corpora.scenes.texts import captions_of
+from pretrain.corpora.scenes import captions_of, random_scene
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.shards.reader import Shards
 

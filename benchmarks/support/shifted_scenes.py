@@ -10,8 +10,16 @@ from PIL import Image
 
 from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain.corpora.records import Record
-from pretrain.corpora.scenes.pictures import COLOURS, SHAPES, SIDE, Thing, draw_scene, random_scene
-from pretrain.corpora.scenes.texts import SceneQuestion, questions_of
+from pretrain.corpora.scenes import (
+    COLOURS,
+    SHAPES,
+    SIDE,
+    SceneQuestion,
+    Thing,
+    draw_scene,
+    questions_of,
+    random_scene,
+)
 from pretrain.regions.types import ExtractorInfo, Regions
 
 SCENES = {"train": 3000, "val": 1000, "test": 1000}

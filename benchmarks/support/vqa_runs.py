@@ -12,7 +12,7 @@ from finetune.vqa.examples import read_examples
 from finetune.vqa.inference import best_answers
 from finetune.vqa.metric import score
 from finetune.vqa.models.base import VqaModel
-from finetune.vqa.recipes.schema import VQA
+from finetune.vqa.spec import VQA
 from finetune.vqa.task import vqa_task
 from pretrain.corpora.columns import TableOptions
 from pretrain.engine.fit import train

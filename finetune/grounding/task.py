@@ -9,7 +9,7 @@ from finetune.grounding.batches import GroundingBatch, GroundingBatches, best_ca
 from finetune.grounding.examples import Example, ceiling, images_of, join, phrases_of, scores_of
 from finetune.grounding.files import Expression, of_split, read_expressions, splits_in
 from finetune.grounding.model import GroundingModel
-from finetune.grounding.recipes.schema import GroundingData, GroundingRecipe
+from finetune.grounding.spec import GroundingData, GroundingRecipe
 from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held, warn_of_repeats
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions

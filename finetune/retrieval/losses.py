@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from finetune.retrieval.batches import RetrievalBatch
-from finetune.retrieval.recipes.schema import RankingConfig
+from finetune.retrieval.spec import RankingConfig
 from finetune.scoring import ABSENT
 from pretrain.engine.task import Forward, Term
 

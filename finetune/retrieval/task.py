@@ -9,7 +9,7 @@ from finetune.retrieval.batches import RetrievalBatches
 from finetune.retrieval.losses import ranking_losses
 from finetune.retrieval.model import RetrievalModel
 from finetune.retrieval.neighbours import mean_features, nearest
-from finetune.retrieval.recipes.schema import RankingConfig, RetrievalRecipe
+from finetune.retrieval.spec import RankingConfig, RetrievalRecipe
 from finetune.training import fine_tuning_task
 from pretrain.common.devices import own_device
 from pretrain.common.errors import InputError

@@ -12,7 +12,7 @@ from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, trainin
 from finetune.vcr.batches import Example, VcrBatch, VcrBatches, read_examples, within_reach
 from finetune.vcr.metric import accuracies, all_scores, choice_scores
 from finetune.vcr.model import VcrModel
-from finetune.vcr.recipes.schema import VcrRecipe
+from finetune.vcr.spec import VcrRecipe
 from pretrain.corpora.columns import TableOptions
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from finetune.vqa.examples import Examples
 from finetune.vqa.glove import Vectors, glove_width, read_glove
 from finetune.vqa.metric import commonest_answer
-from finetune.vqa.recipes.schema import AttRegConfig
+from finetune.vqa.spec import AttRegConfig
 from pretrain.common.errors import InputError
 from pretrain.regions.types import BACKGROUND, Regions
 

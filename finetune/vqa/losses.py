@@ -11,7 +11,7 @@ from finetune.vqa.key_objects import TIE
 from finetune.vqa.lmh import lmh_losses
 from finetune.vqa.models.base import Output
 from finetune.vqa.models.inputs import Packer
-from finetune.vqa.recipes.schema import AttRegConfig, LmhConfig
+from finetune.vqa.spec import AttRegConfig, LmhConfig
 from pretrain.engine.task import Forward, Term
 
 IGNORED_KEY_OBJECTS = "ignored_key_objects"

@@ -10,7 +10,7 @@ from finetune.training import training_and_held, warn_of_repeats
 from finetune.vqa.answers import frequent_answers
 from finetune.vqa.examples import Examples, read_examples
 from finetune.vqa.normalise import answer_key, normalise
-from finetune.vqa.recipes.schema import DEFAULT_MIN_ANSWER_COUNT, VqaData
+from finetune.vqa.spec import DEFAULT_MIN_ANSWER_COUNT, VqaData
 from finetune.vqa.visual_genome import read_visual_genome
 from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.answer_lists import read_answers

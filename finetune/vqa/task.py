@@ -12,7 +12,7 @@ from finetune.vqa.lmh import answer_priors, question_types
 from finetune.vqa.losses import VqaLosses
 from finetune.vqa.models import model_class
 from finetune.vqa.models.words import WordModel
-from finetune.vqa.recipes.schema import VqaRecipe
+from finetune.vqa.spec import VqaRecipe
 from finetune.vqa.splits import fingerprints_of, read_splits
 from pretrain.common.errors import InputError
 from pretrain.engine.run.folder import Run

@@ -14,7 +14,7 @@ def main(program: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
 
     from pretrain.common.model_card import write_card
-    from pretrain.engine.run.card import card_sections
+    from pretrain.engine.run.export import card_sections
 
     checkpoint = find_checkpoint(
         [options.checkpoint, *list_checkpoints(options.checkpoint)][-1], model_only=True

@@ -7,8 +7,7 @@ from tqdm import tqdm
 
 from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.common.files import make_folder, require_empty, write_json, writing
-from pretrain.corpora.scenes.pictures import SIDE, draw_scene, random_scene
-from pretrain.corpora.scenes.texts import captions_of, questions_of
+from pretrain.corpora.scenes import SIDE, captions_of, draw_scene, questions_of, random_scene
 
 _DEFAULT_SCENES = {"train": 4000, "val": 200, "test": 500}
 

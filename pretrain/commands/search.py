@@ -39,7 +39,7 @@ def main(program: str, arguments: list[str]) -> None:
     from pretrain.inference.worklist import Entry, Worklist
     from pretrain.model.pairs import match_odds
     from pretrain.model.prompts import checked_text
-    from pretrain.report.contact_sheet import draw_contact_sheet
+    from pretrain.report.samples import draw_contact_sheet
 
     sentence = checked_text(options.sentence, "sentence")
     model = Scorer.load(options.model, matching=True, extractor_weights=options.weights)

@@ -16,12 +16,11 @@ from jsonargparse import Namespace
 from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.common.environment import Launch, keep_freed_memory
 from pretrain.common.errors import CommandError, InputError
-from pretrain.corpora.account import MAX_DAMAGED_SHARE, Account
 from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.corpora.layouts.caption_file import CaptionFile, check_image_name
 from pretrain.corpora.layouts.catalog import LAYOUTS, read_captions
 from pretrain.corpora.layouts.coco_boxes import read_boxes
-from pretrain.corpora.records import Record
+from pretrain.corpora.records import MAX_DAMAGED_SHARE, Account, Record
 from pretrain.corpora.text import codec_of
 from pretrain.regions.catalog import (
     EXTRACTORS,
@@ -30,7 +29,7 @@ from pretrain.regions.catalog import (
     check_can_extract,
     extractor_of_model,
 )
-from pretrain.regions.names import read_names
+from pretrain.regions.importers import read_names
 from pretrain.sharding.features import Features
 from pretrain.sharding.finished import FinishedShards
 from pretrain.sharding.job import ShardingJob, Unmerged

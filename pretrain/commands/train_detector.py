@@ -3,6 +3,6 @@
 from functools import partial
 
 from pretrain.commands.train import train
-from pretrain.detector.recipes.schema import DETECTOR
+from pretrain.detector.spec import DETECTOR
 
 main = partial(train, DETECTOR, __doc__)

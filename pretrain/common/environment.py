@@ -1,4 +1,4 @@
-"""This process's environment: its place in a job, from `deepspeed`, `torchrun` or Slurm, and its allocator."""
+"""This process's environment: its place in a `deepspeed`, `torchrun` or Slurm job, and its allocator."""
 
 import ctypes
 import os

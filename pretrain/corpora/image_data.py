@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
-from pretrain.corpora.json_stream import read_list
+from pretrain.corpora.text import read_list
 
 
 class ImageData(BaseModel):

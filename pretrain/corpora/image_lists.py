@@ -9,7 +9,7 @@ from typing import Any
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import COLUMNS, TableOptions
-from pretrain.corpora.layouts.karpathy import TRAINING_SPLITS
+from pretrain.corpora.layouts.published import TRAINING_SPLITS
 from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number
 from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs

@@ -1,8 +1,12 @@
 """The record that every caption reader yields, and the rules for image ids."""
 
+import logging
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Self
+
+from pretrain.common.errors import InputError
 
 IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 
@@ -79,3 +83,31 @@ def image_id(name: str | int) -> str:
 
 def coco_id_at(url: str) -> int | None:
     return twelve_digits_in(url) if "cocodataset.org/" in url or "/COCO_" in url else None
+
+
+log = logging.getLogger(__name__)
+
+MAX_DAMAGED_SHARE = 0.05
+# A share says little about a handful of files.
+ALWAYS_TOLERATED = 3
+
+
+@dataclass
+class Account:
+    max_damaged: float = MAX_DAMAGED_SHARE
+    read: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+    suffixes: set[str] = field(default_factory=set)
+    """Of the source's files, to show when no image or caption is found among them."""
+
+    def skip(self, cause: str, message: object) -> None:
+        log.warning("skipped %s", message)
+        self.skipped[cause] += 1
+
+    def check_damage(self, source: object, cause: str, total: int) -> None:
+        damaged = self.skipped[cause]
+        if damaged > (self.max_damaged and max(self.max_damaged * total, ALWAYS_TOLERATED)):
+            raise InputError(
+                f"{source}: {damaged:,} {cause.replace('_', ' ')} among {total:,} are more than"
+                f" {100 * self.max_damaged:g}%; mend them, or allow a larger share with --max_damaged"
+            )

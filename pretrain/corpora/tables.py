@@ -15,9 +15,8 @@ from pretrain.common.errors import InputError
 from pretrain.corpora import parquet
 from pretrain.corpora.columns import KEY, Columns, TableOptions
 from pretrain.corpora.delimited import delimited_rows
-from pretrain.corpora.json_stream import json_events, read_list
 from pretrain.corpora.rows import MissingColumns, Roles, Row
-from pretrain.corpora.text import head_of, opened, read_lines
+from pretrain.corpora.text import head_of, json_events, opened, read_lines, read_list
 from sgparse.tables import MAX_LINE_CHARACTERS
 
 __all__ = ["MissingColumns", "Row", "is_json", "is_json_lines", "read_table", "rows_with"]

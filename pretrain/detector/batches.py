@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pretrain.common.rng import Purpose, below, hash_keys, permute
 from pretrain.detector.examples import Example
-from pretrain.regions.bottom_up.pixels import PIXEL_MEAN, PIXEL_STD, resized
+from pretrain.regions.bottom_up.network import PIXEL_MEAN, PIXEL_STD, resized
 from pretrain.regions.images import load_image
 
 LOSSES = ("anchor", "anchor_box", "class", "box", "attribute")

@@ -15,9 +15,9 @@ from pretrain.common.errors import InputError, first_few
 from pretrain.common.rng import hold_out
 from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.records import IMAGE_SUFFIXES, image_id, twelve_digits_in
-from pretrain.detector.recipes.schema import DetectorData
+from pretrain.detector.spec import DetectorData
 from pretrain.detector.visual_genome import AnnotatedImage, plain_name, read_visual_genome
-from pretrain.regions.names import Names, read_names
+from pretrain.regions.importers import Names, read_names
 from pretrain.sharding.sources import files_under
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,10 @@ from torchvision.ops import box_iou
 
 from pretrain.common.rng import Purpose, uniform
 from pretrain.detector.batches import LOSSES, DetectorBatch, Truth
-from pretrain.detector.recipes.schema import LossConfig
+from pretrain.detector.spec import LossConfig
 from pretrain.engine.task import Forward, Term
-from pretrain.regions.bottom_up.boxes import offsets_between
 from pretrain.regions.bottom_up.network import OFFSET_UNITS, Detected
-from pretrain.regions.bottom_up.proposals import Anchors, propose
+from pretrain.regions.bottom_up.proposals import Anchors, offsets_between, propose
 
 _POSITIVE_ANCHOR_IOU, _NEGATIVE_ANCHOR_IOU = 0.7, 0.3
 _POSITIVE_REGION_IOU = 0.5

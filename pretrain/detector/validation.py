@@ -20,9 +20,9 @@ from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.data.loader import load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
-from pretrain.regions.bottom_up.boxes import Size, moved
+from pretrain.regions.bottom_up.extractor import NMS_IOU
 from pretrain.regions.bottom_up.network import OFFSET_UNITS, Detected
-from pretrain.regions.bottom_up.selection import NMS_IOU
+from pretrain.regions.bottom_up.proposals import Size, moved
 
 _MATCH_IOU = 0.5
 _CANDIDATES, _DETECTIONS = 1000, 100  # of an image

@@ -12,7 +12,7 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.image_data import ImageData, read_image_data
-from pretrain.corpora.json_stream import read_list
+from pretrain.corpora.text import read_list
 from pretrain.engine.cluster.watchdog import note_progress
 
 

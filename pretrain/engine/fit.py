@@ -6,20 +6,19 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from pretrain.common.errors import InputError
+from pretrain.engine.checkpointing import Saver, check_branch_fits, load_branch_weights, restore_optimizer
 from pretrain.engine.cluster.agreement import check_same_folder, check_same_view
 from pretrain.engine.cluster.signals import noting_signals
 from pretrain.engine.cluster.stopping import Poll, Stopped
 from pretrain.engine.cluster.watchdog import note_progress
-from pretrain.engine.metrics.profiling import traced
 from pretrain.engine.metrics.recorder import Metrics
+from pretrain.engine.metrics.speed import traced
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.resuming import check_branch_fits, load_branch_weights, restore_optimizer
 from pretrain.engine.run.checkpoints import out_of_patience, read_state
 from pretrain.engine.run.export import finish_run
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
 from pretrain.engine.run.lease import Claim, owned
 from pretrain.engine.run.status import write_status
-from pretrain.engine.saving import Saver
 from pretrain.engine.task import Task
 from pretrain.engine.trainer import Trainer
 from pretrain.engine.zero.layers import repeated_layers

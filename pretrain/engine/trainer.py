@@ -10,6 +10,7 @@ import torch
 
 from pretrain.common.errors import CommandError
 from pretrain.common.rng import Purpose, hash_keys
+from pretrain.engine.checkpointing import Saver
 from pretrain.engine.cluster.stopping import Poll, Stop, Stopped
 from pretrain.engine.data.loader import Feed, MicroBatch, load_steps
 from pretrain.engine.metrics.epochs import Epochs
@@ -17,7 +18,6 @@ from pretrain.engine.metrics.recorder import Metrics
 from pretrain.engine.run.checkpoints import after_validation, out_of_patience
 from pretrain.engine.run.folder import Run
 from pretrain.engine.run.status import STOP_FILE, State, write_status
-from pretrain.engine.saving import Saver
 from pretrain.engine.zero.step import StepResult, ZeroEngine
 
 log = logging.getLogger(__name__)

@@ -11,13 +11,12 @@ from pretrain.common.errors import InputError
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.totals import evaluate
-from pretrain.evaluation.foil_files import read_foils
-from pretrain.evaluation.foils import score_foils
+from pretrain.evaluation.foils import read_foils, score_foils
 from pretrain.evaluation.probes import probe
 from pretrain.evaluation.retrieval import retrieve
 from pretrain.inference.scorer import Scorer
 from pretrain.model.pretraining import PretrainingModel
-from pretrain.model.start import check_model_fits, load_model_for
+from pretrain.model.stored import check_model_fits, load_model_for
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.objectives.losses import pretraining_losses

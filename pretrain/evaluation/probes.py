@@ -18,7 +18,7 @@ from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.tokenizer import Tokens
 from pretrain.objectives.batches import NEGATIVE_ATTEMPTS
 from pretrain.objectives.config import NODE_KINDS
-from pretrain.objectives.nodes import align_nodes
+from pretrain.objectives.masking import align_nodes
 from pretrain.shards.mixture import Mixture
 from pretrain.shards.reader import GraphJson, Shards
 

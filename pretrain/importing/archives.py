@@ -1,10 +1,14 @@
-"""The files of a release, from a folder or a tar. Nothing is extracted: a name only ever serves as a key."""
+"""The files of a release, from a folder or a tar that is never extracted, and Paddle's parameter files."""
 
 import lzma
+import math
+import re
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import numpy as np
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import reading
@@ -44,3 +48,27 @@ def _members(source: Path) -> Iterator[tuple[Path, int, Callable[[], bytes]]]:
         # tarfile stops in silence at a damaged header, and gzip checks its CRC only at the very end.
         if len(ending := tar.fileobj.read(2**24)) < tarfile.BLOCKSIZE or any(ending):
             raise tarfile.ReadError
+
+
+_VARINT = rb"[\x80-\xff]{0,8}[\x01-\x7f]"
+# Two versions and a count of sequence levels, all 0; the message's length; a float type; each dimension.
+_HEADER = re.compile(rb"\0{16}.\0{3}\x08([\x04-\x06])((?:\x10%s){1,4})" % _VARINT, re.DOTALL)
+_MESSAGE_START = 20
+_DTYPES: dict[bytes, np.dtype] = {
+    b"\x04": np.dtype("<f2"),
+    b"\x05": np.dtype("<f4"),
+    b"\x06": np.dtype("<f8"),
+}
+
+
+def read_parameter(content: bytes, place: str) -> np.ndarray:
+    """A read-only view of `content`."""
+    start = _MESSAGE_START + int.from_bytes(content[16:_MESSAGE_START], "little")
+    if not (header := _HEADER.fullmatch(content, 0, start)):
+        raise InputError(f"{place}: is not a file of Paddle's with floating-point weights")
+    sizes = re.findall(rb"\x10(%s)" % _VARINT, header[2])
+    shape = [sum((byte & 0x7F) << 7 * n for n, byte in enumerate(size)) for size in sizes]
+    length = start + _DTYPES[header[1]].itemsize * math.prod(shape)
+    if len(content) != length:
+        raise InputError(f"{place}: has {len(content):,} bytes, but its shape {shape} takes {length:,}")
+    return np.frombuffer(content, _DTYPES[header[1]], offset=start).reshape(shape)

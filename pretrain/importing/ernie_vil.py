@@ -12,8 +12,7 @@ from torch import Tensor
 from pretrain.common.errors import InputError, first_few
 from pretrain.common.files import read_text, reading, validating
 from pretrain.importing import conversion
-from pretrain.importing.archives import read_release
-from pretrain.importing.paddle import read_parameter
+from pretrain.importing.archives import read_parameter, read_release
 from pretrain.model.config import ModelConfig
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,7 @@ from PIL import Image
 from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.records import Record, coco_id_in, image_id
 from pretrain.model.sight import Sight
-from pretrain.model.start import check_model_fits
-from pretrain.model.stored import StoredModel
+from pretrain.model.stored import StoredModel, check_model_fits
 from pretrain.regions.types import Regions
 from pretrain.sharding.photographs import ImageFolder, decode_item, listed_items
 from pretrain.shards.lookup import ImageLookup, Name

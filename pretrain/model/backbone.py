@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.model.aligned import AlignedLinear
 from pretrain.model.config import ModelConfig
-from pretrain.model.dropout import QuickDropout
 from pretrain.model.layers import CoAttention, Layer
 from pretrain.model.packing import Layout, RegionInput, TextInput
+from pretrain.model.primitives import AlignedLinear, QuickDropout
 
 INIT_STD = 0.02
 

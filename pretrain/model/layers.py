@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from pretrain.model.attention import AttentionLayer, split_heads, weights_past_the_first
 from pretrain.model.config import ModelConfig
-from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Layout
+from pretrain.model.primitives import QuickDropout
 
 
 class AddAndNorm(nn.Module):

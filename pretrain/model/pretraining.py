@@ -15,12 +15,11 @@ from pretrain.common import plugins
 from pretrain.common.errors import InputError
 from pretrain.common.files import validating
 from pretrain.model import pairs
-from pretrain.model.aligned import AlignedLinear, aligned_linear
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
-from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Layout, RegionInput, TextInput, pack_regions, pack_text
 from pretrain.model.pairs import Batch, Outputs, Pair, measure_arguments, odds_of, padded
+from pretrain.model.primitives import AlignedLinear, QuickDropout, aligned_linear
 from pretrain.model.prompts import WrongType, checked_text, likeliest
 from pretrain.model.sight import Photograph, Photographs
 from pretrain.model.stored import Description, StoredModel

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pretrain.model.dropout import dropped_out
 from pretrain.model.packing import Grid
+from pretrain.model.primitives import dropped_out
 
 MIN_WIDTH = 512
 

@@ -15,6 +15,7 @@ from pretrain.common.files import published, write_json
 from pretrain.common.model_card import write_card
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
 from pretrain.model.bert import start_text_stream
+from pretrain.model.config import ModelConfig
 from pretrain.model.description import (
     CONFIG_FILE,
     ERNIE_VIL,
@@ -27,7 +28,7 @@ from pretrain.model.packing import Packer
 from pretrain.model.prompts import is_list, listed
 from pretrain.model.sight import Photographs, Sight, checked_photograph
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.regions.types import ExtractorInfo
+from pretrain.regions.types import ExtractorInfo, check_extractor
 
 Inputs = TypeVar("Inputs")
 
@@ -175,3 +176,26 @@ class StoredModel(nn.Module):
             self.architecture,
         )
         write_json(folder / CONFIG_FILE, asdict(description))
+
+
+Model = TypeVar("Model", bound=StoredModel)
+
+
+def check_shards_fit(config: object, extractor: ExtractorInfo) -> None:
+    if isinstance(config, ModelConfig) and config.image_token == "pooled" and not extractor.has_pooled:
+        raise InputError(f"model.image_token is 'pooled', but the shards of {extractor} hold no pooled map")
+
+
+def load_model_for(
+    model_class: type[Model], folder: Path, extractor: ExtractorInfo, allow_other_extractor: bool
+) -> Model:
+    """An exported model that may be run on shards from `extractor`."""
+    model = model_class.from_pretrained(folder)
+    check_model_fits(model, extractor, allow_other_extractor)
+    return model
+
+
+def check_model_fits(model: StoredModel, extractor: ExtractorInfo, allow_other: bool) -> None:
+    flag = "--allow_other_extractor"
+    check_extractor(model.sight.owner, model.extractor, extractor, allow_other=allow_other, flag=flag)
+    check_shards_fit(model.config, extractor)

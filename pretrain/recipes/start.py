@@ -11,8 +11,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors
 from pretrain.engine.run.folder import Run
 from pretrain.model.description import model_folder, read_description
-from pretrain.model.start import check_shards_fit
-from pretrain.model.stored import StoredModel, parts_of
+from pretrain.model.stored import StoredModel, check_shards_fit, parts_of
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.recipes.schema import ModelRecipe
 from pretrain.regions.types import ExtractorInfo, check_extractor

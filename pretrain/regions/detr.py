@@ -12,10 +12,9 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import sha256_of
 from pretrain.common.hub import loading, quiet_transformers, weights_folder
 from pretrain.common.tensors import WEIGHTS_FILE
-from pretrain.regions.extractor import Extractor, check_box_counts
+from pretrain.regions.extractor import Extractor, check_box_counts, pool_boxes, regions_from
 from pretrain.regions.folding import fold_batch_norms
 from pretrain.regions.images import with_short_side
-from pretrain.regions.pooling import pool_boxes, regions_from
 from pretrain.regions.types import ExtractorInfo, Regions
 
 MIN_CONFIDENCE = 0.2

@@ -12,8 +12,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import sha256_of
 from pretrain.common.hub import loading
 from pretrain.regions.encoders import Preprocessing, load_encoder
-from pretrain.regions.extractor import IMAGENET_MEAN, IMAGENET_STD, Extractor
-from pretrain.regions.pooling import pool_boxes, regions_from
+from pretrain.regions.extractor import IMAGENET_MEAN, IMAGENET_STD, Extractor, pool_boxes, regions_from
 from pretrain.regions.types import ExtractorInfo, Regions
 
 DEFAULT_GRID = 4

@@ -10,7 +10,7 @@ import pybase64
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import reading
-from pretrain.regions.imported import FeatureRow
+from pretrain.regions.importers import FeatureRow
 
 MAX_LINE_BYTES = 2**26
 _MAX_NAME_BYTES = 1000

@@ -1,12 +1,13 @@
-"""A few samples drawn on their photographs, to see that boxes, labels and captions belong together."""
+"""Images drawn for the eye: samples with their boxes and captions, and the results of a search."""
 
+import math
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import cycle, islice
 from pathlib import Path
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import make_folder, published, writing
@@ -14,7 +15,7 @@ from pretrain.corpora.records import Record
 from pretrain.regions.drawing import Outline, draw_outlines, drawable, font_of_size
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.sharding.joining import items_of
-from pretrain.sharding.photographs import Photographs, decode_item, listed_items
+from pretrain.sharding.photographs import ImageFolder, Photographs, decode_item, listed_items
 from pretrain.sharding.plan import Plan
 from pretrain.sharding.sources import digest_of
 from pretrain.shards.reader import Shards
@@ -95,3 +96,25 @@ def _with_text(picture: Image.Image, paragraphs: list[str]) -> Image.Image:
     sheet.paste(picture)
     ImageDraw.Draw(sheet).text((_MARGIN, picture.height + _MARGIN), text, "black", font)
     return sheet
+
+
+_COLUMNS, _SIDE, _MARGIN, _LINE = 5, 256, 8, 28
+_NAME_SHOWN = 20
+
+
+def draw_contact_sheet(path: Path, sentence: str, hits: Sequence[tuple[Record, float]], folder: Path) -> None:
+    """A photograph that `folder` lacks is a grey square."""
+    width, height = _SIDE + _MARGIN, _SIDE + _LINE + _MARGIN
+    size = _COLUMNS * width + _MARGIN, math.ceil(len(hits) / _COLUMNS) * height + _LINE + _MARGIN
+    sheet = Image.new("RGB", size, "white")
+    canvas, font = ImageDraw.Draw(sheet), font_of_size(14)
+    canvas.text((_MARGIN, _MARGIN), drawable(" ".join(sentence.split())[:200]), "black", font_of_size(18))
+    found = found_photographs((record for record, _ in hits), ImageFolder(folder, any_name=True))
+    tiles = {place: ImageOps.pad(photograph, (_SIDE, _SIDE), color="white") for place, _, photograph in found}
+    for place, (hit, match) in enumerate(hits):
+        left, top = place % _COLUMNS * width + _MARGIN, place // _COLUMNS * height + _LINE + _MARGIN
+        sheet.paste(tiles.get(place, "lightgrey"), (left, top, left + _SIDE, top + _SIDE))
+        name = hit.name if len(hit.name) <= _NAME_SHOWN else f"...{hit.name[-_NAME_SHOWN:]}"
+        canvas.text((left, top + _SIDE + 4), drawable(f"{match:.1%}  {name}"), "black", font)
+    with writing(path), published(path) as draft:
+        sheet.save(draft, Image.registered_extensions()[path.suffix.lower()])

@@ -6,11 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.corpora.account import Account
+from pretrain.corpora.records import Account
 from pretrain.corpora.text import GZIP_START, refuse_unread_format, start_of
 from pretrain.regions import tsv
-from pretrain.regions.imported import FeatureRow, describe_import
-from pretrain.regions.npz import read_npz
+from pretrain.regions.importers import FeatureRow, describe_import, read_npz
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.sources import Found, Item, Scanner, Stretch, all_files_under, digest_of, expand
 from sgparse.workers import Workers

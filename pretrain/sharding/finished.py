@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.account import Account
-from pretrain.corpora.records import Record
+from pretrain.corpora.records import Account, Record
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.sources import Found, Item, Scanner
 from pretrain.shards.catalog import StoredShard

@@ -11,9 +11,8 @@ from tqdm import tqdm
 
 import sgparse
 from pretrain.common.errors import InputError
-from pretrain.corpora.account import Account
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
-from pretrain.corpora.records import Record, coco_id_in
+from pretrain.corpora.records import Account, Record, coco_id_in
 from pretrain.regions.catalog import FILE_SETTINGS
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.finished import FinishedShards

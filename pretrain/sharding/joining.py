@@ -10,10 +10,9 @@ from tqdm import tqdm
 
 import sgparse
 from pretrain.common.errors import InputError, first_few
-from pretrain.corpora.account import Account
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.names import ends_alike, is_doubtful, parts_of, same_image
-from pretrain.corpora.records import Record, coco_id_at, coco_id_in, image_id, twelve_digits_in
+from pretrain.corpora.records import Account, Record, coco_id_at, coco_id_in, image_id, twelve_digits_in
 from pretrain.sharding.plan import Plan
 from pretrain.sharding.sources import Item, Source
 

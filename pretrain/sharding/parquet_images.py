@@ -14,12 +14,11 @@ from pathlib import Path
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import published
-from pretrain.corpora.account import Account
 from pretrain.corpora.columns import COLUMNS, TableOptions, positions_of
 from pretrain.corpora.img2dataset import note_of
-from pretrain.corpora.layouts import llava
+from pretrain.corpora.layouts import own_table
 from pretrain.corpora.parquet import image_columns, rows_and_images
-from pretrain.corpora.records import clean_name
+from pretrain.corpora.records import Account, clean_name
 from pretrain.corpora.rows import Roles
 from pretrain.sharding.sources import Item, Scanner, Stretch, digest_of
 
@@ -27,7 +26,7 @@ _HUB_FILE = re.compile(r"(train|test|val|validation|dev)-\d+-of-\d+")
 _COLUMNS = {
     "name": [name for name in COLUMNS["image"] if "url" not in name],
     "id": ("image_id", "img_id", "key"),
-    "caption": (*COLUMNS["caption"], *llava.COLUMNS),
+    "caption": (*COLUMNS["caption"], *own_table.COLUMNS),
 }
 
 
@@ -69,7 +68,7 @@ def _unpack(folder: Path, captions: TableOptions | None, stretch: Stretch) -> st
     roles = Roles(columns, TableOptions(chosen=chosen), optional=columns, lists=["caption"])
     with published(unpacked := folder / f"images-{uuid.uuid4().hex}") as draft, draft.open("wb") as file:
         for row, image in rows_and_images(stretch.path, roles, column):
-            note = note_of(row.cells)._replace(captions=llava.captions_of(row, Account()))
+            note = note_of(row.cells)._replace(captions=own_table.captions_of(row, Account()))
             digest = digest_of(image := image or b"")
             name = row.get("name") or row.get("own name") or row.get("id") or f"{digest:016x}"
             file.write(json.dumps([clean_name(name), len(image), *note, digest]).encode() + b"\n")

@@ -11,9 +11,8 @@ from PIL import Image
 
 from pretrain.common.errors import InputError
 from pretrain.corpora import img2dataset
-from pretrain.corpora.account import Account
 from pretrain.corpora.columns import TableOptions
-from pretrain.corpora.records import IMAGE_SUFFIXES
+from pretrain.corpora.records import IMAGE_SUFFIXES, Account
 from pretrain.corpora.text import refuse_unread_format
 from pretrain.regions.images import decode_image, read_bytes
 from pretrain.regions.types import ExtractorInfo

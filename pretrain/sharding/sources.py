@@ -21,8 +21,8 @@ from tqdm import tqdm
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import published, reading
-from pretrain.corpora.account import Account
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
+from pretrain.corpora.records import Account
 from pretrain.regions.images import read_bytes
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.format import FORMAT_VERSION

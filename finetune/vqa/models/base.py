@@ -13,9 +13,9 @@ from finetune.vqa.models import architectures, model_class
 from finetune.vqa.models.inputs import Packer
 from pretrain.common.errors import InputError
 from pretrain.model.description import Description
-from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.pairs import measure_arguments
+from pretrain.model.primitives import QuickDropout
 from pretrain.model.prompts import checked_text, likeliest
 from pretrain.model.sight import Photograph, Photographs
 from pretrain.model.stored import StoredModel

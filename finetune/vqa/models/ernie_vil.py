@@ -4,10 +4,10 @@ from torch import nn
 
 from finetune.vqa.models.base import Encoded, VqaModel
 from finetune.vqa.models.inputs import Packer
-from pretrain.model.aligned import AlignedLinear
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.primitives import AlignedLinear
 
 
 class ErnieVilVqa(VqaModel):

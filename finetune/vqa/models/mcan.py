@@ -13,8 +13,8 @@ from finetune.vqa.models.inputs import packed, pooled
 from finetune.vqa.models.words import WordModel, WordModelConfig
 from pretrain.model.attention import attend, split_heads
 from pretrain.model.config import Dropout
-from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import Grid, RegionInput, TextInput
+from pretrain.model.primitives import QuickDropout
 
 
 @dataclass

@@ -7,8 +7,8 @@ from torch import nn
 
 from finetune.vqa.models.base import Encoded
 from finetune.vqa.models.words import WordModel, WordModelConfig
-from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.primitives import QuickDropout
 
 
 @dataclass

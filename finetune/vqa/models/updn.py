@@ -10,8 +10,8 @@ from finetune.vqa.models.base import Encoded
 from finetune.vqa.models.inputs import for_each_row, pooled
 from finetune.vqa.models.words import WordModel, WordModelConfig
 from pretrain.model.config import Dropout
-from pretrain.model.dropout import QuickDropout
 from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.primitives import QuickDropout
 
 
 @dataclass

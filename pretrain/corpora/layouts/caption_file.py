@@ -10,9 +10,8 @@ from string import Formatter
 from urllib.parse import unquote
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.account import Account
 from pretrain.corpora.columns import Columns
-from pretrain.corpora.records import Record, coco_id_at, image_id
+from pretrain.corpora.records import Account, Record, coco_id_at, image_id
 
 URL = re.compile(r"(?:https?|ftp)://", re.IGNORECASE)
 

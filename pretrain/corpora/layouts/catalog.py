@@ -5,36 +5,26 @@ from dataclasses import replace
 
 import sgparse
 from pretrain.common.errors import InputError
-from pretrain.corpora.json_stream import json_events
-from pretrain.corpora.layouts import (
-    coco,
-    conceptual,
-    flickr,
-    json_object,
-    karpathy,
-    own_table,
-    sbu,
-    visual_genome,
-)
+from pretrain.corpora.layouts import own_table, published
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.records import Record
 from pretrain.corpora.tables import MissingColumns, is_json
-from pretrain.corpora.text import head_of
+from pretrain.corpora.text import head_of, json_events
 from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header, cells_of
 
 LAYOUTS: dict[str, Callable[[CaptionFile], Iterator[Record]]] = {
-    "coco": coco.read_coco,
-    "karpathy": karpathy.read_karpathy,
-    "visual-genome": visual_genome.read_visual_genome,
-    "conceptual": conceptual.read_conceptual,
-    "sbu-json": sbu.read_sbu_json,
-    "sbu-lines": sbu.read_sbu_lines,
-    "flickr": flickr.read_flickr,
+    "coco": published.read_coco,
+    "karpathy": published.read_karpathy,
+    "visual-genome": published.read_visual_genome,
+    "conceptual": published.read_conceptual,
+    "sbu-json": published.read_sbu_json,
+    "sbu-lines": published.read_sbu_lines,
+    "flickr": published.read_flickr,
     "table": own_table.read_own_table,
     "json-list": own_table.read_own_table,
     "llava": own_table.read_own_table,
-    "json-object": json_object.read_json_object,
+    "json-object": own_table.read_json_object,
 }
 # Files that hold no captions themselves, and the layout that each completes.
 _COMPANIONS = {"image-data": "visual-genome", "urls": "sbu-lines"}
@@ -63,12 +53,15 @@ def layout_of(file: CaptionFile) -> str:
     fit = own_table.roles_of(replace(file, splits=())).fit
     if any(as_header(line, fit) for line in head.split("\n")[: MAX_LINES_ABOVE_HEADER + 1]):
         return "table"
-    return "sbu-lines" if sbu.urls_beside(file.path) else _headless_layout(lines) or "table"
+    return "sbu-lines" if published.urls_beside(file.path) else _headless_layout(lines) or "table"
 
 
 def _headless_layout(lines: list[str]) -> str | None:
     for delimiter in DELIMITERS:
-        for layout, is_row in (("flickr", flickr.is_row), ("conceptual", conceptual.is_row)):
+        for layout, is_row in (
+            ("flickr", published.is_flickr_row),
+            ("conceptual", published.is_conceptual_row),
+        ):
             if any(is_row(cells_of(line, delimiter)) for line in lines):
                 return layout
     return None

@@ -10,9 +10,9 @@ from pydantic import AliasChoices, Field, FiniteFloat, PositiveInt
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import read_json
-from pretrain.corpora.json_stream import json_events, read_list
-from pretrain.corpora.layouts.coco import CocoImage
+from pretrain.corpora.layouts.published import CocoImage
 from pretrain.corpora.records import Record, coco_id_in, image_id
+from pretrain.corpora.text import json_events, read_list
 
 MAX_BOXES = 1000
 

@@ -1,16 +1,19 @@
-"""A user's own table with an image column and a caption column, in any format that `read_table` takes."""
+"""A user's own captions: a table with image and caption columns, or a JSON object keyed by image."""
 
 from collections.abc import Iterator
 
+import ijson  # type: ignore[import-untyped]
+
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import COLUMNS, KEY, TableOptions
-from pretrain.corpora.layouts import llava
+from pretrain.corpora.layouts import own_table
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
-from pretrain.corpora.records import Record
-from pretrain.corpora.rows import Roles
+from pretrain.corpora.records import Account, Record
+from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.tables import rows_with
+from pretrain.corpora.text import json_events
 
-_COLUMNS = {"image": (*COLUMNS["image"], KEY), "caption": (*COLUMNS["caption"], *llava.COLUMNS)}
+_COLUMNS = {"image": (*COLUMNS["image"], KEY), "caption": (*COLUMNS["caption"], *own_table.COLUMNS)}
 
 
 def roles_of(file: CaptionFile) -> Roles:
@@ -26,7 +29,7 @@ def read_own_table(file: CaptionFile) -> Iterator[Record]:
             fault = "lacks a cell" if row.is_short else "names no image"
             file.account.skip("bad_lines", f"{row.place}: {fault}")
             continue
-        captions = llava.captions_of(row, file.account)
+        captions = own_table.captions_of(row, file.account)
         if URL.match(row["image"]):
             record = file.record_of_url(row.place, row["image"], number, captions)
         else:
@@ -37,3 +40,26 @@ def read_own_table(file: CaptionFile) -> Iterator[Record]:
         yield record
     if absent := wanted - seen:
         raise InputError(f"{file.path}: no row is of the split {min(absent)}")
+
+
+COLUMNS = ("conversations",)
+
+
+def captions_of(row: Row, account: Account) -> list[str]:
+    """A row's captions, also from a conversation. A longer one answers questions, and is left out."""
+    turns = cell if isinstance(cell := row.raw("caption"), list) else []
+    if not turns or not all(isinstance(turn, dict) and isinstance(turn.get("value"), str) for turn in turns):
+        return row.texts("caption")
+    replies = [turn["value"].strip() for turn in turns if turn.get("from") in ("gpt", "assistant")]
+    account.skipped["longer_conversations"] += len(replies) > 1
+    return replies if len(replies) == 1 else []
+
+
+def read_json_object(file: CaptionFile) -> Iterator[Record]:
+    with json_events(file.path, file.encoding) as events:
+        for number, (name, value) in enumerate(ijson.kvitems(events, "")):
+            row = Row(f"{file.path}: {name}", {"its caption": value}, {"caption": ["its caption"]})
+            if URL.match(name):
+                yield file.record_of_url(row.place, name, number, row.texts("caption"))
+            else:
+                yield Record.named(name.strip(), row.texts("caption"), row.place)

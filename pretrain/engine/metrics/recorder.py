@@ -3,21 +3,40 @@
 import json
 import logging
 import math
+from codecs import BOM_UTF8
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from pretrain.common.errors import first_few
-from pretrain.common.files import sync, writing
+from pretrain.common.files import published, sync, writing
 from pretrain.engine.metrics.dashboards import dashboards
 from pretrain.engine.metrics.epochs import Epochs, EpochTallies
-from pretrain.engine.metrics.history import truncate_metrics
 from pretrain.engine.metrics.speed import Health, HealthMeter
 from pretrain.engine.run.folder import METRICS_FILE, Run
 from pretrain.engine.run.lease import Claim
 from pretrain.engine.totals import figures
 from pretrain.engine.zero.step import StepResult, ZeroEngine
+
+
+def truncate_metrics(path: Path, first_step: int) -> None:
+    """Keep the record of every step before `first_step`, whatever stands between them, and nothing else."""
+    path.touch()
+    damaged = []
+    with published(path) as draft, draft.open("wb") as kept, path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            record = line.removeprefix(BOM_UTF8).strip()
+            try:
+                if json.loads(record)["step"] < first_step:
+                    kept.write(record + b"\n")
+            except (ValueError, TypeError, KeyError, RecursionError):
+                if record and line.endswith(b"\n"):  # a kill leaves the last line unfinished
+                    damaged.append(number)
+    if damaged:
+        log.warning("%s: dropping what is not the record of a step: line %s", path, first_few(damaged))
+
 
 log = logging.getLogger(__name__)
 

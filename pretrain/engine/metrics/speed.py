@@ -1,15 +1,20 @@
-"""How fast a run goes, what holds it back, and when it will end."""
+"""How fast a run goes, what holds it back and when it will end; and a profiler trace of a few steps."""
 
 import logging
 import resource
 import sys
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch.profiler import profile, schedule
 from tqdm import tqdm
 
+from pretrain.common.files import writing
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.zero.flops import measured_peak, published_peak
 from pretrain.engine.zero.step import ZeroEngine
@@ -83,3 +88,23 @@ def _peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+TRACE_FILE = "trace.json.gz"
+
+_SETTLING_STEPS, _TRACED_STEPS = 20, 3
+
+
+@contextmanager
+def traced(folder: Path, steps: int) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each step. Of fewer than 23 `steps`, the last three are traced."""
+
+    def write(profiler: profile) -> None:
+        with writing(folder / TRACE_FILE):
+            profiler.export_chrome_trace(str(folder / TRACE_FILE))
+        log.info("wrote %s; open it at ui.perfetto.dev", folder / TRACE_FILE)
+
+    untraced = min(_SETTLING_STEPS, max(0, steps - _TRACED_STEPS))
+    plan = schedule(wait=max(0, untraced - 1), warmup=min(1, untraced), active=_TRACED_STEPS, repeat=1)
+    with profile(schedule=plan, on_trace_ready=write, record_shapes=True) as profiler:
+        yield profiler.step

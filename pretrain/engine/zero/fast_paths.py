@@ -22,8 +22,7 @@ from pretrain.engine.fast.self_check import SWITCHES, SelfCheck, parts_with, swi
 from pretrain.engine.layout import Layout
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Batch, BatchSource, Task
-from pretrain.engine.zero.flat_parameters import FlatParameters
-from pretrain.engine.zero.flat_step import FlatStep
+from pretrain.engine.zero.flat_step import FlatParameters, FlatStep
 from pretrain.engine.zero.flops import DTYPES, FlopCount
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.checkpoints import LossScale
-from pretrain.engine.zero.flat_parameters import FlatParameters
+from pretrain.engine.zero.flat_step import FlatParameters
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
 
 

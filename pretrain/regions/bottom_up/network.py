@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.ops import roi_pool
 
-from pretrain.regions.bottom_up.boxes import Size
 from pretrain.regions.bottom_up.config import DetectorConfig
-from pretrain.regions.bottom_up.proposals import AnchorMaps, Anchors, Proposer, propose
+from pretrain.regions.bottom_up.proposals import AnchorMaps, Anchors, Proposer, Size, propose
 from pretrain.regions.bottom_up.resnet import STRIDE, Backbone, stage
+from pretrain.regions.images import with_short_side
 
 OFFSET_UNITS = (0.1, 0.1, 0.2, 0.2)
 """The head predicts offsets in these, their usual deviations."""
@@ -111,3 +112,16 @@ class Detector(nn.Module):
 
     def proposals(self, anchors: Anchors, size: Size) -> Tensor:
         return propose(anchors, size, self.config.candidates, self.config.proposals)
+
+
+# The published detector's mean, in RGB. With one deviation for all channels, this is so near to
+# ImageNet's normalisation that a classifier's weights fit as they are.
+PIXEL_MEAN = (122.7717 / 255, 115.9465 / 255, 102.9801 / 255)
+PIXEL_STD = 0.225
+
+_LONG_SIDE_RATIO = 1000 / 600
+
+
+def resized(image: Image.Image, short_side: int) -> Image.Image:
+    """A sliver is stretched to one cell of the feature map."""
+    return with_short_side(image, short_side, _LONG_SIDE_RATIO, narrowest=STRIDE)

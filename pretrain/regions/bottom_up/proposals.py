@@ -1,15 +1,40 @@
-"""The region proposal network: which anchors hold an object, and where exactly."""
+"""Box arithmetic, and the region proposal network: which anchors hold an object, and where."""
 
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import nms, remove_small_boxes
+from torchvision.ops import box_convert, nms, remove_small_boxes
 
-from pretrain.regions.bottom_up.boxes import Size, moved, whole_image
 from pretrain.regions.bottom_up.config import DetectorConfig
 from pretrain.regions.bottom_up.resnet import STRIDE
+
+Size = tuple[int, int]  # width, height
+
+_MAX_LOG_GROWTH = math.log(1000 / 16)
+
+
+def offsets_between(boxes: Tensor, targets: Tensor) -> Tensor:
+    """The centre's shift in widths and heights, and the logarithm of each side's growth."""
+    (centres, sides), (target_centres, target_sides) = _centres_and_sides(boxes), _centres_and_sides(targets)
+    return torch.cat([(target_centres - centres) / sides, (target_sides / sides).log()], -1)
+
+
+def moved(boxes: Tensor, offsets: Tensor, size: Size) -> Tensor:
+    """The inverse of `offsets_between`, cut off at the image's edges."""
+    (centres, sides), (shifts, growths) = _centres_and_sides(boxes), offsets.chunk(2, -1)
+    result = torch.cat([centres + shifts * sides, sides * growths.clamp(max=_MAX_LOG_GROWTH).exp()], -1)
+    return box_convert(result, "cxcywh", "xyxy").clamp(min=0).minimum(boxes.new_tensor(size * 2))
+
+
+def whole_image(size: Size, device: torch.device) -> Tensor:
+    return torch.tensor([[0, 0, *size]], dtype=torch.float32, device=device)
+
+
+def _centres_and_sides(boxes: Tensor) -> tuple[Tensor, ...]:
+    return box_convert(boxes, "xyxy", "cxcywh").chunk(2, -1)
+
 
 _MIN_SIDE = 16
 _NMS_IOU = 0.7

@@ -13,8 +13,7 @@ from pretrain.regions.bottom_up.foreign import (
     take_weights,
     without_counters,
 )
-from pretrain.regions.bottom_up.network import Detector
-from pretrain.regions.bottom_up.pixels import PIXEL_STD
+from pretrain.regions.bottom_up.network import PIXEL_STD, Detector
 from pretrain.regions.bottom_up.resnet import FoldedConv
 
 CONFIG = DetectorConfig(caffe_strides=True)

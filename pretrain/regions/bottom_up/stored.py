@@ -13,7 +13,7 @@ from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_ten
 from pretrain.regions.bottom_up.config import DetectorConfig
 from pretrain.regions.bottom_up.foreign import check_shapes
 from pretrain.regions.bottom_up.network import Detector
-from pretrain.regions.names import Names
+from pretrain.regions.importers import Names
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "config.json"

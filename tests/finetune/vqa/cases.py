@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from finetune.vqa.recipes.schema import VQA
+from finetune.vqa.spec import VQA
 from finetune.vqa.task import vqa_task
 from pretrain.common.errors import InputError
 from pretrain.engine.fit import train

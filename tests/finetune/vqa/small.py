@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.support.shard_sets import Sample, write_shards
 from finetune.vqa.models import model_class
-from finetune.vqa.recipes.schema import VQA
+from finetune.vqa.spec import VQA
 from finetune.vqa.task import vqa_task
 from pretrain.corpora.records import Record
 from pretrain.engine.run.folder import Run

@@ -7,7 +7,7 @@ from finetune.vqa.examples import Examples
 from finetune.vqa.glove import glove_width, read_glove
 from finetune.vqa.key_objects import KeyObjects, similarities
 from finetune.vqa.questions.records import Annotation, Question
-from finetune.vqa.recipes.schema import AttRegConfig
+from finetune.vqa.spec import AttRegConfig
 from pretrain.common.errors import InputError
 from tests.finetune.vqa.small import write_glove
 from tests.support import random_regions, shared

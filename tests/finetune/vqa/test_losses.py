@@ -13,7 +13,7 @@ from finetune.vqa.lmh import answer_priors, question_types
 from finetune.vqa.losses import VqaLosses, ignored_regions
 from finetune.vqa.models.base import Mixin, Mixing, Output
 from finetune.vqa.questions.records import Annotation, Question
-from finetune.vqa.recipes.schema import AttRegConfig, LmhConfig
+from finetune.vqa.spec import AttRegConfig, LmhConfig
 from tests.finetune.vqa.small import QUESTIONS, small_model
 from tests.support import random_regions
 

@@ -14,7 +14,7 @@ from finetune.inference import map_examples
 from finetune.vqa.batches import VqaBatch, VqaBatches
 from finetune.vqa.faithfulness import grad_cam, kept_regions
 from finetune.vqa.models import ARCHITECTURES, model_class
-from finetune.vqa.recipes.schema import VQA
+from finetune.vqa.spec import VQA
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.layers import compile_layers
 from pretrain.model.attention import AttentionLayer

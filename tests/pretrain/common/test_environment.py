@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from pretrain.common import environment
+from pretrain.common import environment as module
 from pretrain.common.devices import own_device
 from pretrain.common.environment import Launch, reserved_port
 from pretrain.common.errors import CommandError, InputError
@@ -15,7 +15,7 @@ from pretrain.engine.zero.flops import published_peak
 
 @pytest.fixture
 def environment(monkeypatch, tmp_path):
-    monkeypatch.setattr(environment, "_CGROUP", tmp_path)
+    monkeypatch.setattr(module, "_CGROUP", tmp_path)
 
     def replace(text):
         monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in text.split()))
@@ -51,7 +51,7 @@ def test_only_a_launcher_makes_a_process_one_of_several(environment, variables, 
 )
 def test_eight_ranks_share_the_granted_cores(environment, monkeypatch, variables, visible, quota, cores):
     environment(variables)
-    (environment._CGROUP / "cpu.max").write_text(quota)
+    (module._CGROUP / "cpu.max").write_text(quota)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(visible), raising=False)
     assert Launch(local_count=8).cores() == cores
 

@@ -6,8 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.corpora.scenes.pictures import COLOURS, draw_scene, random_scene
-from pretrain.corpora.scenes.texts import questions_of
+from pretrain.corpora.scenes import COLOURS, draw_scene, questions_of, random_scene
 
 DIRECTIONS = {"left": (1, -1), "right": (1, 1), "above": (0, -1), "below": (0, 1)}
 

@@ -4,7 +4,7 @@ import pytest
 from pretrain.common.errors import InputError
 from pretrain.detector.batches import DetectorBatches
 from pretrain.detector.examples import read_splits
-from pretrain.detector.recipes.schema import DetectorData
+from pretrain.detector.spec import DetectorData
 from tests.pretrain.regions.bottom_up.small import edit_json, uneven_scenes
 from tests.support import shared, write_json
 

@@ -11,7 +11,7 @@ from benchmarks.support.jobs import Job
 from pretrain.detector.batches import DetectorBatches
 from pretrain.detector.examples import read_splits
 from pretrain.detector.losses import DetectorLosses
-from pretrain.detector.recipes.schema import DetectorData, LossConfig
+from pretrain.detector.spec import DetectorData, LossConfig
 from pretrain.shards.reader import Shards
 from tests.pretrain.regions.bottom_up.small import data_flags, edit_json, random_detector, uneven_scenes
 from tests.support import losses_of, metrics_of, run_process, shared

@@ -10,8 +10,7 @@ from pretrain import PretrainingModel
 from pretrain.common.errors import InputError
 from pretrain.common.rng import derange
 from pretrain.corpora.records import Record
-from pretrain.evaluation.foil_files import read_foils
-from pretrain.evaluation.foils import interval
+from pretrain.evaluation.foils import interval, read_foils
 from tests.pretrain.sharding.inputs import write_files
 from tests.support import make_shards, shared
 

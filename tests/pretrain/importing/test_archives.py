@@ -17,7 +17,7 @@ from pretrain import PretrainingModel
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import load_checked_tensors
 from pretrain.importing import archives
-from pretrain.importing.paddle import read_parameter
+from pretrain.importing.archives import read_parameter
 from pretrain.model.description import read_description
 from pretrain.regions.bottom_up import published
 from tests.pretrain.importing.small import CONFIG, write_small_release

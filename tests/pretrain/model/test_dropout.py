@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pretrain.model.dropout import QuickDropout
+from pretrain.model.primitives import QuickDropout
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])

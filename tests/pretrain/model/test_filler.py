@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pretrain.engine.data.transfer import map_parts
-from pretrain.model.aligned import aligned_linear
+from pretrain.model.primitives import aligned_linear
 from tests.pretrain.model.reference import assert_same_as_padded, model_and_batches
 from tests.support import make_shards, scene_captions
 

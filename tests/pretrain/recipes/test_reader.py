@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from finetune.vqa.recipes.schema import VQA
+from finetune.vqa.spec import VQA
 from pretrain.common.errors import InputError
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING

@@ -9,9 +9,9 @@ from PIL import Image
 
 from pretrain.common.errors import InputError
 from pretrain.regions.detr import DetrExtractor
+from pretrain.regions.extractor import pool_boxes
 from pretrain.regions.grid import DinoExtractor, GridExtractor
 from pretrain.regions.images import decode_image, load_image
-from pretrain.regions.pooling import pool_boxes
 from tests.support import shared
 
 

@@ -13,9 +13,8 @@ from torchvision.models.resnet import BasicBlock, ResNet
 from torchvision.ops import FrozenBatchNorm2d
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.regions.extractor import Extractor
+from pretrain.regions.extractor import Extractor, pool_boxes, regions_from
 from pretrain.regions.folding import fold_batch_norms
-from pretrain.regions.pooling import pool_boxes, regions_from
 from pretrain.regions.types import ExtractorInfo
 
 

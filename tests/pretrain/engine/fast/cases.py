@@ -49,7 +49,9 @@ def without_new_inputs(captured, batch):
 
 
 FAULTS = {
-    "padded_heads": lambda: patch("pretrain.model.aligned.aligned_linear", side_effect=OSError("no kernel")),
+    "padded_heads": lambda: patch(
+        "pretrain.model.primitives.aligned_linear", side_effect=OSError("no kernel")
+    ),
     "attention_kernel": wrong_kernel,
     "flat_parameters": lambda: patch.object(FlatStep, "add", twice),
     "filler": lambda: patch(

@@ -7,10 +7,10 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from pretrain.common.errors import InputError
-from pretrain.detector.imagenet import fix_first_stage, take_classifier
-from pretrain.regions.bottom_up.boxes import moved, offsets_between
+from pretrain.detector.task import fix_first_stage, take_classifier
 from pretrain.regions.bottom_up.config import DetectorConfig
 from pretrain.regions.bottom_up.network import Detector
+from pretrain.regions.bottom_up.proposals import moved, offsets_between
 from tests.pretrain.regions.bottom_up.small import random_detector
 
 SIDES = st.integers(16, 90)

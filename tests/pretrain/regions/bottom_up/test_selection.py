@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import nms
 
-from pretrain.regions.bottom_up.selection import confidences, select
+from pretrain.regions.bottom_up.extractor import confidences, select
 
 
 def plain_confidences(boxes, probabilities):

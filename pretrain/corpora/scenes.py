@@ -1,8 +1,10 @@
-"""Generated scenes: a few shapes with colours and sizes, and how they are drawn."""
+"""The generated corpus: scenes of coloured shapes, with their captions and questions."""
 
 import math
 import random
 from dataclasses import dataclass
+from itertools import permutations
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
@@ -85,3 +87,37 @@ def draw_scene(things: list[Thing], rng: random.Random) -> Image.Image:
             corners.append(((thing.x + x) * _SUPERSAMPLING, (thing.y + y) * _SUPERSAMPLING))
         canvas.polygon(corners, fill=tuple(value + rng.randint(-12, 12) for value in COLOURS[thing.colour]))
     return image.reduce(_SUPERSAMPLING)
+
+
+class SceneQuestion(NamedTuple):
+    text: str
+    answer: str
+    question_type: str
+    answer_type: str = "other"
+
+
+def captions_of(things: list[Thing], rng: random.Random) -> list[str]:
+    """One caption for each ordered pair of things."""
+
+    def phrase(thing: Thing) -> str:
+        return f"a {thing.size} {thing.colour} {thing.shape}"
+
+    return [f"{phrase(a)} {rng.choice(a.relations_to(b))} {phrase(b)}" for a, b in permutations(things, 2)]
+
+
+def questions_of(things: list[Thing], rng: random.Random) -> list[SceneQuestion]:
+    """Each has one right answer, which takes the image to find."""
+    questions = [SceneQuestion("How many shapes are there?", str(len(things)), "how many", "number")]
+    for thing in things:
+        questions += [
+            SceneQuestion(f"What colour is the {thing.shape}?", thing.colour, "what colour"),
+            SceneQuestion(f"What shape is the {thing.colour} object?", thing.shape, "what shape"),
+            SceneQuestion(f"What size is the {thing.shape}?", thing.size, "what size"),
+        ]
+    relative = [
+        SceneQuestion(f"What is {relation} the {b.shape}?", a.shape, "what is")
+        for a, b in permutations(things, 2)
+        for relation in a.relations_to(b)
+        if all(other.offsets_to(b)[relation] < 0 for other in things if other not in (a, b))
+    ]
+    return questions + rng.sample(relative, min(2, len(relative)))

@@ -1,15 +1,47 @@
-"""Regions that someone else extracted: from a file's arrays to checked `Regions`."""
+"""Regions that someone else extracted: class names, npz files, and their arrays as checked `Regions`."""
 
+import io
+import logging
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from pretrain.common.errors import InputError
+from pretrain.corpora.text import read_lines
 from pretrain.regions.types import BACKGROUND, ExtractorInfo, Regions, top_classes
+
+log = logging.getLogger(__name__)
+
+
+class Names(NamedTuple):
+    """Without the background and "none". A name may be several synonyms, joined by commas."""
+
+    classes: list[str]
+    attributes: list[str]
+
+
+def read_names(path: Path) -> list[str]:
+    """One a line, as in the published objects_vocab.txt. A first line `__background__` is left out."""
+    names = [line.strip() for line in read_lines(path, "utf-8") if line.strip()]
+    if names and names[0].startswith(("[", "{")):
+        raise InputError(f"{path}: looks like JSON; give one name a line")
+    if names and re.search(r"__.*__|_background_", names[0]):
+        del names[0]
+    elif names and names[0].lower() in ("background", "bg", "none"):
+        log.warning("%s: %r is taken for a real name; if it is index 0, write __background__", path, names[0])
+    if any("__background__" in name for name in names):
+        raise InputError(f"{path}: __background__ is index 0, so it may only be the first line")
+    if not names:
+        raise InputError(f"{path}: lists no names")
+    return names
+
 
 # Rows that hold only labels do not say how many classes there are: these are Visual Genome's.
 _DEFAULT_LABEL_COUNT = 1600
@@ -100,3 +132,59 @@ def describe_import(
         class_names=[BACKGROUND, *class_names] if class_names else [],
         attribute_names=["none", *attribute_names] if attribute_names else [],
     )
+
+
+MAX_UNPACKED_BYTES = 2**28
+
+# Only these members are opened, and never as pickles, which is what the `info` member is.
+_MEMBERS = {
+    "features": ("x", "features", "feat"),
+    "boxes": ("bbox", "boxes"),
+    "width": ("image_w", "img_w", "image_width"),
+    "height": ("image_h", "img_h", "image_height"),
+    "distributions": ("cls_prob",),
+}
+
+
+def read_npz(content: bytes, place: str) -> FeatureRow:
+    arrays = _arrays(content, place)
+    for role, names in _MEMBERS.items():
+        if role not in arrays and role != "distributions":
+            raise InputError(f"{place}: has no {role} (under {' or '.join(names)})")
+    boxes = arrays["boxes"]
+    if boxes.ndim != 2 or 4 not in boxes.shape or not boxes.size:
+        raise InputError(f"{place}: its boxes have the shape {boxes.shape}, not (regions, 4)")
+    boxes = boxes if boxes.shape[1] == 4 else boxes.T
+
+    def by_region(role: str) -> np.ndarray:
+        shape = arrays[role].shape
+        if len(shape) != 2 or not all(shape) or len(boxes) not in shape:
+            raise InputError(f"{place}: its {role} have the shape {shape}, for {len(boxes)} boxes")
+        if shape[0] == shape[1] > 1:
+            raise InputError(f"{place}: its {role} are square, so it is unclear which axis is the regions'")
+        return arrays[role] if shape[0] == len(boxes) else arrays[role].T
+
+    def side(role: str) -> int:
+        if arrays[role].size != 1 or not 1 <= arrays[role].item() < 2**31:
+            raise InputError(f"{place}: its {role} is not one positive number")
+        return int(arrays[role].item())
+
+    distributions = by_region("distributions") if "distributions" in arrays else None
+    return FeatureRow(place, side("width"), side("height"), boxes, by_region("features"), distributions)
+
+
+def _arrays(content: bytes, place: str) -> dict[str, np.ndarray]:
+    try:
+        with NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
+            if (
+                archive.zip
+                and sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED_BYTES
+            ):
+                raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
+            return {
+                role: np.asarray(archive[found[0]], np.float32)
+                for role, names in _MEMBERS.items()
+                if (found := [name for name in names if name in archive.files])
+            }
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
+        raise InputError(f"{place}: is not a readable npz file: {error}") from error

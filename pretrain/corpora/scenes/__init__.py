@@ -1,1 +1,0 @@
-"""The generated corpus: pictures of shapes, with their captions and questions."""
