@@ -22,7 +22,7 @@ from benchmarks.support import corpus
 from benchmarks.support.measuring import cpu_seconds_of, spread
 from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.common.environment import keep_freed_memory
-from pretrain.engine.data.loader import Feed, load_steps
+from pretrain.engine.data.loader import Prefetcher, load_steps
 from pretrain.engine.ranks import Ranks
 from pretrain.model.config import ModelConfig
 from pretrain.objectives.batches import PretrainingBatches
@@ -38,7 +38,7 @@ def _through_a_worker(batches: PretrainingBatches, size: int, rounds: int) -> di
     """The time of both processes, in turns with building batches here, so that a busy machine slows both."""
     earlier = set(psutil.Process().children())
     steps = load_steps(batches, range(10**9), size, size, Ranks(0, 1, torch.device("cpu")), workers=1)
-    passed = iter(Feed(steps, lambda _: None))
+    passed = iter(Prefetcher(steps, lambda _: None))
     built = (batches[np.arange(start, start + size)] for start in count(0, size))
 
     def seconds_of_a_turn(items: Iterator[Any]) -> float:

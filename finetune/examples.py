@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pretrain.common.errors import InputError
-from pretrain.common.rng import Purpose, derange, permute
+from pretrain.common.rng import Stream, derange, permute
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import with_stand_ins
 from pretrain.shards.lookup import ImageLookup
@@ -75,7 +75,7 @@ class ImageExamples:
         if self.seed is None:
             numbers = self._by_image[numbers]
         else:
-            numbers = permute(numbers, len(self), self.seed, Purpose.QUESTION_ORDER, epochs)
+            numbers = permute(numbers, len(self), self.seed, Stream.QUESTION_ORDER, epochs)
         distinct, places = np.unique(self.images[numbers], return_inverse=True)
         # Only training may skip a damaged image: an evaluation owes an answer to every example.
         regions = (self.shards.regions_of if self.seed is None else self.shards.regions_or_none)(distinct)
@@ -87,7 +87,7 @@ def shuffled_images(images: Indices) -> Indices:
     """Another example's image for each."""
     if len(np.unique(images)) < 2:
         raise InputError("--shuffle_images needs questions about at least two images")
-    return derange(images, Purpose.SHUFFLED_IMAGE)
+    return derange(images, Stream.SHUFFLED_IMAGE)
 
 
 def fingerprint(*columns: object) -> str:

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.filler import extended, filled_inputs, filled_layout, input_sizes, layout_sizes
-from pretrain.model.packing import Indices, Layout, RegionInput, TextInput, layout_of, places_of, starts_of
+from pretrain.model.packing import (
+    Indices,
+    PackedIndex,
+    RegionInput,
+    TextInput,
+    layout_of,
+    places_of,
+    starts_of,
+)
 
 
 class Copies(NamedTuple):
@@ -16,10 +24,10 @@ class Copies(NamedTuple):
 
     rows: Tensor
     """For each of its rows, the row of the distinct texts or images that it copies."""
-    layout: Layout
+    layout: PackedIndex
 
     @classmethod
-    def of(cls, distinct: Layout, chosen: Indices, grid_step: int) -> Self:
+    def of(cls, distinct: PackedIndex, chosen: Indices, grid_step: int) -> Self:
         lengths = distinct.grid.occupied.sum(1).numpy()
         pairs, places = places_of(lengths[chosen])
         rows = starts_of(lengths)[chosen[pairs]] + places
@@ -30,7 +38,7 @@ class Copies(NamedTuple):
         return type(self)(extended(self.rows, len(layout.grid.cell_of_row)), layout)
 
 
-class Pairs(NamedTuple):
+class SharedPairs(NamedTuple):
     text: TextInput
     regions: RegionInput
     text_copies: Copies

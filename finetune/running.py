@@ -10,7 +10,7 @@ from PIL import Image
 
 from pretrain.commands.shared import ranks_if_launched
 from pretrain.common.commandline import print_result
-from pretrain.common.files import published, to_json, writing
+from pretrain.common.files import atomic_write, to_json, writing
 from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.evaluations import record_evaluation
@@ -52,8 +52,8 @@ def asked_model(model_class: type[Model], options: Namespace) -> Model:
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:
-    with writing(path), published(path) as draft:
-        picture.save(draft, Image.registered_extensions()[path.suffix.lower()])
+    with writing(path), atomic_write(path) as temporary:
+        picture.save(temporary, Image.registered_extensions()[path.suffix.lower()])
 
 
 def print_shares(shares: dict[str, float], noun: str, as_json: bool) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
-from pretrain.model.description import Description
+from pretrain.model.metadata import ModelMetadata
 from pretrain.model.primitives import QuickDropout
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
@@ -48,5 +48,5 @@ class ScoringModel(StoredModel):
     def head_settings(self) -> dict[str, Any]:
         return {"head_dropout": self.head_dropout.p}
 
-    def reusable_parts(self, earlier: Description) -> set[str]:
+    def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
         return self.parts if earlier.kind == self.kind else {"backbone"}

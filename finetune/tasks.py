@@ -9,7 +9,7 @@ from pretrain.common import plugins
 from pretrain.common.commandline import Main, UsageError
 from pretrain.common.errors import InputError
 from pretrain.engine.spec import TaskSpec
-from pretrain.model.description import read_description
+from pretrain.model.metadata import read_metadata
 from pretrain.recipes.schema import ModelRecipe, ShardsConfig
 
 __all__ = ["ModelRecipe", "ShardsConfig", "TaskSpec"]  # for plug-ins
@@ -30,7 +30,7 @@ def installed_tasks() -> plugins.Table:
 def command_for_model(command: str, arguments: list[str]) -> Main:
     """The `command` of the task whose model `arguments` name. Without a model it is VQA's, as for --help."""
     folder = _model_among(arguments)
-    task = read_description(folder).kind if folder else next(iter(TASKS))
+    task = read_metadata(folder).kind if folder else next(iter(TASKS))
     if task == "pretraining":
         raise InputError(
             f"{folder}: is a pretraining model, and has no trained answer head or other task's head;"

@@ -82,7 +82,7 @@ def fine_tuning_task(
         optimizer=build_optimizer(model, recipe.optimizer),
         schedule=Schedule(recipe.optimizer, len(batches) / recipe.train.batch_size),
         fingerprints={"data.shards": shards.fingerprint},
-        describe=model.describe,
+        save_config=model.save_config,
         fixed_shapes=fixed_shapes,
     )
 

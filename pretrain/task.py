@@ -55,7 +55,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         optimizer=build_optimizer(model, recipe.optimizer),
         schedule=Schedule(recipe.optimizer, len(batches) / train.batch_size),
         fingerprints={"data.shards": shards.fingerprint, **exclusion_fingerprints(excluded)},
-        describe=model.describe,
+        save_config=model.save_config,
         tallies=batches.tallies,
         fixed_shapes=not extra,
     )

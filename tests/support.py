@@ -31,7 +31,7 @@ from benchmarks.support.fixtures import (  # noqa: F401
 )
 from pretrain.common.environment import reserved_port
 from pretrain.corpora.scenes import questions_of, random_scene
-from pretrain.engine.data.transfer import Delivery, Parcel
+from pretrain.engine.data.transfer import DeviceCopy, PackedBatch
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
@@ -62,7 +62,7 @@ def shared(relative):
 
 
 def to_device(batch, device):
-    return Delivery(Parcel.of(batch), torch.device(device)).receive()
+    return DeviceCopy(PackedBatch.of(batch), torch.device(device)).receive()
 
 
 def flip_bit(path, offset):

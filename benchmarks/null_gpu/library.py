@@ -43,11 +43,11 @@ def _built() -> Path:
     library.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(library.with_name("lock")):
         if not library.exists():
-            draft = library.with_name("draft")
-            flags = ["-O1", "-shared", "-fPIC", f"-Wl,-soname,{_NAME},-Bsymbolic", "-o", draft]
+            temporary = library.with_name("draft")
+            flags = ["-O1", "-shared", "-fPIC", f"-Wl,-soname,{_NAME},-Bsymbolic", "-o", temporary]
             includes = [f"-I{folder}" for folder in _header_folders()]
             subprocess.run(["gcc", *flags, *includes, *_SOURCES.glob("*.c")], check=True)
-            draft.rename(library)
+            temporary.rename(library)
     return library
 
 

@@ -30,12 +30,12 @@ def begin(span: str) -> None:
 
 
 def _mark_steps(limit: int) -> None:
-    """The training loop takes one item from its `Feed` in each turn."""
-    from pretrain.engine.data.loader import Feed
+    """The training loop takes one item from its `Prefetcher` in each turn."""
+    from pretrain.engine.data.loader import Prefetcher
 
-    unmarked = Feed.__iter__
+    unmarked = Prefetcher.__iter__
 
-    def marked(feed: Feed) -> Any:
+    def marked(feed: Prefetcher) -> Any:
         try:
             for taken, micro_batches in enumerate(unmarked(feed)):
                 if limit and taken == limit:
@@ -45,7 +45,7 @@ def _mark_steps(limit: int) -> None:
         finally:
             begin("end")
 
-    Feed.__iter__ = marked
+    Prefetcher.__iter__ = marked
 
 
 def _exit_at_once() -> None:

@@ -114,6 +114,6 @@ def random_task(recipe: PretrainingRecipe, shards: Shards) -> Task:
         optimizer=build_optimizer(model, recipe.optimizer),
         schedule=Schedule(recipe.optimizer, shards.caption_count / recipe.train.batch_size),
         fingerprints={},
-        describe=model.describe,
+        save_config=model.save_config,
         fixed_shapes=True,
     )

@@ -9,8 +9,8 @@ from itertools import accumulate, islice
 import torch
 
 from benchmarks.support import corpus
-from pretrain.engine.data.loader import Feed, MicroBatch, load_steps
-from pretrain.engine.data.transfer import Delivery, Parcel
+from pretrain.engine.data.loader import MicroBatch, Prefetcher, load_steps
+from pretrain.engine.data.transfer import DeviceCopy, PackedBatch
 from pretrain.engine.fast.capacities import FilledBatches
 from pretrain.engine.optimizer import build_optimizer
 from pretrain.engine.ranks import Ranks
@@ -79,7 +79,7 @@ class Side:
         waits: list[float] = []
         samples = range((_SETTLING_STEPS + steps) * batch_size)
         loaded = load_steps(self.engine.fast.batches, samples, batch_size, batch_size, self.engine.ranks)
-        with closing(Feed(loaded, waits.append)) as feed:
+        with closing(Prefetcher(loaded, waits.append)) as feed:
             batches = iter(feed)
             for micro_batches in islice(batches, _SETTLING_STEPS):  # uses up what the workers had in store
                 self._step(micro_batches)
@@ -92,7 +92,7 @@ class Side:
             batch = pad(batch, corpus.EXTRACTOR.class_count, self.model.config.max_tokens, 1 + MAX_REGIONS)
         elif isinstance(source := self.engine.fast.batches, FilledBatches):
             batch = source.filled(batch, len(batch.matches))
-        return Delivery(Parcel.of([MicroBatch(batch, counted=True)]), self.device).receive()
+        return DeviceCopy(PackedBatch.of([MicroBatch(batch, counted=True)]), self.device).receive()
 
     def _step(self, micro_batches: list[MicroBatch]) -> StepResult:
         return self.engine.step(micro_batches, self.engine.task.schedule(1))

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from finetune.scoring import ABSENT, ScoreHead, ScoringModel
 from pretrain.common.tensors import require_finite
+from pretrain.model.lazy_extractor import Photograph
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.prompts import checked_text
-from pretrain.model.sight import Photograph
 
 
 class Location(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from finetune.pairs import Pairs
-from pretrain.common.rng import Purpose, below
+from finetune.pairs import SharedPairs
+from pretrain.common.rng import Stream, below
 from pretrain.model.packing import Packer
 from pretrain.objectives.batches import NEGATIVE_ATTEMPTS
 from pretrain.regions.types import Regions
@@ -21,7 +21,7 @@ from pretrain.shards.reader import Shards
 
 
 class RetrievalBatch(NamedTuple):
-    pairs: Pairs
+    pairs: SharedPairs
     """Of each sample in turn: the true pair, its caption with other images, its image with other captions."""
     present: Tensor  # [B, pairs of a sample]; false where no draw gave a pair that is really wrong
     counts: dict[str, int]
@@ -71,7 +71,7 @@ class RetrievalBatches:
             [text for own in texts for text in own], [one for own in images for one in own]
         )
         return RetrievalBatch(
-            Pairs.of(*inputs, text_of.ravel(), image_of.ravel(), self.packer.grid_step),
+            SharedPairs.of(*inputs, text_of.ravel(), image_of.ravel(), self.packer.grid_step),
             torch.from_numpy(np.stack(present)),
             {"ranking": len(samples), DAMAGE_TALLY: replaced},
         )
@@ -94,10 +94,10 @@ class RetrievalBatches:
         def neighbours_caption(rows: Indices, key: int) -> tuple[Indices, Indices]:
             assert self.neighbours is not None
             keys = positions[rows], key
-            column = below(self.neighbours.shape[1], self.seed, Purpose.NEIGHBOUR, *keys)
+            column = below(self.neighbours.shape[1], self.seed, Stream.NEIGHBOUR, *keys)
             theirs = self.shards.captions_of(self.neighbours[own_images[rows], column])
             firsts, counts = np.array([(each.start, len(each)) for each in theirs]).T
-            return own_images[rows], firsts + below(counts, self.seed, Purpose.NEIGHBOURS_CAPTION, *keys)
+            return own_images[rows], firsts + below(counts, self.seed, Stream.NEIGHBOURS_CAPTION, *keys)
 
         draws = [random_image] * self.random_images
         draws += [] if self.neighbours is None else [random_caption, neighbours_caption]

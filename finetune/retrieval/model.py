@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from finetune.pairs import Pairs
+from finetune.pairs import SharedPairs
 from finetune.scoring import ScoreHead, ScoringModel
-from pretrain.model.description import Description
-from pretrain.model.packing import Layout
+from pretrain.model.lazy_extractor import Photograph
+from pretrain.model.metadata import ModelMetadata
+from pretrain.model.packing import PackedIndex
 from pretrain.model.pairs import match_odds, measure_arguments
-from pretrain.model.sight import Photograph
 
 
 class RetrievalModel(ScoringModel):
@@ -31,15 +31,15 @@ class RetrievalModel(ScoringModel):
         # Two outputs where one would do, so that it is pretraining's head, and can start from it.
         return {"matching_decoder": ScoreHead(self.config.co_width, 2)}
 
-    def reusable_parts(self, earlier: Description) -> set[str]:
+    def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
         return self.parts
 
-    def forward(self, pairs: Pairs) -> Tensor:
+    def forward(self, pairs: SharedPairs) -> Tensor:
         """The log-odds of a match, [pairs]."""
         return self._odds(pairs.fused(self.backbone))
 
     def matching_odds(
-        self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
+        self, words: Tensor, visual: Tensor, text_layout: PackedIndex, visual_layout: PackedIndex
     ) -> Tensor:
         """The same, from both streams as they enter the first co-attention block."""
         return self._odds(self.backbone.fuse(words, visual, text_layout, visual_layout).fused)

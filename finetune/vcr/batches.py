@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from finetune.examples import ImageExamples, ImageFinder, shuffled_images
-from finetune.pairs import Pairs
+from finetune.pairs import SharedPairs
 from finetune.vcr.files import Question, read_questions
 from finetune.vcr.model import Choice, VcrModel, pack_choices
 from pretrain.corpora.columns import TableOptions
@@ -47,7 +47,7 @@ def read_examples(
     return examples
 
 
-def within_reach(examples: list[Example], model: VcrModel) -> list[Example]:
+def drop_untrained_rationales(examples: list[Example], model: VcrModel) -> list[Example]:
     """Without their rationales, if the model's head for those was never trained."""
     if model.knows_rationales or not any(each.question.rationales for each in examples):
         return examples
@@ -78,7 +78,7 @@ def joined(detected: Regions, given: Regions) -> Regions:
 class VcrBatch(NamedTuple):
     """A question has G groups of K choices: first its answers, then its rationales after some answer."""
 
-    pairs: Pairs
+    pairs: SharedPairs
     numbers: Tensor  # [B], of the examples
     present: Tensor  # [B, G, K]; false where a question has fewer choices than others
     targets: Tensor  # [B, G, K]

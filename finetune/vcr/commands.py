@@ -5,7 +5,7 @@ import logging
 from jsonargparse import Namespace
 
 from finetune.running import asked_model, model_and_shards, print_shares, report_figures, running
-from finetune.vcr.batches import VcrBatches, read_examples, with_shuffled_images, within_reach
+from finetune.vcr.batches import VcrBatches, drop_untrained_rationales, read_examples, with_shuffled_images
 from finetune.vcr.metric import accuracies, all_scores, leaderboard
 from finetune.vcr.model import VcrModel
 from finetune.vcr.task import warn_if_objects_lack
@@ -45,7 +45,7 @@ def _model_and_batches(options: Namespace, *, labelled: bool) -> tuple[VcrModel,
         [options.questions], TableOptions.of(options), shards, objects, labelled=labelled
     )
     warn_if_objects_lack(examples, shards, objects, "object_shards")
-    examples = within_reach(examples, model)
+    examples = drop_untrained_rationales(examples, model)
     if options.shuffle_images:
         examples = with_shuffled_images(examples)
     return model, VcrBatches(shards, objects, model.packer, examples, after_every_answer=not labelled)

@@ -7,25 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.pairs import Pairs
+from finetune.pairs import SharedPairs
 from finetune.scoring import ScoreHead, ScoringModel
 from pretrain.common.errors import InputError
+from pretrain.model.lazy_extractor import Photograph
 from pretrain.model.packing import Packer, pack_regions, pack_text
 from pretrain.model.prompts import checked_text, likeliest, listed
-from pretrain.model.sight import Photograph
 from pretrain.regions.types import Regions
 
 Choice = tuple[Sequence[str], str]
 """The question, or the question and an answer; and the sentence that might follow."""
 
 
-def pack_choices(packer: Packer, choices: Sequence[Choice], images: Sequence[Regions]) -> Pairs:
+def pack_choices(packer: Packer, choices: Sequence[Choice], images: Sequence[Regions]) -> SharedPairs:
     """Equally many choices for each image in turn."""
     ids, lengths, segments = packer.tokenizer.encode_pairs(choices, packer.max_tokens)
     text = pack_text(ids, lengths, None, packer.grid_step, segments)
     regions = pack_regions(images, packer.image_token, grid_step=packer.grid_step)
     pairs = np.arange(len(choices))
-    return Pairs.of(text, regions, pairs, pairs // (len(choices) // len(images)), packer.grid_step)
+    return SharedPairs.of(text, regions, pairs, pairs // (len(choices) // len(images)), packer.grid_step)
 
 
 class VcrModel(ScoringModel):
@@ -59,7 +59,7 @@ class VcrModel(ScoringModel):
     def head_settings(self) -> dict[str, Any]:
         return super().head_settings() | {"knows_rationales": self.knows_rationales}
 
-    def forward(self, pairs: Pairs) -> Tensor:
+    def forward(self, pairs: SharedPairs) -> Tensor:
         """[pairs, 2]: each scored as an answer, and as a rationale."""
         fused = pairs.fused(self.backbone)
         return torch.cat(

@@ -9,7 +9,7 @@ import numpy as np
 
 from finetune.examples import fingerprint
 from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held, warn_of_repeats
-from finetune.vcr.batches import Example, VcrBatch, VcrBatches, read_examples, within_reach
+from finetune.vcr.batches import Example, VcrBatch, VcrBatches, drop_untrained_rationales, read_examples
 from finetune.vcr.metric import accuracies, all_scores, choice_scores
 from finetune.vcr.model import VcrModel
 from finetune.vcr.spec import VcrRecipe
@@ -57,7 +57,7 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
     if validation:
         parts = ([(each.image, each.question.text) for each in part] for part in (training, validation))
         warn_of_repeats(shards, "question", *parts)
-        asked = VcrBatches(shards, objects, model.packer, within_reach(validation, model))
+        asked = VcrBatches(shards, objects, model.packer, drop_untrained_rationales(validation, model))
 
         def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
             return accuracies(all_scores(forward, asked, ranks, train.micro_batch_size, train.workers), asked)

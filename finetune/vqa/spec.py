@@ -14,7 +14,7 @@ from finetune.vqa.glove import glove_width
 from finetune.vqa.models import model_class
 from pretrain.engine.spec import TaskSpec
 from pretrain.model.config import Dropout, ModelConfig
-from pretrain.model.description import ERNIE_VIL, FREE_KEYS, inherited_config, read_description
+from pretrain.model.metadata import ERNIE_VIL, FREE_KEYS, inherited_config, read_metadata
 from pretrain.recipes.schema import ModelRecipe
 
 log = logging.getLogger(__name__)
@@ -93,12 +93,12 @@ class VqaRecipe(ModelRecipe):
     def schema_for(cls, settings: Mapping[str, Any]) -> type[Self]:
         return _schema_of(_config_type(str(settings.get("architecture", cls.architecture))))
 
-    def settled(self, flags: Collection[str]) -> Self:
+    def resolved(self, flags: Collection[str]) -> Self:
         if not (folder := self.earlier_model):
             if self.data.glove and hasattr(self.model, "word_width"):
                 return replace(self, model=replace(self.model, word_width=glove_width(self.data.glove)))
             return self
-        earlier = read_description(folder)
+        earlier = read_metadata(folder)
         takes_any_model = self.lmh.enabled or self.attreg.enabled
         regularises = self.attreg.enabled and "answers" in earlier.head
         if not (regularises or (takes_any_model and earlier.architecture != self.architecture)):

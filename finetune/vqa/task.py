@@ -17,7 +17,7 @@ from finetune.vqa.splits import fingerprints_of, read_splits
 from pretrain.common.errors import InputError
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
-from pretrain.model.description import ERNIE_VIL, read_description
+from pretrain.model.metadata import ERNIE_VIL, read_metadata
 from pretrain.objectives.checks import warn_of_cut_texts
 from pretrain.recipes.start import start_model
 from pretrain.shards.reader import Shards
@@ -90,7 +90,7 @@ def _kept_answers(recipe: VqaRecipe, run: Run) -> list[str] | None:
     """A resume and a branch keep their model's list. So does a run from `init` that asks for no new one."""
     if run.checkpoint or recipe.branch_from or (recipe.init and recipe.data.min_answer_count is None):
         folder = run.checkpoint or run.branch_point or recipe.init
-        return read_description(folder).head.get("answers") if folder else None
+        return read_metadata(folder).head.get("answers") if folder else None
     return None
 
 

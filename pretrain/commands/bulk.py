@@ -48,15 +48,15 @@ def _measure_pairs(parser: Parser, arguments: list[str], *, matching: bool) -> N
 
     from pretrain.inference.images import images_for
     from pretrain.inference.scorer import Scorer
-    from pretrain.inference.worklist import Worklist
+    from pretrain.inference.table import PairTable
     from pretrain.model.pairs import fused_vectors, match_probabilities
 
     model = Scorer.load(options.model, matching=matching, extractor_weights=options.weights)
     images = images_for(model, options)
     if options.captions:
-        work = Worklist.of_captions(options.captions, TableOptions.of(options), whole_rows=matching)
+        work = PairTable.of_captions(options.captions, TableOptions.of(options), whole_rows=matching)
     else:
-        work = Worklist.of_shards(images)
+        work = PairTable.of_shards(images)
     with ranks_if_launched() as ranks:
         measure = match_probabilities if matching else fused_vectors
         counts = work.measure(model, measure, images, ranks, options.batch_size)

@@ -36,7 +36,7 @@ def main(program: str, arguments: list[str]) -> None:
 
     from pretrain.inference.images import images_for
     from pretrain.inference.scorer import Scorer
-    from pretrain.inference.worklist import Entry, Worklist
+    from pretrain.inference.table import Entry, PairTable
     from pretrain.model.pairs import match_odds
     from pretrain.model.prompts import checked_text
     from pretrain.report.samples import draw_contact_sheet
@@ -45,7 +45,7 @@ def main(program: str, arguments: list[str]) -> None:
     model = Scorer.load(options.model, matching=True, extractor_weights=options.weights)
     images = images_for(model, options, any_name=False)
     entries = (Entry(image, sentence, {}) for image in range(images.image_count))
-    work = Worklist(entries, images, numbered=True)
+    work = PairTable(entries, images, numbered=True)
     with ranks_if_launched() as ranks:
         counts = work.measure(model, match_odds, images, ranks, options.batch_size)
         if not ranks.is_main:

@@ -20,7 +20,7 @@ from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.corpora.layouts.caption_file import CaptionFile, check_image_name
 from pretrain.corpora.layouts.catalog import LAYOUTS, read_captions
 from pretrain.corpora.layouts.coco_boxes import read_boxes
-from pretrain.corpora.records import MAX_DAMAGED_SHARE, Account, Record
+from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats, Record
 from pretrain.corpora.text import codec_of
 from pretrain.regions.catalog import (
     EXTRACTORS,
@@ -171,7 +171,7 @@ def main(program: str, arguments: list[str]) -> None:
     if launch.rank:  # it must still name the images that it skips
         logging.getLogger("pretrain").setLevel(logging.WARNING)
     own_part = Part((part.number - 1) * launch.count + launch.rank + 1, part.total * launch.count)
-    workspace, account = Workspace(options.out, own_part), Account(options.max_damaged)
+    workspace, account = Workspace(options.out, own_part), ReadStats(options.max_damaged)
     records = _records(options, account) if options.captions else None
     boxes = read_boxes(options.boxes, options.encoding) if options.boxes else None
     source = _source(options)
@@ -191,7 +191,7 @@ def main(program: str, arguments: list[str]) -> None:
         print_result(_report(outcome), options.json)
 
 
-def _records(options: Namespace, account: Account) -> Iterator[Record]:
+def _records(options: Namespace, account: ReadStats) -> Iterator[Record]:
     columns = TableOptions.of(options).chosen
     splits = [name for names in options.split or [] for name in re.split("[,+]", names)]
     files = [
@@ -225,9 +225,9 @@ def _builder(options: Namespace) -> Callable[[], "Extractor"]:
     keep_freed_memory()
     if not options.like:
         return partial(build_extractor, options.extractor or "detr", settings)
-    from pretrain.model.stored import read_description  # brings torch, which importing features does without
+    from pretrain.model.stored import read_metadata  # brings torch, which importing features does without
 
-    info = read_description(options.like).extractor
+    info = read_metadata(options.like).extractor
     check_can_extract(options.like, info, with_boxes=bool(options.boxes))
     return partial(extractor_of_model, options.like, info, settings)
 

@@ -144,8 +144,8 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
-    with published(path) as draft:
-        draft.write_text(to_json(value, indent) + "\n", encoding="utf-8")
+    with atomic_write(path) as temporary:
+        temporary.write_text(to_json(value, indent) + "\n", encoding="utf-8")
 
 
 def sha256_of(path: Path) -> str:
@@ -169,18 +169,18 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def published(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a draft path for a file or a flat folder, which becomes `path` once it is whole and on disk."""
-    draft, previous = (path.with_name(f".{path.name}.{suffix}") for suffix in ("draft", "previous"))
-    remove(draft)
+    temporary, previous = (path.with_name(f".{path.name}.{suffix}") for suffix in ("draft", "previous"))
+    remove(temporary)
     try:
-        yield draft
-        for part in [*draft.glob("*"), draft]:
+        yield temporary
+        for part in [*temporary.glob("*"), temporary]:
             sync(part)
-        if draft.is_dir() and path.is_dir():  # a rename cannot replace a folder that holds files
+        if temporary.is_dir() and path.is_dir():  # a rename cannot replace a folder that holds files
             remove(previous)
             path.rename(previous)
-        draft.replace(path)
+        temporary.replace(path)
         sync(path.parent)
         remove(previous)
     except OSError as error:
@@ -188,7 +188,7 @@ def published(path: Path) -> Iterator[Path]:
             raise
         raise CommandError(f"{path}: could not be written: {error.strerror}") from error
     finally:
-        remove(draft)
+        remove(temporary)
 
 
 def visible_entries(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from pretrain.common.files import published, read_json, reading, writing
+from pretrain.common.files import atomic_write, read_json, reading, writing
 
 CARD_FILE = "README.md"
 
@@ -39,8 +39,8 @@ def write_card(folder: Path, sections: Mapping[str, Any] | None = None) -> None:
         if content:
             lines += [f"## {title}", f"```yaml\n{yaml.safe_dump(content, sort_keys=False, width=200)}```"]
     text = "\n\n".join([*lines, ""]).encode()
-    with writing(path), published(path) as draft:
-        draft.write_bytes(text + _signature(text))
+    with writing(path), atomic_write(path) as temporary:
+        temporary.write_bytes(text + _signature(text))
 
 
 def _signature(text: bytes) -> bytes:

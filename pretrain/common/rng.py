@@ -23,7 +23,7 @@ _MIXING_STEPS = [
 ]
 
 
-class Purpose(IntEnum):
+class Stream(IntEnum):
     """Keeps draws for different decisions apart. Changing a number changes every run."""
 
     BLOCK_ORDER = 1
@@ -82,7 +82,7 @@ def below(bound: ArrayLike, *keys: ArrayLike) -> Indices:
 
 def hold_out(ids: ArrayLike, share: float) -> tuple[Indices, Indices]:
     """The places in `ids` to train on and to hold out: the same for every seed, so that runs compare."""
-    order = np.argsort(hash_keys(Purpose.HELD_OUT, ids))
+    order = np.argsort(hash_keys(Stream.HELD_OUT, ids))
     count = math.ceil(share * len(order))
     return order[count:], order[:count]
 

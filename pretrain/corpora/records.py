@@ -93,7 +93,7 @@ ALWAYS_TOLERATED = 3
 
 
 @dataclass
-class Account:
+class ReadStats:
     max_damaged: float = MAX_DAMAGED_SHARE
     read: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)

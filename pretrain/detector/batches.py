@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pretrain.common.rng import Purpose, below, hash_keys, permute
+from pretrain.common.rng import Stream, below, hash_keys, permute
 from pretrain.detector.examples import Example
 from pretrain.regions.bottom_up.network import PIXEL_MEAN, PIXEL_STD, resized
 from pretrain.regions.images import load_image
@@ -63,9 +63,9 @@ class DetectorBatches:
     def __getitem__(self, positions: NDArray[np.int64]) -> DetectorBatch:
         epochs, numbers = np.divmod(positions, len(self))
         if self.seed is not None:
-            numbers = permute(numbers, len(self), self.seed, Purpose.IMAGE_ORDER, epochs)
+            numbers = permute(numbers, len(self), self.seed, Stream.IMAGE_ORDER, epochs)
         keys = hash_keys(self.seed or 0, positions)
-        flips = self.flip & (below(2, keys, Purpose.FLIP) == 1)
+        flips = self.flip & (below(2, keys, Stream.FLIP) == 1)
         images, truths = zip(*map(self._load, numbers, flips), strict=True)
 
         pixels = np.zeros((len(images), *np.max([image.shape for image in images], 0)), np.uint8)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from pretrain.common.rng import Purpose, uniform
+from pretrain.common.rng import Stream, uniform
 from pretrain.detector.batches import LOSSES, DetectorBatch, Truth
 from pretrain.detector.spec import LossConfig
 from pretrain.engine.task import Forward, Term
@@ -45,7 +45,7 @@ class DetectorLosses:
             )
             _, labels = self._match(boxes, truth)
             is_object = labels < self.class_count
-            rows = torch.cat(_sample(is_object, ~is_object, self.config.regions, key, Purpose.REGION_SAMPLE))
+            rows = torch.cat(_sample(is_object, ~is_object, self.config.regions, key, Stream.REGION_SAMPLE))
             sampled.append(boxes[rows])
             classes.append(labels[rows])
         return sampled, torch.cat(classes)
@@ -62,9 +62,7 @@ class DetectorLosses:
         is_closest = ((table == table.amax(0)) & (table > 0)).any(1)
         is_positive = is_closest | (overlaps >= _POSITIVE_ANCHOR_IOU)
         is_negative = ~is_closest & (overlaps < _NEGATIVE_ANCHOR_IOU)
-        positive, negative = _sample(
-            is_positive, is_negative, self.config.anchors, key, Purpose.ANCHOR_SAMPLE
-        )
+        positive, negative = _sample(is_positive, is_negative, self.config.anchors, key, Stream.ANCHOR_SAMPLE)
         rows = torch.cat([positive, negative])
         wanted = offsets_between(anchors.boxes[positive], truth.boxes[objects[positive]])
         errors = F.smooth_l1_loss(anchors.offsets[positive], wanted, reduction="sum", beta=1 / 9)
@@ -89,7 +87,7 @@ class DetectorLosses:
 
 
 def _sample(
-    is_positive: Tensor, is_negative: Tensor, count: int, key: int, purpose: Purpose
+    is_positive: Tensor, is_negative: Tensor, count: int, key: int, purpose: Stream
 ) -> tuple[Tensor, Tensor]:
     """Random positive rows, up to half of `count`, and negative ones to make up the rest."""
     draws = uniform(np.uint64(key), purpose, np.arange(len(is_positive)))

@@ -19,7 +19,7 @@ from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.regions.bottom_up.foreign import Place, check_shapes, shapes_at, take_weights, without_counters
 from pretrain.regions.bottom_up.network import Detector
-from pretrain.regions.bottom_up.stored import describe, load_weights
+from pretrain.regions.bottom_up.stored import load_weights, save_config
 from pretrain.regions.importers import Names
 
 
@@ -70,7 +70,7 @@ def detector_task(recipe: DetectorRecipe, run: Run) -> Task:
         optimizer=build_optimizer(detector, recipe.optimizer),
         schedule=Schedule(recipe.optimizer, len(splits.training) / train.batch_size),
         fingerprints=fingerprints,
-        describe=partial(describe, recipe.model, splits.names, fixed),
+        save_config=partial(save_config, recipe.model, splits.names, fixed),
         adjustable=("model.image_size", "model.candidates", "model.proposals"),
     )
     if splits.validation:

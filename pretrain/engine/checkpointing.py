@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.common.files import published, read_yaml, remove
+from pretrain.common.files import atomic_write, read_yaml, remove
 from pretrain.common.tensors import WEIGHTS_FILE, load_tensors, save_tensors
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.config import RunRecipe, dotted
@@ -29,7 +29,7 @@ from pretrain.engine.run.checkpoints import (
     read_state,
 )
 from pretrain.engine.run.folder import Run
-from pretrain.engine.run.lease import Claim
+from pretrain.engine.run.lease import Lease
 from pretrain.engine.run.status import write_status
 from pretrain.engine.task import Task
 from pretrain.engine.zero.step import ZeroEngine
@@ -66,7 +66,7 @@ def _differences(checkpoint: Path, task: Task) -> Iterator[tuple[str, object, ob
     if (theirs := read_state(checkpoint).optimizer) != type(task.optimizer).__name__:
         yield "optimizer.name", theirs, type(task.optimizer).__name__
     with tempfile.TemporaryDirectory() as folder:
-        task.describe(Path(folder))
+        task.save_config(Path(folder))
         for path in sorted(Path(folder).iterdir()):
             before, now = _described(checkpoint / path.name), _described(path)
             for key in dict.fromkeys([*before, *now]):
@@ -103,7 +103,7 @@ class Saver:
     Training pauses only to copy the state into the main rank's memory. All ranks make the same calls.
     """
 
-    def __init__(self, run: Run, engine: ZeroEngine, claim: Claim) -> None:
+    def __init__(self, run: Run, engine: ZeroEngine, claim: Lease) -> None:
         self._run, self._engine, self._claim = run, engine, claim
         self._config, self._ranks = run.recipe.train, engine.ranks
         self._writer = ThreadPoolExecutor(1)
@@ -111,7 +111,7 @@ class Saver:
         self._last_time = time.monotonic()
         self.published_step = run.progress.step if run.checkpoint else None
         with tempfile.TemporaryDirectory() as folder:  # now, as a task need not be safe to call from a thread
-            engine.task.describe(Path(folder))
+            engine.task.save_config(Path(folder))
             run.write_recipe(Path(folder) / checkpoints.RECIPE_FILE)
             self._small_files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
@@ -169,13 +169,13 @@ class Saver:
         checkpoint = checkpoint_of(folder, step)
         self._claim.check()
         try:
-            with published(checkpoint) as draft:
-                draft.mkdir(parents=True)
+            with atomic_write(checkpoint) as temporary:
+                temporary.mkdir(parents=True)
                 for name, content in self._small_files.items():
-                    (draft / name).write_bytes(content)
+                    (temporary / name).write_bytes(content)
                 for name in list(tensors):
-                    save_tensors(draft / name, tensors.pop(name))
-                checkpoints.write_state(draft, summary)
+                    save_tensors(temporary / name, tensors.pop(name))
+                checkpoints.write_state(temporary, summary)
                 self._claim.check()
         except (CommandError, OSError) as error:
             cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2]

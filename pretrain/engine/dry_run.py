@@ -16,7 +16,7 @@ import yaml
 from pretrain.common.errors import InputError
 from pretrain.engine.data.loader import PREFETCHED_STEPS
 from pretrain.engine.fit import check_task_fits
-from pretrain.engine.layout import MOST_DEFAULT_WORKERS, Layout
+from pretrain.engine.parallel import MOST_DEFAULT_WORKERS, ParallelConfig
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.engine.zero.config import deepspeed_config
@@ -54,7 +54,7 @@ def dry_run(run: Run, build_task: Callable[[Any, Run], Task], *, gpus: int, node
 
 def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
     recipe, config = run.recipe, run.recipe.train
-    layout = Layout.of(config, gpus, on_gpu=True, best_precision="bf16")
+    layout = ParallelConfig.of(config, gpus, on_gpu=True, best_precision="bf16")
     parameters = sum(parameter.numel() for parameter in task.module.parameters())
     deepspeed_config(layout, recipe.optimizer.clip_norm, parameters, recipe.deepspeed)
     micro_batch = math.ceil(config.batch_size / (gpus * layout.accumulation))

@@ -9,7 +9,7 @@ from pretrain.common.errors import InputError
 from pretrain.engine.checkpointing import Saver, check_branch_fits, load_branch_weights, restore_optimizer
 from pretrain.engine.cluster.agreement import check_same_folder, check_same_view
 from pretrain.engine.cluster.signals import noting_signals
-from pretrain.engine.cluster.stopping import Poll, Stopped
+from pretrain.engine.cluster.stopping import StopCheck, Stopped
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.metrics.recorder import Metrics
 from pretrain.engine.metrics.speed import traced
@@ -17,7 +17,7 @@ from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.checkpoints import out_of_patience, read_state
 from pretrain.engine.run.export import finish_run
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
-from pretrain.engine.run.lease import Claim, owned
+from pretrain.engine.run.lease import Lease, owned
 from pretrain.engine.run.status import write_status
 from pretrain.engine.task import Task
 from pretrain.engine.trainer import Trainer
@@ -92,7 +92,7 @@ def _view(task: Task, run: Run) -> dict[str, object]:
 
 
 def _take_steps(
-    task: Task, run: Run, claim: Claim, signals: Collection[int], ranks: Ranks, *, profile: bool
+    task: Task, run: Run, claim: Lease, signals: Collection[int], ranks: Ranks, *, profile: bool
 ) -> None:
     recipe = run.recipe
     load_branch_weights(run, task)
@@ -108,7 +108,7 @@ def _take_steps(
         ranks.on_main(lambda: write_status(run.folder, "running", saver.published_step))
         if run.branch_point:  # the other run may soon delete it
             saver.save(run.progress)
-        poll = Poll(run.folder, recipe.train.time_limit_minutes, signals, ranks)
+        poll = StopCheck(run.folder, recipe.train.time_limit_minutes, signals, ranks)
         trainer = Trainer(run, engine, saver, metrics, poll)
         steps = trainer.last_step - run.progress.step
         with traced(run.folder, steps) if profile else nullcontext(lambda: None) as after_step:

@@ -23,7 +23,7 @@ class TaskRecipe(RunRecipe):
         """The subclass that has all the keys, where some of the dotted `settings` decide the others."""
         return cls
 
-    def settled(self, flags: Collection[str]) -> Self:
+    def resolved(self, flags: Collection[str]) -> Self:
         """The recipe as the run records it, with what its files dictate. `flags` were given by hand."""
         return self
 

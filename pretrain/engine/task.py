@@ -71,7 +71,7 @@ class Task:
     """The learning rate of each step, counted from 1."""
     fingerprints: dict[str, str]
     """A hash of the content behind each data setting. A resume with other data is refused."""
-    describe: Callable[[Path], None]
+    save_config: Callable[[Path], None]
     """Writes all but the weights into a folder, which makes every checkpoint a loadable model."""
     validate: Callable[[Forward, Ranks], dict[str, float]] | None = None
     """Every rank must return the same figures."""
@@ -83,4 +83,4 @@ class Task:
     """Allows flat parameters and CUDA graphs. Each batch is then a `FillableBatch` whose `counts` name every
     loss, and `losses` works on its tensors alone, without ever reading a value back from the device."""
     adjustable: Sequence[str] = ("*dropout*", "*max_tokens", "extractor.settings.*")
-    """Patterns for the keys in `describe`'s JSON that a branch may change: the weights keep their meaning."""
+    """Patterns for the keys of `config.json` that a branch may change: the weights keep their meaning."""

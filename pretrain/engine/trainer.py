@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 
 from pretrain.common.errors import CommandError
-from pretrain.common.rng import Purpose, hash_keys
+from pretrain.common.rng import Stream, hash_keys
 from pretrain.engine.checkpointing import Saver
-from pretrain.engine.cluster.stopping import Poll, Stop, Stopped
-from pretrain.engine.data.loader import Feed, MicroBatch, load_steps
+from pretrain.engine.cluster.stopping import Stop, StopCheck, Stopped
+from pretrain.engine.data.loader import MicroBatch, Prefetcher, load_steps
 from pretrain.engine.metrics.epochs import Epochs
 from pretrain.engine.metrics.recorder import Metrics
 from pretrain.engine.run.checkpoints import after_validation, out_of_patience
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class Trainer:
     """The training loop: it takes a run's steps, and validates, logs, saves and stops between them."""
 
-    def __init__(self, run: Run, engine: ZeroEngine, saver: Saver, metrics: Metrics, poll: Poll) -> None:
+    def __init__(self, run: Run, engine: ZeroEngine, saver: Saver, metrics: Metrics, poll: StopCheck) -> None:
         self.engine, self.saver, self.metrics, self.poll = engine, saver, metrics, poll
         self.folder, self.config, self.progress = run.folder, run.recipe.train, replace(run.progress)
         self.task, self.ranks = engine.task, engine.ranks
@@ -66,7 +66,7 @@ class Trainer:
                 "the best validation %s was %.4f, at step %d", self.task.maximised, best.value, best.step
             )
 
-    def _feed(self) -> Feed:
+    def _feed(self) -> Prefetcher:
         config, start = self.config, self.progress.position
         samples = range(start, start + (self.last_step - self.progress.step) * config.batch_size)
         steps = load_steps(
@@ -77,13 +77,13 @@ class Trainer:
             self.ranks,
             config.workers,
         )
-        return Feed(steps, on_wait=self.metrics.health.add_wait)
+        return Prefetcher(steps, on_wait=self.metrics.health.add_wait)
 
     def _step(self, micro_batches: list[MicroBatch]) -> None:
         progress, config = self.progress, self.config
         progress.step += 1
         progress.position += config.batch_size
-        seed = hash_keys(config.seed, Purpose.DROPOUT, progress.step, self.ranks.rank).item()
+        seed = hash_keys(config.seed, Stream.DROPOUT, progress.step, self.ranks.rank).item()
         # Not torch.manual_seed, which formats the call stack for each kind of device that is not there.
         torch.default_generator.manual_seed(seed)
         if self.ranks.device.type == "cuda":

@@ -13,11 +13,11 @@ from pydantic import AliasChoices, AliasPath, Field, StringConstraints, TypeAdap
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import validating
-from pretrain.common.rng import Purpose, derange
+from pretrain.common.rng import Stream, derange
 from pretrain.corpora.text import head_of, read_document
 from pretrain.engine.ranks import Ranks
 from pretrain.inference.images import find_images
-from pretrain.inference.worklist import Entry, Worklist
+from pretrain.inference.table import Entry, PairTable
 from pretrain.model.packing import Indices
 from pretrain.model.pairs import match_odds
 from pretrain.model.stored import StoredModel
@@ -87,7 +87,7 @@ def score_foils(
     if len(set(images)) < 2:
         raise InputError(f"--foils: {shards} has only one of its images, and shuffling them takes two")
 
-    shown = np.stack([images, derange(images, seed, Purpose.SHUFFLED_IMAGE)], 1).tolist()
+    shown = np.stack([images, derange(images, seed, Stream.SHUFFLED_IMAGE)], 1).tolist()
     texts = [(item.foil, item.caption, item.caption2 or item.caption) for _, item in kept]
     pairs = [(image, text) for both, own in zip(shown, texts, strict=True) for image in both for text in own]
     odds = _odds(model, shards, pairs, ranks, batch_size).reshape(len(kept), 2, 3)
@@ -128,7 +128,7 @@ def _odds(
     tokens = np.split(ids, np.cumsum(lengths)[:-1])
     alike = {text: firsts.setdefault(own.tobytes(), text) for text, own in zip(texts, tokens, strict=True)}
     distinct = list(dict.fromkeys((image, alike[text]) for image, text in pairs))
-    work = Worklist((Entry(image, text, {}) for image, text in distinct), "--foils", numbered=True)
+    work = PairTable((Entry(image, text, {}) for image, text in distinct), "--foils", numbered=True)
     if work.measure(model, match_odds, shards, ranks, batch_size)["unreadable_images"]:
         raise InputError(f"{shards}: is damaged at images of --foils, and figures without them would mislead")
     odds = dict(zip(distinct, work.results(), strict=True))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.common.rng import Purpose, uniform
+from pretrain.common.rng import Stream, uniform
 from pretrain.common.tensors import nan_unless_finite, require_finite
 from pretrain.engine.data.loader import load_epoch
 from pretrain.engine.ranks import Ranks
@@ -105,7 +105,7 @@ def _choose_blanks(graphs: Sequence[GraphJson], tokens: Tokens, positions: Indic
     nodes = align_nodes(graphs, tokens)
     covering, covered = nodes.cover
     visible = np.unique(covering)  # an implied node has no tokens
-    draws = uniform(seed, Purpose.NODE_CHOICE, positions[nodes.samples[visible]], nodes.places[visible])
+    draws = uniform(seed, Stream.NODE_CHOICE, positions[nodes.samples[visible]], nodes.places[visible])
     shuffled = visible[draws.argsort()]
     _, firsts = np.unique((nodes.samples * len(NODE_KINDS) + nodes.kinds)[shuffled], return_index=True)
     chosen = np.sort(shuffled[firsts])

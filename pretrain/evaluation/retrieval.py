@@ -13,7 +13,7 @@ from torch import Tensor
 from pretrain.common.tensors import require_finite
 from pretrain.engine.ranks import Ranks
 from pretrain.model.backbone import ErnieVil
-from pretrain.model.packing import Indices, Layout, pack_regions, pack_text, usual_grid_step
+from pretrain.model.packing import Indices, PackedIndex, pack_regions, pack_text, usual_grid_step
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.shards.format import text_hash
 from pretrain.shards.order import PairOrder
@@ -33,7 +33,7 @@ class Matcher(Protocol):
     def on_device(self, inputs: Any) -> Any: ...
 
     def matching_odds(
-        self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
+        self, words: Tensor, visual: Tensor, text_layout: PackedIndex, visual_layout: PackedIndex
     ) -> Tensor: ...
 
 
@@ -75,7 +75,7 @@ def score_all(
     grid_step = usual_grid_step()
 
     @cache
-    def layout_of(length: int, copies: int) -> Layout:
+    def layout_of(length: int, copies: int) -> PackedIndex:
         repeated = pack_text(np.zeros(length * copies, np.int64), np.full(copies, length), None, grid_step)
         return model.on_device(repeated.layout)
 

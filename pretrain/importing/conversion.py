@@ -12,11 +12,11 @@ from pydantic import Field, TypeAdapter
 from torch import Tensor
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import published, validating, write_json
+from pretrain.common.files import atomic_write, validating, write_json
 from pretrain.common.model_card import write_card
 from pretrain.common.tensors import WEIGHTS_FILE, save_tensors
 from pretrain.model.config import ModelConfig
-from pretrain.model.description import CONFIG_FILE, FORMAT_VERSION, Description
+from pretrain.model.metadata import CONFIG_FILE, FORMAT_VERSION, ModelMetadata
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.bottom_up.foreign import Shapes, check_shapes
@@ -52,13 +52,13 @@ class Imported:
         self.weights |= {name: rows[1:] for name, rows in self.weights.items() if "region_decoder" in name}
 
     def save(self, folder: Path, extractor: ExtractorInfo) -> None:
-        description = Description(FORMAT_VERSION, self.kind, asdict(self.config), extractor, self.head)
-        with published(folder) as draft:
-            draft.mkdir(parents=True)
-            save_tensors(draft / WEIGHTS_FILE, self.weights)
-            self.tokenizer.save(draft)
-            write_json(draft / CONFIG_FILE, asdict(description))
-            write_card(draft)
+        description = ModelMetadata(FORMAT_VERSION, self.kind, asdict(self.config), extractor, self.head)
+        with atomic_write(folder) as temporary:
+            temporary.mkdir(parents=True)
+            save_tensors(temporary / WEIGHTS_FILE, self.weights)
+            self.tokenizer.save(temporary)
+            write_json(temporary / CONFIG_FILE, asdict(description))
+            write_card(temporary)
 
 
 def model_config(place: object, settings: dict[str, Any], keys: dict[str, str], **others: Any) -> ModelConfig:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.records import Record, coco_id_in, image_id
-from pretrain.model.sight import Sight
+from pretrain.model.lazy_extractor import LazyExtractor
 from pretrain.model.stored import StoredModel, check_model_fits
 from pretrain.regions.types import Regions
 from pretrain.sharding.photographs import ImageFolder, decode_item, listed_items
@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 _READ_TOGETHER = 256
 
 
-class Album:
+class ImageFolderRegions:
     """A folder's photographs by number, whose regions it extracts where `Shards` would read them."""
 
-    def __init__(self, folder: ImageFolder, sight: Sight) -> None:
+    def __init__(self, folder: ImageFolder, sight: LazyExtractor) -> None:
         with listed_items(folder) as items:
             self._items = list(items)
         self._folder, self._sight, self.image_count = folder, sight, len(self._items)
@@ -44,13 +44,13 @@ class Album:
         return decode_item(self._items[image], self._items[image].content())
 
 
-Images = Shards | Album
+Images = Shards | ImageFolderRegions
 
 
 def images_for(model: StoredModel, options: Namespace, *, any_name: bool = True) -> Images:
     """Those of the flag --shards, or else of --images, where `any_name` is as for `ImageFolder`."""
     if not options.shards:
-        return Album(ImageFolder(options.images, any_name), model.sight)
+        return ImageFolderRegions(ImageFolder(options.images, any_name), model.sight)
     shards = Shards(options.shards)
     check_model_fits(model, shards.extractor, options.allow_other_extractor)
     return shards

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import make_folder, published, to_json, writing
+from pretrain.common.files import atomic_write, make_folder, to_json, writing
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
@@ -51,8 +51,8 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
     suffix = path.suffix.lower()
     with (
         writing(path),
-        published(path) as draft,
-        draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+        atomic_write(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors="replace", newline="") as file,
     ):
         if suffix == ".jsonl":
             file.writelines(to_json(dict(zip(header, row, strict=True))) + "\n" for row in rows)
@@ -63,7 +63,11 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
 
 def write_arrays(path: Path, length: int, arrays: Arrays) -> None:
     """Write an .npz of arrays with `length` rows, a row at a time."""
-    with writing(path), published(path) as draft, zipfile.ZipFile(draft, "w", compresslevel=1) as archive:
+    with (
+        writing(path),
+        atomic_write(path) as temporary,
+        zipfile.ZipFile(temporary, "w", compresslevel=1) as archive,
+    ):
         for name, (row_type, rows) in arrays.items():
             row = np.dtype(row_type)
             # Strings are padded to the longest, and so are mostly zeros.

@@ -10,7 +10,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.config import ModelConfig
-from pretrain.model.description import ERNIE_VIL, model_folder, read_description
+from pretrain.model.metadata import ERNIE_VIL, model_folder, read_metadata
 from pretrain.model.pretraining import NO_HEADS
 from pretrain.model.stored import StoredModel, parts_of
 from pretrain.model.tokenizer import Tokenizer
@@ -22,7 +22,7 @@ class Scorer(StoredModel):
     @classmethod
     def load(cls, name: Path, *, matching: bool, extractor_weights: str | None = None) -> Self:
         folder = model_folder(name)
-        description = read_description(folder)
+        description = read_metadata(folder)
         if description.architecture != ERNIE_VIL:
             raise InputError(f"{name}: has the architecture {description.architecture}, not {ERNIE_VIL}")
         weights = load_checked_tensors(folder / WEIGHTS_FILE)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pretrain.model.config import ModelConfig
 from pretrain.model.layers import CoAttention, Layer
-from pretrain.model.packing import Layout, RegionInput, TextInput
+from pretrain.model.packing import PackedIndex, RegionInput, TextInput
 from pretrain.model.primitives import AlignedLinear, QuickDropout
 
 INIT_STD = 0.02
@@ -109,8 +109,8 @@ class ErnieVil(nn.Module):
         self,
         words: Tensor,
         visual: Tensor,
-        text_layout: Layout,
-        visual_layout: Layout,
+        text_layout: PackedIndex,
+        visual_layout: PackedIndex,
         *,
         with_attention: bool = False,
     ) -> Encoding:

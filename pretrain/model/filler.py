@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from pretrain.common.memory import arena
-from pretrain.model.packing import Grid, Layout, RegionInput, TextInput
+from pretrain.model.packing import Grid, PackedIndex, RegionInput, TextInput
 
 
 def input_sizes(text: TextInput, regions: RegionInput) -> dict[str, int]:
@@ -18,7 +18,7 @@ def input_sizes(text: TextInput, regions: RegionInput) -> dict[str, int]:
     return layout_sizes(text.layout, "text") | layout_sizes(regions.layout, "region")
 
 
-def layout_sizes(layout: Layout, stream: str) -> dict[str, int]:
+def layout_sizes(layout: PackedIndex, stream: str) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for name, grid in ((stream, layout.grid), (f"{stream}_output", layout.output_grid)):
         sizes |= {f"{name}_rows": len(grid.cell_of_row), f"{name}_width": grid.occupied.shape[1]}
@@ -48,21 +48,21 @@ def extended(values: Tensor, length: int, fill: int = 0) -> Tensor:
     return longer
 
 
-def filled_labels(labels: Tensor, layout: Layout) -> Tensor:
+def filled_labels(labels: Tensor, layout: PackedIndex) -> Tensor:
     """With a row of zeros for each filler target of `layout`."""
     return extended(labels, len(layout.output_rows) - len(layout.grid.occupied))
 
 
-def real_targets(layout: Layout) -> Tensor:
+def real_targets(layout: PackedIndex) -> Tensor:
     """[targets]: false for filler."""
     grid = layout.output_grid
     return grid.occupied.flatten().index_select(0, grid.cell_of_row[len(grid.occupied) :])
 
 
-def filled_layout(layout: Layout, capacity: Mapping[str, int], stream: str) -> Layout:
+def filled_layout(layout: PackedIndex, capacity: Mapping[str, int], stream: str) -> PackedIndex:
     grid = _filled_grid(layout.grid, capacity, stream)
     output_grid = _filled_grid(layout.output_grid, capacity, f"{stream}_output")
-    return Layout(grid, extended(layout.output_rows, len(output_grid.cell_of_row)), output_grid)
+    return PackedIndex(grid, extended(layout.output_rows, len(output_grid.cell_of_row)), output_grid)
 
 
 def _filled_grid(grid: Grid, capacity: Mapping[str, int], name: str) -> Grid:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from pretrain.model.attention import AttentionLayer, split_heads, weights_past_the_first
 from pretrain.model.config import ModelConfig
-from pretrain.model.packing import Layout
+from pretrain.model.packing import PackedIndex
 from pretrain.model.primitives import QuickDropout
 
 
@@ -59,7 +59,7 @@ class Layer(AttentionLayer):
         self.attention_output = AddAndNorm(width, width, config)
         self.feed_forward = FeedForward(width, ffn_width, config)
 
-    def forward(self, rows: Tensor, layout: Layout, *, last: bool = False) -> Tensor:
+    def forward(self, rows: Tensor, layout: PackedIndex, *, last: bool = False) -> Tensor:
         """A stream's last layer attends to every row, but returns only `layout.output_rows`."""
         if last:
             outputs, output_grid = rows.index_select(0, layout.output_rows), layout.output_grid
@@ -87,8 +87,8 @@ class CoAttention(AttentionLayer):
         self,
         text: Tensor,
         visual: Tensor,
-        text_layout: Layout,
-        visual_layout: Layout,
+        text_layout: PackedIndex,
+        visual_layout: PackedIndex,
         *,
         watched: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor | None]:

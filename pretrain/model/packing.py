@@ -41,7 +41,7 @@ class Grid(NamedTuple):
         return cls(rows, cells, marks, offsets)
 
 
-class Layout(NamedTuple):
+class PackedIndex(NamedTuple):
     grid: Grid
     output_rows: Tensor
     """The only rows that the last layer computes: each sample's first, then the targets."""
@@ -52,13 +52,13 @@ class TextInput(NamedTuple):
     token_ids: Tensor  # [T]
     positions: Tensor  # [T]
     segments: Tensor  # [T]
-    layout: Layout
+    layout: PackedIndex
 
 
 class RegionInput(NamedTuple):
     features: Tensor  # [R, F], fp16; each sample starts with its [IMG] row, if the model has one
     boxes: Tensor  # [R, 5]
-    layout: Layout
+    layout: PackedIndex
 
 
 def usual_grid_step() -> int:
@@ -81,14 +81,14 @@ def _grid(samples: Indices, columns: Indices, sample_count: int, step: int, offs
     return Grid.of_cells(samples * width + columns, sample_count, width, offsets)
 
 
-def layout_of(lengths: Indices, target_rows: Indices, grid_step: int) -> Layout:
+def layout_of(lengths: Indices, target_rows: Indices, grid_step: int) -> PackedIndex:
     sample_count = len(lengths)
     samples, columns = places_of(lengths)
     _, target_columns = places_of(np.bincount(samples[target_rows], minlength=sample_count))
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     output_rows = np.concatenate([offsets[:-1], target_rows])
     output_columns = np.concatenate([np.zeros(sample_count, np.int64), 1 + target_columns])
-    return Layout(
+    return PackedIndex(
         _grid(samples, columns, sample_count, grid_step, torch.from_numpy(offsets)),
         torch.from_numpy(output_rows),
         _grid(samples[output_rows], output_columns, sample_count, grid_step, None),

@@ -17,12 +17,12 @@ from pretrain.common.files import validating
 from pretrain.model import pairs
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
-from pretrain.model.packing import Layout, RegionInput, TextInput, pack_regions, pack_text
+from pretrain.model.lazy_extractor import Photograph, Photographs
+from pretrain.model.packing import PackedIndex, RegionInput, TextInput, pack_regions, pack_text
 from pretrain.model.pairs import Batch, Outputs, Pair, measure_arguments, odds_of, padded
 from pretrain.model.primitives import AlignedLinear, QuickDropout, aligned_linear
 from pretrain.model.prompts import WrongType, checked_text, likeliest
-from pretrain.model.sight import Photograph, Photographs
-from pretrain.model.stored import Description, StoredModel
+from pretrain.model.stored import ModelMetadata, StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
 
@@ -152,7 +152,7 @@ class PretrainingModel(StoredModel):
         regions = pack_regions([self.sight.regions(photograph)], self.config.image_token)
         return likeliest(self.infer(text, regions).tokens[0], self.tokenizer.spelling, top)
 
-    def reusable_parts(self, earlier: Description) -> set[str]:
+    def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
         same_heads = earlier.kind == self.kind and earlier.extractor.class_count == self.extractor.class_count
         theirs = earlier.head.get("objectives", {})
         changed = {
@@ -180,7 +180,7 @@ class PretrainingModel(StoredModel):
             return linear(tokens.to(words.dtype), words, self.token_bias)
 
     def matching_odds(
-        self, words: Tensor, visual: Tensor, text_layout: Layout, visual_layout: Layout
+        self, words: Tensor, visual: Tensor, text_layout: PackedIndex, visual_layout: PackedIndex
     ) -> Tensor:
         """The log-odds of a match, [B], from both streams as they enter the first co-attention block."""
         fused = self.backbone.fuse(words, visual, text_layout, visual_layout).fused

@@ -11,22 +11,22 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import published, write_json
+from pretrain.common.files import atomic_write, write_json
 from pretrain.common.model_card import write_card
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
 from pretrain.model.bert import start_text_stream
 from pretrain.model.config import ModelConfig
-from pretrain.model.description import (
+from pretrain.model.lazy_extractor import LazyExtractor, Photographs, checked_photograph
+from pretrain.model.metadata import (
     CONFIG_FILE,
     ERNIE_VIL,
     FORMAT_VERSION,
-    Description,
+    ModelMetadata,
     model_folder,
-    read_description,
+    read_metadata,
 )
 from pretrain.model.packing import Packer
 from pretrain.model.prompts import is_list, listed
-from pretrain.model.sight import Photographs, Sight, checked_photograph
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo, check_extractor
 
@@ -52,7 +52,7 @@ class StoredModel(nn.Module):
     def __init__(self, config: Any, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
         super().__init__()
         self.config, self.tokenizer, self.extractor = config, tokenizer, extractor
-        self.sight = Sight(extractor)
+        self.sight = LazyExtractor(extractor)
 
     @property
     def architecture(self) -> str:
@@ -81,7 +81,7 @@ class StoredModel(nn.Module):
         """The attributes that hold weights."""
         return parts_of(name for name, _ in self.named_parameters())
 
-    def reusable_parts(self, earlier: Description) -> set[str]:
+    def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
         """The parts that mean the same in the model of `--init`. The others, and any it lacks, start new."""
         return (
             self.parts if (earlier.kind, earlier.head) == (self.kind, self.head_settings()) else {"backbone"}
@@ -94,7 +94,7 @@ class StoredModel(nn.Module):
         Give `extractor_weights` if the weights that made its training shards have moved.
         """
         name, folder = folder, model_folder(folder)
-        description = read_description(folder)
+        description = read_metadata(folder)
         if description.kind != cls.kind:
             raise InputError(f"{name}: is a {description.kind} model, and has no {cls.lacking}")
         model_class = cls.class_of(folder, description.architecture)
@@ -109,7 +109,7 @@ class StoredModel(nn.Module):
         if extractor_weights:  # also for `save_pretrained` to keep
             path = Path(extractor_weights)
             self.extractor.settings["weights"] = str(path.resolve() if path.exists() else extractor_weights)
-        self.sight = Sight(self.extractor, str(name))
+        self.sight = LazyExtractor(self.extractor, str(name))
         return self.eval()
 
     def extract(self, photograph: Photographs) -> Any:
@@ -159,15 +159,15 @@ class StoredModel(nn.Module):
     def save_pretrained(self, folder: str | Path) -> None:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        with published(folder / WEIGHTS_FILE) as draft:
-            save_tensors(draft, self.state_dict())
-        self.describe(folder)
+        with atomic_write(folder / WEIGHTS_FILE) as temporary:
+            save_tensors(temporary, self.state_dict())
+        self.save_config(folder)
         write_card(folder)
 
-    def describe(self, folder: Path) -> None:
+    def save_config(self, folder: Path) -> None:
         """Write everything but the weights."""
         self.tokenizer.save(folder)
-        description = Description(
+        description = ModelMetadata(
             FORMAT_VERSION,
             self.kind,
             asdict(self.config),

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.common.rng import Purpose, hash_keys, uniform
+from pretrain.common.rng import Stream, hash_keys, uniform
 from pretrain.model.config import ModelConfig
 from pretrain.model.filler import filled_inputs, filled_labels, input_sizes
 from pretrain.model.packing import Indices, RegionInput, TextInput, pack_regions, pack_text, usual_grid_step
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
-from pretrain.objectives.extra import Pairs
+from pretrain.objectives.extra import ObjectiveInputs
 from pretrain.objectives.masking import NO_TARGET, Marks, mask_regions, mask_text
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
@@ -72,7 +72,7 @@ class PretrainingBatches:
         seed: int,
         weights: Sequence[float] = (),
         excluded_images: Numbers = (),
-        extra: Mapping[str, Callable[[Pairs], tuple[Any, int]]] | None = None,
+        extra: Mapping[str, Callable[[ObjectiveInputs], tuple[Any, int]]] | None = None,
     ) -> None:
         self.shards, self.tokenizer = shards, tokenizer
         self.model, self.objectives, self.seed, self.extra = model, objectives, seed, extra or {}
@@ -108,7 +108,9 @@ class PretrainingBatches:
         extra_targets, extra_counts = {}, {}
         for name, targets_of in self.extra.items():
             seeds = hash_keys(self.seed, zlib.crc32(name.encode()), positions)
-            unmasked = Pairs(images, graphs, matches, tokens.ids, token_targets, region_targets, seeds)
+            unmasked = ObjectiveInputs(
+                images, graphs, matches, tokens.ids, token_targets, region_targets, seeds
+            )
             extra_targets[name], extra_counts[name] = targets_of(unmasked)
 
         return PretrainingBatch(
@@ -134,7 +136,7 @@ class PretrainingBatches:
         return ~self.pairs_at(positions)[2][self._wants_negative(positions)]
 
     def _wants_negative(self, positions: Indices) -> Marks:
-        return uniform(self.seed, Purpose.IS_NEGATIVE, positions) < self.objectives.rate("matching")
+        return uniform(self.seed, Stream.IS_NEGATIVE, positions) < self.objectives.rate("matching")
 
     def pairs_at(self, positions: Indices) -> tuple[Indices, Indices, Marks]:
         """The image at each position, the caption that it is shown with, and whether that is its own."""

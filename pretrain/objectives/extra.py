@@ -15,7 +15,7 @@ from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.reader import GraphJson
 
 
-class Pairs(NamedTuple):
+class ObjectiveInputs(NamedTuple):
     """The B image-caption pairs of a batch, as they were before masking."""
 
     images: Sequence[Regions]
@@ -44,7 +44,7 @@ class Objective(nn.Module):
         self.settings = settings
 
     @staticmethod
-    def targets(settings: Any, pairs: Pairs) -> tuple[Any, int]:
+    def targets(settings: Any, pairs: ObjectiveInputs) -> tuple[Any, int]:
         """In the loader: tensors for `forward`, in any tuple or dict, and how many targets they hold."""
         raise NotImplementedError
 

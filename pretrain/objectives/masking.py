@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.common.rng import Purpose, below, uniform
+from pretrain.common.rng import Stream, below, uniform
 from pretrain.model.packing import Indices, places_of
 from pretrain.model.tokenizer import Tokenizer, Tokens
 from pretrain.objectives.config import NODE_KINDS, TEXT_OBJECTIVES, ObjectivesConfig
@@ -94,7 +94,7 @@ def mask_text(
     node_keys = positions[nodes.samples], nodes.places
     rates = np.array([config.rate(kind) for kind in NODE_KINDS])
     leaders, chosen = _choose_nodes(
-        nodes, len(tokens.ids), rates, uniform(seed, Purpose.NODE_CHOICE, *node_keys)
+        nodes, len(tokens.ids), rates, uniform(seed, Stream.NODE_CHOICE, *node_keys)
     )
 
     covering, covered = nodes.cover
@@ -102,17 +102,17 @@ def mask_text(
     is_anchor[nodes.anchors[1, chosen[nodes.anchors[0]]]] = True
     free = (places > 0) & (places < tokens.lengths[samples] - 1)
     free[covered[is_anchor[covering]]] = False
-    picked = free & (uniform(seed, Purpose.TOKEN_CHOICE, *token_keys) < config.rate("token"))
+    picked = free & (uniform(seed, Stream.TOKEN_CHOICE, *token_keys) < config.rate("token"))
     objectives = np.where(picked, TOKEN, NO_TARGET)
-    fates = uniform(seed, Purpose.CORRUPTION, *token_keys, 0)
+    fates = uniform(seed, Stream.CORRUPTION, *token_keys, 0)
 
     # All the tokens of a node share its fate.
     covering, covered = nodes.cover[:, chosen[covering]]
     objectives[covered] = nodes.kinds[covering]
-    fates[covered] = uniform(seed, Purpose.CORRUPTION, *node_keys, 1)[leaders[covering]]
+    fates[covered] = uniform(seed, Stream.CORRUPTION, *node_keys, 1)[leaders[covering]]
 
     random_ids = tokenizer.ordinary_ids[
-        below(len(tokenizer.ordinary_ids), seed, Purpose.RANDOM_TOKEN, *token_keys)
+        below(len(tokenizer.ordinary_ids), seed, Stream.RANDOM_TOKEN, *token_keys)
     ]
     ids = np.select(
         [objectives == NO_TARGET, fates < _MASKED_SHARE, fates < _MASKED_SHARE + _RANDOM_SHARE],
@@ -165,6 +165,6 @@ def _group_leaders(cover: Indices, node_count: int, token_count: int) -> Indices
 def mask_regions(counts: Indices, positions: Indices, seed: int, rate: float) -> tuple[Marks, Marks]:
     """For the regions of all images in turn: which are predicted, and which of those are zeroed."""
     samples, places = places_of(counts)
-    chosen = uniform(seed, Purpose.REGION_CHOICE, positions[samples], places) < rate
-    fates = uniform(seed, Purpose.REGION_CORRUPTION, positions[samples], places)
+    chosen = uniform(seed, Stream.REGION_CHOICE, positions[samples], places) < rate
+    fates = uniform(seed, Stream.REGION_CORRUPTION, positions[samples], places)
     return chosen, chosen & (fates < _ZEROED_REGION_SHARE)

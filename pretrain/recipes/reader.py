@@ -41,7 +41,7 @@ def shipped_recipes(package: str) -> dict[str, Path]:
 def read_recipe(tasks: TaskSpec | plugins.Table, arguments: Sequence[object]) -> Any:
     """The recipe that `train` would run with these arguments."""
     request = read_request(tasks, list(map(str, arguments)), Parser("train"))
-    return request.recipe.settled(request.flags)
+    return request.recipe.resolved(request.flags)
 
 
 def read_request(tasks: TaskSpec | plugins.Table, arguments: list[str], parser: Parser) -> Request:

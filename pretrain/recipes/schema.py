@@ -15,7 +15,7 @@ from pretrain.corpora.columns import TableOptions
 from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.engine.spec import TaskRecipe, TaskSpec
 from pretrain.model.config import ModelConfig
-from pretrain.model.description import inherited_config
+from pretrain.model.metadata import inherited_config
 from pretrain.objectives.config import ObjectivesConfig, Weights
 from pretrain.shards.damage import DAMAGED_FOLDER, SkipAllowance
 from pretrain.shards.exclusion import excluded_images
@@ -78,7 +78,7 @@ class ModelRecipe(TaskRecipe):
         """That of `init`, until the run has a checkpoint and no longer needs it."""
         return self.init and (newest_checkpoint(self.out)[0] or self.init)
 
-    def settled(self, flags: Collection[str]) -> Self:
+    def resolved(self, flags: Collection[str]) -> Self:
         folder = self.earlier_model
         return replace(self, model=inherited_config(self.model, folder)) if folder else self
 

@@ -10,7 +10,7 @@ import torch
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors
 from pretrain.engine.run.folder import Run
-from pretrain.model.description import model_folder, read_description
+from pretrain.model.metadata import model_folder, read_metadata
 from pretrain.model.stored import StoredModel, check_shards_fit, parts_of
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.recipes.schema import ModelRecipe
@@ -50,7 +50,7 @@ def start_model(
 
 
 def _take_parts(model: StoredModel, init: Path, allow_other_extractor: bool) -> None:
-    earlier, flag = read_description(init), "--data.allow_other_extractor true"
+    earlier, flag = read_metadata(init), "--data.allow_other_extractor true"
     check_extractor(init, earlier.extractor, model.extractor, allow_other=allow_other_extractor, flag=flag)
     weights = load_checked_tensors(init / WEIGHTS_FILE)
     taken = model.reusable_parts(earlier) & model.parts & parts_of(weights)

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import make_folder, published, reading, writing
+from pretrain.common.files import atomic_write, make_folder, reading, writing
 from pretrain.report import charts
 from pretrain.report.gallery import Gallery
 from pretrain.report.runs import RunRecord
@@ -47,5 +47,5 @@ def write_page(path: Path, runs: Sequence[RunRecord], gallery: Gallery) -> None:
         gallery=gallery,
     )
     make_folder(path.parent)
-    with writing(path), published(path) as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")  # a file's name need not be UTF-8
+    with writing(path), atomic_write(path) as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="replace")  # a file's name need not be UTF-8

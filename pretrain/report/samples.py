@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageOps
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import make_folder, published, writing
+from pretrain.common.files import atomic_write, make_folder, writing
 from pretrain.corpora.records import Record
 from pretrain.regions.drawing import Outline, draw_outlines, drawable, font_of_size
 from pretrain.regions.types import ExtractorInfo, Regions
@@ -34,8 +34,8 @@ def draw_samples(shards: Shards, source: Photographs, folder: Path, count: int) 
         picture = _with_regions(photograph, shards.regions(image), shards.extractor)
         make_folder(folder)
         paths.append(path := folder / f"sample-{image:06d}.png")
-        with writing(path), published(path) as draft:
-            _with_text(picture, [record.name, *(graph["text"] for graph in graphs)]).save(draft, "PNG")
+        with writing(path), atomic_write(path) as temporary:
+            _with_text(picture, [record.name, *(graph["text"] for graph in graphs)]).save(temporary, "PNG")
     if not paths:
         raise InputError(f"{source}: holds none of the photographs of {shards}")
     return paths
@@ -98,23 +98,28 @@ def _with_text(picture: Image.Image, paragraphs: list[str]) -> Image.Image:
     return sheet
 
 
-_COLUMNS, _SIDE, _MARGIN, _LINE = 5, 256, 8, 28
+_COLUMNS, _SIDE, _SHEET_MARGIN, _LINE = 5, 256, 8, 28
 _NAME_SHOWN = 20
 
 
 def draw_contact_sheet(path: Path, sentence: str, hits: Sequence[tuple[Record, float]], folder: Path) -> None:
     """A photograph that `folder` lacks is a grey square."""
-    width, height = _SIDE + _MARGIN, _SIDE + _LINE + _MARGIN
-    size = _COLUMNS * width + _MARGIN, math.ceil(len(hits) / _COLUMNS) * height + _LINE + _MARGIN
+    width, height = _SIDE + _SHEET_MARGIN, _SIDE + _LINE + _SHEET_MARGIN
+    size = _COLUMNS * width + _SHEET_MARGIN, math.ceil(len(hits) / _COLUMNS) * height + _LINE + _SHEET_MARGIN
     sheet = Image.new("RGB", size, "white")
     canvas, font = ImageDraw.Draw(sheet), font_of_size(14)
-    canvas.text((_MARGIN, _MARGIN), drawable(" ".join(sentence.split())[:200]), "black", font_of_size(18))
+    canvas.text(
+        (_SHEET_MARGIN, _SHEET_MARGIN), drawable(" ".join(sentence.split())[:200]), "black", font_of_size(18)
+    )
     found = found_photographs((record for record, _ in hits), ImageFolder(folder, any_name=True))
     tiles = {place: ImageOps.pad(photograph, (_SIDE, _SIDE), color="white") for place, _, photograph in found}
     for place, (hit, match) in enumerate(hits):
-        left, top = place % _COLUMNS * width + _MARGIN, place // _COLUMNS * height + _LINE + _MARGIN
+        left, top = (
+            place % _COLUMNS * width + _SHEET_MARGIN,
+            place // _COLUMNS * height + _LINE + _SHEET_MARGIN,
+        )
         sheet.paste(tiles.get(place, "lightgrey"), (left, top, left + _SIDE, top + _SIDE))
         name = hit.name if len(hit.name) <= _NAME_SHOWN else f"...{hit.name[-_NAME_SHOWN:]}"
         canvas.text((left, top + _SIDE + 4), drawable(f"{match:.1%}  {name}"), "black", font)
-    with writing(path), published(path) as draft:
-        sheet.save(draft, Image.registered_extensions()[path.suffix.lower()])
+    with writing(path), atomic_write(path) as temporary:
+        sheet.save(temporary, Image.registered_extensions()[path.suffix.lower()])

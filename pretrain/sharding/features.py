@@ -6,12 +6,20 @@ from functools import partial
 from pathlib import Path
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.corpora.records import Account
+from pretrain.corpora.records import ReadStats
 from pretrain.corpora.text import GZIP_START, refuse_unread_format, start_of
 from pretrain.regions import tsv
 from pretrain.regions.importers import FeatureRow, describe_import, read_npz
 from pretrain.regions.types import ExtractorInfo
-from pretrain.sharding.sources import Found, Item, Scanner, Stretch, all_files_under, digest_of, expand
+from pretrain.sharding.sources import (
+    ExtractedRegions,
+    FileChunk,
+    Item,
+    Scanner,
+    all_files_under,
+    digest_of,
+    expand,
+)
 from sgparse.workers import Workers
 
 STRETCH_BYTES = 2**28
@@ -47,12 +55,12 @@ class Features:
     def __str__(self) -> str:
         return self.patterns[0] + ", ..." * (len(self.patterns) > 1)
 
-    def describe(self) -> ExtractorInfo:
+    def extractor_info(self) -> ExtractorInfo:
         return self.info
 
-    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
+    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
         stretches = [
-            Stretch(path, start)
+            FileChunk(path, start)
             for path in self.tables
             for start in range(0, path.stat().st_size, STRETCH_BYTES)
         ]
@@ -65,7 +73,7 @@ class Features:
             first_line += len(lines)
         yield from self._items_of_archives()
 
-    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[Found | InputError]:
+    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
         return workers.map(partial(_decode, self.info), items, _ROWS_PER_BATCH)
 
     def _first_items(self) -> Iterator[Item]:
@@ -80,7 +88,7 @@ class Features:
                 yield Item(match[1], str(folder / match[0]), str(folder / match[0]))
 
 
-def _scan(length: int, stretch: Stretch) -> list[tsv.Line]:
+def _scan(length: int, stretch: FileChunk) -> list[tsv.Line]:
     return list(tsv.scan_lines(stretch.path, stretch.start, stretch.start + length))
 
 
@@ -102,14 +110,14 @@ def _read(item: Item) -> FeatureRow | InputError:
         return error
 
 
-def _decode(info: ExtractorInfo, items: Sequence[Item]) -> list[Found | InputError]:
-    results: list[Found | InputError] = []
+def _decode(info: ExtractorInfo, items: Sequence[Item]) -> list[ExtractedRegions | InputError]:
+    results: list[ExtractedRegions | InputError] = []
     for row in map(_read, items):
         try:
             if isinstance(row, InputError):
                 raise row
             regions = row.regions(info)
-            results.append(Found(regions, digest_of(regions.features.tobytes())))
+            results.append(ExtractedRegions(regions, digest_of(regions.features.tobytes())))
         except InputError as error:
             results.append(error)
     return results

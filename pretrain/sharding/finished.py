@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.records import Account, Record
+from pretrain.corpora.records import ReadStats, Record
 from pretrain.regions.types import ExtractorInfo
-from pretrain.sharding.sources import Found, Item, Scanner
+from pretrain.sharding.sources import ExtractedRegions, Item, Scanner
 from pretrain.shards.catalog import StoredShard
 from pretrain.shards.reader import Shards
 from pretrain.shards.storage.location import Location
@@ -30,13 +30,13 @@ class FinishedShards:
     def __str__(self) -> str:
         return str(self.folder)
 
-    def describe(self) -> ExtractorInfo:
+    def extractor_info(self) -> ExtractorInfo:
         return self.shards.extractor
 
-    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
+    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
         return (item for _, item in self._images())
 
-    def samples(self, account: Account) -> Iterator[tuple[Record, Item]]:
+    def samples(self, account: ReadStats) -> Iterator[tuple[Record, Item]]:
         """Each image with the captions that it has here."""
         for image, (record, item) in enumerate(self._images()):
             account.read["images"] += 1
@@ -48,11 +48,11 @@ class FinishedShards:
             else:
                 yield replace(record, captions=[graph["text"] for graph in graphs]), item
 
-    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[Found | InputError]:
+    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
         for item in items:
             image, digest, _ = item.details
             try:
-                yield Found(self.shards.regions(image), digest)
+                yield ExtractedRegions(self.shards.regions(image), digest)
             except InputError as error:
                 yield error
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from pretrain.common.errors import InputError
 from pretrain.sharding.plan import Plan
-from pretrain.sharding.sources import Found, Item, Source, digest_of
+from pretrain.sharding.sources import ExtractedRegions, Item, Source, digest_of
 from pretrain.shards.format import IdenticalImages, Shard, index_path
 from sgparse.workers import Workers
 
@@ -26,7 +26,8 @@ def drop_identical(plan: Plan, source: Source, limit: int, workers: Workers) -> 
             digests = workers.map(_digests, items, _ITEMS_PER_BATCH)
         else:  # nothing is extracted here: these regions are only read
             digests = (
-                each.digest if isinstance(each, Found) else 0 for each in source.regions(items, workers)
+                each.digest if isinstance(each, ExtractedRegions) else 0
+                for each in source.regions(items, workers)
             )
         for number, digest in zip(some, digests, strict=True):
             plan.set_digest(number, digest)

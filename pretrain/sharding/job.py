@@ -12,7 +12,7 @@ from tqdm import tqdm
 import sgparse
 from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
-from pretrain.corpora.records import Account, Record, coco_id_in
+from pretrain.corpora.records import ReadStats, Record, coco_id_in
 from pretrain.regions.catalog import FILE_SETTINGS
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.finished import FinishedShards
@@ -26,7 +26,7 @@ from pretrain.sharding.joining import (
 )
 from pretrain.sharding.plan import Entry, Plan
 from pretrain.sharding.sources import Scanner, Source, digest_of
-from pretrain.sharding.workspace import Receipt, Workspace
+from pretrain.sharding.workspace import ShardRecord, Workspace
 from pretrain.shards.format import FORMAT_VERSION, Job, Manifest
 from pretrain.shards.writer import COUNTED, StoredGraph, StoredSample, shard_name, write_shard
 from sgparse.workers import Workers
@@ -51,7 +51,7 @@ class ShardingJob:
     source: Source
     workspace: Workspace
     workers: Workers
-    account: Account
+    account: ReadStats
     """Of planning, which every part repeats. Each shard has its own."""
     corpus: str
     images_per_shard: int
@@ -102,7 +102,7 @@ class ShardingJob:
         plan.shuffle()
 
     def _extractor(self) -> ExtractorInfo:
-        info = self.source.describe()
+        info = self.source.extractor_info()
         return replace(info, given_boxes=True) if self.boxes else info
 
     def _settings(self) -> dict[str, object]:
@@ -125,28 +125,28 @@ class ShardingJob:
         borders = pairwise(images * number // count for number in range(count + 1))
         return {shard_name(number): range(*border) for number, border in enumerate(borders)}
 
-    def _write_part(self, plan: Plan, shards: dict[str, range]) -> list[Receipt]:
+    def _write_part(self, plan: Plan, shards: dict[str, range]) -> list[ShardRecord]:
         part = self.workspace.part
         own = list(shards)[part.number - 1 :: part.total]
         receipts = {name: receipt for name in own if (receipt := self.workspace.receipt(name))}
         if receipts:
             log.info("resuming: %d of %d shards are written already", len(receipts), len(own))
         total, done = (sum(len(shards[name]) for name in names) for names in (own, receipts))
-        account = Account(self.account.max_damaged, skipped=_totals(receipts.values())[1])
+        account = ReadStats(self.account.max_damaged, skipped=_totals(receipts.values())[1])
         with tqdm(total=total, initial=done, unit="image", disable=None) as progress:
             for name in (name for name in own if name not in receipts):
                 before, counts = account.skipped.copy(), Counter[str]()
                 entries = list(plan.entries(shards[name]))
                 samples = self._samples(entries, account, total, progress)
                 shard = write_shard(self.workspace.folder, name, samples, shards[name].start, counts)
-                receipts[name] = Receipt(FORMAT_VERSION, shard, counts, account.skipped - before)
+                receipts[name] = ShardRecord(FORMAT_VERSION, shard, counts, account.skipped - before)
                 self.workspace.write_receipt(receipts[name])
                 if progress.disable:  # a batch job's log gets lines instead of a bar
                     log.info("wrote %s: %d of %d shards", name, len(receipts), len(own))
         return list(receipts.values())
 
     def _samples(
-        self, entries: list[Entry], account: Account, total: int, progress: tqdm
+        self, entries: list[Entry], account: ReadStats, total: int, progress: tqdm
     ) -> Iterator[StoredSample]:
         captions = [text for entry in entries for text in entry.record.captions]
         graphs = self.workers.map(_parse, captions, _CAPTIONS_PER_BATCH)
@@ -210,7 +210,7 @@ def _parse(captions: Sequence[str]) -> list[StoredGraph]:
     return list(map(StoredGraph.of, sgparse.parse_many(captions)))
 
 
-def _totals(receipts: Iterable[Receipt]) -> tuple[Counter[str], Counter[str]]:
+def _totals(receipts: Iterable[ShardRecord]) -> tuple[Counter[str], Counter[str]]:
     counts, skipped = Counter(dict.fromkeys(COUNTED, 0)), Counter[str]()
     for receipt in receipts:
         counts.update(receipt.counts)

@@ -12,7 +12,7 @@ import sgparse
 from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.names import ends_alike, is_doubtful, parts_of, same_image
-from pretrain.corpora.records import Account, Record, coco_id_at, coco_id_in, image_id, twelve_digits_in
+from pretrain.corpora.records import ReadStats, Record, coco_id_at, coco_id_in, image_id, twelve_digits_in
 from pretrain.sharding.plan import Plan
 from pretrain.sharding.sources import Item, Source
 
@@ -22,7 +22,7 @@ _NAMES_KEPT = 6
 
 
 def join_captions(
-    plan: Plan, records: Iterable[Record], source: Source, items: Iterable[Item], account: Account
+    plan: Plan, records: Iterable[Record], source: Source, items: Iterable[Item], account: ReadStats
 ) -> None:
     """The images that `records` name. Missing ones are counted, and are a fault only if all are missing."""
     for record in tqdm(records, "reading captions", leave=False, disable=None):
@@ -75,7 +75,7 @@ def _check_row_numbers(plan: Plan, source: Source) -> None:
         log.warning("--image_name: {row0} and {row1} fit the files equally; check with `inspect --pictures`")
 
 
-def take_every_item(plan: Plan, source: Source, items: Iterable[Item], account: Account) -> None:
+def take_every_item(plan: Plan, source: Source, items: Iterable[Item], account: ReadStats) -> None:
     """Each item is an image, with the caption that it carries, if any."""
     for item in items:
         account.read["images"] += 1
@@ -96,14 +96,14 @@ def take_every_item(plan: Plan, source: Source, items: Iterable[Item], account: 
         raise InputError(f"{source}: holds no images{_files_seen(account)}")
 
 
-def take_samples(plan: Plan, samples: Iterable[tuple[Record, Item]], account: Account) -> None:
+def take_samples(plan: Plan, samples: Iterable[tuple[Record, Item]], account: ReadStats) -> None:
     """Those that were joined once before."""
     for record, item in tqdm(samples, "reading captions", leave=False, disable=None):
         plan.link(_add_record(plan, record, account), [plan.add_item(item)])
 
 
 def join_boxes(
-    plan: Plan, listed: Iterable[tuple[Record, GivenBoxes]], source: Source, account: Account
+    plan: Plan, listed: Iterable[tuple[Record, GivenBoxes]], source: Source, account: ReadStats
 ) -> None:
     """Of the images in the plan, only the listed ones stay."""
     plan.index_items()
@@ -119,7 +119,7 @@ def join_boxes(
     account.skipped["images_not_in_boxes"] += planned - len(plan)
 
 
-def warn_unless_captioned(plan: Plan, source: Source, account: Account) -> None:
+def warn_unless_captioned(plan: Plan, source: Source, account: ReadStats) -> None:
     if not plan.has_captions():
         others = ", or a KEY.txt or KEY.json beside each image" * bool(account.suffixes)
         log.warning(
@@ -128,20 +128,20 @@ def warn_unless_captioned(plan: Plan, source: Source, account: Account) -> None:
         )
 
 
-def _files_seen(account: Account) -> str:
+def _files_seen(account: ReadStats) -> str:
     suffixes = sorted(suffix or "no suffix" for suffix in account.suffixes)
     advice = " (give tars and Parquet files as --webdataset)" * bool({".tar", ".parquet"} & account.suffixes)
     return f" among files with {first_few(suffixes, 8)}{advice}" if suffixes else ""
 
 
-def _with_own_id(plan: Plan, record: Record, account: Account) -> Record:
+def _with_own_id(plan: Plan, record: Record, account: ReadStats) -> Record:
     """In tars, one URL is one image, and one key need not be: every download numbers its own from 0."""
     while plan.has_id(record.id):
         record.id += f"~{account.read['images']}"
     return record
 
 
-def _add_record(plan: Plan, record: Record, account: Account) -> int:
+def _add_record(plan: Plan, record: Record, account: ReadStats) -> int:
     if record.of_other_split:
         return plan.add_record(record)
     captions = [text for text in record.captions if text.strip()]

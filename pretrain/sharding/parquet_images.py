@@ -13,20 +13,20 @@ from functools import partial
 from pathlib import Path
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import published
+from pretrain.common.files import atomic_write
 from pretrain.corpora.columns import COLUMNS, TableOptions, positions_of
 from pretrain.corpora.img2dataset import note_of
 from pretrain.corpora.layouts import own_table
 from pretrain.corpora.parquet import image_columns, rows_and_images
-from pretrain.corpora.records import Account, clean_name
+from pretrain.corpora.records import ReadStats, clean_name
 from pretrain.corpora.rows import Roles
-from pretrain.sharding.sources import Item, Scanner, Stretch, digest_of
+from pretrain.sharding.sources import FileChunk, Item, Scanner, digest_of
 
 _HUB_FILE = re.compile(r"(train|test|val|validation|dev)-\d+-of-\d+")
 _COLUMNS = {
     "name": [name for name in COLUMNS["image"] if "url" not in name],
     "id": ("image_id", "img_id", "key"),
-    "caption": (*COLUMNS["caption"], *own_table.COLUMNS),
+    "caption": (*COLUMNS["caption"], *own_table.CONVERSATION_COLUMNS),
 }
 
 
@@ -47,9 +47,9 @@ class ParquetImages:
     def __str__(self) -> str:
         return self.label
 
-    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
+    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
         unpack = partial(_unpack, scanner.folder, self.captions)
-        names = scanner.scan(unpack, list(map(Stretch, self.files)), repr(self.captions))
+        names = scanner.scan(unpack, list(map(FileChunk, self.files)), repr(self.captions))
         for path, unpacked in zip(self.files, names, strict=True):
             with (scanner.folder / unpacked).open("rb") as file:
                 for number, line in enumerate(iter(file.readline, b""), 1):
@@ -61,14 +61,17 @@ class ParquetImages:
                     file.seek(length, 1)
 
 
-def _unpack(folder: Path, captions: TableOptions | None, stretch: Stretch) -> str:
+def _unpack(folder: Path, captions: TableOptions | None, stretch: FileChunk) -> str:
     chosen = captions.chosen if captions else {}
     column = _image_column(stretch.path, chosen.get("image", ()))
     columns = _COLUMNS | {"own name": [column]} | ({} if captions else {"caption": ()})
     roles = Roles(columns, TableOptions(chosen=chosen), optional=columns, lists=["caption"])
-    with published(unpacked := folder / f"images-{uuid.uuid4().hex}") as draft, draft.open("wb") as file:
+    with (
+        atomic_write(unpacked := folder / f"images-{uuid.uuid4().hex}") as temporary,
+        temporary.open("wb") as file,
+    ):
         for row, image in rows_and_images(stretch.path, roles, column):
-            note = note_of(row.cells)._replace(captions=own_table.captions_of(row, Account()))
+            note = note_of(row.cells)._replace(captions=own_table.captions_of(row, ReadStats()))
             digest = digest_of(image := image or b"")
             name = row.get("name") or row.get("own name") or row.get("id") or f"{digest:016x}"
             file.write(json.dumps([clean_name(name), len(image), *note, digest]).encode() + b"\n")

@@ -12,16 +12,16 @@ from PIL import Image
 from pretrain.common.errors import InputError
 from pretrain.corpora import img2dataset
 from pretrain.corpora.columns import TableOptions
-from pretrain.corpora.records import IMAGE_SUFFIXES, Account
+from pretrain.corpora.records import IMAGE_SUFFIXES, ReadStats
 from pretrain.corpora.text import refuse_unread_format
 from pretrain.regions.images import decode_image, read_bytes
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.parquet_images import ParquetImages
 from pretrain.sharding.sources import (
-    Found,
+    ExtractedRegions,
+    FileChunk,
     Item,
     Scanner,
-    Stretch,
     all_files_under,
     digest_of,
     expand,
@@ -41,14 +41,14 @@ _NOTES_PER_BATCH = 2048
 
 
 class Photographs(Protocol):
-    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]: ...
+    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]: ...
 
 
 @contextmanager
 def listed_items(source: Photographs) -> Iterator[Iterator[Item]]:
     """Outside a job, where no damage is too much. Those unpacked from Parquet last only for the block."""
     with tempfile.TemporaryDirectory() as findings, Workers(usable_cores()) as workers:
-        yield source.items(Scanner(Path(findings), workers), Account(max_damaged=1))
+        yield source.items(Scanner(Path(findings), workers), ReadStats(max_damaged=1))
 
 
 def decode_item(item: Item, content: bytes) -> Image.Image:
@@ -65,13 +65,13 @@ class Extraction:
     def __str__(self) -> str:
         return str(self.photographs)
 
-    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
+    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
         return self.photographs.items(scanner, account)
 
-    def describe(self) -> ExtractorInfo:
+    def extractor_info(self) -> ExtractorInfo:
         return self._extractor().info
 
-    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[Found | InputError]:
+    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
         digests = {}
 
         def load(number: int) -> Image.Image:
@@ -88,7 +88,7 @@ class Extraction:
         boxes = [list(item.boxes.corners) for item in items if item.boxes]
         results = self._extractor().extract([partial(load, number) for number in range(len(items))], boxes)
         for number, result in enumerate(results):
-            yield result if isinstance(result, InputError) else Found(result, digests[number])
+            yield result if isinstance(result, InputError) else ExtractedRegions(result, digests[number])
 
 
 class ImageFolder:
@@ -105,7 +105,7 @@ class ImageFolder:
     def __str__(self) -> str:
         return str(self.folder)
 
-    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
+    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
         read_notes, no_note = partial(_read_notes, self.folder, self.encoding), img2dataset.note_of({})
         for files in files_under(self.folder):
             account.suffixes.update(PurePosixPath(name).suffix for name in files)
@@ -137,8 +137,8 @@ class Webdataset:
     def __str__(self) -> str:
         return self.label
 
-    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]:
-        stretches = [Stretch(tar) for tar in self.tars]
+    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
+        stretches = [FileChunk(tar) for tar in self.tars]
         findings = scanner.scan(partial(_scan_tar, self.encoding), stretches, f"captions in {self.encoding}")
         for tar, (samples, broken_at, suffixes) in zip(self.tars, findings, strict=True):
             account.suffixes.update(suffixes)
@@ -153,7 +153,7 @@ class Webdataset:
         account.check_damage(self, "truncated_tars", len(self.tars))
 
 
-def _scan_tar(encoding: str | None, stretch: Stretch) -> object:
+def _scan_tar(encoding: str | None, stretch: FileChunk) -> object:
     return img2dataset.read_tar(stretch.path, encoding)
 
 

@@ -20,9 +20,9 @@ from braceexpand import braceexpand
 from tqdm import tqdm
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import published, reading
+from pretrain.common.files import atomic_write, reading
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
-from pretrain.corpora.records import Account
+from pretrain.corpora.records import ReadStats
 from pretrain.regions.images import read_bytes
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.format import FORMAT_VERSION
@@ -50,7 +50,7 @@ class Item(NamedTuple):
         return read_bytes(Path(self.file), self.offset, self.length)
 
 
-class Found(NamedTuple):
+class ExtractedRegions(NamedTuple):
     regions: Regions
     digest: int
 
@@ -59,7 +59,7 @@ def digest_of(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
-class Stretch(NamedTuple):
+class FileChunk(NamedTuple):
     """A piece of a large file, for one worker to scan."""
 
     path: Path
@@ -76,7 +76,7 @@ class Scanner:
     """Parts that run together begin at different places, and so share the work without waiting."""
 
     def scan(
-        self, read: Callable[[Stretch], Any], stretches: Sequence[Stretch], settings: str = ""
+        self, read: Callable[[FileChunk], Any], stretches: Sequence[FileChunk], settings: str = ""
     ) -> Iterator[Any]:
         """What `read` returns for each stretch, after a trip through JSON."""
         tasks = [(stretch, self._findings_path(stretch, settings)) for stretch in stretches]
@@ -88,7 +88,7 @@ class Scanner:
             pass
         return (json.loads(findings.read_bytes()) for _, findings in tasks)
 
-    def _findings_path(self, stretch: Stretch, settings: str) -> Path:
+    def _findings_path(self, stretch: FileChunk, settings: str) -> Path:
         path, start = stretch
         with reading(path):
             status = path.stat()
@@ -96,12 +96,12 @@ class Scanner:
         return self.folder / f"scan-{digest_of(ascii(key).encode()):016x}.json"
 
 
-def _scan(read: Callable[[Stretch], Any], tasks: Sequence[tuple[Stretch, Path]]) -> list[Path]:
+def _scan(read: Callable[[FileChunk], Any], tasks: Sequence[tuple[FileChunk, Path]]) -> list[Path]:
     for stretch, findings in tasks:
         if not findings.exists():
             # Under a name of its own first, since another part may be at the same stretch.
-            with published(own := findings.with_suffix(f".{uuid.uuid4().hex}")) as draft:
-                draft.write_text(json.dumps(read(stretch)), encoding="utf-8")
+            with atomic_write(own := findings.with_suffix(f".{uuid.uuid4().hex}")) as temporary:
+                temporary.write_text(json.dumps(read(stretch)), encoding="utf-8")
             own.replace(findings)
     return [findings for _, findings in tasks]
 
@@ -110,11 +110,11 @@ class Source(Protocol):
     holds_photographs: bool
     """If so, items are named like image files. Features may also be named by a bare id."""
 
-    def items(self, scanner: Scanner, account: Account) -> Iterator[Item]: ...
+    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]: ...
 
-    def describe(self) -> ExtractorInfo: ...
+    def extractor_info(self) -> ExtractorInfo: ...
 
-    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[Found | InputError]:
+    def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
         """For each item in order, its regions or the reason why it is damaged."""
 
 

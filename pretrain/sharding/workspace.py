@@ -48,7 +48,7 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Receipt:
+class ShardRecord:
     """Written after a shard's tar and index, with its share of the counts."""
 
     format_version: int
@@ -105,17 +105,17 @@ class Workspace:
         # Or another part could merge, and clear the receipts, while we are looking at them.
         part_path(self.folder, self.part.number).unlink(missing_ok=True)
 
-    def receipt(self, name: str) -> Receipt | None:
+    def receipt(self, name: str) -> ShardRecord | None:
         """None unless the shard is there as it was written."""
         path = self.work / f"{name}.json"
         tar, index = tar_path(self.folder, name), index_path(self.folder, name)
         if not (path.exists() and tar.exists() and index.exists()):
             return None
-        receipt = read_versioned_json(path, Receipt, FORMAT_VERSION)
+        receipt = read_versioned_json(path, ShardRecord, FORMAT_VERSION)
         is_whole = tar.stat().st_size == receipt.shard.tar_bytes
         return receipt if is_whole and sha256_of(index) == receipt.shard.index_sha256 else None
 
-    def write_receipt(self, receipt: Receipt) -> None:
+    def write_receipt(self, receipt: ShardRecord) -> None:
         write_json(
             self.work / f"{receipt.shard.name}.json", {**vars(receipt), "shard": asdict(receipt.shard)}
         )
@@ -123,7 +123,7 @@ class Workspace:
     def finish_part(self) -> None:
         part_path(self.folder, self.part.number).touch()
 
-    def all_receipts(self, names: Sequence[str]) -> list[Receipt]:
+    def all_receipts(self, names: Sequence[str]) -> list[ShardRecord]:
         receipts = []
         for number, name in enumerate(names):
             if not (receipt := self.receipt(name)):

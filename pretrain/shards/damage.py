@@ -11,7 +11,7 @@ import numpy as np
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import visible_entries
-from pretrain.common.rng import Purpose, below
+from pretrain.common.rng import Stream, below
 from pretrain.shards.order import Indices
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def with_stand_ins(
         if not pending:
             return [sample for sample in samples if sample is not None], len(damaged)
         own = positions[np.array(pending)]
-        others = own + 1 + below(_STAND_IN_REACH, seed, Purpose.STAND_IN, own, attempt)
+        others = own + 1 + below(_STAND_IN_REACH, seed, Stream.STAND_IN, own, attempt)
         for place, sample in zip(pending, read(others), strict=True):
             samples[place] = sample
         pending = [place for place in pending if samples[place] is None]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pretrain.common.rng import Indices, Purpose, below, permute
+from pretrain.common.rng import Indices, Stream, below, permute
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class PairOrder:
     def pairs_at(self, positions: Indices) -> Indices:
         epochs, starts, sizes = self._windows_of(positions)
         offsets = positions % self.pair_count - starts
-        shuffled = permute(offsets, sizes, self.seed, Purpose.WINDOW_ORDER, epochs, starts)
+        shuffled = permute(offsets, sizes, self.seed, Stream.WINDOW_ORDER, epochs, starts)
         return self._pairs_in_slots(starts + shuffled, epochs)
 
     def random_pairs_near(self, positions: Indices, attempt: int) -> Indices:
         """A pair from the same window as each position, so from a shard that is open anyway."""
         epochs, starts, sizes = self._windows_of(positions)
-        offsets = below(sizes, self.seed, Purpose.NEGATIVE_CAPTION, positions, attempt)
+        offsets = below(sizes, self.seed, Stream.NEGATIVE_CAPTION, positions, attempt)
         return self._pairs_in_slots(starts + offsets, epochs)
 
     def _windows_of(self, positions: Indices) -> tuple[Indices, Indices, Indices]:
@@ -43,7 +43,7 @@ class PairOrder:
         blocks, offsets = np.divmod(slots, self.block_pairs)
         whole_blocks = self.pair_count // self.block_pairs
         whole = blocks < whole_blocks
-        blocks[whole] = permute(blocks[whole], whole_blocks, self.seed, Purpose.BLOCK_ORDER, epochs[whole])
+        blocks[whole] = permute(blocks[whole], whole_blocks, self.seed, Stream.BLOCK_ORDER, epochs[whole])
         # The rotation moves the blocks' borders, and the short block that always comes last.
-        rotations = below(self.pair_count, self.seed, Purpose.ROTATION, epochs)
+        rotations = below(self.pair_count, self.seed, Stream.ROTATION, epochs)
         return (blocks * self.block_pairs + offsets + rotations) % self.pair_count

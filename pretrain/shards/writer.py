@@ -14,7 +14,7 @@ import safetensors.numpy
 
 import sgparse
 from pretrain.common.errors import InputError
-from pretrain.common.files import published, require_empty, sha256_of
+from pretrain.common.files import atomic_write, require_empty, sha256_of
 from pretrain.corpora.records import Record
 from pretrain.regions.types import Regions
 from pretrain.shards.format import (
@@ -73,7 +73,7 @@ def write_shard(
     digests: list[int] = []
     images: list[tuple[int, ...]] = []
     captions: list[tuple[int, ...]] = []
-    with published(tar_path(folder, name)) as draft, tarfile.open(draft, "w") as tar:
+    with atomic_write(tar_path(folder, name)) as temporary, tarfile.open(temporary, "w") as tar:
         for record, regions, graphs, digest in samples:
             # A running number, because webdataset would cut an id at its first dot.
             key = f"{first_key + len(records):09d}"
@@ -91,7 +91,7 @@ def write_shard(
             records.append(record)
             digests.append(digest)
 
-    with published(index_path(folder, name)) as draft, draft.open("wb") as file:
+    with atomic_write(index_path(folder, name)) as temporary, temporary.open("wb") as file:
         np.savez(
             file,
             images=np.array(images, IMAGE_ENTRY),

@@ -24,7 +24,7 @@ from pretrain.common.files import read_json, write_json
 from pretrain.common.tensors import nan_unless_finite
 from pretrain.corpora.columns import TableOptions
 from pretrain.inference.images import Images, images_for
-from pretrain.inference.worklist import Entry, Result, Worklist
+from pretrain.inference.table import Entry, PairTable, Result
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.shards.reader import Shards
 
@@ -66,10 +66,10 @@ def _answer_rows(model: VqaModel, images: Images, options: Namespace, *, as_tabl
         return model.answers[int(result[0])], float(f"{result[1]:.7g}")
 
     if as_table and is_table(options.questions, TableOptions.of(options)):
-        work = Worklist.of_table(options.questions, "question", TableOptions.of(options))
+        work = PairTable.of_table(options.questions, "question", TableOptions.of(options))
     else:
         entries = (Entry(each.image_id, each.question, asdict(each)) for each in _questions(options))
-        work = Worklist(entries, options.questions)
+        work = PairTable(entries, options.questions)
     replace = shuffled_images if options.shuffle_images else None
     with ranks_if_launched() as ranks:
         counts = work.measure(model, _best, images, ranks, options.batch_size, replace)

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from finetune.vqa.models import architectures, model_class
 from finetune.vqa.models.inputs import Packer
 from pretrain.common.errors import InputError
-from pretrain.model.description import Description
+from pretrain.model.lazy_extractor import Photograph, Photographs
+from pretrain.model.metadata import ModelMetadata
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.pairs import measure_arguments
 from pretrain.model.primitives import QuickDropout
 from pretrain.model.prompts import checked_text, likeliest
-from pretrain.model.sight import Photograph, Photographs
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo
@@ -138,7 +138,7 @@ class VqaModel(StoredModel):
     def class_of(cls, folder: Path, architecture: str) -> type["VqaModel"]:
         return model_class(architecture, folder)
 
-    def reusable_parts(self, earlier: Description) -> set[str]:
+    def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
         if earlier.kind != self.kind:
             return {"backbone"}
         return self.parts if earlier.head.get("answers") == self.answers else self.parts - {"answer_decoder"}

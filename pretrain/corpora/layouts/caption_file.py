@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import Columns
-from pretrain.corpora.records import Account, Record, coco_id_at, image_id
+from pretrain.corpora.records import ReadStats, Record, coco_id_at, image_id
 
 URL = re.compile(r"(?:https?|ftp)://", re.IGNORECASE)
 
@@ -49,7 +49,7 @@ class CaptionFile:
     """Of a table, those that the user chose."""
     companion: Path | None = None
     """The second file of a layout that has one, if the user named it."""
-    account: Account = field(default_factory=Account)
+    account: ReadStats = field(default_factory=ReadStats)
 
     def record_of_url(self, place: str, url: str, row: int, captions: list[str]) -> Record:
         if self.image_name:

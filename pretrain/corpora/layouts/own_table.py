@@ -6,14 +6,14 @@ import ijson  # type: ignore[import-untyped]
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import COLUMNS, KEY, TableOptions
-from pretrain.corpora.layouts import own_table
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
-from pretrain.corpora.records import Account, Record
+from pretrain.corpora.records import ReadStats, Record
 from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.tables import rows_with
 from pretrain.corpora.text import json_events
 
-_COLUMNS = {"image": (*COLUMNS["image"], KEY), "caption": (*COLUMNS["caption"], *own_table.COLUMNS)}
+CONVERSATION_COLUMNS = ("conversations",)  # LLaVA's
+_COLUMNS = {"image": (*COLUMNS["image"], KEY), "caption": (*COLUMNS["caption"], *CONVERSATION_COLUMNS)}
 
 
 def roles_of(file: CaptionFile) -> Roles:
@@ -29,7 +29,7 @@ def read_own_table(file: CaptionFile) -> Iterator[Record]:
             fault = "lacks a cell" if row.is_short else "names no image"
             file.account.skip("bad_lines", f"{row.place}: {fault}")
             continue
-        captions = own_table.captions_of(row, file.account)
+        captions = captions_of(row, file.account)
         if URL.match(row["image"]):
             record = file.record_of_url(row.place, row["image"], number, captions)
         else:
@@ -42,10 +42,7 @@ def read_own_table(file: CaptionFile) -> Iterator[Record]:
         raise InputError(f"{file.path}: no row is of the split {min(absent)}")
 
 
-COLUMNS = ("conversations",)
-
-
-def captions_of(row: Row, account: Account) -> list[str]:
+def captions_of(row: Row, account: ReadStats) -> list[str]:
     """A row's captions, also from a conversation. A longer one answers questions, and is left out."""
     turns = cell if isinstance(cell := row.raw("caption"), list) else []
     if not turns or not all(isinstance(turn, dict) and isinstance(turn.get("value"), str) for turn in turns):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from pretrain.common.errors import InputError, first_few
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.run.lease import Claim
+from pretrain.engine.run.lease import Lease
 
 _NFS_LAG_SECONDS = 60
 
@@ -22,7 +22,7 @@ def check_same_view(view: Mapping[str, object], ranks: Ranks) -> None:
             )
 
 
-def check_same_folder(claim: Claim, timeout_seconds: float, ranks: Ranks) -> None:
+def check_same_folder(claim: Lease, timeout_seconds: float, ranks: Ranks) -> None:
     """Only a shared folder shows the token that the main rank has just written."""
     deadline = time.monotonic() + min(_NFS_LAG_SECONDS, timeout_seconds / 4)
     while not (visible := claim.is_visible()) and time.monotonic() < deadline:

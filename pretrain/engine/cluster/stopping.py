@@ -42,7 +42,7 @@ _BY_SIGNAL: dict[int, Stop] = {
 }
 
 
-class Poll:
+class StopCheck:
     def __init__(self, run: Path, minutes: float | None, signals: Collection[int], ranks: Ranks) -> None:
         self._stop_file, self._signals, self._ranks = run / STOP_FILE, signals, ranks
         self._deadline = psutil.Process().create_time() + 60 * minutes if minutes else None

@@ -16,8 +16,8 @@ from pretrain.common.environment import keep_freed_memory
 from pretrain.common.errors import CommandError, InputError
 from pretrain.common.memory import arena
 from pretrain.engine.cluster.signals import obey_only_the_rank, signals_blocked
-from pretrain.engine.data.transfer import Delivery, Parcel, SharedBuffers
-from pretrain.engine.layout import accumulation_steps, worker_count
+from pretrain.engine.data.transfer import DeviceCopy, PackedBatch, SharedBuffers
+from pretrain.engine.parallel import accumulation_steps, worker_count
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import BatchSource
 
@@ -32,7 +32,7 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass
-class _Steps(Dataset[Parcel | CommandError]):
+class _Steps(Dataset[PackedBatch | CommandError]):
     source: BatchSource
     samples: range
     batch_size: int
@@ -43,7 +43,7 @@ class _Steps(Dataset[Parcel | CommandError]):
     def __len__(self) -> int:
         return math.ceil(len(self.samples) / self.batch_size)
 
-    def __getitem__(self, step: int) -> Parcel | CommandError:
+    def __getitem__(self, step: int) -> PackedBatch | CommandError:
         positions = np.array(self.samples[step * self.batch_size : (step + 1) * self.batch_size])
         shares = np.array_split(positions, self.accumulation * self.ranks.count)
         if worker := get_worker_info():
@@ -55,8 +55,8 @@ class _Steps(Dataset[Parcel | CommandError]):
             ]
         except CommandError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
-        parcel = Parcel.of(micro_batches)
-        return Parcel(self.buffers.sent(parcel.buffer), parcel.outline) if worker else parcel
+        parcel = PackedBatch.of(micro_batches)
+        return PackedBatch(self.buffers.sent(parcel.buffer), parcel.outline) if worker else parcel
 
 
 def _unchanged(item: Any) -> Any:
@@ -82,7 +82,7 @@ def load_steps(
     micro_batch_size: int,
     ranks: Ranks,
     workers: int | None = None,
-) -> Generator[Delivery, None, None]:
+) -> Generator[DeviceCopy, None, None]:
     """Cut `samples` into global batches, and send this rank's micro-batches of each to its device."""
     on_gpu = ranks.device.type == "cuda"
     workers = min(worker_count(workers, on_gpu), math.ceil(len(samples) / batch_size))
@@ -112,7 +112,7 @@ def load_steps(
         for step in loaded:
             if isinstance(step, CommandError):
                 raise step
-            yield Delivery(step, ranks.device)
+            yield DeviceCopy(step, ranks.device)
     finally:
         del loaded  # ends the workers now, though a traceback may hold on to this frame
 
@@ -138,10 +138,10 @@ def load_epoch(
             yield from step.receive()
 
 
-class Feed:
+class Prefetcher:
     """Stays a step ahead: its copy overlaps the step at hand, and if it cannot be read, ranks still save."""
 
-    def __init__(self, steps: Generator[Delivery, None, None], on_wait: Callable[[float], None]) -> None:
+    def __init__(self, steps: Generator[DeviceCopy, None, None], on_wait: Callable[[float], None]) -> None:
         self._steps, self._on_wait = steps, on_wait
         self.failure: CommandError | None = None
         """Why no step will follow the one at hand."""
@@ -159,7 +159,7 @@ class Feed:
     def close(self) -> None:
         self._steps.close()
 
-    def _fetch(self) -> Delivery | None:
+    def _fetch(self) -> DeviceCopy | None:
         start = time.perf_counter()
         step = next(self._steps, None)
         self._on_wait(time.perf_counter() - start)

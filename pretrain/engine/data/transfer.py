@@ -46,7 +46,7 @@ def map_parts(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 
 @dataclass
-class Parcel:
+class PackedBatch:
     buffer: Tensor
     outline: Any
     """What was packed, with a slot in the place of each tensor."""
@@ -80,10 +80,10 @@ class Parcel:
         return replace(self, buffer=self.buffer.pin_memory())
 
 
-class Delivery:
+class DeviceCopy:
     """To a GPU, the copy runs on its own stream, beside whatever is computed until `receive`."""
 
-    def __init__(self, parcel: Parcel, device: torch.device) -> None:
+    def __init__(self, parcel: PackedBatch, device: torch.device) -> None:
         self._buffer, self._outline, self._arrival = parcel.buffer, parcel.outline, None
         if device.type == "cuda":
             with torch.cuda.stream(stream := _copy_stream(device)):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.tensorboard import SummaryWriter
 
-from pretrain.common.files import published, read_text
+from pretrain.common.files import atomic_write, read_text
 from pretrain.engine.run.folder import Run
 
 log = logging.getLogger(__name__)
@@ -87,8 +87,8 @@ def _wandb(run: Run, seconds: float) -> _Dashboard:
     wandb = importlib.import_module("wandb")
     id_file = run.folder / WANDB_ID_FILE
     if not id_file.exists():
-        with published(id_file) as draft:
-            draft.write_text(f"{secrets.token_hex(8)}\n", encoding="utf-8")
+        with atomic_write(id_file) as temporary:
+            temporary.write_text(f"{secrets.token_hex(8)}\n", encoding="utf-8")
     settings = wandb.Settings(
         console="off",
         silent=True,

@@ -11,12 +11,12 @@ from typing import Any, Self
 import torch
 
 from pretrain.common.errors import first_few
-from pretrain.common.files import published, sync, writing
+from pretrain.common.files import atomic_write, sync, writing
 from pretrain.engine.metrics.dashboards import dashboards
 from pretrain.engine.metrics.epochs import Epochs, EpochTallies
 from pretrain.engine.metrics.speed import Health, HealthMeter
 from pretrain.engine.run.folder import METRICS_FILE, Run
-from pretrain.engine.run.lease import Claim
+from pretrain.engine.run.lease import Lease
 from pretrain.engine.totals import figures
 from pretrain.engine.zero.step import StepResult, ZeroEngine
 
@@ -25,7 +25,7 @@ def truncate_metrics(path: Path, first_step: int) -> None:
     """Keep the record of every step before `first_step`, whatever stands between them, and nothing else."""
     path.touch()
     damaged = []
-    with published(path) as draft, draft.open("wb") as kept, path.open("rb") as file:
+    with atomic_write(path) as temporary, temporary.open("wb") as kept, path.open("rb") as file:
         for number, line in enumerate(file, 1):
             record = line.removeprefix(BOM_UTF8).strip()
             try:
@@ -64,7 +64,7 @@ def _shown(values: dict[str, float]) -> str:
 class Metrics:
     """A run's logger. Steps wait on the device until `flush`, which all ranks must call at the same step."""
 
-    def __init__(self, run: Run, engine: ZeroEngine, claim: Claim) -> None:
+    def __init__(self, run: Run, engine: ZeroEngine, claim: Lease) -> None:
         self._task, self._ranks, self._claim = engine.task, engine.ranks, claim
         epochs = Epochs(len(self._task.batches), run.recipe.train.batch_size)
         self._last_step = run.recipe.train.last_step(epochs.samples)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import published, read_versioned_json, reading, write_json, writing
+from pretrain.common.files import atomic_write, read_versioned_json, reading, write_json, writing
 from pretrain.engine.config import Precision
 
 log = logging.getLogger(__name__)
@@ -103,10 +103,10 @@ def read_state(checkpoint: Path) -> TrainingState:
     return read_versioned_json(checkpoint / STATE_FILE, TrainingState, FORMAT_VERSION)
 
 
-def write_state(draft: Path, state: TrainingState) -> None:
+def write_state(temporary: Path, state: TrainingState) -> None:
     """Last of all, with the checksums of the other files and of itself."""
-    content = asdict(state) | {"sha256": {path.name: _checksum(path) for path in sorted(draft.iterdir())}}
-    write_json(draft / STATE_FILE, content | {"own_sha256": _checksum_of_json(content)})
+    content = asdict(state) | {"sha256": {path.name: _checksum(path) for path in sorted(temporary.iterdir())}}
+    write_json(temporary / STATE_FILE, content | {"own_sha256": _checksum_of_json(content)})
 
 
 def damage_in(checkpoint: Path, *, model_only: bool = False) -> str | None:
@@ -158,10 +158,10 @@ def export_model(checkpoint: Path, folder: Path, *, overwrite: bool = True) -> N
     checksums = {name: value for name, value in read_state(checkpoint).sha256.items() if _is_model_file(name)}
     with writing(folder):
         if not folder.is_dir():
-            with published(folder) as draft:
-                draft.mkdir(parents=True)
+            with atomic_write(folder) as temporary:
+                temporary.mkdir(parents=True)
                 for name in checksums:
-                    shutil.copyfile(checkpoint / name, draft / name)
+                    shutil.copyfile(checkpoint / name, temporary / name)
             return
         for name, checksum in checksums.items():
             if (path := folder / name).exists() and _checksum(path) == checksum:
@@ -169,8 +169,8 @@ def export_model(checkpoint: Path, folder: Path, *, overwrite: bool = True) -> N
             if path.exists() and not overwrite:
                 log.warning("%s is left as it is, though it differs from the one in %s", path, checkpoint)
                 continue
-            with published(path) as draft:
-                shutil.copyfile(checkpoint / name, draft)
+            with atomic_write(path) as temporary:
+                shutil.copyfile(checkpoint / name, temporary)
 
 
 def _is_model_file(name: str) -> bool:

@@ -13,8 +13,8 @@ from pydantic import TypeAdapter
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import (
+    atomic_write,
     check_version,
-    published,
     read_yaml,
     remove,
     sha256_of,
@@ -109,8 +109,8 @@ class Run:
             aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
             remove(aside)
             checkpoint.rename(aside)
-        with writing(self.folder / CONFIG_FILE), published(self.folder / CONFIG_FILE) as draft:
-            self.write_recipe(draft)
+        with writing(self.folder / CONFIG_FILE), atomic_write(self.folder / CONFIG_FILE) as temporary:
+            self.write_recipe(temporary)
 
     def write_recipe(self, path: Path) -> None:
         path.write_text(yaml.safe_dump(self.settings, sort_keys=False), encoding="utf-8")

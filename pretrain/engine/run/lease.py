@@ -41,7 +41,7 @@ class _Owner:
 
 
 @dataclass(frozen=True)
-class Claim:
+class Lease:
     path: Path
     token: str
 
@@ -63,13 +63,13 @@ def refuse_if_owned(folder: Path) -> None:
 
 
 @contextmanager
-def owned(folder: Path) -> Iterator[Claim]:
+def owned(folder: Path) -> Iterator[Lease]:
     """Create `folder` and be its only writer."""
     make_folder(folder)
     earlier = _owner_files(folder)
     for path in earlier[-1:]:
         _refuse_if_alive(path)
-    claim = Claim(folder / f"{_PREFIX}{_number(earlier[-1]) + 1 if earlier else 1}", secrets.token_hex(8))
+    claim = Lease(folder / f"{_PREFIX}{_number(earlier[-1]) + 1 if earlier else 1}", secrets.token_hex(8))
     started = psutil.Process().create_time()
     owner = _Owner(FORMAT_VERSION, socket.gethostname(), _process_space(), os.getpid(), started, claim.token)
     with writing(folder):

@@ -5,7 +5,7 @@ from typing import Any
 from pretrain.common.errors import InputError, did_you_mean
 from pretrain.common.files import validating
 from pretrain.engine.config import dotted, set_dotted
-from pretrain.engine.layout import Layout
+from pretrain.engine.parallel import ParallelConfig
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
 
 # DeepSpeed's default of 5e8 elements allocates 2 GB twice, for a model that is smaller than one bucket.
@@ -13,7 +13,7 @@ BUCKET_ELEMENTS = 30_000_000
 
 
 def deepspeed_config(
-    layout: Layout, clip_norm: float, parameter_count: int, passed_through: dict[str, Any]
+    layout: ParallelConfig, clip_norm: float, parameter_count: int, passed_through: dict[str, Any]
 ) -> dict[str, Any]:
     bucket = min(BUCKET_ELEMENTS, parameter_count)
     zero: dict[str, Any] = {
@@ -42,7 +42,7 @@ def deepspeed_config(
     return config
 
 
-def _precision_section(layout: Layout) -> dict[str, Any]:
+def _precision_section(layout: ParallelConfig) -> dict[str, Any]:
     if layout.precision == "fp32":
         return {}
     if layout.stage == 0:

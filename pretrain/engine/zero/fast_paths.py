@@ -19,7 +19,7 @@ from pretrain.engine.fast import graphs
 from pretrain.engine.fast.capacities import FilledBatches
 from pretrain.engine.fast.passes import Autocast, Pass
 from pretrain.engine.fast.self_check import SWITCHES, SelfCheck, parts_with, switched
-from pretrain.engine.layout import Layout
+from pretrain.engine.parallel import ParallelConfig
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Batch, BatchSource, Task
 from pretrain.engine.zero.flat_step import FlatParameters, FlatStep
@@ -35,13 +35,13 @@ Partition = Callable[[nn.Module, Optimizer], tuple[Any, Optimizer]]
 _DEVICE_BOUND_WORK = 3e8
 
 
-def overlap_gains_more(layout: Layout, nodes: int, samples: int, mean_parameter_size: float) -> bool:
+def overlap_gains_more(layout: ParallelConfig, nodes: int, samples: int, mean_parameter_size: float) -> bool:
     """Between nodes the exchange is slow, and worth hiding behind a backward pass that is slower still."""
     return nodes > 1 and layout.overlap and samples * mean_parameter_size >= _DEVICE_BOUND_WORK
 
 
 def obstacle_to_flat_step(
-    task: Task, config: TrainConfig, layout: Layout, nodes: int, samples: int, *, tuned_by_hand: bool
+    task: Task, config: TrainConfig, layout: ParallelConfig, nodes: int, samples: int, *, tuned_by_hand: bool
 ) -> str | None:
     """Why a run with micro-batches of `samples` keeps DeepSpeed's own step, if it does."""
     parameters = list(task.module.parameters())
@@ -62,7 +62,7 @@ def obstacle_to_flat_step(
 class FastPaths:
     """The paths that are on. Every rank must call the three `choose` methods, in their order."""
 
-    def __init__(self, task: Task, config: TrainConfig, layout: Layout, ranks: Ranks) -> None:
+    def __init__(self, task: Task, config: TrainConfig, layout: ParallelConfig, ranks: Ranks) -> None:
         self._task, self._config, self._layout, self._ranks = task, config, layout, ranks
         self._dtype = DTYPES[layout.precision]
         autocasts = layout.stage == 0 and layout.precision != "fp32"

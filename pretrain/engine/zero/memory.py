@@ -6,14 +6,16 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from pretrain.engine.data.transfer import Parcel, map_parts
-from pretrain.engine.layout import Layout
+from pretrain.engine.data.transfer import PackedBatch, map_parts
+from pretrain.engine.parallel import ParallelConfig
 from pretrain.engine.task import Batch, Task
 from pretrain.engine.zero.config import BUCKET_ELEMENTS
 from pretrain.engine.zero.layers import repeated_layers
 
 
-def state_bytes(parameters: int, layout: Layout, rank_count: int, *, flat: bool = False) -> dict[str, float]:
+def state_bytes(
+    parameters: int, layout: ParallelConfig, rank_count: int, *, flat: bool = False
+) -> dict[str, float]:
     """As in the ZeRO paper, for an optimizer with two states per weight. `flat` is for the flat step."""
     width = 4.0 if layout.precision == "fp32" or layout.stage == 0 else 2.0
     if layout.stage == 0:
@@ -39,10 +41,10 @@ def state_bytes(parameters: int, layout: Layout, rank_count: int, *, flat: bool 
 
 
 def batch_bytes(batch: Batch) -> int:
-    return Parcel.of(batch).buffer.nbytes
+    return PackedBatch.of(batch).buffer.nbytes
 
 
-def activation_bytes(task: Task, batch: Batch, layout: Layout, recomputed: bool) -> float:
+def activation_bytes(task: Task, batch: Batch, layout: ParallelConfig, recomputed: bool) -> float:
     """What a real forward pass keeps for its backward pass, scaled to the run's precision."""
     seen = {parameter.untyped_storage().data_ptr() for parameter in task.module.parameters()}
     alive: list[Tensor] = []  # or a freed address could come again

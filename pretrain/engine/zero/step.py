@@ -13,7 +13,7 @@ from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.data.loader import MicroBatch
-from pretrain.engine.layout import Layout
+from pretrain.engine.parallel import ParallelConfig
 from pretrain.engine.precision import probe_precision
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Task
@@ -87,7 +87,9 @@ class ZeroEngine:
         kernel_was_faster: bool | None = None,
     ) -> None:
         self.task, self.ranks = task, ranks
-        layout = Layout.of(config, ranks.count, ranks.device.type == "cuda", probe_precision(ranks.device))
+        layout = ParallelConfig.of(
+            config, ranks.count, ranks.device.type == "cuda", probe_precision(ranks.device)
+        )
         self.stage, self.precision, self.accumulation = layout.stage, layout.precision, layout.accumulation
         if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise InputError("train.precision: this processor has no fp16; use auto, bf16 or fp32")

@@ -29,7 +29,7 @@ class _Description:
     attribute_names: list[str]
 
 
-def describe(config: DetectorConfig, names: Names, fixed: Mapping[str, Tensor], folder: Path) -> None:
+def save_config(config: DetectorConfig, names: Names, fixed: Mapping[str, Tensor], folder: Path) -> None:
     """Write everything but the trained tensors, which the engine saves."""
     write_json(folder / CONFIG_FILE, asdict(_Description(FORMAT_VERSION, "detector", config, *names)))
     save_tensors(folder / FIXED_FILE, fixed)

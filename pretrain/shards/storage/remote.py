@@ -39,7 +39,7 @@ _hosts_heard: set[str] = set()
 _not_before: dict[str, float] = {}
 
 
-class _Passing(Exception):
+class TransientError(Exception):
     """A failure that may not happen again."""
 
     def __init__(self, cause: str, retry_after: float = 0) -> None:
@@ -73,7 +73,7 @@ async def extent_of(url: Url, offset: int, length: int) -> bytes:
     else:
         content = await web.extent_of(url, offset, length)
     if len(content) != length:
-        raise _Passing(f"a reply of {len(content)} bytes instead of {length}")
+        raise TransientError(f"a reply of {len(content)} bytes instead of {length}")
     return content
 
 
@@ -109,13 +109,15 @@ class _Fetch:
                 _hosts_heard.add(url.host)
                 return result
             except TimeoutError:
-                failure: Exception = _Passing("no reply in time")
+                failure: Exception = TransientError("no reply in time")
                 timeout = min(2 * timeout, LONGEST_TIMEOUT_SECONDS)
             except Exception as error:
-                failure = error if isinstance(error, CommandError | _Passing) else _diagnosis(url, error)
-            if isinstance(failure, _Passing):
+                failure = (
+                    error if isinstance(error, CommandError | TransientError) else _diagnosis(url, error)
+                )
+            if isinstance(failure, TransientError):
                 failures += 1
-                self._bear(url, failure, failures, start)
+                self._check_deadline(url, failure, failures, start)
             elif was_refused:
                 raise failure
             else:  # one cache or one node of a store may be out of step with the others
@@ -123,7 +125,7 @@ class _Fetch:
             await asyncio.sleep(random.SystemRandom().uniform(0, wait))  # so that ranks do not return at once
             wait = min(2 * wait, LONGEST_WAIT_SECONDS)
 
-    def _bear(self, url: Url, failure: _Passing, failures: int, start: float) -> None:
+    def _check_deadline(self, url: Url, failure: TransientError, failures: int, start: float) -> None:
         """Give up if patience has run out. Otherwise hold the host's requests for as long as it asks."""
         patience = PATIENCE_SECONDS if url.host in _hosts_heard else FIRST_CONTACT_PATIENCE_SECONDS
         now = time.monotonic()
@@ -147,7 +149,7 @@ def _diagnosis(url: Url, error: BaseException) -> Exception:
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
     if refusal := next(filter(None, map(_refusal_in, causes)), None):
         _hosts_heard.add(url.host)
-        return _verdict(url, refusal)
+        return _classify_status(url, refusal)
     if kinds & {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}:
         return InputError(f"{url}: no AWS credentials; set them in the AWS_* variables or in ~/.aws")
     if "SSLCertVerificationError" in kinds:
@@ -155,7 +157,7 @@ def _diagnosis(url: Url, error: BaseException) -> Exception:
     if all(isinstance(cause, FileNotFoundError) for cause in causes):
         return InputError(f"{url}: no such file")
     wrapped = causes[1] if isinstance(error, FileNotFoundError) else error
-    return _Passing(f"the connection failed ({type(wrapped).__name__})")
+    return TransientError(f"the connection failed ({type(wrapped).__name__})")
 
 
 def _refusal_in(error: BaseException) -> Refusal | None:
@@ -170,10 +172,10 @@ def _refusal_in(error: BaseException) -> Refusal | None:
     )
 
 
-def _verdict(url: Url, refusal: Refusal) -> Exception:
+def _classify_status(url: Url, refusal: Refusal) -> Exception:
     status, code = refusal.status, refusal.code
     if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _PASSING_STATUSES or code == "RequestTimeout":
-        return _Passing(str(refusal), refusal.retry_after)
+        return TransientError(str(refusal), refusal.retry_after)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return InputError(f"{url}: access is denied ({refusal}); check the credentials")
     if status == HTTPStatus.NOT_FOUND:

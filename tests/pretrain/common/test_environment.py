@@ -9,7 +9,7 @@ from pretrain.common import environment as module
 from pretrain.common.devices import own_device
 from pretrain.common.environment import Launch, reserved_port
 from pretrain.common.errors import CommandError, InputError
-from pretrain.engine.layout import worker_count
+from pretrain.engine.parallel import worker_count
 from pretrain.engine.zero.flops import published_peak
 
 

@@ -4,23 +4,23 @@ import math
 import pytest
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.common.files import locked, published, require_empty, to_json
+from pretrain.common.files import atomic_write, locked, require_empty, to_json
 
 
 def test_a_failed_write_leaves_the_old_content_and_no_draft(tmp_path):
     path = tmp_path / "file"
     path.write_text("old")
-    with pytest.raises(OSError, match="full"), published(path) as draft:
-        draft.write_text("half")
+    with pytest.raises(OSError, match="full"), atomic_write(path) as temporary:
+        temporary.write_text("half")
         raise OSError("disk full")
     assert [entry.read_text() for entry in tmp_path.iterdir()] == ["old"]
 
 
 def test_a_folder_is_replaced_whole(tmp_path):
     for name in ("first", "second"):
-        with published(tmp_path / "model") as draft:
-            draft.mkdir()
-            (draft / name).touch()
+        with atomic_write(tmp_path / "model") as temporary:
+            temporary.mkdir()
+            (temporary / name).touch()
     assert [path.name for path in tmp_path.rglob("*")] == ["model", "second"]
 
 
@@ -33,7 +33,7 @@ def test_a_folder_has_one_writer_at_a_time(tmp_path):
 
 def test_a_full_disk_is_named_with_the_file_and_is_not_bad_input(tmp_path):
     path = tmp_path / "results.json"
-    with pytest.raises(CommandError) as raised, published(path):
+    with pytest.raises(CommandError) as raised, atomic_write(path):
         raise OSError(errno.ENOSPC, "No space left on device")
     assert str(raised.value) == f"{path}: could not be written: No space left on device"
     assert raised.value.exit_status == 1

@@ -18,7 +18,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.tensors import load_checked_tensors
 from pretrain.importing import archives
 from pretrain.importing.archives import read_parameter
-from pretrain.model.description import read_description
+from pretrain.model.metadata import read_metadata
 from pretrain.regions.bottom_up import published
 from tests.pretrain.importing.small import CONFIG, write_small_release
 from tests.pretrain.regions.bottom_up import small
@@ -72,7 +72,7 @@ def test_it_fits_imported_features_however_its_texts_were_saved(vil_pretrain, re
     add(release, mask_lm_out_fc=(3,))
     done = vil_pretrain("import", release, "--out", tmp_path / "new/model")
     assert "no weights of this model: mask_lm_out_fc" in done.err
-    assert read_description(tmp_path / "new/model").extractor.is_same(extractor_info(identity="bottom-up"))
+    assert read_metadata(tmp_path / "new/model").extractor.is_same(extractor_info(identity="bottom-up"))
     vil_pretrain("import", release, "--out", release).refused("is not empty")
 
 
@@ -175,7 +175,7 @@ def test_one_vcr_head_serves_both_steps_and_a_head_can_be_left_out(vil_pretrain,
     weights = load_checked_tensors(tmp_path / "vcr/model.safetensors")
     assert weights["answer_scorer.weight"].equal(weights["rationale_scorer.weight"])
     vil_pretrain("import", release, "--head", "none", "--out", tmp_path / "bare")
-    assert read_description(tmp_path / "bare").head == {"heads": False}
+    assert read_metadata(tmp_path / "bare").head == {"heads": False}
 
 
 def test_tied_to_the_detector_it_reads_photographs(vil_pretrain, refused, release, tmp_path, monkeypatch):

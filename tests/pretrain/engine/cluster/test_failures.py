@@ -127,7 +127,7 @@ def test_a_silent_owner_on_another_machine_is_succeeded_and_may_write_no_more(
     monkeypatch.setattr(ownership, "LEASE_SECONDS", lease)
     path = owner_elsewhere(tmp_path)
     os.utime(path, (time.time() - age,) * 2)
-    earlier = ownership.Claim(path, "t")
+    earlier = ownership.Lease(path, "t")
     earlier.check()
     with owned(tmp_path) as claim:
         claim.check()

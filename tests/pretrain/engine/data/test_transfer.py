@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from pretrain.common.errors import InputError
 from pretrain.common.memory import arena
 from pretrain.engine.data import transfer
-from pretrain.engine.data.loader import Feed, load_steps
-from pretrain.engine.data.transfer import Parcel, map_parts
+from pretrain.engine.data.loader import Prefetcher, load_steps
+from pretrain.engine.data.transfer import PackedBatch, map_parts
 from pretrain.engine.ranks import Ranks
 from pretrain.model.config import ModelConfig
 from pretrain.model.filler import extended
@@ -64,7 +64,7 @@ def test_changing_one_tensor_leaves_the_others_fit_for_autograd():
 def test_workers_deliver_the_batches_of_the_source(shards, tokenizer, device):
     batches = PretrainingBatches(shards, tokenizer, ModelConfig(), ObjectivesConfig(), seed=0)
     steps = load_steps(batches, range(48), 8, 4, Ranks(0, 1, torch.device(device)), workers=2)
-    delivered = [micro_batch.batch for step in Feed(steps, lambda _: None) for micro_batch in step]
+    delivered = [micro_batch.batch for step in Prefetcher(steps, lambda _: None) for micro_batch in step]
     expected = [batches[positions] for positions in np.arange(48).reshape(-1, 4)]
     torch.testing.assert_close(delivered, expected, atol=0, rtol=0, check_device=False)
     assert delivered[0].matches.device.type == device
@@ -86,7 +86,7 @@ class Numbered:
 
 def numbered_steps(source, count=30):
     steps = load_steps(source, range(2 * count), 2, 1, Ranks(0, 1, torch.device("cpu")), workers=1)
-    return ([micro_batch.batch for micro_batch in step] for step in Feed(steps, lambda _: None))
+    return ([micro_batch.batch for micro_batch in step] for step in Prefetcher(steps, lambda _: None))
 
 
 def assert_numbered(steps):
@@ -127,4 +127,4 @@ def test_workers_without_room_for_their_locks_end_in_one_error(monkeypatch):
 
 @needs_gpu
 def test_a_parcel_is_pinned_whole():
-    assert Parcel.of([torch.ones(3)]).pin_memory().buffer.is_pinned()
+    assert PackedBatch.of([torch.ones(3)]).pin_memory().buffer.is_pinned()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.fast import graphs
 from pretrain.engine.fast.capacities import PROBED_BATCHES, FilledBatches
-from pretrain.engine.layout import Layout
+from pretrain.engine.parallel import ParallelConfig
 from pretrain.engine.zero.fast_paths import overlap_gains_more
 from pretrain.model.filler import extended
 
@@ -71,5 +71,5 @@ def test_a_graph_gets_the_new_values_and_only_batches_of_its_shapes(monkeypatch)
 )
 def test_base_overlaps_its_exchange_only_between_nodes_at_a_large_batch(nodes, pairs, passes, expected):
     config = TrainConfig(steps=1, batch_size=8 * nodes * pairs * passes, micro_batch_size=pairs)
-    layout = Layout.of(config, 8 * nodes, on_gpu=True, best_precision="bf16")
+    layout = ParallelConfig.of(config, 8 * nodes, on_gpu=True, best_precision="bf16")
     assert overlap_gains_more(layout, nodes, pairs, 239e6 / 388) is expected

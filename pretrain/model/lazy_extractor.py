@@ -34,7 +34,7 @@ def checked_photograph(photograph: object, name: str) -> Path | Image.Image | Re
 
 
 @dataclass
-class Sight:
+class LazyExtractor:
     """A model's extractor, loaded on first use. The latest regions are kept, as they are costly."""
 
     info: ExtractorInfo

@@ -26,7 +26,7 @@ Config = TypeVar("Config")
 
 
 @dataclass
-class Description:
+class ModelMetadata:
     """All that a stored model says of itself: its task (`kind`), its settings and its head's."""
 
     format_version: int
@@ -50,11 +50,11 @@ def model_folder(name: str | Path) -> Path:
     return weights_folder(str(name), _HUB_FILES)
 
 
-def read_description(name: Path) -> Description:
+def read_metadata(name: Path) -> ModelMetadata:
     return _read(model_folder(name), name)
 
 
-def _read(folder: Path, name: object) -> Description:
+def _read(folder: Path, name: object) -> ModelMetadata:
     if not (folder / CONFIG_FILE).exists():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         lack = CONFIG_FILE if folder.exists() else "such folder"
@@ -64,12 +64,12 @@ def _read(folder: Path, name: object) -> Description:
         raise InputError(f"{name}: is a detector; it goes to `shard --extractor bottom-up --weights`")
     if "format_version" not in content and content.keys() & {"model_type", "architecture"}:
         raise InputError(f"{name}: is a model of another library, not of SceneViL")
-    return read_versioned_json(folder / CONFIG_FILE, Description, FORMAT_VERSION)
+    return read_versioned_json(folder / CONFIG_FILE, ModelMetadata, FORMAT_VERSION)
 
 
 def inherited_config(config: Any, folder: Path, architecture: str = ERNIE_VIL) -> Any:
     """The settings of the model in `folder`, with those that its weights leave free taken from `config`."""
-    description = read_description(folder)
+    description = read_metadata(folder)
     if description.architecture != architecture:
         raise InputError(
             f"{folder}: is a model of architecture {description.architecture}, not {architecture}"

@@ -22,7 +22,7 @@ def worker_count(wanted: int | None, on_gpu: bool) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelConfig:
     stage: int
     precision: Precision
     accumulation: int

@@ -57,7 +57,7 @@ class Entry(NamedTuple):
     """What to give back with the result."""
 
 
-class Worklist:
+class PairTable:
     """Pairs to measure, and then their results. If `numbered`, entries give their images by number."""
 
     def __init__(self, entries: Iterable[Entry], source: object, *, numbered: bool = False) -> None:
