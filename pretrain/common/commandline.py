@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import jsonargparse
 from tqdm import tqdm
 
-from pretrain.common.environment import Launch
+from pretrain.common.environment import Launch, let_idle_threads_sleep
 from pretrain.common.errors import CommandError, InputError, did_you_mean
 from pretrain.common.files import to_json
 from sgparse.safe_text import printable
@@ -163,6 +163,7 @@ def dispatch(
 ) -> int:
     """Run one of `commands`, and return the exit status. `find` imports only that one, as torch is slow."""
     _start_logging()
+    let_idle_threads_sleep()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # loader workers are the parallelism
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

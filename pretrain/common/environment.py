@@ -1,4 +1,4 @@
-"""This process's environment: its place in a `deepspeed`, `torchrun` or Slurm job, and its allocator."""
+"""This process's place in a `deepspeed`, `torchrun` or Slurm job, its threads and allocator."""
 
 import ctypes
 import os
@@ -71,11 +71,23 @@ def _number(name: str) -> int | None:
     return int(value) if value.isdecimal() else None
 
 
+OPENMP_WAIT_SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME", "KMP_LIBRARY")
+
+
+def let_idle_threads_sleep() -> None:
+    """Stop OpenMP's threads from spinning, unless the user has a setting. Call it before importing torch.
+
+    Beside other jobs, a thread that spins takes the core from the one that it waits for.
+    """
+    if not any(os.environ.get(name) for name in OPENMP_WAIT_SETTINGS):
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:
-    """Otherwise every pass faults each page of its large tensors in again."""
+    """Have malloc keep what is freed. Otherwise every pass faults its large tensors' pages in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

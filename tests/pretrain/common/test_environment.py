@@ -1,5 +1,7 @@
 import os
+import re
 import socket
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -7,10 +9,11 @@ import torch
 
 from pretrain.common import environment as module
 from pretrain.common.devices import own_device
-from pretrain.common.environment import Launch, reserved_port
+from pretrain.common.environment import OPENMP_WAIT_SETTINGS, Launch, reserved_port
 from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.parallel import worker_count
 from pretrain.engine.zero.flops import published_peak
+from tests.support import run_process
 
 
 @pytest.fixture
@@ -123,3 +126,22 @@ def test_rank_0_can_listen_on_a_reserved_port(master_port, use_libuv):
     server = torch.distributed.TCPStore("127.0.0.1", master_port, is_master=True, use_libuv=use_libuv)
     server.set("key", "value")
     assert torch.distributed.TCPStore("127.0.0.1", master_port).get("key") == b"value"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads libgomp's report")
+@pytest.mark.parametrize(
+    ("command", "own_setting", "spins"),
+    [
+        (["-m", "pretrain", "train"], {}, 0),
+        (["launch/finetune.sh"], {}, 0),
+        (["launch/pretrain.sh"], {"GOMP_SPINCOUNT": "77"}, 77),
+    ],
+)
+def test_openmp_does_not_spin_unless_the_user_says_so(command, own_setting, spins, monkeypatch, tmp_path):
+    for name in OPENMP_WAIT_SETTINGS:
+        monkeypatch.delenv(name, raising=False)
+    recipe = "retrieval-tiny" if "finetune" in command[0] else "tiny"
+    flags = [f"--recipe={recipe}", f"--data.shards={tmp_path}", f"--out={tmp_path / 'run'}"]
+    done = run_process("python", *command, *flags, check=False, OMP_DISPLAY_ENV="VERBOSE", **own_setting)
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.err)) == {str(spins)}
