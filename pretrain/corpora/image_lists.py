@@ -2,18 +2,19 @@
 
 import csv
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.columns import COLUMNS, TableOptions
-from pretrain.corpora.layouts.published import TRAINING_SPLITS
+from pretrain.corpora.columns import COLUMNS, TableOptions, columns_for
 from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number
 from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
 from pretrain.corpora.rows import Roles, Row
+from pretrain.corpora.splits import held_out_splits
 from pretrain.corpora.tables import is_json_lines, rows_with
 from pretrain.corpora.text import head_of, opened, read_document
 from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header
@@ -27,17 +28,23 @@ _LIKE_NUMBERS = re.compile(r"\d[\d\s.,']*(?:[eE]\+\d+)?")
 _FILE_END = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?=[\s#]|$)", re.IGNORECASE)
 
 
+_SplitsAndNames = Iterator[tuple[str, str]]
+
+
 def read_image_list(path: Path, options: TableOptions | str = "utf-8") -> set[str]:
-    """Of a file with splits, as Karpathy's and a refs file have them, the images outside training."""
+    """The names of the images that a file lists. Of a file with splits, those outside training."""
     options = TableOptions(options) if isinstance(options, str) else options
     # The column that was chosen for a command's own tables need not be in this one.
-    columns = {"image": (*options.chosen.get("image", ()), *COLUMNS["image"])}
-    if not (names := set(filter(None, _names(path, Roles(columns, TableOptions(options.encoding)))))):
+    columns = columns_for("split", image=(*options.chosen.get("image", ()), *COLUMNS["image"]))
+    by_split = defaultdict(set)
+    for split, name in _names(path, Roles(columns, TableOptions(options.encoding), optional=["split"])):
+        by_split[split].add(name)
+    if not (names := set().union(*map(by_split.__getitem__, held_out_splits(by_split))) - {""}):
         raise InputError(f"{path}: names no image")
     return names
 
 
-def _names(path: Path, roles: Roles) -> Iterator[str]:
+def _names(path: Path, roles: Roles) -> _SplitsAndNames:
     encoding = roles.options.encoding
     if path.suffix.lower() in PICKLE_SUFFIXES:
         return _names_in_entries(path, read_refs(path), roles)
@@ -56,28 +63,26 @@ def _names(path: Path, roles: Roles) -> Iterator[str]:
     return _names_in_table(path, roles)
 
 
-def _names_in_table(path: Path, roles: Roles) -> Iterator[str]:
+def _names_in_table(path: Path, roles: Roles) -> _SplitsAndNames:
     for row in rows_with(path, roles):
         if "ref_id" in row.cells and "sentences" in row.cells:
             yield from _names_in_entries(path, [row.cells], roles)
         else:
-            yield _plain_name([row["image"]], row.place)
+            yield row.split, _plain_name([row["image"]], row.place)
 
 
-def _names_in_entries(path: Path, entries: list[Any], roles: Roles) -> Iterator[str]:
+def _names_in_entries(path: Path, entries: list[Any], roles: Roles) -> _SplitsAndNames:
     for number, entry in enumerate(entries):
         place, cells = f"{path}: entry {number}", entry if isinstance(entry, dict) else {"image": entry}
-        if "sentences" in cells and cells.get("split") in TRAINING_SPLITS:
-            continue
         # A ref's `file_name` is that of no file.
-        keys = ["image_id"] if "ref_id" in cells else [key for key in cells if isinstance(key, str)]
+        keys = ["image_id", "split"] if "ref_id" in cells else [key for key in cells if isinstance(key, str)]
         names = roles.names_in([key for key in keys if cells.get(key) is not None])
-        if (name := Row(place, cells, names).identifier("image")) is None:
+        if (name := (row := Row(place, cells, names)).identifier("image")) is None:
             raise InputError(f"{place}: names no image in any of {', '.join(roles.columns['image'])}")
-        yield str(name)
+        yield row.split, str(name)
 
 
-def _names_in_text(path: Path, lines: list[str], roles: Roles) -> Iterator[str]:
+def _names_in_text(path: Path, lines: list[str], roles: Roles) -> _SplitsAndNames:
     """A table where a header has several columns; otherwise each line speaks for itself."""
     headers = [as_header(line, roles.fit) for line in lines[: MAX_LINES_ABOVE_HEADER + 1]]
     above = next((n for n, header in enumerate(headers) if header and sum(map(bool, header[1])) > 1), None)
@@ -87,11 +92,11 @@ def _names_in_text(path: Path, lines: list[str], roles: Roles) -> Iterator[str]:
         line = lines[number - 1].strip()
         if files := [file for cell in cells for file in _files_in(cell)]:
             if len(files) == 1 < len(cells) and line.endswith(files[0]) and (is_one_column or ", " in line):
-                yield line  # a name with a comma in it
+                yield "", line  # a name with a comma in it
                 files = [] if is_one_column else files
-            yield from files
+            yield from (("", file) for file in files)
         elif above is None and not (len(cells) == 1 and roles.fit(cells)):
-            yield _plain_name(cells, f"{path}: line {number}")
+            yield "", _plain_name(cells, f"{path}: line {number}")
     if above is not None:
         yield from _names_in_table(path, roles)
 

@@ -11,6 +11,7 @@ from typing import Any
 from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.columns import KEY, Columns, TableOptions, positions_of
 from pretrain.corpora.records import whole_number
+from pretrain.corpora.splits import BLANK
 from sgparse.safe_text import without_surrogates
 
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
@@ -45,6 +46,11 @@ class Row:
 
     def get(self, role: str) -> str | None:
         return self[role] if role in self.names else None
+
+    @property
+    def split(self) -> str:
+        """The row's split in lower case; empty if the table has no column with the role "split"."""
+        return (self["split"].casefold() or BLANK) if "split" in self else ""
 
     def raw(self, role: str) -> Any:
         """The cell as the file has it: `5` is a number in JSON, and text in a CSV."""

@@ -1,0 +1,124 @@
+"""The one rule for splits: how one is known from a column, a file's name or a folder, and which are used.
+
+A split is a name in lower case. It is empty where nothing names one.
+"""
+
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path, PurePath
+from typing import TypeVar
+
+from pretrain.common.errors import InputError, first_few
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+ALL = "all"
+BLANK = "(blank)"
+"""The split of a row whose cell for it is empty. It may be anything, so it does not count as training."""
+
+_SYNONYMS = (("train", "training"), ("val", "valid", "validation", "dev"), ("test", "testing"))
+_TRAINING = {*_SYNONYMS[0], "trainval", "restval"}
+_HELD_OUT = {*_SYNONYMS[1], *_SYNONYMS[2], "eval", "evaluation", "minival", "testdev", "holdout", "heldout"}
+_SPLIT_WORDS = _TRAINING | _HELD_OUT
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# `train_images` is a split, and `test_tubes` is not.
+_FILLERS = {"a", "b", "data", "image", "images", "img", "imgs", "photos", "set", "split"}
+# Karpathy's splits, VQA and the in-domain recipes all train on most of it; `data.exclude` names the rest.
+_COCO_VAL_2014 = re.compile("val2014", re.IGNORECASE)
+
+
+def _words(name: str) -> list[str]:
+    return [re.sub(r"(?<=...)set$", "", word.lower()) for word in _WORD.findall(name)]
+
+
+def _split_among(words: Iterable[str]) -> str:
+    """The last word that names a held-out split, or else the last that names a training split."""
+    named = [word for word in words if word in _SPLIT_WORDS]
+    return ([word for word in named if word in _HELD_OUT] or named or [""])[-1]
+
+
+@lru_cache(1024)
+def is_training(split: str) -> bool:
+    """Whether a split is meant for training: `train`, `restval`, `train2014`, `train_balanced`..."""
+    return _split_among(_words(split)) in _TRAINING
+
+
+@lru_cache(4096)
+def split_of_folder(folder: str) -> str:
+    """The split of the images in a folder, from the outermost part of its path that is a split's name."""
+    for part in _COCO_VAL_2014.sub("", folder).split("/"):
+        if (words := set(_words(part)) - _FILLERS) and words <= _SPLIT_WORDS:
+            return _split_among(sorted(words))
+    return ""
+
+
+def splits_of_files(paths: Sequence[Path]) -> list[str]:
+    """The split of each data file, from a word in its name or in a folder that not all of them share."""
+    absolute = [path.absolute() for path in paths]
+    root = os.path.commonpath([path.parent for path in absolute]) if paths else ""
+    parts = [PurePath(_COCO_VAL_2014.sub("", os.path.relpath(path, root))).parts for path in absolute]
+    words = [[word for part in each for word in _words(part)] for each in parts]
+    # A word that all have, as in `eval_data-train` and `eval_data-test`, tells none from another.
+    shared = set.intersection(*map(set, words)) if words else set()
+    own = [_split_among(word for word in each if word not in shared) for each in words]
+    return own if any(own) else list(map(_split_among, words))
+
+
+def choose_splits(
+    present: Collection[str], wanted: Collection[str], source: object, flag: str = "--split"
+) -> set[str]:
+    """The splits to use, among those that `source` has.
+
+    By default a single split is used whole, and of several those for training. `wanted` names others, or
+    `all`; `val` also finds `validation`. `flag` is how the user names them, for the refusal.
+    """
+    present, wanted = set(present), {split.strip().casefold() for split in wanted}
+    if ALL in wanted or not present or (not wanted and len(present) == 1):
+        return present
+    if present <= {"", BLANK} and wanted:
+        raise InputError(f"{source}: no column, file name or folder names a split; leave out {flag}")
+    listed = f"{source}: its splits are {first_few(sorted(present - {''}), 10)}"
+    advice = f"choose with {flag}, which also takes `{ALL}`"
+    if not wanted:
+        if chosen := {split for split in present if not split or is_training(split)}:
+            return chosen
+        raise InputError(f"{listed}, and none is for training; {advice}")
+    chosen = set()
+    for name in sorted(wanted):
+        synonyms = next((words for words in _SYNONYMS if name in words), ())
+        if not (matches := present & {name} or present.intersection(synonyms)):
+            raise InputError(f"{listed}, not {name}; {advice}")
+        chosen |= matches
+    return chosen
+
+
+def select_splits(
+    items: Iterable[T],
+    split_of: Callable[[T], str],
+    wanted: Collection[str],
+    source: object,
+    flag: str = "--split",
+) -> list[T]:
+    """The items in the splits that `choose_splits` picks. The others are counted in the log."""
+    items = list(items)
+    counts = Counter(map(split_of, items))
+    chosen = choose_splits(counts, wanted, source, flag)
+    if not wanted:
+        log_other_splits(counts, chosen, source, flag)
+    return [item for item in items if split_of(item) in chosen]
+
+
+def log_other_splits(counts: Counter[str], chosen: Collection[str], source: object, flag: str) -> None:
+    if others := [f"{count:,} of {split}" for split, count in sorted(counts.items()) if split not in chosen]:
+        log.info("%s: left out %s; %s chooses other splits", source, first_few(others, 10), flag)
+
+
+def held_out_splits(present: Collection[str]) -> set[str]:
+    """The splits that a list of images keeps out of training: those not for training, or else all."""
+    return {split for split in present if not is_training(split)} or set(present)
