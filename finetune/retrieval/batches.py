@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from finetune.pairs import SharedPairs
 from pretrain.common.rng import Stream, below
 from pretrain.model.packing import Packer
+from pretrain.model.shared_pairs import SharedPairs
 from pretrain.objectives.batches import NEGATIVE_ATTEMPTS
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins

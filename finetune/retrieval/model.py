@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from finetune.pairs import SharedPairs
 from finetune.scoring import ScoreHead, ScoringModel
 from pretrain.model.lazy_extractor import Photograph
 from pretrain.model.metadata import ModelMetadata
 from pretrain.model.packing import PackedIndex
 from pretrain.model.pairs import match_odds, measure_arguments
+from pretrain.model.shared_pairs import SharedPairs
 
 
 class RetrievalModel(ScoringModel):

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from finetune.examples import ImageExamples, ImageFinder, shuffled_images
-from finetune.pairs import SharedPairs
 from finetune.vcr.files import Question, read_questions
 from finetune.vcr.model import Choice, VcrModel, pack_choices
 from pretrain.corpora.columns import TableOptions
 from pretrain.model.packing import Packer
+from pretrain.model.shared_pairs import SharedPairs
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY
 from pretrain.shards.order import Indices

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.pairs import SharedPairs
 from finetune.scoring import ScoreHead, ScoringModel
 from pretrain.common.errors import InputError
 from pretrain.model.lazy_extractor import Photograph
 from pretrain.model.packing import Packer, pack_regions, pack_text
 from pretrain.model.prompts import checked_text, likeliest, listed
+from pretrain.model.shared_pairs import SharedPairs
 from pretrain.regions.types import Regions
 
 Choice = tuple[Sequence[str], str]

@@ -54,10 +54,10 @@ def dry_run(run: Run, build_task: Callable[[Any, Run], Task], *, gpus: int, node
 
 def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
     recipe, config = run.recipe, run.recipe.train
-    layout = ParallelConfig.of(config, gpus, on_gpu=True, best_precision="bf16")
+    layout = ParallelConfig.of(config, gpus, on_gpu=True, best_precision="bf16", group_size=task.group_size)
     parameters = sum(parameter.numel() for parameter in task.module.parameters())
     deepspeed_config(layout, recipe.optimizer.clip_norm, parameters, recipe.deepspeed)
-    micro_batch = math.ceil(config.batch_size / (gpus * layout.accumulation))
+    micro_batch = layout.micro_batches[0]
     steps = config.last_step(len(task.batches))
 
     positions = run.progress.position + np.arange(micro_batch)
@@ -94,7 +94,7 @@ def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
             "gpus": gpus,
             "accumulation": layout.accumulation,
             "largest_micro_batch": micro_batch,
-            "idle_gpus": max(0, gpus - config.batch_size),
+            "idle_gpus": layout.micro_batches[:gpus].count(0),
         },
         "memory_per_gpu_gib": {key: _gib(size) for key, size in memory.items()}
         | {"total": _gib(sum(memory.values()))},

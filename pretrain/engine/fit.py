@@ -124,5 +124,10 @@ def _log_plan(engine: ZeroEngine, run: Run) -> None:
         f" {steps:,} steps of {config.batch_size} samples"
         f" ({steps * config.batch_size / samples:.1f} epochs), accumulation {engine.accumulation}"
     )
+    if (group := engine.task.group_size) > 1 and config.batch_size < group * ranks.count:
+        log.warning(
+            f"only {config.batch_size // group} of the {ranks.count} ranks have work, as a step is cut only"
+            f" between groups of {group}; --train.batch_size {group * ranks.count} would use them all"
+        )
     if engine.fast.on or ranks.device.type == "cuda":
         log.info("fast paths: %s", ", ".join(engine.fast.on) or "none")

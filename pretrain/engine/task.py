@@ -79,6 +79,9 @@ class Task:
     """A figure of `validate`. The model with the highest is exported, instead of the last."""
     tallies: Sequence[str] = ()
     """Counts that are no losses. Each is logged for every step, and summed over every epoch."""
+    group_size: int = 1
+    """A loss may compare the samples of a group: each run of this many from the start of a step. A step is
+    cut only between groups, so this must divide the batch size, and not exceed the micro-batch size."""
     fixed_shapes: bool = False
     """Allows flat parameters and CUDA graphs. Each batch is then a `FillableBatch` whose `counts` name every
     loss, and `losses` works on its tensors alone, without ever reading a value back from the device."""

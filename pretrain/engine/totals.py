@@ -67,10 +67,11 @@ def evaluate(
     weights: Mapping[str, float],
     micro_batch_size: int,
     workers: int | None = None,
+    group_size: int = 1,
 ) -> dict[str, float]:
     """The figures over one epoch of `source`, each sample counted once."""
     totals = torch.zeros(len(weights), 3, dtype=torch.float64, device=ranks.device)
-    for micro_batch in load_epoch(source, micro_batch_size, ranks, workers):
+    for micro_batch in load_epoch(source, micro_batch_size, ranks, workers, group_size):
         totals += loss_sums(losses, model, micro_batch, weights)
         totals[:, COUNT] += target_counts([micro_batch], weights, ranks.device)
     return figures(ranks.sum(totals).tolist(), weights)

@@ -76,6 +76,7 @@ class Trainer:
             config.micro_batch_size,
             self.ranks,
             config.workers,
+            self.task.group_size,
         )
         return Prefetcher(steps, on_wait=self.metrics.health.add_wait)
 

@@ -17,7 +17,7 @@ from pretrain.common.errors import CommandError, InputError
 from pretrain.common.memory import arena
 from pretrain.engine.cluster.signals import obey_only_the_rank, signals_blocked
 from pretrain.engine.data.transfer import DeviceCopy, PackedBatch, SharedBuffers
-from pretrain.engine.parallel import accumulation_steps, worker_count
+from pretrain.engine.parallel import micro_batch_sizes, worker_count
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import BatchSource
 
@@ -36,7 +36,8 @@ class _Steps(Dataset[PackedBatch | CommandError]):
     source: BatchSource
     samples: range
     batch_size: int
-    accumulation: int
+    micro_batch_size: int
+    group_size: int
     ranks: Ranks
     buffers: SharedBuffers
 
@@ -45,7 +46,8 @@ class _Steps(Dataset[PackedBatch | CommandError]):
 
     def __getitem__(self, step: int) -> PackedBatch | CommandError:
         positions = np.array(self.samples[step * self.batch_size : (step + 1) * self.batch_size])
-        shares = np.array_split(positions, self.accumulation * self.ranks.count)
+        sizes = micro_batch_sizes(len(positions), self.micro_batch_size, self.ranks.count, self.group_size)
+        shares = np.split(positions, np.cumsum(sizes[:-1], dtype=np.int64))
         if worker := get_worker_info():
             arena.reset(self.buffers.claim(worker.id))
         try:
@@ -82,12 +84,12 @@ def load_steps(
     micro_batch_size: int,
     ranks: Ranks,
     workers: int | None = None,
+    group_size: int = 1,
 ) -> Generator[DeviceCopy, None, None]:
     """Cut `samples` into global batches, and send this rank's micro-batches of each to its device."""
     on_gpu = ranks.device.type == "cuda"
     workers = min(worker_count(workers, on_gpu), math.ceil(len(samples) / batch_size))
-    accumulation = accumulation_steps(batch_size, micro_batch_size, ranks.count)
-    steps = _Steps(source, samples, batch_size, accumulation, ranks, SharedBuffers(workers))
+    steps = _Steps(source, samples, batch_size, micro_batch_size, group_size, ranks, SharedBuffers(workers))
     loader = DataLoader(
         steps,
         batch_size=None,
@@ -118,12 +120,11 @@ def load_steps(
 
 
 def load_epoch(
-    source: BatchSource, micro_batch_size: int, ranks: Ranks, workers: int | None
+    source: BatchSource, micro_batch_size: int, ranks: Ranks, workers: int | None, group_size: int = 1
 ) -> Iterator[MicroBatch]:
     """Each sample once, for an evaluation. If one rank cannot read its part, all raise that error."""
-    steps = load_steps(
-        source, range(len(source)), micro_batch_size * ranks.count, micro_batch_size, ranks, workers
-    )
+    size = micro_batch_size // group_size * group_size
+    steps = load_steps(source, range(len(source)), size * ranks.count, size, ranks, workers, group_size)
     with closing(steps):
         while True:
             step, failure = None, None

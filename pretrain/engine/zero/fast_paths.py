@@ -69,9 +69,8 @@ class FastPaths:
         self.model = Autocast(task.module, ranks.device, self._dtype if autocasts else None)
         self._pass = Pass(task, self.model)
         self._check = SelfCheck(self._pass, layout.precision, ranks)
-        shares = np.array_split(np.arange(config.batch_size), layout.accumulation * ranks.count)
-        self._largest_share = len(shares[0])
-        self._own_shares = [len(share) for share in shares[ranks.rank :: ranks.count]]
+        self._largest_share = layout.micro_batches[0]
+        self._own_shares = layout.micro_batches[ranks.rank :: ranks.count]
 
         self.on: list[str] = []
         """By their recipe keys."""

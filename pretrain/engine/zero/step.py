@@ -88,7 +88,7 @@ class ZeroEngine:
     ) -> None:
         self.task, self.ranks = task, ranks
         layout = ParallelConfig.of(
-            config, ranks.count, ranks.device.type == "cuda", probe_precision(ranks.device)
+            config, ranks.count, ranks.device.type == "cuda", probe_precision(ranks.device), task.group_size
         )
         self.stage, self.precision, self.accumulation = layout.stage, layout.precision, layout.accumulation
         if self.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
