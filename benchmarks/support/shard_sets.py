@@ -10,8 +10,8 @@ from typing import NamedTuple
 import sgparse
 from pretrain.common.files import locked, write_json
 from pretrain.corpora.records import Record
-from pretrain.regions.types import ExtractorInfo, Regions
-from pretrain.shards.format import FORMAT_VERSION, MANIFEST_FILE, Manifest, Shard
+from pretrain.regions.types import ExtractorInfo, Regions, Vector
+from pretrain.shards.format import MANIFEST_FILE, Manifest, Shard, version_for
 from pretrain.shards.writer import (
     COUNTED,
     IMAGES_PER_SHARD,
@@ -27,6 +27,13 @@ class Sample(NamedTuple):
     record: Record
     regions: Regions
     graphs: list[sgparse.Graph]
+    caption_vectors: Vector | None = None
+
+    def stored(self) -> StoredSample:
+        graphs = list(map(StoredGraph.of, self.graphs))
+        if self.caption_vectors is not None:
+            graphs = list(map(StoredGraph.with_vector, graphs, self.caption_vectors))
+        return StoredSample(self.record, self.regions, graphs)
 
 
 def write_shards(
@@ -43,15 +50,18 @@ def write_shards(
         check_empty(folder)
         counts = Counter(dict.fromkeys(COUNTED, 0))
         shards: list[Shard] = []
-        remaining = (
-            StoredSample(record, regions, list(map(StoredGraph.of, graphs)))
-            for record, regions, graphs in samples
-        )
+        remaining = (Sample(*sample).stored() for sample in samples)
         for first in remaining:
             members = chain([first], islice(remaining, images_per_shard - 1))
             shards.append(write_shard(folder, shard_name(len(shards)), members, counts["images"], counts))
         manifest = Manifest(
-            FORMAT_VERSION, corpus, extractor, sgparse.PARSER_VERSION, dict(counts), dict(skipped), shards
+            version_for(extractor),
+            corpus,
+            extractor,
+            sgparse.PARSER_VERSION,
+            dict(counts),
+            dict(skipped),
+            shards,
         )
         write_json(folder / MANIFEST_FILE, asdict(manifest))
     return manifest

@@ -140,10 +140,11 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
     for names, is_allowed, rule in (
         (_CAPTION_SETTINGS, options.captions, "goes only with --captions"),
         (
-            ("like", "boxes", "extractor", "extractor_setting", *_EXTRACTOR_SETTINGS),
+            ("like", "boxes", "extractor", "extractor_setting", "image_size", "min_boxes", "max_boxes"),
             has_photographs,
             "goes only with --images or --webdataset",
         ),
+        (("weights",), not options.features, "goes only with --images, --webdataset or --shards"),
         (
             ("image_column", "caption_column"),
             options.captions or parquet,
@@ -203,7 +204,7 @@ def _records(options: Namespace, account: ReadStats) -> Iterator[Record]:
 
 def _source(options: Namespace) -> Source:
     if options.shards:
-        return FinishedShards(options.shards)
+        return FinishedShards(options.shards, options.weights)
     own_captions = None if options.captions else TableOptions.of(options)
     if photographs := photographs_at(options.images, options.webdataset, own_captions):
         return Extraction(photographs, _builder(options))

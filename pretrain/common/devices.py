@@ -30,6 +30,14 @@ def own_device(*, may_share: bool = False) -> torch.device:
     return device
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether the device has instructions for bf16. Without them, it is some twenty times slower."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
 def _unusable(problem: str) -> CommandError:
     build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
     return CommandError(

@@ -2,15 +2,14 @@
 
 import torch
 
+from pretrain.common.devices import has_bf16
 from pretrain.engine.config import Precision
 
 
 def probe_precision(device: torch.device) -> Precision:
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    # torch runs bf16 on any CPU, but some twenty times slower where it has to emulate it.
-    capabilities = torch.cpu.get_capabilities()
-    return "bf16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "fp32"
+    if has_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"
 
 
 def fast_inference(device: torch.device) -> torch.autocast:

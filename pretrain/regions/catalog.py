@@ -23,6 +23,7 @@ EXTRACTORS = {
     "dino": "pretrain.regions.grid:DinoExtractor",
     "encoder": "pretrain.regions.grid:EncoderExtractor",
     "grid": "pretrain.regions.grid:GridExtractor",
+    "siglip": "pretrain.regions.siglip:SiglipExtractor",
 }
 NAME_SETTINGS = ("class_names", "attribute_names")
 FILE_SETTINGS = ("weights", *NAME_SETTINGS)

@@ -4,6 +4,7 @@ import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,9 +32,12 @@ class Preprocessing(NamedTuple):
 class Encoded(NamedTuple):
     maps: Tensor  # [B, D, H, W]
     class_tokens: Tensor | None = None  # [B, D]
+    vectors: Tensor | None = None  # [B, V], of a dual encoder
 
 
 class Encoder(ABC):
+    """A vision model that turns normalised pixels into a feature map."""
+
     network: Any
     patch_size: int | None = None
     class_names: Sequence[str] = ()
@@ -48,7 +52,7 @@ class Encoder(ABC):
     def encode(self, pixels: Tensor) -> Encoded: ...
 
     def classify(self, features: Tensor) -> Tensor:
-        """From [N, D] to logits, if there are `class_names`."""
+        """Compute the logits of [N, D] features, if there are `class_names`."""
         raise NotImplementedError
 
     def _of_tokens(self, tokens: Tensor, image_size: int) -> Encoded:
@@ -113,23 +117,32 @@ class TransformersEncoder(Encoder):
         network, report = quiet_transformers().AutoModel.from_pretrained(
             weights_file.parent, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
+        self.network = self._part_to_run(network).eval()
         if missing := [key for key in report["missing_keys"] if "pooler." not in key]:
-            raise InputError(f"{name}: the checkpoint lacks {min(missing)}")
-        self.network = getattr(network, "vision_model", network).eval()
-        config, arguments = self.network.config, inspect.signature(self.network.forward).parameters
+            tower = " of its text tower" if min(missing).startswith("text_") else ""
+            raise InputError(f"{name}: the checkpoint lacks {min(missing)}{tower}")
+        vision = getattr(network, "vision_model", network)
+        config, arguments = vision.config, inspect.signature(vision.forward).parameters
         # A decoder's outputs are no places in the image, and a masked autoencoder shuffles its patches.
         if "pixel_values" not in arguments or config.is_encoder_decoder or hasattr(config, "mask_ratio"):
             raise InputError(f"{name}: a model of type {config.model_type} gives no map of an image")
         self.patch_size = getattr(config, "patch_size", None)
         self._settings = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in arguments else {}
 
-    def preprocessing(self) -> Preprocessing:
-        """Read off what the processor makes of black and red and white, as its settings have many forms."""
-        processor = quiet_transformers().AutoImageProcessor.from_pretrained(
+    def _part_to_run(self, model: Any) -> Any:
+        return getattr(model, "vision_model", model)
+
+    @cached_property
+    def processor(self) -> Any:
+        return quiet_transformers().AutoImageProcessor.from_pretrained(
             self.name,
             trust_remote_code=False,
             local_files_only=is_cached(self.name, "preprocessor_config.json"),
         )
+
+    def preprocessing(self) -> Preprocessing:
+        """Read off what the processor makes of black and red and white, as its settings have many forms."""
+        processor = self.processor
         images = [Image.new("RGB", (64, 64), colour) for colour in ("black", "red", "white")]
         pixels = processor(images, return_tensors="pt").pixel_values
         black, red, white = pixels.double().mean((2, 3))
@@ -146,15 +159,15 @@ class TransformersEncoder(Encoder):
 
 
 def load_encoder(name: str, image_size: int | None) -> Encoder:
-    """From a folder or the hub. Its config.json tells which library it is for."""
+    """Load a vision model from a folder or the hub. Its config.json tells which library it is for."""
     with loading(name):
-        file = _weights_file(name)
+        file = weights_file_of(name)
         if "architecture" in read_json(file.with_name(_CONFIG_FILE), dict[str, Any]):
             return TimmEncoder(name, file, image_size)
         return TransformersEncoder(name, file)
 
 
-def _weights_file(name: str) -> Path:
+def weights_file_of(name: str) -> Path:
     files, failures = (WEIGHTS_FILE, _OLDER_WEIGHTS_FILE), []
     for file in sorted(files, key=lambda file: not is_cached(name, file)):
         try:

@@ -18,7 +18,7 @@ from pretrain.common.devices import own_device
 from pretrain.common.environment import Launch
 from pretrain.common.errors import CommandError, InputError
 from pretrain.regions.images import load_image
-from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes, top_classes
+from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes, Vector, top_classes
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,8 @@ class Extractor(ABC):
     batch_size: int
     mean: Sequence[float] = IMAGENET_MEAN
     std: Sequence[float] = IMAGENET_STD
+    logit_scale = 1.0
+    """What turns the cosine of its vectors into a logit, if `info.vector_width` says that it has any."""
 
     def __init__(self) -> None:
         self.device = _own_device()
@@ -82,6 +84,10 @@ class Extractor(ABC):
         self, pixels: Tensor, original_sizes: list[tuple[int, int]], boxes: list[Tensor]
     ) -> list[Regions]:
         """Likewise, but a region for each given box, in order: x1, y1, x2, y2 in [0, 1], [N, 4] an image."""
+
+    def embed_texts(self, texts: Sequence[str]) -> Iterator[Vector]:
+        """Yield the vector of each text, to be compared with `Regions.vector`."""
+        raise InputError(f"the extractor {self.info} has no text tower")
 
     def extract(
         self, photographs: Sequence[Photograph], boxes: Sequence[RelativeBoxes] = ()
@@ -189,7 +195,7 @@ def pool_boxes(feature_map: Tensor, boxes: Tensor) -> Tensor:
 def regions_from(
     image_size: tuple[int, int], boxes: Tensor, features: Tensor, probabilities: Tensor | None, whole: Tensor
 ) -> Regions:
-    """As they are stored, from what a network gave for boxes in [0, 1]."""
+    """Convert what a network gave for boxes in [0, 1] to the stored form."""
     ids, shares = (None, None) if probabilities is None else top_classes(probabilities.cpu().numpy())
     return Regions(
         np.array(image_size, np.int32),

@@ -11,7 +11,7 @@ from torch import Tensor
 from pretrain.common.errors import InputError
 from pretrain.common.files import sha256_of
 from pretrain.common.hub import loading
-from pretrain.regions.encoders import Preprocessing, load_encoder
+from pretrain.regions.encoders import Encoder, Preprocessing, load_encoder
 from pretrain.regions.extractor import IMAGENET_MEAN, IMAGENET_STD, Extractor, pool_boxes, regions_from
 from pretrain.regions.types import ExtractorInfo, Regions
 
@@ -20,7 +20,7 @@ MAX_GRID_SIDE = 64
 
 
 def grid_shape(grid: int | str) -> tuple[int, int]:
-    """Rows and columns, from 7 or "6x8"."""
+    """Read rows and columns from 7 or "6x8"."""
     found = re.fullmatch(r"(\d{1,9})(?:\s*[x\u00d7]\s*(\d{1,9}))?", str(grid).strip().lower())
     rows, columns = map(int, found.groups(found[1])) if found else (0, 0)
     if not (1 <= rows <= MAX_GRID_SIDE and 1 <= columns <= MAX_GRID_SIDE):
@@ -47,7 +47,7 @@ class EncoderExtractor(Extractor):
             raise InputError("the encoder extractor needs --weights, such as google/vit-base-patch16-224")
         corners = [(x, y, x + 1, y + 1) for y in range(rows) for x in range(columns)]
         self.cells = (torch.tensor(corners) / torch.tensor((columns, rows) * 2)).to(self.device)
-        self.encoder = load_encoder(weights, image_size)
+        self.encoder = self._load_encoder(weights, image_size)
         with loading(weights), torch.no_grad():
             own_size, self.resampling, self.mean, self.std = self._preprocessing()
             self.image_size = size = image_size or own_size
@@ -55,7 +55,7 @@ class EncoderExtractor(Extractor):
                 raise InputError(
                     f"--image_size {size} is not a multiple of {patch}, the patch size of {weights}"
                 )
-            width = self.encoder.encode(torch.zeros(1, 3, size, size)).maps.shape[1]
+            blank = self.encoder.encode(torch.zeros(1, 3, size, size))
         self.encoder.network.to(self.device)
         for part in self.encoder.network.modules():
             if isinstance(part, torch.nn.Conv2d):
@@ -66,13 +66,17 @@ class EncoderExtractor(Extractor):
         self.info = ExtractorInfo(
             name=self.name,
             identity=sha256_of(self.encoder.weights_file),
-            feature_width=width,
+            feature_width=blank.maps.shape[1],
             class_count=len(names),
             class_scores="distribution" if names else "none",
             has_pooled=True,
             settings={"weights": weights, "image_size": size, **shape},
             class_names=names,
+            vector_width=0 if blank.vectors is None else blank.vectors.shape[1],
         )
+
+    def _load_encoder(self, weights: str, image_size: int | None) -> Encoder:
+        return load_encoder(weights, image_size)
 
     def _preprocessing(self) -> Preprocessing:
         return self.encoder.preprocessing()
@@ -89,7 +93,7 @@ class EncoderExtractor(Extractor):
     def regions_at(
         self, pixels: Tensor, original_sizes: list[tuple[int, int]], boxes: list[Tensor]
     ) -> list[Regions]:
-        maps, class_tokens = self.encoder.encode(pixels)
+        maps, class_tokens, vectors = self.encoder.encode(pixels)
         maps = maps.float()
         wholes = maps.mean((2, 3)) if class_tokens is None else class_tokens
         features = [self._pool(*pair) for pair in zip(maps, boxes, strict=True)]
@@ -97,7 +101,11 @@ class EncoderExtractor(Extractor):
         if self.info.class_count:
             logits = self.encoder.classify(torch.cat(features))
             probabilities = logits.float().softmax(-1).cpu().split(list(map(len, boxes)))
-        return list(map(regions_from, original_sizes, boxes, features, probabilities, wholes))
+        found = list(map(regions_from, original_sizes, boxes, features, probabilities, wholes))
+        if vectors is not None:
+            for regions, vector in zip(found, vectors.half().cpu().numpy(), strict=True):
+                regions.vector = vector
+        return found
 
 
 class GridExtractor(EncoderExtractor):

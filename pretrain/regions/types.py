@@ -19,6 +19,8 @@ BACKGROUND = "__background__"  # class 0 of imported features
 
 RelativeBoxes = Sequence[Sequence[float]]
 """x1, y1, x2, y2 of each, as shares of the image's width and height."""
+Vector = NDArray[np.float16]
+"""A dual encoder's embedding of a whole image or text, of length 1."""
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Regions:
     attribute_ids: NDArray[np.int32] | None = None  # [N]
     attribute_probabilities: NDArray[np.float16] | None = None  # [N]
     pooled: NDArray[np.float16] | None = None  # [D], the whole image: a map's mean, or a class token
+    vector: Vector | None = None  # [V]
 
     def is_finite(self) -> bool:
         return all(np.isfinite(array).all() for array in vars(self).values() if array is not None)
@@ -70,6 +73,8 @@ class ExtractorInfo:
     attribute_names: list[str] = field(default_factory=list)
     given_boxes: bool = False
     """Whether the user's boxes took the place of detection."""
+    vector_width: int = 0
+    """The width of the vector that each image and each caption has; 0 without a dual encoder."""
 
     def __str__(self) -> str:
         identity = repr(self.identity) if self.name == "imported" else self.identity[:12]

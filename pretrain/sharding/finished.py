@@ -4,14 +4,18 @@ import json
 import re
 import tarfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.records import ReadStats, Record
-from pretrain.regions.types import ExtractorInfo
+from pretrain.regions.catalog import extractor_of_model
+from pretrain.regions.types import ExtractorInfo, Vector
 from pretrain.sharding.sources import ExtractedRegions, Item, Scanner
 from pretrain.shards.catalog import StoredShard
+from pretrain.shards.format import caption_vectors
 from pretrain.shards.reader import Shards
 from pretrain.shards.storage.location import Location
 from sgparse.workers import Workers
@@ -20,12 +24,16 @@ _NOTE = re.compile(r"\d+\.json")
 
 
 class FinishedShards:
-    def __init__(self, folder: Location) -> None:
+    """A source that reads an older shard set. `weights` says where its text tower is, if that has moved."""
+
+    def __init__(self, folder: Location, weights: str | None = None) -> None:
         if not isinstance(folder, Path):
             raise InputError(f"{folder}: a new corpus is written from a local folder; copy it here first")
         self.folder, self.shards = folder, Shards([folder])
         self.corpus = self.shards.manifests[0].corpus
         self.holds_photographs = self.shards.extractor.name != "imported"
+        moved = {"weights": weights} if weights else {}
+        self._extractor = cache(partial(extractor_of_model, folder, self.shards.extractor, moved))
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -55,6 +63,16 @@ class FinishedShards:
                 yield ExtractedRegions(self.shards.regions(image), digest)
             except InputError as error:
                 yield error
+
+    def embed_captions(self, items: Sequence[Item], captions: Sequence[str]) -> Iterator[Vector]:
+        """Copy the vectors that these images' captions have here, and compute only those of new texts."""
+        stored = {}
+        for own in self.shards.captions_of([item.details[0] for item in items]):
+            with suppress(InputError):  # the vector of a damaged caption is computed again
+                stored |= {graph["text"]: caption_vectors([graph])[0] for graph in self.shards.graphs_of(own)}
+        new = [text for text in captions if text not in stored]
+        computed = self._extractor().embed_texts(new) if new else iter(())
+        return (stored[text] if text in stored else next(computed) for text in captions)
 
     def _images(self) -> Iterator[tuple[Record, Item]]:
         fingerprint = self.shards.fingerprint[:16]  # so that a resume notices other regions

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
+from typing import cast
 
 from tqdm import tqdm
 
@@ -25,9 +26,9 @@ from pretrain.sharding.joining import (
     warn_unless_captioned,
 )
 from pretrain.sharding.plan import Entry, Plan
-from pretrain.sharding.sources import Scanner, Source, digest_of
+from pretrain.sharding.sources import Scanner, Source, VectorSource, digest_of
 from pretrain.sharding.workspace import ShardRecord, Workspace
-from pretrain.shards.format import FORMAT_VERSION, Job, Manifest
+from pretrain.shards.format import Job, Manifest, version_for
 from pretrain.shards.writer import COUNTED, StoredGraph, StoredSample, shard_name, write_shard
 from sgparse.workers import Workers
 
@@ -64,7 +65,9 @@ class ShardingJob:
         """Without `records`, every image of the source is taken."""
         with closing(Plan()) as plan:
             self._fill(plan, records)
-            job = Job(FORMAT_VERSION, self.workspace.part.total, self._settings(), plan.sha256())
+            job = Job(
+                version_for(self._extractor()), self.workspace.part.total, self._settings(), plan.sha256()
+            )
             shards = self._cut(len(plan))
             with self.workspace.claimed(job):
                 if manifest := self.workspace.manifest():
@@ -139,7 +142,9 @@ class ShardingJob:
                 entries = list(plan.entries(shards[name]))
                 samples = self._samples(entries, account, total, progress)
                 shard = write_shard(self.workspace.folder, name, samples, shards[name].start, counts)
-                receipts[name] = ShardRecord(FORMAT_VERSION, shard, counts, account.skipped - before)
+                receipts[name] = ShardRecord(
+                    version_for(self._extractor()), shard, counts, account.skipped - before
+                )
                 self.workspace.write_receipt(receipts[name])
                 if progress.disable:  # a batch job's log gets lines instead of a bar
                     log.info("wrote %s: %d of %d shards", name, len(receipts), len(own))
@@ -150,7 +155,11 @@ class ShardingJob:
     ) -> Iterator[StoredSample]:
         captions = [text for entry in entries for text in entry.record.captions]
         graphs = self.workers.map(_parse, captions, _CAPTIONS_PER_BATCH)
-        results = self.source.regions([entry.items[0] for entry in entries], self.workers)
+        first_items = [entry.items[0] for entry in entries]
+        if self._extractor().vector_width:
+            vectors = cast(VectorSource, self.source).embed_captions(first_items, captions)
+            graphs = map(StoredGraph.with_vector, graphs, vectors)
+        results = self.source.regions(first_items, self.workers)
         for (record, items), found in zip(entries, results, strict=True):
             own_graphs = list(islice(graphs, len(record.captions)))
             progress.update()
@@ -190,7 +199,7 @@ class ShardingJob:
                 " placeholder, --max_identical leaves such pictures out"
             )
         manifest = Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=job.format_version,
             corpus=self.corpus,
             extractor=self._extractor(),
             parser_version=sgparse.PARSER_VERSION,

@@ -15,7 +15,7 @@ from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.records import IMAGE_SUFFIXES, ReadStats
 from pretrain.corpora.text import refuse_unread_format
 from pretrain.regions.images import decode_image, read_bytes
-from pretrain.regions.types import ExtractorInfo
+from pretrain.regions.types import ExtractorInfo, Vector
 from pretrain.sharding.parquet_images import ParquetImages
 from pretrain.sharding.sources import (
     ExtractedRegions,
@@ -70,6 +70,9 @@ class Extraction:
 
     def extractor_info(self) -> ExtractorInfo:
         return self._extractor().info
+
+    def embed_captions(self, items: Sequence[Item], captions: Sequence[str]) -> Iterator[Vector]:
+        return self._extractor().embed_texts(captions)
 
     def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
         digests = {}

@@ -24,7 +24,7 @@ from pretrain.common.files import atomic_write, reading
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.records import ReadStats
 from pretrain.regions.images import read_bytes
-from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.regions.types import ExtractorInfo, Regions, Vector
 from pretrain.shards.format import FORMAT_VERSION
 from sgparse.workers import Workers
 
@@ -116,6 +116,13 @@ class Source(Protocol):
 
     def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
         """For each item in order, its regions or the reason why it is damaged."""
+
+
+class VectorSource(Source, Protocol):
+    """A source whose extractor has a `vector_width`."""
+
+    def embed_captions(self, items: Sequence[Item], captions: Sequence[str]) -> Iterator[Vector]:
+        """Yield the vector of each caption, all of which are about these items."""
 
 
 def expand(patterns: Sequence[str]) -> list[Path]:

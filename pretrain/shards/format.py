@@ -1,7 +1,9 @@
 """What a shard set holds on disk. docs/shards.md describes it for readers in other programs."""
 
+import base64
 import hashlib
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,9 @@ import numpy as np
 
 from pretrain.common.errors import InputError, first_few
 from pretrain.common.files import read_versioned_json
-from pretrain.regions.types import ExtractorInfo
+from pretrain.regions.types import ExtractorInfo, Vector
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds the vectors of images and captions
 MANIFEST_FILE = "manifest.json"
 # What an unfinished job keeps beside its shards, until the manifest takes its place.
 WORK_FOLDER = ".job"
@@ -83,6 +85,11 @@ class Manifest:
     job: Job | None = None
 
 
+def version_for(extractor: ExtractorInfo) -> int:
+    """The oldest version that can hold this extractor's output, so that older releases read what they can."""
+    return 2 if extractor.vector_width else 1
+
+
 def read_job(folder: Path) -> Job | None:
     """The unfinished job in `folder`, if there is one."""
     return (
@@ -103,7 +110,17 @@ def read_manifest(folder: Path) -> Manifest:
     return read_versioned_json(folder / MANIFEST_FILE, Manifest, FORMAT_VERSION)
 
 
+def encode_vector(vector: Vector) -> bytes:
+    """Spell a caption's vector for its JSON. Lying there, it costs no second read and no second checksum."""
+    return base64.b64encode(vector.astype("<f2").tobytes())
+
+
+def caption_vectors(graphs: Iterable[Mapping[str, Any]]) -> Vector:
+    """Decode the vectors of one or more stored captions, as [N, V]."""
+    return np.stack([np.frombuffer(base64.b64decode(graph["vector"]), "<f2") for graph in graphs])
+
+
 def text_hash(caption: str) -> int:
-    """Equal for captions that differ only in letter case, spacing and punctuation."""
+    """Hash a caption, regardless of its letter case, spacing and punctuation."""
     words = " ".join(re.findall(r"\w+", caption.casefold()))
     return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest(), "little")

@@ -171,6 +171,15 @@ class Shards:
         """Equal for images of the same bytes, and 0 where those are not known."""
         return [shard.digests.item(row) for shard, row in self._locate(self._first_images, images)]
 
+    def text_hashes_of(self, images: Numbers) -> list[NDArray[np.uint64]]:
+        """Look up the `text_hash` of all the captions of each image. Only indexes are consulted."""
+        return [
+            shard.captions["text_hash"][shard.images["first_caption"].item(row) :][
+                : shard.images["caption_count"].item(row)
+            ]
+            for shard, row in self._locate(self._first_images, images)
+        ]
+
     def have_text_of(self, images: Numbers, captions: Numbers) -> list[bool]:
         """Whether each caption reads like one of its image's, or is of a photograph with the same bytes.
 

@@ -16,12 +16,13 @@ import sgparse
 from pretrain.common.errors import InputError
 from pretrain.common.files import atomic_write, require_empty, sha256_of
 from pretrain.corpora.records import Record
-from pretrain.regions.types import Regions
+from pretrain.regions.types import Regions, Vector
 from pretrain.shards.format import (
     CAPTION_ENTRY,
     IMAGE_ENTRY,
     MANIFEST_FILE,
     Shard,
+    encode_vector,
     index_path,
     tar_path,
     text_hash,
@@ -45,6 +46,9 @@ class StoredGraph(NamedTuple):
         content = json.dumps(graph.to_dict(), separators=(",", ":")).encode()
         nodes = map(len, (graph.objects, graph.attributes, graph.relationships))
         return cls(content, text_hash(graph.text), *nodes)
+
+    def with_vector(self, vector: Vector) -> Self:
+        return self._replace(content=b'%b,"vector":"%b"}' % (self.content[:-1], encode_vector(vector)))
 
 
 class StoredSample(NamedTuple):

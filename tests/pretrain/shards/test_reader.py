@@ -84,8 +84,8 @@ def test_a_file_cut_short_is_named(folder, name, size, message):
 
 
 def test_a_later_format_is_refused(folder):
-    (folder / "manifest.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(InputError, match="format version 2 is newer"):
+    (folder / "manifest.json").write_text(json.dumps({"format_version": 9}))
+    with pytest.raises(InputError, match="format version 9 is newer"):
         Shards([folder])
 
 
