@@ -100,9 +100,13 @@ class ErnieVil(nn.Module):
             words = self.text_layers[depth](words, text.layout)
         return words
 
-    def forward(self, text: TextInput, regions: RegionInput, *, with_attention: bool = False) -> Encoding:
+    def encode_apart(self, text: TextInput, regions: RegionInput) -> tuple[Tensor, Tensor]:
+        """Run both streams up to the first co-attention block: [T, text_width] and [R, visual_width]."""
         words = self.encode_text(text)
-        visual = self.region_embedding(regions.features.to(words.dtype), regions.boxes.to(words.dtype))
+        return words, self.region_embedding(regions.features.to(words.dtype), regions.boxes.to(words.dtype))
+
+    def forward(self, text: TextInput, regions: RegionInput, *, with_attention: bool = False) -> Encoding:
+        words, visual = self.encode_apart(text, regions)
         return self.fuse(words, visual, text.layout, regions.layout, with_attention=with_attention)
 
     def fuse(

@@ -76,6 +76,12 @@ def places_of(lengths: Indices) -> tuple[Indices, Indices]:
     return samples, np.arange(len(samples)) - starts_of(lengths)[samples]
 
 
+def rows_of_samples(lengths: Indices, chosen: Indices) -> Indices:
+    """The packed rows of the `chosen` samples, end to end."""
+    samples, places = places_of(lengths[chosen])
+    return starts_of(lengths)[chosen[samples]] + places
+
+
 def _grid(samples: Indices, columns: Indices, sample_count: int, step: int, offsets: Tensor | None) -> Grid:
     width = (int(columns.max()) // step + 1) * step
     return Grid.of_cells(samples * width + columns, sample_count, width, offsets)

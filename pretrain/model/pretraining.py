@@ -22,8 +22,10 @@ from pretrain.model.packing import PackedIndex, RegionInput, TextInput, pack_reg
 from pretrain.model.pairs import Batch, Outputs, Pair, measure_arguments, odds_of, padded
 from pretrain.model.primitives import AlignedLinear, QuickDropout, aligned_linear
 from pretrain.model.prompts import WrongType, checked_text, likeliest
+from pretrain.model.shared_pairs import Pairing
 from pretrain.model.stored import ModelMetadata, StoredModel
 from pretrain.model.tokenizer import Tokenizer
+from pretrain.model.vectors import Stored, VectorHead, Vectors, mean_rows
 from pretrain.regions.types import ExtractorInfo
 
 BLANK = "[MASK]"
@@ -39,6 +41,7 @@ class Predictions(NamedTuple):
     regions: Tensor  # [region targets, classes], or [region targets, F] where the shards have no classes
     matching: Tensor  # [B, 2]; column 1 is "the caption describes the image"
     extra: Any = None  # the loss of each plug-in objective that was given targets, by name
+    vectors: Vectors | None = None  # with the contrastive objective
 
 
 def _transform(width: int, config: ModelConfig) -> nn.Sequential:
@@ -49,6 +52,7 @@ class PretrainingModel(StoredModel):
     """The two-stream Transformer with heads that predict tokens, regions and whether a caption matches.
 
     Without `heads`, as ERNIE-ViL's weights were released, it is only the backbone.
+    With `vectors` it also embeds an image alone and a text alone, as the contrastive objective needs.
     `objectives` has the settings of each plug-in objective, whose head is then a part too.
     """
 
@@ -64,10 +68,12 @@ class PretrainingModel(StoredModel):
         extractor: ExtractorInfo,
         heads: bool = True,
         objectives: Mapping[str, dict[str, Any]] | None = None,
+        vectors: bool = False,
     ) -> None:
         super().__init__(config, tokenizer, extractor)
         self.backbone = ErnieVil(config, tokenizer.size, extractor.feature_width)
         self.has_heads, self.objectives = heads, dict(objectives or {})
+        self.vector_head: VectorHead | None = None
         if not heads:
             return
         self.token_transform = _transform(config.text_width, config)
@@ -81,6 +87,8 @@ class PretrainingModel(StoredModel):
         initialise(
             config, self.token_transform, self.region_transform, self.region_decoder, self.matching_decoder
         )
+        if vectors:
+            self.vector_head = VectorHead(config, extractor)
         for name, values in self.objectives.items():
             objective = plugins.load("objective", name, plugins.with_plugins("objectives", {}))
             with validating(f"the settings of the objective {name!r}"):
@@ -91,9 +99,10 @@ class PretrainingModel(StoredModel):
         return self.get_submodule(_OBJECTIVE.format(name))
 
     def head_settings(self) -> dict[str, Any]:
-        if self.objectives:
-            return {"objectives": self.objectives}
-        return {} if self.has_heads else {"heads": False}
+        if not self.has_heads:
+            return {"heads": False}
+        settings = {"objectives": self.objectives, "vectors": bool(self.vector_head)}
+        return {name: value for name, value in settings.items() if value}
 
     def require_heads(self) -> None:
         if not self.has_heads:
@@ -158,17 +167,40 @@ class PretrainingModel(StoredModel):
         changed = {
             _OBJECTIVE.format(name) for name, own in self.objectives.items() if theirs.get(name) != own
         }
-        return self.parts - changed if same_heads else {"backbone"}
+        if earlier.extractor.vector_width != self.extractor.vector_width:
+            changed.add("vector_head")
+        return (self.parts if same_heads else {"backbone", "vector_head"}) - changed
 
-    def forward(self, text: TextInput, regions: RegionInput, extra_targets: Any = None) -> Predictions:
+    def forward(
+        self,
+        text: TextInput,
+        regions: RegionInput,
+        extra_targets: Any = None,
+        pairing: Pairing | None = None,
+        stored: Stored | None = None,
+    ) -> Predictions:
+        """Predict the masked tokens and regions of each pair, and whether it matches.
+
+        Without `pairing`, text i goes with image i. With `stored`, the vectors are computed too: of the
+        images, and of the last texts, which are their captions without masks.
+        """
+        words, visual = self.backbone.encode_apart(text, regions)
+        if pairing:
+            encoding = pairing.fuse(self.backbone, words, visual)
+        else:
+            encoding = self.backbone.fuse(words, visual, text.layout, regions.layout)
+        vectors = None
+        if self.vector_head and stored:
+            features = mean_rows(regions.features, regions.layout.grid)
+            vectors = self.vector_head(features, mean_rows(words, text.layout.grid)[-len(features) :], stored)
         # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.
-        encoding = self.backbone(text, regions)
         return Predictions(
             tokens=self._token_logits(self.token_transform(encoding.token_targets)),
             regions=self.region_decoder(self.region_transform(encoding.region_targets)),
             matching=self.matching_decoder(self.matching_dropout(encoding.fused)),
             extra=extra_targets
             and {name: self.objective(name)(encoding, own) for name, own in extra_targets.items()},
+            vectors=vectors,
         )
 
     def _token_logits(self, tokens: Tensor) -> Tensor:

@@ -12,13 +12,26 @@ from torch import Tensor
 from pretrain.common.rng import Stream, hash_keys, uniform
 from pretrain.model.config import ModelConfig
 from pretrain.model.filler import filled_inputs, filled_labels, input_sizes
-from pretrain.model.packing import Indices, RegionInput, TextInput, pack_regions, pack_text, usual_grid_step
+from pretrain.model.packing import (
+    Indices,
+    PackedIndex,
+    RegionInput,
+    TextInput,
+    pack_regions,
+    pack_text,
+    rows_of_samples,
+    usual_grid_step,
+)
+from pretrain.model.shared_pairs import Pairing
 from pretrain.model.tokenizer import Tokenizer
+from pretrain.model.vectors import Stored
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
+from pretrain.objectives.contrastive import false_pairs, negatives_in_groups
 from pretrain.objectives.extra import ObjectiveInputs
-from pretrain.objectives.masking import NO_TARGET, Marks, mask_regions, mask_text
+from pretrain.objectives.masking import NO_TARGET, Mask, mask_regions, mask_text
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
+from pretrain.shards.format import caption_vectors
 from pretrain.shards.mixture import Mixture
 from pretrain.shards.reader import GraphJson, Numbers, Shards
 
@@ -27,33 +40,49 @@ NEGATIVE_ATTEMPTS = 32
 
 
 class PretrainingBatch(NamedTuple):
+    """The model's inputs and every loss's targets, for B images that make P pairs.
+
+    Without the contrastive objective, each image has one text, and P is B. With it, `text` holds each image's
+    own caption twice, masked and then whole, and `pairing` makes the B true pairs and then the false ones.
+    """
+
     text: TextInput
     regions: RegionInput
     token_labels: Tensor  # [token targets]
     token_objectives: Tensor  # [token targets, TEXT_OBJECTIVES], one-hot
     region_classes: Tensor | None  # [region targets, K], where the shards have classes
     region_values: Tensor  # [region targets, K] probabilities of those, or else [region targets, F] features
-    matches: Tensor  # [B], 1 where the caption is the image's own
+    matches: Tensor  # [P], 1 where the caption is the image's own
     counts: dict[str, int]
     extra_targets: dict[str, Any] | None = None  # of each plug-in objective
+    pairing: Pairing | None = None
+    stored: Stored | None = None
+    negatives: Tensor | None = None  # [B, B], the captions that each image is contrasted with
+
+    def pair_layouts(self) -> tuple[PackedIndex, PackedIndex]:
+        """The layouts of both streams in co-attention, whose targets the labels follow."""
+        text, regions = self.pairing or (self.text, self.regions)
+        return text.layout, regions.layout
 
     def sizes(self) -> dict[str, int]:
-        return input_sizes(self.text, self.regions)
+        return input_sizes(self.text, self.regions) | (self.pairing.sizes() if self.pairing else {})
 
     def filled(self, capacity: Mapping[str, int]) -> Self:
         text, regions = filled_inputs(self.text, self.regions, capacity)
-        classes = self.region_classes
-        return self._replace(
-            text=text,
-            regions=regions,
-            token_labels=filled_labels(self.token_labels, text.layout),
-            token_objectives=filled_labels(self.token_objectives, text.layout),
-            region_classes=None if classes is None else filled_labels(classes, regions.layout),
-            region_values=filled_labels(self.region_values, regions.layout),
+        batch = self._replace(
+            text=text, regions=regions, pairing=self.pairing and self.pairing.filled(capacity)
+        )
+        (text_layout, region_layout), classes = batch.pair_layouts(), self.region_classes
+        return batch._replace(
+            token_labels=filled_labels(self.token_labels, text_layout),
+            token_objectives=filled_labels(self.token_objectives, text_layout),
+            region_classes=None if classes is None else filled_labels(classes, region_layout),
+            region_values=filled_labels(self.region_values, region_layout),
         )
 
 
-class _Pair(NamedTuple):
+class _Sample(NamedTuple):
+    image: int
     regions: Regions
     graph: GraphJson
     match: bool
@@ -61,7 +90,11 @@ class _Pair(NamedTuple):
 
 
 class PretrainingBatches:
-    """Masked and packed pairs at any positions. `extra` makes the targets of each plug-in objective."""
+    """The source of masked and packed batches, at any positions of the stream.
+
+    `extra` makes the targets of each plug-in objective. `group_size` turns the contrastive objective on:
+    each position is then a true pair, and the false pairs are made within each group of that many.
+    """
 
     def __init__(
         self,
@@ -73,8 +106,9 @@ class PretrainingBatches:
         weights: Sequence[float] = (),
         excluded_images: Numbers = (),
         extra: Mapping[str, Callable[[ObjectiveInputs], tuple[Any, int]]] | None = None,
+        group_size: int | None = None,
     ) -> None:
-        self.shards, self.tokenizer = shards, tokenizer
+        self.shards, self.tokenizer, self.group_size = shards, tokenizer, group_size
         self.model, self.objectives, self.seed, self.extra = model, objectives, seed, extra or {}
         self.mixture = Mixture(shards, seed, weights, excluded_images)
         self.grid_step = usual_grid_step()
@@ -90,32 +124,47 @@ class PretrainingBatches:
         return list(self._tally([], 0))
 
     def __getitem__(self, positions: Indices) -> PretrainingBatch:
-        pairs, stand_ins = with_stand_ins(self._read, positions, self.seed)
-        images, graphs = [pair.regions for pair in pairs], [pair.graph for pair in pairs]
-        matches = np.array([pair.match for pair in pairs])
+        samples, replaced = with_stand_ins(self._read, positions, self.seed)
+        images, graphs = [sample.regions for sample in samples], [sample.graph for sample in samples]
+        is_true = np.array([sample.match for sample in samples])
 
-        # Negatives are masked like the others, or the masks would give the match away. They have no targets.
+        # False pairs are masked like the others, or the masks would give them away. They have no targets.
         tokens = self.tokenizer.encode([graph["text"] for graph in graphs], self.model.max_tokens)
         masked = mask_text(graphs, tokens, positions, self.seed, self.objectives, self.tokenizer)
-        token_targets = (masked.objectives != NO_TARGET) & matches.repeat(tokens.lengths)
+        token_targets = (masked.objectives != NO_TARGET) & is_true.repeat(tokens.lengths)
         token_objectives = masked.objectives[token_targets, None] == np.arange(len(TEXT_OBJECTIVES))
 
         region_counts = np.array([len(image.boxes) for image in images])
         chosen, hidden = mask_regions(region_counts, positions, self.seed, self.objectives.rate("region"))
-        region_targets = chosen & matches.repeat(region_counts)
+        region_targets = chosen & is_true.repeat(region_counts)
         region_classes, region_values = _region_labels(images, region_targets)
+
+        ids, lengths = masked.ids, tokens.lengths
+        if self.group_size:
+            ids, lengths = np.concatenate([ids, tokens.ids]), np.tile(lengths, 2)
+        text = pack_text(ids, lengths, token_targets, self.grid_step)
+        regions = pack_regions(images, self.model.image_token, hidden, region_targets, self.grid_step)
+        image_of, text_of, negatives = self._pairs_of(samples)
+        matches = is_true[image_of] & (image_of == text_of)
 
         extra_targets, extra_counts = {}, {}
         for name, targets_of in self.extra.items():
-            seeds = hash_keys(self.seed, zlib.crc32(name.encode()), positions)
-            unmasked = ObjectiveInputs(
-                images, graphs, matches, tokens.ids, token_targets, region_targets, seeds
+            token_ids = tokens.ids[rows_of_samples(tokens.lengths, text_of)]
+            is_repeat = np.arange(len(matches)) >= len(samples)
+            inputs = ObjectiveInputs(
+                [images[number] for number in image_of],
+                [graphs[number] for number in text_of],
+                matches,
+                token_ids,
+                np.pad(token_targets, (0, len(token_ids) - len(token_targets))),
+                np.pad(region_targets, (0, region_counts[image_of[is_repeat]].sum())),
+                hash_keys(self.seed, zlib.crc32(name.encode()), positions[image_of]) + is_repeat,
             )
-            extra_targets[name], extra_counts[name] = targets_of(unmasked)
+            extra_targets[name], extra_counts[name] = targets_of(inputs)
 
-        return PretrainingBatch(
-            text=pack_text(masked.ids, tokens.lengths, token_targets, self.grid_step),
-            regions=pack_regions(images, self.model.image_token, hidden, region_targets, self.grid_step),
+        batch = PretrainingBatch(
+            text=text,
+            regions=regions,
             token_labels=torch.from_numpy(tokens.ids[token_targets]),
             token_objectives=torch.from_numpy(token_objectives),
             region_classes=region_classes,
@@ -124,22 +173,30 @@ class PretrainingBatches:
             counts={
                 **dict(zip(TEXT_OBJECTIVES, token_objectives.sum(0).tolist(), strict=True)),
                 "region": len(region_values),
-                "matching": len(positions),
-                **self._tally([pair.shard_set for pair in pairs], stand_ins),
+                "matching": len(matches),
+                "contrastive": 0 if negatives is None else len(negatives),
+                **self._tally([sample.shard_set for sample in samples], replaced),
                 **extra_counts,
             },
             extra_targets=extra_targets or None,
         )
+        if negatives is None:
+            return batch
+        return batch._replace(
+            pairing=Pairing.of(text, regions, text_of, image_of, self.grid_step),
+            stored=Stored.of(images, caption_vectors(graphs) if self.shards.extractor.vector_width else ()),
+            negatives=torch.from_numpy(negatives),
+        )
 
-    def negatives_at(self, positions: Indices) -> Marks:
-        """Whether each negative that is wanted there was found."""
+    def negatives_at(self, positions: Indices) -> Mask:
+        """For the positions that want a false caption, whether one is found."""
+        if self.group_size:
+            samples, _ = with_stand_ins(self._read, positions, self.seed)
+            return self._negatives(samples, self.group_size).any(1)
         return ~self.pairs_at(positions)[2][self._wants_negative(positions)]
 
-    def _wants_negative(self, positions: Indices) -> Marks:
-        return uniform(self.seed, Stream.IS_NEGATIVE, positions) < self.objectives.rate("matching")
-
-    def pairs_at(self, positions: Indices) -> tuple[Indices, Indices, Marks]:
-        """The image at each position, the caption that it is shown with, and whether that is its own."""
+    def pairs_at(self, positions: Indices) -> tuple[Indices, Indices, Mask]:
+        """The image at each position, the caption that is read with it, and whether that is its own."""
         captions = self.mixture.captions_at(positions)
         images = np.array(self.shards.images_of(captions))
         matches, wanted = np.ones(len(positions), bool), self._wants_negative(positions)
@@ -152,15 +209,38 @@ class PretrainingBatches:
             captions[pending[unlike]], matches[pending[unlike]] = candidates[unlike], False
         return images, captions, matches
 
-    def _read(self, positions: Indices) -> list[_Pair | None]:
+    def _wants_negative(self, positions: Indices) -> Mask:
+        rate = 0 if self.group_size else self.objectives.rate("matching")
+        return uniform(self.seed, Stream.IS_NEGATIVE, positions) < rate
+
+    def _read(self, positions: Indices) -> list[_Sample | None]:
         images, captions, matches = self.pairs_at(positions)
         sets = np.searchsorted(self._set_ends, captions, side="right")
-        pairs = zip(self.shards.pairs_or_none(images, captions), matches.tolist(), sets.tolist(), strict=True)
-        return [pair and _Pair(*pair, match, shard_set) for pair, match, shard_set in pairs]
+        pairs = self.shards.pairs_or_none(images, captions)
+        return [
+            pair and _Sample(image, *pair, match, shard_set)
+            for image, pair, match, shard_set in zip(
+                images.tolist(), pairs, matches.tolist(), sets.tolist(), strict=True
+            )
+        ]
 
-    def _tally(self, sets: Sequence[int], stand_ins: int) -> dict[str, int]:
+    def _pairs_of(self, samples: Sequence[_Sample]) -> tuple[Indices, Indices, Mask | None]:
+        """For each pair, which sample gives its image and which its text; and the contrastive negatives."""
+        own = np.arange(len(samples))
+        if not self.group_size:
+            return own, own, None
+        negatives = self._negatives(samples, self.group_size)
+        sets = np.array([sample.shard_set for sample in samples])
+        images, texts = false_pairs(negatives, sets, self.group_size, self.objectives.rate("matching"))
+        return np.concatenate([own, images]), np.concatenate([own, texts]), negatives
+
+    def _negatives(self, samples: Sequence[_Sample], group_size: int) -> Mask:
+        images, texts = [sample.image for sample in samples], [sample.graph["text"] for sample in samples]
+        return negatives_in_groups(self.shards, images, texts, group_size)
+
+    def _tally(self, sets: Sequence[int], replaced: int) -> dict[str, int]:
         counts = {name: sets.count(number) for number, name in enumerate(self._set_tallies)}
-        return counts | {DAMAGE_TALLY: stand_ins} if self.shards.allowance else counts
+        return counts | {DAMAGE_TALLY: replaced} if self.shards.allowance else counts
 
 
 def _set_tallies(shards: Shards) -> list[str]:
@@ -171,7 +251,7 @@ def _set_tallies(shards: Shards) -> list[str]:
     return [f"{name}_pairs" for name in names] if len(names) > 1 else []
 
 
-def _region_labels(images: Sequence[Regions], targets: Marks) -> tuple[Tensor | None, Tensor]:
+def _region_labels(images: Sequence[Regions], targets: Mask) -> tuple[Tensor | None, Tensor]:
     def gather(field: str) -> Tensor:
         return torch.from_numpy(np.concatenate([getattr(image, field) for image in images])[targets])
 

@@ -21,6 +21,8 @@ class Weights:
     token: NonNegativeFloat = 1.0
     region: NonNegativeFloat = 1.0
     matching: NonNegativeFloat = 1.0
+    contrastive: NonNegativeFloat = 0.0
+    """Not the paper's. Above 0, the model also learns a vector for an image alone and for a text alone."""
 
     def __post_init__(self) -> None:
         if not any(vars(self).values()):
@@ -38,6 +40,12 @@ class ObjectivesConfig:
     region_rate: Share = 0.15
     negative_rate: Share = 0.5
     """The share of pairs that get another image's caption."""
+    group_size: Annotated[int, Field(ge=2, le=4096)] = 64
+    """The most pairs that the contrastive loss compares. A micro-batch must hold such a group."""
+
+    def __post_init__(self) -> None:
+        if self.weights.contrastive and self.negative_rate > 0.5:
+            raise ValueError("with the contrastive objective, negative_rate is at most 0.5")
 
     def rate(self, objective: str) -> float:
         rates = {"token": self.token_rate, "region": self.region_rate, "matching": self.negative_rate}

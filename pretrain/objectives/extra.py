@@ -10,7 +10,7 @@ from torch import nn
 from pretrain.engine.task import Term
 from pretrain.model.backbone import Encoding
 from pretrain.model.config import ModelConfig
-from pretrain.objectives.masking import Marks
+from pretrain.objectives.masking import Mask
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.shards.reader import GraphJson
 
@@ -21,13 +21,13 @@ class ObjectiveInputs(NamedTuple):
     images: Sequence[Regions]
     graphs: Sequence[GraphJson]
     """Each caption's `text` and scene graph."""
-    matches: Marks
+    matches: Mask
     """[B]: whether the caption is the image's own."""
     token_ids: NDArray[np.int64]
     """Of all captions, end to end."""
-    token_targets: Marks
+    token_targets: Mask
     """Over `token_ids`: the masked ones that have a row in `Encoding.token_targets`."""
-    region_targets: Marks
+    region_targets: Mask
     """Over the regions of all images, end to end: those that have a row in `Encoding.region_targets`."""
     seeds: NDArray[np.uint64]
     """[B]: draw each pair's random choices from its own seed, so that they do not depend on the batch."""

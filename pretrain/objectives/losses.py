@@ -1,4 +1,4 @@
-"""The six losses, each as a sum over its targets. The engine divides by the global counts."""
+"""Pretraining's losses, each as a sum over its targets. The engine divides by the global counts."""
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from pretrain.model.filler import real_targets
 from pretrain.model.pretraining import Predictions
 from pretrain.objectives.batches import PretrainingBatch
 from pretrain.objectives.config import TEXT_OBJECTIVES
+from pretrain.objectives.contrastive import contrastive_term
 
 REGION_LOSSES = {
     "distribution": "KL divergence to the detector's class distribution",
@@ -18,17 +19,22 @@ REGION_LOSSES = {
 
 
 def pretraining_losses(model: Forward, batch: PretrainingBatch) -> dict[str, Term]:
-    predictions: Predictions = model(batch.text, batch.regions, batch.extra_targets)
+    predictions: Predictions = model(
+        batch.text, batch.regions, batch.extra_targets, batch.pairing, batch.stored
+    )
     token_losses, token_hits = _classify(predictions.tokens, batch.token_labels)
     loss_sums = (token_losses[:, None] * batch.token_objectives).sum(0)
     hit_sums = (token_hits[:, None] * batch.token_objectives).sum(0)
     matching_losses, matching_hits = _classify(predictions.matching, batch.matches)
-    return {
+    terms = {
         **dict(zip(TEXT_OBJECTIVES, map(Term, loss_sums, hit_sums), strict=True)),
         "region": _region_term(predictions.regions.float(), batch),
         "matching": Term(matching_losses.sum(), matching_hits.sum()),
         **(predictions.extra or {}),
     }
+    if predictions.vectors and batch.negatives is not None:
+        terms["contrastive"] = contrastive_term(predictions.vectors, batch.negatives)
+    return terms
 
 
 def _classify(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,5 +50,5 @@ def _region_term(outputs: Tensor, batch: PretrainingBatch) -> Term:
         # To a lone label with probability 1, the divergence is the cross-entropy.
         losses = F.kl_div(outputs.log_softmax(1).gather(1, classes), values, reduction="none").sum(1)
         truth = classes[:, 0]
-    real = real_targets(batch.regions.layout)
+    real = real_targets(batch.pair_layouts()[1])
     return Term((losses * real).sum(), ((outputs.argmax(1) == truth) & real).sum(dtype=torch.float32))

@@ -64,7 +64,7 @@ def align_nodes(graphs: Sequence[dict[str, Any]], tokens: Tokens) -> Nodes:
     )
 
 
-Marks = NDArray[np.bool_]
+Mask = NDArray[np.bool_]
 
 NO_TARGET = -1
 TOKEN = TEXT_OBJECTIVES.index("token")
@@ -77,7 +77,7 @@ class MaskedText(NamedTuple):
     ids: Indices  # [T], as the model sees them
     objectives: Indices  # [T], an index into TEXT_OBJECTIVES, or NO_TARGET
     nodes: Nodes
-    chosen: Marks  # [nodes]
+    chosen: Mask  # [nodes]
 
 
 def mask_text(
@@ -124,7 +124,7 @@ def mask_text(
 
 def _choose_nodes(
     nodes: Nodes, token_count: int, rates: NDArray[np.float64], draws: NDArray[np.float64]
-) -> tuple[Indices, Marks]:
+) -> tuple[Indices, Mask]:
     """Choose each node at its kind's rate, but never together with an object that it is about.
 
     Objects are drawn first. That rules some attributes and relationships out, so the others are
@@ -162,7 +162,7 @@ def _group_leaders(cover: Indices, node_count: int, token_count: int) -> Indices
         np.minimum.at(leaders, covering, token_leaders[covered])
 
 
-def mask_regions(counts: Indices, positions: Indices, seed: int, rate: float) -> tuple[Marks, Marks]:
+def mask_regions(counts: Indices, positions: Indices, seed: int, rate: float) -> tuple[Mask, Mask]:
     """For the regions of all images in turn: which are predicted, and which of those are zeroed."""
     samples, places = places_of(counts)
     chosen = uniform(seed, Stream.REGION_CHOICE, positions[samples], places) < rate

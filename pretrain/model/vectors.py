@@ -1,0 +1,125 @@
+"""A vector for an image alone and one for a text alone, whose cosine says how well the two match.
+
+Both come from before co-attention, so a corpus is embedded once and searched by a matrix product. Where the
+shards store a pretrained dual encoder's vectors, each is the stored one plus a correction, at first zero.
+
+Shapes, beside the package's: E is the width of these vectors.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from pretrain.model.backbone import initialise
+from pretrain.model.config import ModelConfig
+from pretrain.model.packing import Grid, pack_regions, pack_text
+from pretrain.model.primitives import QuickDropout
+from pretrain.regions.types import ExtractorInfo, Regions
+
+VECTOR_WIDTH = 256
+"""Without a pretrained encoder, whose own width is kept otherwise."""
+
+_FIRST_SCALE, _FIRST_SCALE_OF_ENCODER, _MAX_SCALE = 14, 60, 100
+# Adam's steps do not depend on the size of the gradient, so this is also a factor on the learning rate.
+_CORRECTION_SCALE = 0.01
+
+
+class Stored(NamedTuple):
+    """What the shards hold about whole images and captions. Each is None where the extractor gave none."""
+
+    pooled: Tensor | None  # [B, F]
+    image_vectors: Tensor | None  # [B, E]
+    text_vectors: Tensor | None  # [B, E]
+
+    @classmethod
+    def of(cls, images: Sequence[Regions], text_vectors: Sequence[Any] = ()) -> Self:
+        columns = [image.pooled for image in images], [image.vector for image in images], text_vectors
+        return cls(*map(_stacked, columns))
+
+
+def _stacked(rows: Sequence[Any]) -> Tensor | None:
+    return torch.from_numpy(np.stack(rows)) if len(rows) and all(row is not None for row in rows) else None
+
+
+class Vectors(NamedTuple):
+    images: Tensor  # [B, E], fp32, of length 1
+    texts: Tensor  # [B, E], likewise
+    scale: Tensor  # [1], the inverse temperature, which turns a cosine into a logit
+
+
+def mean_rows(rows: Tensor, grid: Grid) -> Tensor:
+    """Average each sample's packed rows, in fp32: [N, D] to [B, D]."""
+    cells = rows.float().index_select(0, grid.row_of_cell).unflatten(0, grid.occupied.shape)
+    return (cells * grid.occupied[..., None]).sum(1) / grid.occupied.sum(1, keepdim=True)
+
+
+class Projection(nn.Module):
+    """One side's linear layer: to a new vector, or to a correction of the stored one."""
+
+    def __init__(self, input_width: int, stored_width: int, dropout: float, config: ModelConfig) -> None:
+        super().__init__()
+        self.corrects = bool(stored_width)
+        self.dropout = QuickDropout(dropout)
+        self.linear = nn.Linear(input_width + stored_width, stored_width or VECTOR_WIDTH)
+        initialise(config, self)
+        if self.corrects:
+            nn.init.zeros_(self.linear.weight)
+
+    def forward(self, inputs: Sequence[Tensor], stored: Tensor | None) -> Tensor:
+        parts = [F.layer_norm(part.float(), part.shape[1:]) for part in inputs]
+        if not self.corrects:
+            return F.normalize(self._project(parts))
+        assert stored is not None
+        stored = F.normalize(stored.float()) * math.sqrt(stored.shape[1])  # of the same size as the parts
+        return F.normalize(stored + _CORRECTION_SCALE * self._project([*parts, stored]))
+
+    def _project(self, parts: list[Tensor]) -> Tensor:
+        return self.linear(self.dropout(torch.cat(parts, 1)).to(self.linear.weight.dtype)).float()
+
+
+class VectorHead(nn.Module):
+    """The two projections, and the learnt temperature of the contrastive loss."""
+
+    def __init__(self, config: ModelConfig, extractor: ExtractorInfo) -> None:
+        super().__init__()
+        stored_width = extractor.vector_width
+        self.width = stored_width or VECTOR_WIDTH
+        # An image's features are the same in every epoch, and so are the first thing to be memorised.
+        image_dropout = min(2 * max(config.dropout, config.feature_dropout), 0.5)
+        self.images = Projection(2 * extractor.feature_width, stored_width, image_dropout, config)
+        self.texts = Projection(config.text_width, stored_width, 0.0, config)
+        first_scale = _FIRST_SCALE_OF_ENCODER if stored_width else _FIRST_SCALE
+        self.log_scale = nn.Parameter(torch.full((1,), math.log(first_scale)))
+
+    def scale(self) -> Tensor:
+        return self.log_scale.float().exp().clamp(max=_MAX_SCALE)
+
+    def of_images(self, mean_features: Tensor, stored: Stored) -> Tensor:
+        whole = mean_features if stored.pooled is None else stored.pooled
+        return self.images([whole, mean_features], stored.image_vectors)
+
+    def forward(self, mean_features: Tensor, mean_words: Tensor, stored: Stored) -> Vectors:
+        """Take the means of each image's features, [B, F], and of each text's rows, [B, text_width]."""
+        texts = self.texts([mean_words], stored.text_vectors)
+        return Vectors(self.of_images(mean_features, stored), texts, self.scale())
+
+
+def image_vectors(model: Any, images: Sequence[Regions]) -> Tensor:
+    """Embed one batch of images with a model that has a `vector_head`: [B, E], on its device."""
+    regions, stored = model.on_device((pack_regions(images, model.config.image_token), Stored.of(images)))
+    with model.evaluating():
+        return model.vector_head.of_images(mean_rows(regions.features, regions.layout.grid), stored)
+
+
+def text_vectors(model: Any, texts: Sequence[str], stored: NDArray[Any] | None = None) -> Tensor:
+    """Embed one batch of texts likewise. `stored` are the encoder's vectors, if the extractor has any."""
+    ids, lengths, _ = model.tokenizer.encode(texts, model.config.max_tokens)
+    text, given = model.on_device((pack_text(ids, lengths), None if stored is None else torch.tensor(stored)))
+    with model.evaluating():
+        return model.vector_head.texts([mean_rows(model.backbone.encode_text(text), text.layout.grid)], given)
