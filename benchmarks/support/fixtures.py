@@ -2,6 +2,8 @@
 
 import json
 import random
+from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 import torch
@@ -91,15 +93,24 @@ def make_shards(
     seed=0,
     corpus="test",
     images_per_shard=7,
+    vector_width=0,
 ):
     """An image of random regions for each list of captions, in several tars."""
     rng = np.random.default_rng(seed)
     records = records or [Record(str(number)) for number in range(len(captions))]
-    samples = (
-        Sample(record, random_regions(rng, class_scores), list(sgparse.parse_many(texts)))
-        for record, texts in zip(records, captions, strict=True)
-    )
-    info = extractor_info(class_scores, identity)
+
+    def sample(record, texts):
+        regions, graphs = random_regions(rng, class_scores), list(sgparse.parse_many(texts))
+        if not vector_width:
+            return Sample(record, regions, graphs)
+        # As from a mediocre dual encoder: a caption's vector is its image's, with noise.
+        image = rng.normal(size=vector_width)
+        vectors = np.vstack([image, image + rng.normal(size=(len(texts), vector_width))])
+        vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float16)
+        return Sample(record, replace(regions, vector=vectors[0]), graphs, vectors[1:])
+
+    samples = starmap(sample, zip(records, captions, strict=True))
+    info = replace(extractor_info(class_scores, identity), vector_width=vector_width)
     write_shards(
         folder, samples, corpus=corpus, extractor=info, skipped={}, images_per_shard=images_per_shard
     )

@@ -33,7 +33,7 @@ class Sample(NamedTuple):
         graphs = list(map(StoredGraph.of, self.graphs))
         if self.caption_vectors is not None:
             graphs = list(map(StoredGraph.with_vector, graphs, self.caption_vectors))
-        return StoredSample(self.record, self.regions, graphs)
+        return StoredSample(self.record, self.regions, graphs, self.record.digest)
 
 
 def write_shards(

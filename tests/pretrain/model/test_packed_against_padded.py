@@ -27,7 +27,7 @@ def test_losses_and_every_gradient(tokenizer, tmp_path, class_scores, image_toke
     shards = make_shards(tmp_path, [*scene_captions(8), ["zebra " * 30, "."]], class_scores)
     model, batches = model_and_batches(shards, tokenizer, image_token)
     batch = batches[np.arange(shards.caption_count)]
-    assert min(batch.counts.values()) > 0
+    assert all(count for name, count in batch.counts.items() if name != "contrastive")
     gradients = assert_same_as_padded(model, batch, device)
     sizes = torch.stack([gradient.abs().max() for gradient in gradients])
     assert sizes.min() > 0 and sizes.median() > 1e-2  # far above the tolerance

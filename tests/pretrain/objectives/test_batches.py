@@ -55,7 +55,7 @@ def test_negatives_look_masked_but_have_no_targets(shards, tokenizer):
     ]:
         in_match = batch.matches.repeat_interleave(layout.grid.occupied.sum(1)).bool()
         assert abs(hidden[in_match].float().mean() - hidden[~in_match].float().mean()) < 0.03
-    assert min(batch.counts.values()) > 100
+    assert batch.counts.pop("contrastive") == 0 and min(batch.counts.values()) > 100
 
 
 @pytest.mark.parametrize("class_scores", ["distribution", "none"])
