@@ -123,7 +123,7 @@ def _parser() -> argparse.ArgumentParser:
         "--column",
         metavar="NAME",
         help="the caption's key or column; in a table without a header, its number from 1"
-        f" (default: {', '.join(captions.COLUMNS)})",
+        f" (default: {', '.join(captions.CAPTION_COLUMNS)})",
     )
     parser.add_argument(
         "--id_column",

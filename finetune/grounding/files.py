@@ -13,8 +13,8 @@ from pretrain.common.errors import InputError, first_few
 from pretrain.common.files import validating
 from pretrain.corpora.columns import KEY, TableOptions, columns_for
 from pretrain.corpora.layouts.coco_boxes import Corners, corners_of, read_instances
-from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
 from pretrain.corpora.tables import Row, read_table
+from pretrain.corpora.text import PICKLE_SUFFIXES, read_refs
 from sgparse.safe_text import without_surrogates
 
 _CORNERS, _EXTENTS = ("x1", "y1", "x2", "y2"), ("x", "y", "width", "height")

@@ -12,7 +12,7 @@ from finetune.vqa.normalise import normalise, trim
 from finetune.vqa.questions.records import Annotation, Question
 from pretrain.common.errors import InputError
 from pretrain.common.files import read_json
-from pretrain.corpora.image_data import read_image_data
+from pretrain.corpora.layouts.published import read_image_data
 
 log = logging.getLogger(__name__)
 

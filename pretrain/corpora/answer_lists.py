@@ -7,14 +7,13 @@ from typing import Any
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import columns_for
-from pretrain.corpora.refs import PICKLE_SUFFIXES, read_pickle
 from pretrain.corpora.tables import MissingColumns, is_json, read_table
-from pretrain.corpora.text import head_of, read_document, read_lines
+from pretrain.corpora.text import PICKLE_SUFFIXES, head_of, read_document, read_lines, read_pickle
 from sgparse.safe_text import without_surrogates
 
 
 def read_answers(path: Path) -> list[str]:
-    """An answer a line, a table's `answer` column, or JSON or a pickle: a list, or answers with numbers."""
+    """Read an answer a line, a table's `answer` column, or a list or numbered answers in JSON or a pickle."""
     suffixes = {suffix.lower() for suffix in path.suffixes}
     if suffixes & {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}:
         answers = _in_table(path)
@@ -33,7 +32,7 @@ def read_answers(path: Path) -> list[str]:
 
 
 def _in_lines(path: Path) -> list[str]:
-    """A lone empty line counts: the standard list has an empty answer."""
+    """An answer a line. A lone empty line counts: the standard list has an empty answer."""
     answers = [line.strip() for line in "".join(read_lines(path, "utf-8")).strip().split("\n")]
     if all("\t" in answer for answer in answers if answer) and any(answers):
         raise InputError(f"{path}: has several columns; save it as .tsv, with `answer` above the answers")

@@ -43,7 +43,7 @@ class TableOptions:
 
     @classmethod
     def of(cls, settings: object) -> Self:
-        """From parsed flags or a recipe's `data`: its `encoding`, and each `<role>_column`."""
+        """The options in parsed flags or a recipe's `data`: its `encoding`, and each `<role>_column`."""
         chosen = {
             key.removesuffix("_column"): [value] if value and isinstance(value, str) else list(value or [])
             for key, value in vars(settings).items()
@@ -53,7 +53,7 @@ class TableOptions:
 
 
 def add_table_flags(parser: argparse._ActionsContainer, *roles: str) -> None:
-    """`--encoding`, and `--<role>_column` for each role."""
+    """Add `--encoding`, and `--<role>_column` for each role."""
     parser.add_argument("--encoding", default="utf-8", metavar="NAME", help="of the text files")
     for role in roles:
         # Gathered when repeated: the reader takes them all, or refuses more than one.

@@ -1,6 +1,5 @@
 """The images that a file names: one a line, a table, questions, COCO's or Karpathy's JSON, or refs."""
 
-import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,14 +9,12 @@ from typing import Any
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import COLUMNS, TableOptions, columns_for
-from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number
-from pretrain.corpora.refs import PICKLE_SUFFIXES, read_refs
 from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.splits import held_out_splits
-from pretrain.corpora.tables import is_json_lines, rows_with
-from pretrain.corpora.text import head_of, opened, read_document
-from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header
+from pretrain.corpora.tables import is_json_lines, is_parquet, rows_with
+from pretrain.corpora.text import PICKLE_SUFFIXES, head_of, opened, read_document, read_refs
+from sgparse.tables import DELIMITERS, cells_of, find_header
 
 _LISTS = ("questions", "images", "annotations")
 
@@ -51,8 +48,7 @@ def _names(path: Path, roles: Roles) -> _SplitsAndNames:
     if is_parquet(path):
         return _names_in_table(path, roles)
     if not _JSON_LINE.search(head := head_of(path, encoding)):
-        with opened(path, encoding) as file:
-            return _names_in_text(path, file.read().split("\n"), roles)
+        return _names_in_text(path, roles)
     if head.lstrip().startswith("{") and is_json_lines(path, roles):
         return _names_in_table(path, roles)
     if isinstance(entries := read_document(path, encoding), dict):
@@ -82,11 +78,15 @@ def _names_in_entries(path: Path, entries: list[Any], roles: Roles) -> _SplitsAn
         yield row.split, str(name)
 
 
-def _names_in_text(path: Path, lines: list[str], roles: Roles) -> _SplitsAndNames:
-    """A table where a header has several columns; otherwise each line speaks for itself."""
-    headers = [as_header(line, roles.fit) for line in lines[: MAX_LINES_ABOVE_HEADER + 1]]
-    above = next((n for n, header in enumerate(headers) if header and sum(map(bool, header[1])) > 1), None)
-    rows = {n: _cells(line, f"{path}: line {n}") for n, line in enumerate(lines[:above], 1) if line.strip()}
+def _names_in_text(path: Path, roles: Roles) -> _SplitsAndNames:
+    """Read a table where a header has several columns. Otherwise each line speaks for itself."""
+    with opened(path, roles.options.encoding) as file:
+        lines = [line.removeprefix("\ufeff") for line in file]
+        header = find_header(
+            enumerate(lines, 1), lambda cells: sum(map(bool, cells)) > 1 and roles.fit(cells)
+        )
+    above = lines[: header.number - 1] if header else lines
+    rows = {number: _cells(line) for number, line in enumerate(above, 1) if line.strip()}
     is_one_column = any(len(cells) == 1 and _FILE_END.search(cells[0]) for cells in rows.values())
     for number, cells in rows.items():
         line = lines[number - 1].strip()
@@ -95,20 +95,14 @@ def _names_in_text(path: Path, lines: list[str], roles: Roles) -> _SplitsAndName
                 yield "", line  # a name with a comma in it
                 files = [] if is_one_column else files
             yield from (("", file) for file in files)
-        elif above is None and not (len(cells) == 1 and roles.fit(cells)):
+        elif not header and not (len(cells) == 1 and roles.fit(cells)):
             yield "", _plain_name(cells, f"{path}: line {number}")
-    if above is not None:
+    if header:
         yield from _names_in_table(path, roles)
 
 
-def _cells(line: str, place: str) -> list[str]:
-    reader = csv.reader(
-        [line.lstrip("\ufeff")], delimiter=max(DELIMITERS, key=line.count), skipinitialspace=True
-    )
-    try:
-        return [cell.strip() for cell in next(reader, []) if cell.strip()]
-    except csv.Error as error:
-        raise InputError(f"{place}: {error}") from error
+def _cells(line: str) -> list[str]:
+    return list(filter(None, cells_of(line, max(DELIMITERS, key=line.count))))
 
 
 def _files_in(cell: str) -> list[str]:
@@ -117,7 +111,7 @@ def _files_in(cell: str) -> list[str]:
 
 
 def _plain_name(cells: list[str], place: str) -> str:
-    """A title needs no special care: it passes for a name that no image has."""
+    """The name or id that stands alone in a row. A title passes for a name that no image has."""
     if len(cells) == 1 and (files := _files_in(cells[0])):
         return files[0]
     if len(cells) == 1 and _NUMBER.fullmatch(cells[0]):

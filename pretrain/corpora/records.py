@@ -1,4 +1,4 @@
-"""The record that every caption reader yields, and the rules for image ids."""
+"""The record that every caption reader yields, the rules for image ids, and the counts of what was read."""
 
 import logging
 import re
@@ -8,7 +8,16 @@ from typing import Self
 
 from pretrain.common.errors import InputError
 
-IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+log = logging.getLogger(__name__)
+
+# Left out of an image's id. A file with another suffix is an image if its content says so.
+IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
+    | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
+)
+MAX_DAMAGED_SHARE = 0.05
+# A share says little about a handful of files.
+ALWAYS_TOLERATED = 3
 
 _TWELVE_DIGITS = re.compile(r"(?:.*/)?(?:COCO_[a-z]+\d{4}_)?(\d{12})", re.ASCII | re.IGNORECASE)
 # COCO's prefix of 2014, a folder named after it, or one of its own folders.
@@ -44,7 +53,7 @@ class Record:
 
     @classmethod
     def named(cls, name: str, captions: list[str], place: str, identifier: str = "") -> Self:
-        """Of a file's name as a user spelt it."""
+        """The record of a file whose name is as a user spelt it."""
         return cls(image_id(identifier or name), clean_name(name), captions, coco_id_in(name), place=place)
 
 
@@ -59,7 +68,7 @@ def whole_number(text: str) -> str:
 
 
 def clean_name(name: str | int) -> str:
-    """With forward slashes, and without `./`, or the `.0` of a number."""
+    """The name with forward slashes, and without `./`, or the `.0` of a number."""
     return whole_number(str(name).replace("\\", "/").removeprefix("./"))
 
 
@@ -85,15 +94,10 @@ def coco_id_at(url: str) -> int | None:
     return twelve_digits_in(url) if "cocodataset.org/" in url or "/COCO_" in url else None
 
 
-log = logging.getLogger(__name__)
-
-MAX_DAMAGED_SHARE = 0.05
-# A share says little about a handful of files.
-ALWAYS_TOLERATED = 3
-
-
 @dataclass
 class ReadStats:
+    """Counts of what was read and what was skipped, by cause."""
+
     max_damaged: float = MAX_DAMAGED_SHARE
     read: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)

@@ -57,7 +57,7 @@ class Row:
         return self.cells[self.names[role][0]] if role in self else None
 
     def identifier(self, role: str) -> int | str | None:
-        """None if it is absent or empty. A number stays one, also where pandas has made `7.0` of it."""
+        """The cell as an id; None if it is empty. A number stays one, also as pandas' `7.0`."""
         if type(raw := self.raw(role)) is int:
             return raw
         text = self.get(role) or ""
@@ -111,12 +111,12 @@ class Roles:
                 raise InputError(f"--{role}_column takes one column here, not {' and '.join(chosen)}")
 
     def names_in(self, header: Sequence[str]) -> dict[str, list[str]]:
-        """For each role that `header` has, its columns."""
+        """The columns of each role that `header` has."""
         if (key := tuple(header)) not in self._known:
             if len(self._known) == _HEADERS_KEPT:
                 self._known.clear()
-            found = {role: self._positions(header, role) for role in self.columns}
-            self._known[key] = {role: [header[at] for at in found[role]] for role in found if found[role]}
+            positions = {role: self._positions(header, role) for role in self.columns}
+            self._known[key] = {role: [header[at] for at in some] for role, some in positions.items() if some}
         return self._known[key]
 
     def missing_in(self, header: Sequence[str]) -> list[str]:
@@ -125,6 +125,10 @@ class Roles:
 
     def fit(self, header: Sequence[str]) -> bool:
         return bool(self.names_in(header)) and not self.missing_in(header)
+
+    def columns_in(self, header: Sequence[str]) -> list[str]:
+        """A column for each role that `header` has; none unless it has all that are required."""
+        return [*{names[0] for names in self.names_in(header).values()}] if self.fit(header) else []
 
     def row(self, place: str, cells: object) -> Row:
         if not isinstance(cells, dict):
@@ -150,4 +154,4 @@ class Roles:
         if not (chosen := self.options.chosen.get(role)):
             return positions_of(header, self.columns[role], numbered=role in self.lists)
         each = [positions_of(header, [name], numbered=False) for name in chosen]
-        return list(dict.fromkeys(found[0] for found in each)) if all(each) else []
+        return list(dict.fromkeys(positions[0] for positions in each)) if all(each) else []

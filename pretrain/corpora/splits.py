@@ -26,6 +26,8 @@ _SYNONYMS = (("train", "training"), ("val", "valid", "validation", "dev"), ("tes
 _TRAINING = {*_SYNONYMS[0], "trainval", "restval"}
 _HELD_OUT = {*_SYNONYMS[1], *_SYNONYMS[2], "eval", "evaluation", "minival", "testdev", "holdout", "heldout"}
 _SPLIT_WORDS = _TRAINING | _HELD_OUT
+# As in RefCOCO's own tools, `test` takes them all, and `testA` also takes `testAB`.
+_REFCOCO_TEST = re.compile("test[a-c]*")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # `train_images` is a split, and `test_tubes` is not.
 _FILLERS = {"a", "b", "data", "image", "images", "img", "imgs", "photos", "set", "split"}
@@ -91,11 +93,17 @@ def choose_splits(
         raise InputError(f"{listed}, and none is for training; {advice}")
     chosen = set()
     for name in sorted(wanted):
-        synonyms = next((words for words in _SYNONYMS if name in words), ())
-        if not (matches := present & {name} or present.intersection(synonyms)):
+        if not (matches := _splits_named(name, present)):
             raise InputError(f"{listed}, not {name}; {advice}")
         chosen |= matches
     return chosen
+
+
+def _splits_named(name: str, present: set[str]) -> set[str]:
+    matches = present & {name}
+    if _REFCOCO_TEST.fullmatch(name):
+        matches = {split for split in present if _REFCOCO_TEST.fullmatch(split) and name[4:] in split[4:]}
+    return matches or present.intersection(next((words for words in _SYNONYMS if name in words), ()))
 
 
 def select_splits(

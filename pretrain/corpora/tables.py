@@ -2,25 +2,38 @@
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from decimal import Decimal
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
 import ijson  # type: ignore[import-untyped]
 
-from pretrain.common.errors import InputError
-from pretrain.corpora import parquet
+from pretrain.common.errors import InputError, first_line
 from pretrain.corpora.columns import KEY, Columns, TableOptions
-from pretrain.corpora.delimited import delimited_rows
 from pretrain.corpora.rows import MissingColumns, Roles, Row
-from pretrain.corpora.text import head_of, json_events, opened, read_lines, read_list
-from sgparse.tables import MAX_LINE_CHARACTERS
+from pretrain.corpora.text import head_of, json_events, opened, read_lines, read_list, start_of
+from sgparse.tables import (
+    DELIMITERS,
+    MAX_LINE_CHARACTERS,
+    MAX_LINES_ABOVE_HEADER,
+    BadLine,
+    Header,
+    cells_of,
+    find_header,
+    numbered_lines,
+    plain,
+    read_cells,
+    read_rows,
+)
 
-__all__ = ["MissingColumns", "Row", "is_json", "is_json_lines", "read_table", "rows_with"]
+__all__ = ["MissingColumns", "Row", "is_json", "is_json_lines", "is_parquet", "read_table", "rows_with"]
 
+_ROWS_PER_BATCH, _IMAGES_PER_BATCH = 1024, 16
+_ESCAPED_FORMULA = re.compile(r"'+\s*[=+\-@]")
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[\]{])')
 
 
@@ -46,11 +59,12 @@ def read_table(
 
 
 def rows_with(path: Path, roles: Roles) -> Iterator[Row]:
+    """The rows of a table whose columns play these roles."""
     encoding = roles.options.encoding
-    if parquet.is_parquet(path):
-        return (row for row, _ in parquet.rows_and_images(path, roles))
+    if is_parquet(path):
+        return (row for row, _ in rows_and_images(path, roles))
     if not is_json(head := head_of(path, encoding)):
-        return delimited_rows(path, roles)
+        return _delimited_rows(path, roles)
     if head.lstrip().startswith("["):
         entries: Iterator[tuple[str, Any]] = read_list(path, encoding, "", object)
     else:
@@ -59,7 +73,7 @@ def rows_with(path: Path, roles: Roles) -> Iterator[Row]:
 
 
 def is_json_lines(path: Path, roles: Roles) -> bool:
-    """Its first line is a whole object. One such line alone may also be a document that holds the rows."""
+    """Whether the first line is a whole object, and not a document that holds the rows."""
     with opened(path, roles.options.encoding) as file:
         lines = filter(str.strip, iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""))
         first, *others = islice(lines, 2)
@@ -126,3 +140,111 @@ def _home_of_rows(path: Path, roles: Roles) -> str:
         return KEY
     closest = min(closest or keys[""], keys[""], key=lambda each: len(roles.missing_in(each)))
     raise roles.refusal(f"{path}: has no key for", closest if roles.missing_in(closest) else keys[""])
+
+
+def _delimited_rows(path: Path, roles: Roles) -> Iterator[Row]:
+    """The rows below the first line that names the columns; the delimiter is the one that makes it so."""
+    with opened(path, roles.options.encoding) as file:
+        lines, named = numbered_lines(file), None
+        if not (first := find_header(lines, roles.fit)):
+            raise _no_header(path, roles)
+        columns = _unique_names(first, roles)
+        for number, header, cells in read_rows(lines, first, roles.columns_in):
+            if header is not named:
+                named, columns = header, _unique_names(header, roles)
+                names = roles.names_in(columns)
+                needed = 1 + max((columns.index(names[role][0]) for role in roles.required), default=0)
+            if any(cells := list(map(_cell_text, cells[: len(columns)]))):
+                by_name = dict(zip_longest(columns, cells, fillvalue=""))
+                yield Row(f"{path}: line {number}", by_name, names, len(cells) < needed)
+
+
+def _cell_text(cell: str) -> str:
+    """Without the apostrophe that keeps a spreadsheet from running the text as a formula."""
+    return (cell[1:] if cell.startswith("'") and _ESCAPED_FORMULA.match(cell) else cell).strip()
+
+
+def _no_header(path: Path, roles: Roles) -> InputError:
+    top = list(islice(read_lines(path, roles.options.encoding), MAX_LINES_ABOVE_HEADER + 1))
+    if not any(map(str.strip, top)):
+        return InputError(f"{path}: is empty")
+    tried = (cells_of(line, mark) for line in top for mark in sorted(DELIMITERS, key=line.count)[::-1])
+    return roles.refusal(
+        f"{path}: no header names", min(tried, key=lambda cells: len(roles.missing_in(cells)))
+    )
+
+
+def _unique_names(header: Header, roles: Roles) -> list[str]:
+    """The header's names. One that is repeated gets a number, as in pandas, unless a role needs it."""
+    counts, earlier, names = Counter(map(plain, header.cells)), Counter[str](), []
+    for role, (name, *_) in roles.names_in(header.cells).items():
+        if counts[plain(name)] > 1 and role not in roles.lists:
+            raise BadLine(header.number, f"two columns are named {name}")
+    for name in header.cells:
+        names.append(f"{name}.{earlier[name]}" if earlier[name] else name)
+        earlier[name] += 1
+    return names
+
+
+def read_headless(
+    path: Path, encoding: str, fits: Callable[[list[str]], object]
+) -> Iterator[tuple[int, list[str] | None]]:
+    """The line number and cells of each row of a table without a header; None for a row out of shape.
+
+    The first rows that `fits` accepts give the delimiter and the number of columns.
+    """
+    top = list(islice(read_lines(path, encoding), MAX_LINES_ABOVE_HEADER))
+    fitting = {mark: [*filter(fits, (cells_of(line, mark) for line in top))] for mark in DELIMITERS}
+    delimiter = max(DELIMITERS, key=lambda mark: len(fitting[mark]))
+    [(width, _)] = Counter(map(len, fitting[delimiter])).most_common(1) or [(2, 0)]
+    with opened(path, encoding) as file:
+        for number, cells in read_cells(numbered_lines(file), delimiter):
+            if any(cells := [cell.strip() for cell in cells]):
+                yield number, cells if fits(cells) and not any(cells[width:]) else None
+
+
+def is_parquet(path: Path) -> bool:
+    return start_of(path) == b"PAR1" or path.suffix.lower() == ".parquet"
+
+
+@contextmanager
+def _parquet_file(path: Path) -> Iterator[Any]:
+    import pyarrow.parquet  # slow to import, and rarely needed
+
+    try:
+        # Without the buffer, a whole column of a row group would be read at once.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield file
+    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
+        raise InputError(f"{path}: is not a readable Parquet file: {first_line(error)}") from error
+
+
+def image_columns(path: Path) -> list[str]:
+    """The Parquet columns that may hold an image's bytes: alone, or as the hub's `bytes` and `path`."""
+    with _parquet_file(path) as file:
+        return [column.name for column in file.schema_arrow if _is_binary(column) or _is_hub_image(column)]
+
+
+def _is_binary(column: Any) -> bool:
+    return str(column.type) in ("binary", "large_binary", "binary_view")
+
+
+def _is_hub_image(column: Any) -> bool:
+    return str(column.type).startswith("struct") and {part.name for part in column.type} == {"bytes", "path"}
+
+
+def rows_and_images(path: Path, roles: Roles, image_column: str = "") -> Iterator[tuple[Row, bytes | None]]:
+    """Each row, and the bytes in its `image_column`. Any other image counts as its path, and is not read."""
+    with _parquet_file(path) as file:
+        with_images = [column.name for column in file.schema_arrow if _is_hub_image(column)]
+        header = [column.name for column in file.schema_arrow if not _is_binary(column)]
+        if roles.missing_in(header):
+            raise roles.refusal(f"{path}: has no column for", header)
+        wanted = [f"{name}.path" if name in with_images else name for name in header if name != image_column]
+        size = _IMAGES_PER_BATCH if image_column else _ROWS_PER_BATCH
+        batches = file.iter_batches(size, columns=[*wanted, *filter(None, [image_column])], use_threads=False)
+        for number, cells in enumerate((cells for batch in batches for cells in batch.to_pylist()), 1):
+            image = cells.get(image_column)
+            cells |= {name: cells[name] and cells[name]["path"] for name in with_images}
+            row = roles.row(f"{path}: row {number}", {name: cells[name] for name in header})
+            yield row, image["bytes"] if isinstance(image, dict) else image

@@ -1,23 +1,29 @@
-"""Users' text files in the encoding that they name: line by line, or one JSON entry at a time."""
+"""Users' files: text in the encoding that they name, JSON one entry at a time, and pickles of plain data."""
 
 import codecs
 import gzip
+import io
+import pickle
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, NoReturn, TextIO, TypeVar
 
 import ijson  # type: ignore[import-untyped]
 from pydantic import TypeAdapter
 
 from pretrain.common.errors import InputError, first_line
 from pretrain.common.files import parse_json, reading, validating
-from sgparse.tables import MAX_LINE_CHARACTERS
+from sgparse.tables import BadLine, numbered_lines
+
+T = TypeVar("T")
 
 GZIP_START = b"\x1f\x8b"
+PICKLE_SUFFIXES = (".p", ".pkl", ".pickle")
+MAX_DEPTH = 64
 
 _HEAD_CHARACTERS, _CHECKED_FOR_NUL = 2**16, 16
 _ADVICE = (
@@ -37,6 +43,9 @@ _UNREAD_FORMATS = {
     ".arrow .feather": "Arrow is not read; save it as Parquet",
     ".zip .7z .rar .bz2 .xz .zst": "this kind of archive is not read; unpack it first",
 }
+_DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+# An escaped backslash, a whole emoji, or half of one, which ijson fails on.
+_ESCAPES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 
 
 def codec_of(encoding: str) -> str:
@@ -66,7 +75,7 @@ def start_of(path: Path) -> bytes:
 
 @contextmanager
 def opened(path: Path, encoding: str) -> Iterator[TextIO]:
-    """Plain or gzipped, without a byte order mark, and with any kind of line end read as `\\n`."""
+    """Open a plain or gzipped text file. Faults in reading it are reported with its name."""
     opener: Any = gzip.open if start_of(path).startswith(GZIP_START) else open
     with reading(path):
         file = opener(path, "rt", encoding=codec_of(encoding))
@@ -80,7 +89,7 @@ def opened(path: Path, encoding: str) -> Iterator[TextIO]:
                 with opener(path, "rb") as raw:
                     line = next((n for n, end in enumerate(accumulate(map(len, raw)), 1) if end > offset), 1)
             raise InputError(f"{path}: line {line} is not {encoding.upper()}; {_ADVICE}") from error
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except (BadLine, EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"{path}: {error}") from error
 
 
@@ -104,23 +113,11 @@ def read_document(path: Path, encoding: str, **hooks: Any) -> Any:
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
     """Each line, with its end."""
     with opened(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise InputError(f"{path}: line {number} is longer than {MAX_LINE_CHARACTERS:,} characters")
-            yield line.removeprefix("\ufeff")  # each of several joined files may bring one
-
-
-T = TypeVar("T")
-
-MAX_DEPTH = 64
-
-_DEPTH_CHANGES = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-# An escaped backslash, a whole emoji, or half of one, which ijson fails on.
-_ESCAPES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
+        yield from (line for _, line in numbered_lines(file))
 
 
 class _Utf8Lines:
-    """ijson wants UTF-8 and keeps no position. Given a line at a time, it fails on the latest one."""
+    """Feeds ijson UTF-8 a line at a time: it keeps no position, but fails on the latest line."""
 
     def __init__(self, file: TextIO) -> None:
         self.file, self.line, self._line_ended = file, 1, False
@@ -131,7 +128,7 @@ class _Utf8Lines:
             while "\\" in text[-6:] and text[-1] != "\n" and (more := self.file.read(1)):
                 text += more  # so that no escape is cut
             self._line_ended = text.endswith("\n")
-        return (_ESCAPES.sub(lambda found: found[1] or "?", text) if "\\u" in text else text).encode()
+        return (_ESCAPES.sub(lambda match: match[1] or "?", text) if "\\u" in text else text).encode()
 
 
 @contextmanager
@@ -162,3 +159,26 @@ def read_list(path: Path, encoding: str, key: str, shape: type[T]) -> Iterator[t
             with validating(place):
                 checked = adapter.validate_python(entry)
             yield place, checked
+
+
+class _PlainData(pickle._Unpickler):
+    """Builds lists, dicts, texts and numbers only. The C unpickler would allocate whatever a file claims."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and no code is run from a data file")
+
+
+def read_pickle(path: Path) -> Any:
+    with reading(path):
+        content = path.read_bytes()
+    try:
+        return _PlainData(io.BytesIO(content), encoding="utf-8", errors="replace").load()
+    except Exception as error:  # a damaged pickle raises errors of a dozen types
+        raise InputError(f"{path}: is not a pickle of plain data: {error or 'it is cut short'}") from error
+
+
+def read_refs(path: Path) -> list[Any]:
+    """The entries of a `refs` file of RefCOCO or its kin; the caller checks their fields."""
+    if not isinstance(entries := read_pickle(path), list):
+        raise InputError(f"{path}: holds no list of refs")
+    return entries

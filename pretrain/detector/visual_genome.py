@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, BaseModel, Field
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.image_data import ImageData, read_image_data
+from pretrain.corpora.layouts.published import ImageData, read_image_data
 from pretrain.corpora.text import read_list
 from pretrain.engine.cluster.watchdog import note_progress
 

@@ -16,17 +16,17 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import atomic_write
 from pretrain.corpora.columns import COLUMNS, TableOptions, positions_of
 from pretrain.corpora.img2dataset import note_of
-from pretrain.corpora.layouts import own_table
-from pretrain.corpora.parquet import image_columns, rows_and_images
+from pretrain.corpora.layouts.caption_file import CONVERSATION_COLUMNS, captions_of
 from pretrain.corpora.records import ReadStats, clean_name
 from pretrain.corpora.rows import Roles
+from pretrain.corpora.tables import image_columns, rows_and_images
 from pretrain.sharding.sources import FileChunk, Item, Scanner, digest_of
 
 _HUB_FILE = re.compile(r"(train|test|val|validation|dev)-\d+-of-\d+")
 _COLUMNS = {
     "name": [name for name in COLUMNS["image"] if "url" not in name],
     "id": ("image_id", "img_id", "key"),
-    "caption": (*COLUMNS["caption"], *own_table.CONVERSATION_COLUMNS),
+    "caption": (*COLUMNS["caption"], *CONVERSATION_COLUMNS),
 }
 
 
@@ -71,7 +71,7 @@ def _unpack(folder: Path, captions: TableOptions | None, stretch: FileChunk) -> 
         temporary.open("wb") as file,
     ):
         for row, image in rows_and_images(stretch.path, roles, column):
-            note = note_of(row.cells)._replace(captions=own_table.captions_of(row, ReadStats()))
+            note = note_of(row.cells)._replace(captions=captions_of(row, ReadStats()))
             digest = digest_of(image := image or b"")
             name = row.get("name") or row.get("own name") or row.get("id") or f"{digest:016x}"
             file.write(json.dumps([clean_name(name), len(image), *note, digest]).encode() + b"\n")

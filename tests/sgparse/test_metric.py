@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.parse_similarity import tau_c
-from sgparse import similarity
+from sgparse import PARSER_VERSION, similarity
 from sgparse.evaluate import main
 
 REFERENCES = ["a brown dog on a sofa", "dogs on a bed"]
@@ -69,6 +69,32 @@ def test_bad_results_are_explained(tmp_path, capsys, results, message):
     with pytest.raises(SystemExit, match="2"):
         run(tmp_path, results)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "\ufeffResults\n\nid;Image ID;Caption\n7;1.0;a black dog on a bed\n;;\n"),
+        ("a.tsv", "image\ttext\n1\ta black dog on a bed\n"),
+        ("a.jsonl", '{"image_id": 1, "caption": "a black dog on a bed"}\n'),
+        (
+            "a.json",
+            '{"id": 1, "caption": "a black dog on a bed"}\n{"id": 1, "caption": "buy", "is_rejected": true}',
+        ),
+    ],
+)
+def test_tables_and_json_lines_score_as_cocos_json(tmp_path, capsys, name, content):
+    stock = {"image_id": 1, "caption": "Quality issues are too severe.", "is_precanned": True}
+    (tmp_path / "references.json").write_text(json.dumps([*ANNOTATIONS["annotations"], stock]))
+    (tmp_path / name).write_text(content)
+    assert main([str(tmp_path / name), str(tmp_path / "references.json")]) == 0
+    assert json.loads(capsys.readouterr().out)["f_score"] == 0.6
+
+
+def test_the_command_has_a_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.strip() == PARSER_VERSION
 
 
 def test_tau_c_equals_a_count_of_all_pairs():

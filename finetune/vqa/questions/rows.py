@@ -8,9 +8,8 @@ from typing import Any
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import KEY
-from pretrain.corpora.parquet import is_parquet
 from pretrain.corpora.rows import MissingColumns, Roles, Row
-from pretrain.corpora.tables import is_json, is_json_lines, rows_with
+from pretrain.corpora.tables import is_json, is_json_lines, is_parquet, rows_with
 from pretrain.corpora.text import head_of, read_document
 
 _LAYOUTS = (

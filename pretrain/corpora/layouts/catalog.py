@@ -5,13 +5,12 @@ from dataclasses import replace
 
 import sgparse
 from pretrain.common.errors import InputError
-from pretrain.corpora.layouts import own_table, published
-from pretrain.corpora.layouts.caption_file import URL, CaptionFile
-from pretrain.corpora.parquet import is_parquet
+from pretrain.corpora.layouts import published
+from pretrain.corpora.layouts.caption_file import URL, CaptionFile, read_json_object, read_own_table, roles_of
 from pretrain.corpora.records import Record
-from pretrain.corpora.tables import MissingColumns, is_json
+from pretrain.corpora.tables import MissingColumns, is_json, is_parquet
 from pretrain.corpora.text import head_of, json_events
-from sgparse.tables import DELIMITERS, MAX_LINES_ABOVE_HEADER, as_header, cells_of
+from sgparse.tables import DELIMITERS, BadLine, cells_of, find_header
 
 LAYOUTS: dict[str, Callable[[CaptionFile], Iterator[Record]]] = {
     "coco": published.read_coco,
@@ -21,10 +20,10 @@ LAYOUTS: dict[str, Callable[[CaptionFile], Iterator[Record]]] = {
     "sbu-json": published.read_sbu_json,
     "sbu-lines": published.read_sbu_lines,
     "flickr": published.read_flickr,
-    "table": own_table.read_own_table,
-    "json-list": own_table.read_own_table,
-    "llava": own_table.read_own_table,
-    "json-object": own_table.read_json_object,
+    "table": read_own_table,
+    "json-list": read_own_table,
+    "llava": read_own_table,
+    "json-object": read_json_object,
 }
 # Files that hold no captions themselves, and the layout that each completes.
 _COMPANIONS = {"image-data": "visual-genome", "urls": "sbu-lines"}
@@ -50,8 +49,11 @@ def layout_of(file: CaptionFile) -> str:
         return "urls"
     if layout := _headless_layout(lines[:1]):
         return layout
-    fit = own_table.roles_of(replace(file, splits=())).fit
-    if any(as_header(line, fit) for line in head.split("\n")[: MAX_LINES_ABOVE_HEADER + 1]):
+    fit = roles_of(replace(file, splits=())).fit
+    try:
+        if find_header(enumerate(head.split("\n"), 1), fit):
+            return "table"
+    except BadLine:  # the table's reader explains it
         return "table"
     return "sbu-lines" if published.urls_beside(file.path) else _headless_layout(lines) or "table"
 
@@ -82,7 +84,7 @@ def _json_layout(file: CaptionFile) -> str:
         return "coco"
     if keys >= {"item.coco_id", "item.flickr_id", "item.url"}:
         return "image-data"
-    if objects == 1 and texts and "item" not in keys and not own_table.roles_of(file).names_in(list(keys)):
+    if objects == 1 and texts and "item" not in keys and not roles_of(file).names_in(list(keys)):
         return "json-object"
     return "json-list" if "item" in keys or keys == {""} else "table"
 
@@ -99,7 +101,7 @@ def read_captions(files: Sequence[CaptionFile], layout: str | None = None) -> It
             raise InputError(
                 f"{file.path}: holds no captions; give --captions this file and the one that does"
             )
-        if file.splits and name != "karpathy" and LAYOUTS[name] is not own_table.read_own_table:
+        if file.splits and name != "karpathy" and LAYOUTS[name] is not read_own_table:
             raise InputError(f"{file.path}: --split does not apply to the layout {name}")
     return _checked(files, layouts)
 

@@ -1,12 +1,13 @@
 """Given boxes: COCO's instances.json, a list of detections such as MAttNet's, or VCR's metadata."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import AliasChoices, Field, FiniteFloat, PositiveInt
+from pydantic import AliasChoices, AliasPath, Field, FiniteFloat, PositiveInt
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import read_json
@@ -16,31 +17,46 @@ from pretrain.corpora.text import json_events, read_list
 
 MAX_BOXES = 1000
 
+Size = Sequence[int]
+"""Width and height."""
 Corners = tuple[float, float, float, float]
 _Length = Annotated[FiniteFloat, Field(ge=0)]
 _Bbox = tuple[FiniteFloat, FiniteFloat, _Length, _Length]
 WHOLE_IMAGE = (0.0, 0.0, 1.0, 1.0)
 
+_ROTATION = AliasChoices(AliasPath("attributes", "rotation"), "rotation")  # in degrees, as CVAT writes it
 _OVERHANG = 0.02  # of a side: annotations do stray a few pixels past the edge
+_RESIZING_ERROR = 0.03  # in the ratio of the sides, from rounding them
+_QUARTER_TURNS = (5, 6, 7, 8)  # of EXIF's orientations
 
 
 class GivenBoxes(NamedTuple):
+    """One image's boxes, as a user's file gives them."""
+
     width: int
     height: int
     """Both are 0 where the file does not give them."""
     corners: list[Corners]
     """As shares of the width and the height, so that they fit a resized copy too; without those, pixels."""
 
-    def shares_of(self, size: tuple[int, int], place: str) -> list[Corners]:
-        """For the photograph at `place`, which has this size."""
+    def shares_of(
+        self, size: Size, place: str, orientation: int = 1, ignores_exif: bool | None = None
+    ) -> list[Corners]:
+        """The boxes as shares of the upright image at `place`. See `upright_boxes` for the arguments."""
         if self.width:
-            return self.corners
-        if not all(lies_within(box, size) for box in self.corners):
+            return upright_boxes(
+                self.corners, (self.width, self.height), size, orientation, place, ignores_exif
+            )
+        sizes = {tuple(size), tuple(size[::-1] if orientation in _QUARTER_TURNS else size)}
+        if not (fitting := [each for each in sizes if all(lies_within(box, each) for box in self.corners)]):
             raise InputError(
                 f"{place}: its boxes reach outside its {size[0]} x {size[1]} pixels;"
-                " detections that come without image sizes need the photographs at their original size"
+                " detections that come without image sizes need the images at their original size"
             )
-        return [_shares(box, *size) for box in self.corners]
+        if len(fitting) > 1:
+            raise _unknown_frame(place)
+        shares = [_shares(box, *fitting[0]) for box in self.corners]
+        return upright_boxes(shares, fitting[0], size, orientation, place)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -54,6 +70,11 @@ class _Annotation:
     image_id: int | str
     bbox: Annotated[_Bbox, Field(validation_alias=AliasChoices("bbox", "box"))]
     id: int | str | None = None
+    rotation: Annotated[FiniteFloat | None, Field(validation_alias=_ROTATION)] = None
+
+    @property
+    def corners(self) -> Corners:
+        return corners_of(self.bbox, self.rotation or 0)
 
 
 class Instance(NamedTuple):
@@ -70,9 +91,66 @@ class _VcrMetadata:
     boxes: list[Annotated[list[FiniteFloat], Field(min_length=4, max_length=5)]]  # corners, and a score
 
 
-def corners_of(bbox: Sequence[float]) -> Corners:
+def corners_of(bbox: Sequence[float], degrees: float = 0) -> Corners:
+    """The corners of a box given as x, y, width and height; or those around it, rotated about its centre."""
     x, y, width, height = bbox
-    return x, y, x + width, y + height
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    wider, higher = (width * cos + height * sin - width) / 2, (width * sin + height * cos - height) / 2
+    return x - wider, y - higher, x + width + wider, y + height + higher
+
+
+def upright_boxes(
+    boxes: Iterable[Sequence[float]],
+    drawn_size: Size,
+    size: Size,
+    orientation: int,
+    place: str,
+    ignores_exif: bool | None = None,
+) -> list[Corners]:
+    """Move boxes, as shares of the image that they were drawn on, onto the upright image of this `size`.
+
+    Some annotation tools ignore the EXIF `orientation`. After a quarter turn `drawn_size` shows whether this
+    one did. Otherwise `ignores_exif` must tell, from the file's other images, or the image is refused.
+    """
+    is_swapped = _is_swapped(drawn_size, size)
+    if orientation in _QUARTER_TURNS and is_swapped is not None:
+        ignores_exif = is_swapped
+    elif is_swapped:
+        raise InputError(f"{place}: its boxes were drawn on it lying on its side, and no EXIF tag says which")
+    if orientation != 1 and ignores_exif is None:
+        raise _unknown_frame(place)
+    return [_turned(box, orientation if ignores_exif else 1) for box in boxes]
+
+
+def ignores_exif(images: Iterable[tuple[Size, Size, int]]) -> bool | None:
+    """Whether a file's boxes ignore EXIF tags, by each image's drawn size, upright size and orientation."""
+    signs = {_is_swapped(drawn, size) for drawn, size, orientation in images if orientation in _QUARTER_TURNS}
+    return signs.pop() if len(signs := signs - {None}) == 1 else None
+
+
+def _is_swapped(drawn_size: Size, size: Size) -> bool | None:
+    """Whether one size has the shape of the other on its side. None if it has both shapes, or neither."""
+    drawn, shape = (math.log(width / height) for width, height in (drawn_size, size))
+    is_same, is_swapped = abs(drawn - shape) < _RESIZING_ERROR, abs(drawn + shape) < _RESIZING_ERROR
+    return None if is_same == is_swapped else is_swapped
+
+
+def _turned(box: Sequence[float], orientation: int) -> Corners:
+    left, top, right, bottom = box
+    if orientation in _QUARTER_TURNS:
+        left, top, right, bottom = top, left, bottom, right
+    if orientation in (2, 3, 6, 7):
+        left, right = 1 - right, 1 - left
+    if orientation in (3, 4, 7, 8):
+        top, bottom = 1 - bottom, 1 - top
+    return left, top, right, bottom
+
+
+def _unknown_frame(place: str) -> InputError:
+    return InputError(
+        f"{place}: its EXIF tag turns or mirrors it, and nothing shows whether its boxes were drawn before or"
+        " after that; save it as it was annotated, without the tag"
+    )
 
 
 def lies_within(box: Sequence[float], size: Sequence[float]) -> bool:
@@ -114,17 +192,17 @@ def read_instances(path: Path, encoding: str) -> tuple[list[tuple[str, SizedImag
     for place, annotation in read_list(path, encoding, "annotations", _Annotation):
         if (owner := image_id(annotation.image_id)) not in images:
             raise InputError(f"{place}: image_id {annotation.image_id} is not among the images")
-        instances.append(Instance(place, annotation.id, images[owner][1], corners_of(annotation.bbox)))
+        instances.append(Instance(place, annotation.id, images[owner][1], annotation.corners))
     return list(images.values()), instances
 
 
 def _read_coco(path: Path, encoding: str) -> Iterator[tuple[Record, GivenBoxes]]:
     images, instances = read_instances(path, encoding)
-    found = defaultdict(list)
+    boxes = defaultdict(list)
     for place, _, image, corners in instances:
-        found[image.id].append(_checked_shares(corners, image.width, image.height, place))
+        boxes[image.id].append(_checked_shares(corners, image.width, image.height, place))
     for place, image in images:
-        yield image.record(place), GivenBoxes(image.width, image.height, found[image.id])
+        yield image.record(place), GivenBoxes(image.width, image.height, boxes[image.id])
 
 
 def _read_detections(path: Path, encoding: str) -> Iterator[tuple[Record, GivenBoxes]]:
@@ -132,14 +210,12 @@ def _read_detections(path: Path, encoding: str) -> Iterator[tuple[Record, GivenB
     for place, detection in read_list(path, encoding, "", _Annotation):
         name = str(detection.image_id)
         record = Record(image_id(name), "" if name.isdecimal() else name, [], coco_id_in(name), place=place)
-        images.setdefault(record.id, (record, GivenBoxes(0, 0, [])))[1].corners.append(
-            corners_of(detection.bbox)
-        )
+        images.setdefault(record.id, (record, GivenBoxes(0, 0, [])))[1].corners.append(detection.corners)
     return iter(images.values())
 
 
 def _read_vcr(folder: Path) -> Iterator[tuple[Record, GivenBoxes]]:
-    """Each still has a JSON file of the same name beside it."""
+    """Read VCR's boxes. Each still has a JSON file of the same name beside it."""
     for path in sorted(folder.rglob("[!.]*.json")):
         about, name = read_json(path, _VcrMetadata), path.relative_to(folder).with_suffix(".jpg").as_posix()
         boxes = [

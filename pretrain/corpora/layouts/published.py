@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveInt
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.delimited import read_headless
-from pretrain.corpora.image_data import read_image_data
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record, clean_name, coco_id_at, coco_id_in, image_id
+from pretrain.corpora.tables import read_headless
 from pretrain.corpora.text import read_lines, read_list
 
 
@@ -136,6 +135,19 @@ def _paired(
         elif url or caption:
             lacking = "URL" if place else "caption"
             raise InputError(f"{place or url_place}: has no {lacking}, so the two lists are not aligned")
+
+
+class ImageData(BaseModel):
+    """An entry of Visual Genome's `image_data.json`."""
+
+    id: int = Field(validation_alias=AliasChoices("image_id", "id"))  # `id` up to version 1.1
+    coco_id: int | None = None
+    width: PositiveInt | None = None
+    height: PositiveInt | None = None
+
+
+def read_image_data(path: Path, encoding: str = "utf-8") -> dict[int, ImageData]:
+    return {image.id: image for _, image in read_list(path, encoding, "", ImageData)}
 
 
 class _Region(BaseModel):

@@ -15,6 +15,8 @@ from pretrain.corpora.splits import BLANK, choose_splits, select_splits, split_o
         ("test", "", "test"),
         ("train test", "ALL", "train test"),
         ("train validation", "Val", "validation"),
+        ("testa testab testbc val", "testB", "testab testbc"),
+        ("testa testb test-dev", "test", "testa testb"),
         ("dev val", "val", "val"),
         ("train testa testb", "testA train", "train testa"),
     ],

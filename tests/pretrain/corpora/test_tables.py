@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.tables import read_table
+from pretrain.inference.outputs import write_table
 
 COLUMNS = {"image": ("file_name", "image"), "caption": ("caption", "text"), "split": ("split",)}
 CELLS = [("000", "NA"), ("2.00", 'a 12" pizza'), ("c.jpg", "un café")]
@@ -131,9 +132,9 @@ def test_another_encoding_must_be_named(tmp_path, encoding):
         ("", "is empty"),
         ("image,words\na,b\n", r"no header names the caption \(caption, text\)"),
         ("image,caption,Caption\n", "line 1: two columns are named caption"),
-        ("image,caption\na,red, round\n", "line 2: has more cells"),
+        ("image,caption\na,red, round\n", "line 2: expected 2 cells, not 3"),
         ('image,caption\na,b\nc,"open\nd,e\n', "line 3: .* must end with one"),
-        ("image,caption\na," + "x" * 10**6, "line 2 is longer than"),
+        ("image,caption\na," + "x" * 10**6, "line 2: longer than the limit"),
         (json.dumps({n: [{"image": n, "text": n}] for n in "ab"}), "has rows under a and b"),
         ('{"image": "a"}', "has no key for the caption"),
         ('{"image": "a", "caption": ["b"]}', "line 1: caption must be text"),
@@ -158,3 +159,16 @@ def test_half_an_emoji_in_json_is_a_question_mark(tmp_path_factory, texts, shift
 def test_an_id_keeps_its_type(tmp_path):
     lines = [json.dumps({"image": name, "caption": ""}) for name in (0, 7.0, "7", "07", "")]
     assert [row.identifier("image") for row in read(tmp_path, "\n".join(lines))] == [0, 7, "7", "07", None]
+
+
+def test_a_table_that_a_command_wrote_is_read_back(tmp_path):
+    texts = ["=1+1", "-5", "- a list", "@home", "'tis", 'a "b"', "two\nlines"]
+    for name in ("out.csv", "out.tsv", "out.jsonl"):
+        write_table(tmp_path / name, ["image", "caption"], [("a", text) for text in texts])
+        assert [row["caption"] for row in read_table(tmp_path / name, COLUMNS, optional=["split"])] == texts
+
+
+def test_a_quoted_cell_of_a_tsv_may_span_the_lines_that_are_looked_ahead(tmp_path):
+    rows = [(str(number), "three\nshort\nlines") for number in range(700)]
+    csv.writer(text := io.StringIO(), delimiter="\t").writerows([("image", "caption"), *rows])
+    assert cells(read(tmp_path, text.getvalue())) == rows
