@@ -12,6 +12,7 @@ from pretrain.engine.totals import evaluate
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.checks import warn_of_misleading_pairs
+from pretrain.objectives.contrastive import fitting_group_size
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
 from pretrain.recipes.schema import EXTRA_OBJECTIVES, PretrainingRecipe
 from pretrain.recipes.start import start_model
@@ -21,7 +22,10 @@ log = logging.getLogger(__name__)
 
 
 def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
-    data, train = recipe.data, recipe.train
+    data, train, objectives = recipe.data, recipe.train, recipe.objectives
+    group_size = None
+    if objectives.weights.contrastive:
+        group_size = fitting_group_size(objectives.group_size, train, "objectives.group_size")
     shards = data.open(run.folder)
     validation_shards = data.open_validation(run.folder, like=shards)
     for checked in filter(None, (shards, validation_shards)):
@@ -30,7 +34,9 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
 
     extra = {name: dict(section) for name, section in run.settings.get(EXTRA_OBJECTIVES, {}).items()}
     extra_weights = {name: section.pop("weight") for name, section in extra.items()}
-    model = start_model(PretrainingModel, recipe, run, shards.extractor, objectives=extra)
+    model = start_model(
+        PretrainingModel, recipe, run, shards.extractor, objectives=extra, vectors=bool(group_size)
+    )
     heads = {name: model.objective(name) for name in extra}
     log.info(f"{shards.caption_count:,} captions of {shards.image_count:,} images, from {shards.extractor}")
     log.info("masked regions: %s", REGION_LOSSES[shards.extractor.class_scores])
@@ -39,9 +45,10 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         PretrainingBatches,
         tokenizer=model.tokenizer,
         model=model.config,
-        objectives=recipe.objectives,
+        objectives=objectives,
         seed=train.seed,
         extra={name: partial(head.targets, head.settings) for name, head in heads.items()},
+        group_size=group_size,
     )
     batches = batches_of(shards, weights=data.weights, excluded_images=excluded)
     _log_mix(batches, train)
@@ -51,12 +58,13 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         module=model,
         batches=batches,
         losses=pretraining_losses,
-        weights=asdict(recipe.objectives.weights) | extra_weights,
+        weights=asdict(objectives.weights) | extra_weights,
         optimizer=build_optimizer(model, recipe.optimizer),
         schedule=Schedule(recipe.optimizer, len(batches) / train.batch_size),
         fingerprints={"data.shards": shards.fingerprint, **exclusion_fingerprints(excluded)},
         save_config=model.save_config,
         tallies=batches.tallies,
+        group_size=group_size or 1,
         fixed_shapes=not extra,
     )
     if validation_shards:
@@ -69,6 +77,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
             weights=task.weights,
             micro_batch_size=train.micro_batch_size,
             workers=train.workers,
+            group_size=task.group_size,
         )
     return task
 

@@ -14,10 +14,13 @@ from pretrain.model.metadata import ERNIE_VIL, model_folder, read_metadata
 from pretrain.model.pretraining import NO_HEADS
 from pretrain.model.stored import StoredModel, parts_of
 from pretrain.model.tokenizer import Tokenizer
+from pretrain.model.vectors import VectorHead
 
 
 class Scorer(StoredModel):
     """The backbone of any ERNIE-ViL model, and its matching head if that is wanted."""
+
+    vector_head: VectorHead | None
 
     @classmethod
     def load(cls, name: Path, *, matching: bool, extractor_weights: str | None = None) -> Self:
@@ -34,6 +37,9 @@ class Scorer(StoredModel):
         model = cls(config, Tokenizer.load(folder), description.extractor)
         with torch.device("meta"):
             model.backbone = ErnieVil(config, model.tokenizer.size, model.extractor.feature_width)
+            model.vector_head = (
+                VectorHead(config, model.extractor) if "vector_head" in parts_of(weights) else None
+            )
             if matching:
                 model.matching_decoder = nn.Linear(config.co_width, 2)
         model.load_weights(folder, weights, model.parts)
