@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+import yaml
 
 from benchmarks.support.fixtures import (  # noqa: F401
     CLASS_COUNT,
@@ -141,3 +142,18 @@ def run_on_ranks(count, script, *arguments, check=True):
     with reserved_port() as port:
         launcher = ["deepspeed", "--num_accelerators", count, "--master_port", port]
         return run_process(*launcher, script, *arguments, check=check, OMP_NUM_THREADS="1", **environment)
+
+
+def as_release_0_1(run, edit=lambda recipe: None):
+    """Rewrite a run's recipes and checkpoints as release 0.1 stored them."""
+    from pretrain.engine.run.checkpoints import list_checkpoints, read_state, write_state
+
+    for path in [run / "config.yaml", *run.glob("checkpoints/*/recipe.yaml")]:
+        edit(recipe := yaml.safe_load(path.read_text()) | {"format_version": 1})
+        path.write_text(yaml.safe_dump(recipe))
+    for record in run.rglob("training_images.npz"):
+        record.unlink()
+    for checkpoint in list_checkpoints(run):
+        state = read_state(checkpoint)
+        (checkpoint / "state.json").unlink()
+        write_state(checkpoint, state)

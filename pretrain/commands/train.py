@@ -77,7 +77,7 @@ def _parser(program: str, about: str) -> Parser:
 def _open_run(request: Request) -> "Run":
     from pretrain.engine.run.folder import Run
 
-    return Run(request.recipe.resolved(request.flags))
+    return Run(request.resolved_recipe(), request.by_hand)
 
 
 def _train(program: str, request: Request) -> int:

@@ -10,6 +10,8 @@ import sqlite3
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from importlib.metadata import distributions
+from itertools import zip_longest
 from typing import Any, NoReturn
 
 import jsonargparse
@@ -30,14 +32,14 @@ Main = Callable[[str, list[str]], None]
 
 class _Help(jsonargparse.DefaultHelpFormatter):
     def _get_help_string(self, action: argparse.Action) -> str:
-        """With the default, but without the usual note on Python types."""
+        """A flag's help with its default, and without the usual note on Python types."""
         text, default = action.help or "", action.default
         if default in (None, argparse.SUPPRESS, []) or action.nargs == 0 or "default" in text:
             return text
         return f"{text} (default: {as_flag_value(default).replace('%', '%%')})".lstrip()
 
     def _fill_text(self, text: str, width: int, indent: str) -> str:
-        """A table stays as it is."""
+        """Wrap a description, unless it holds a table."""
         return text if "\n  " in text else super()._fill_text(text, width, indent)
 
 
@@ -63,7 +65,7 @@ def split_flag(group: list[str]) -> tuple[str, list[str]]:
 
 
 def warn_if_replaced(flag: str, earlier: list[str], later: list[str]) -> None:
-    """The last value wins, so that a script's flags can be overridden."""
+    """Warn of a repeated flag. Its last value wins, so that a script's flags can be overridden."""
     if earlier != later:
         ignored, kept = (_without_urls(" ".join(values)) for values in (earlier, later))
         log.warning("%s takes one value but is given again: using %s, and ignoring %s", flag, kept, ignored)
@@ -78,7 +80,7 @@ class UsageError(InputError):
 
 
 class Parser(jsonargparse.ArgumentParser):
-    """Reports bad usage like any other bad input, and takes no abbreviation for a flag."""
+    """An argument parser that reports bad usage like any other bad input, and takes no abbreviations."""
 
     def __init__(self, prog: str, description: str | None = None, usage: str | None = None) -> None:
         super().__init__(
@@ -86,7 +88,7 @@ class Parser(jsonargparse.ArgumentParser):
         )
 
     def parse_args(self, arguments: Sequence[str] | None = None) -> Any:  # type: ignore[override]
-        """A list flag that is repeated adds to its values, where argparse would drop the earlier ones."""
+        """Parse the flags. A repeated list flag adds to its values, where argparse would replace them."""
         positionals, *groups = flag_groups(sys.argv[1:] if arguments is None else arguments)
         merged, earlier = [positionals], dict[str, list[str]]()
         for group in groups:
@@ -122,14 +124,31 @@ def positive_int(text: str | int) -> int:
 
 
 def print_result(result: Mapping[str, Any], as_json: bool) -> None:
+    """Print a command's figures. An accuracy stands on one line with its interval and its chance level."""
     if as_json:
         print(to_json(result))
         return
-    for key, value in result.items():
+    for key, value in _with_intervals(result).items():
+        lines = [value]
         if isinstance(value, Mapping):
-            value = ", ".join(f"{name} {part}" for name, part in value.items()) or "none"
-        # A line feed in users' text would pass for another result.
-        print(printable(f"{key.replace('_', ' '):<24}{value}").replace("\n", "\\n"))
+            parts = [f"{name} {part}" for name, part in _with_intervals(value).items()]
+            lines = parts if len(parts) < len(value) else [", ".join(parts) or "none"]
+        for label, line in zip_longest([key.replace("_", " ")], lines, fillvalue=""):
+            # A line feed in users' text would pass for another result.
+            print(printable(f"{label:<23} {line}").replace("\n", "\\n"))
+
+
+def _with_intervals(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """`figures` as text for people, with the three keys of each `accuracy` made one."""
+    shown = {name: "unknown" if value is None else value for name, value in figures.items()}
+    for name in [name for name in figures if {f"{name}_interval", f"{name}_chance"} <= figures.keys()]:
+        bounds, chance = shown.pop(f"{name}_interval"), shown.pop(f"{name}_chance")
+        if figures[name] is None or figures[f"{name}_chance"] == 1 == figures[name]:
+            shown[name] = "no score: nothing to choose among"
+        else:
+            value, low, high, chance = (round(number, 4) for number in (figures[name], *bounds, chance))
+            shown[name] = f"{value}  (95% interval {low} to {high}; chance {chance})"
+    return shown
 
 
 class _AboveProgressBars(logging.Handler):
@@ -148,10 +167,14 @@ def _start_logging() -> None:
 
 
 def report(program: str, failure: object) -> None:
-    """In one write, so that the lines of several ranks do not run into each other."""
+    """Print an error line to standard error, in one write so that ranks do not interleave."""
     with suppress(OSError):
         sys.stderr.write(f"{program}: {printable(' '.join(str(failure).splitlines()))}\n")
         sys.stderr.flush()
+
+
+def _version() -> str:
+    return next((found.version for found in distributions(name="scenevil")), "(not installed)")
 
 
 def dispatch(
@@ -172,6 +195,7 @@ def dispatch(
     table = "".join(f"\n  {name:<16}{summary}" for name, summary in commands.items())
     parser = Parser(program, f"commands:{table}", "%(prog)s COMMAND [ARGUMENT ...]")
     parser.add_argument("command", choices=list(commands), help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"{program} {_version()}")
     parser.epilog = f"Each command has its own --help. {epilog}"
     # `deepspeed` puts this flag before all others, and also sets LOCAL_RANK.
     given = sys.argv[1:] if arguments is None else arguments

@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from pretrain.common.errors import InputError
+from pretrain.common.migrations import RECIPE_VERSION
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-RECIPE_VERSION = 1
 _MAX_SECTION_DEPTH = 3  # YAML's aliases can nest without end
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -177,7 +177,7 @@ class RunRecipe:
             *("train.attention_kernel", "train.padded_heads"),
             *("train.checkpoint_*", "train.keep_checkpoints", "train.milestone_every"),
             *("train.log_every", "train.validate_every", "train.peak_tflops", "train.wandb_project"),
-            *("train.max_skipped_steps", "train.max_failed_attempts", "train.max_barren_lives"),
+            *("train.max_skipped_steps", "train.max_failed_attempts"),
             *("train.time_limit_minutes", "train.timeout_seconds"),
             *("deepspeed.*_bucket_size", "deepspeed.*.overlap_comm", "deepspeed.*.contiguous_gradients"),
             *("deepspeed.*.reduce_scatter", "deepspeed.*.stage3_*", "deepspeed.*.offload_*"),

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
+from pretrain.common.migrations import rules_of
 from pretrain.engine.config import RunRecipe
 
 if TYPE_CHECKING:
@@ -43,10 +44,5 @@ class TaskSpec:
     """For `evaluate`, `predict` or `ask`, the `module:function` that takes its name and its arguments."""
 
     def build_task(self, recipe: RunRecipe, run: object) -> "Task":
-        return pkgutil.resolve_name(self.build)(recipe, run)
-
-
-def task_of(settings: Mapping[str, Any]) -> str:
-    """The task of a stored recipe. Release 0.1.0 did not record it, but its three differ in their keys."""
-    guess = "pretraining" if "objectives" in settings else "vqa" if "architecture" in settings else "detector"
-    return str(settings.get("task", guess))
+        with rules_of(recipe.format_version):
+            return pkgutil.resolve_name(self.build)(recipe, run)

@@ -1,6 +1,5 @@
 """Does the model read the sentence? It must put a caption above a foil that differs in a word or two."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, AliasPath, Field, StringConstraints, TypeAdapter
 
+from pretrain.common.accuracy import interval
 from pretrain.common.errors import InputError
 from pretrain.common.files import validating
 from pretrain.common.rng import Stream, derange
@@ -73,9 +73,6 @@ def _read_category(path: Path) -> tuple[str, list[Item]]:
     )
 
 
-_Z = 1.959964  # of a 95% interval
-
-
 def score_foils(
     model: StoredModel, shards: Shards, categories: Categories, ranks: Ranks, *, seed: int, batch_size: int
 ) -> dict[str, Any]:
@@ -101,21 +98,6 @@ def score_foils(
         benchmark: {name: _figures(hits[own], images[own]) for name, own in groups.items()}
         for benchmark, groups in places.items()
     }
-
-
-def interval(hits: NDArray[np.bool_], images: Indices) -> list[float]:
-    """Wilson's 95% interval, widened by as much as the items of one image are right or wrong together."""
-    share, count = hits.mean(), float(len(hits))
-    deviations = np.bincount(np.unique(images, return_inverse=True)[1], hits - share)
-    if 0 < share < 1:
-        count /= max(1, (deviations**2).sum() / (count * share * (1 - share)))  # the design effect
-    else:
-        count = len(deviations)
-    middle, reach = (
-        share + _Z**2 / (2 * count),
-        _Z * math.sqrt((share * (1 - share) + _Z**2 / (4 * count)) / count),
-    )
-    return np.clip(np.array([middle - reach, middle + reach]) / (1 + _Z**2 / count), 0, 1).tolist()
 
 
 def _odds(

@@ -1,6 +1,7 @@
 """A stored model's config.json, which can be read without torch."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from pydantic import TypeAdapter
 from pretrain.common.errors import InputError
 from pretrain.common.files import read_json, read_versioned_json, validating
 from pretrain.common.hub import MODEL_FILES, is_hub_name, weights_folder
+from pretrain.common.migrations import refuse
 from pretrain.regions.types import ExtractorInfo
 
 log = logging.getLogger(__name__)
@@ -67,19 +69,28 @@ def _read(folder: Path, name: object) -> ModelMetadata:
     return read_versioned_json(folder / CONFIG_FILE, ModelMetadata, FORMAT_VERSION)
 
 
-def inherited_config(config: Any, folder: Path, architecture: str = ERNIE_VIL) -> Any:
-    """The settings of the model in `folder`, with those that its weights leave free taken from `config`."""
-    description = read_metadata(folder)
-    if description.architecture != architecture:
-        raise InputError(
-            f"{folder}: is a model of architecture {description.architecture}, not {architecture}"
-        )
-    theirs = description.config(folder, type(config))
+def inherited_config(
+    config: Any, folder: Path, architecture: str = ERNIE_VIL, flags: Collection[str] = ()
+) -> Any:
+    """The settings of the model in `folder`, with those that its weights leave free taken from `config`.
+
+    A setting among the typed `flags` is refused if it would be overridden.
+    """
+    metadata = read_metadata(folder)
+    if metadata.architecture != architecture:
+        raise InputError(f"{folder}: is a model of architecture {metadata.architecture}, not {architecture}")
+    theirs = metadata.config(folder, type(config))
     try:
         inherited = replace(theirs, **{key: value for key, value in vars(config).items() if key in FREE_KEYS})
     except ValueError as error:
         raise InputError(f"{folder}: model.{error}") from error
-    changed = [f"{key}={value}" for key, value in asdict(inherited).items() if value != getattr(config, key)]
+    changed = {key: value for key, value in asdict(inherited).items() if value != getattr(config, key)}
+    for key in (key for key in changed if f"model.{key}" in flags):
+        refuse(
+            f"--model.{key} {getattr(config, key)}: the run starts from {folder}, which has {changed[key]},"
+            " and its weights fix that; leave the flag out, or start from another model"
+        )
     if changed:
-        log.warning("the model of --init overrides the recipe's: %s", ", ".join(changed))
+        shown = ", ".join(f"{key}={value}" for key, value in changed.items())
+        log.info("the model of --init overrides the recipe's: %s", shown)
     return inherited

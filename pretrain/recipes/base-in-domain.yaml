@@ -1,38 +1,13 @@
 # The paper's second stage, from a model of `base`: --data.shards coco vg --data.exclude QUESTIONS...
 # The paper gives no settings for it, so the weights, the length and the rate are our choices.
-format_version: 1
+format_version: 2
+extends: base
 init: ./cc-sbu/model # the first stage's model; --init names another
 data:
+  exclude: ??? # COCO and Visual Genome hold the test images of VQA, RefCOCO and COCO retrieval
   weights: [1, 1] # by size, Visual Genome's short phrases would be nine pairs in ten
-model:
-  text_checkpoint: google-bert/bert-base-uncased
-  text_init: all
-  text_layers: 12
-  text_width: 768
-  text_heads: 12
-  text_ffn: 3072
-  visual_layers: 6
-  visual_width: 1024
-  visual_heads: 8
-  visual_ffn: 1024
-  co_width: 1024
-  co_heads: 8
-  max_tokens: 36
-  dropout: 0.1
-objectives:
-  weights: {object: 1, attribute: 1, relationship: 1, token: 1, region: 1, matching: 1}
-  node_rate: 0.3
-  token_rate: 0.15
-  region_rate: 0.15
-  negative_rate: 0.5
 train:
   steps: 50000
-  batch_size: 512
-  micro_batch_size: 256
-  compile: gpu
 optimizer:
   learning_rate: 5.0e-5
-  schedule: noam
   warmup_steps: 2000
-  weight_decay: 0.01
-  clip_norm: 1.0

@@ -1,6 +1,6 @@
 # ERNIE-ViL base, the paper's first stage: 700,000 steps of 512 pairs, about 94 epochs of CC and SBU.
 # The two count by their sizes: --data.shards cc sbu. `base-in-domain` is the second stage.
-format_version: 1
+format_version: 2
 model:
   # The paper's best model starts from ERNIE 2.0 English and its ablation from BERT; both fit here.
   text_checkpoint: google-bert/bert-base-uncased

@@ -13,11 +13,13 @@ from pretrain.common.commandline import Parser, as_flag_value
 from pretrain.common.hub import is_hub_name
 
 OPEN_SECTION = "deepspeed"  # its keys are DeepSpeed's to know
-RENAMED = {"train.max_barren_lives": "train.max_failed_attempts"}
-"""Keys of earlier releases, which go on working."""
+MANDATORY = "???"
+"""A recipe's value for a key that the user must give."""
 
 
 class Key(NamedTuple):
+    """One setting of a recipe, under its dotted name."""
+
     name: str
     type: Any
     required: bool
@@ -55,10 +57,9 @@ def show_help(parser: Parser, keys: Mapping[str, Key], from_file: Mapping[str, A
             notes.append(f"One of: {', '.join(map(str, get_args(key.type)))}.")
         value = from_file.get(key.name, key.default)
         shown = "none" if value in (None, []) else as_flag_value(value)
-        notes.append("(required)" if value is dataclasses.MISSING else f"(default: {shown})")
+        notes.append("(required)" if value in (dataclasses.MISSING, MANDATORY) else f"(default: {shown})")
         parser.add_argument(
             f"--{key.name}",
-            *(f"--{old}" for old, new in RENAMED.items() if new == key.name),
             nargs="*" if key.is_list else None,
             metavar="PATH" if key.is_path else "VALUE",
             help=" ".join(filter(None, notes)).replace("%", "%%"),
@@ -74,10 +75,10 @@ def _attributes(section: type) -> list[docstring_parser.DocstringParam]:
 
 
 def normalised(value: Any, key: Key) -> Any:
-    """What pydantic would not convert by itself."""
+    """Convert what pydantic would not: a lone item to a list, `none`, `null`, paths and numeric choices."""
     if key.is_list:
         items = value if isinstance(value, list) else [] if value is None else [value]
-        return [_normalised_item(item, key) for item in items]
+        return [] if items == ["none"] else [_normalised_item(item, key) for item in items]
     return _normalised_item(value, key)
 
 

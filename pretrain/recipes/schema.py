@@ -80,7 +80,7 @@ class ModelRecipe(TaskRecipe):
 
     def resolved(self, flags: Collection[str]) -> Self:
         folder = self.earlier_model
-        return replace(self, model=inherited_config(self.model, folder)) if folder else self
+        return replace(self, model=inherited_config(self.model, folder, flags=flags)) if folder else self
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,5 @@
 # For hours on a CPU or minutes on a GPU. The text stream is all of MiniLM.
-format_version: 1
+format_version: 2
 model:
   text_checkpoint: sentence-transformers/all-MiniLM-L6-v2
   text_init: all

@@ -1,5 +1,5 @@
 # Learns within minutes on a CPU.
-format_version: 1
+format_version: 2
 model:
   text_checkpoint: sentence-transformers/all-MiniLM-L6-v2
   text_init: words

@@ -6,11 +6,10 @@ from typing import Any
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import check_version, read_yaml
-from pretrain.engine.config import RECIPE_VERSION
+from pretrain.common.migrations import RECIPE_VERSION, task_of
 from pretrain.engine.run.checkpoints import list_checkpoints
 from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER
 from pretrain.engine.run.status import read_status
-from pretrain.engine.spec import task_of
 from pretrain.report.curves import Curve, read_curves
 
 _ACRONYMS = ("vqa", "vcr")

@@ -1,7 +1,7 @@
 """A run's folder: whose it is, and where it goes on from."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -22,8 +22,9 @@ from pretrain.common.files import (
     writing,
 )
 from pretrain.common.hub import is_cached, is_hub_name, weights_folder
+from pretrain.common.migrations import EARLIER_VALUES, RECIPE_VERSION, task_of, with_current_keys
 from pretrain.common.tensors import WEIGHTS_FILE
-from pretrain.engine.config import RECIPE_VERSION, RunRecipe, dotted
+from pretrain.engine.config import RunRecipe, dotted
 from pretrain.engine.run.checkpoints import (
     CHECKPOINTS_FOLDER,
     RECIPE_FILE,
@@ -38,7 +39,6 @@ from pretrain.engine.run.checkpoints import (
     read_state,
 )
 from pretrain.engine.run.status import STOP_FILE, read_status
-from pretrain.engine.spec import task_of
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,9 @@ class Run:
     Making one writes nothing, and refuses a folder that holds anything but this very run.
     """
 
-    def __init__(self, recipe: RunRecipe) -> None:
-        self.recipe, self.folder = recipe, recipe.out
+    def __init__(self, recipe: RunRecipe, by_hand: Collection[str] = ()) -> None:
+        """`by_hand` are the keys that the user set, in flags or in a recipe of their own."""
+        self.recipe, self.folder, self.by_hand = recipe, recipe.out, by_hand
         self._dump = partial(TypeAdapter(type(recipe)).dump_python, recipe, mode="json")
         self.settings: dict[str, Any] = self._dump()
         self._published = list_checkpoints(self.folder)
@@ -167,7 +168,8 @@ class Run:
 
     def _check_settings(self, earlier: dict[str, Any]) -> None:
         before, now = self._without_free_keys({"task": task_of(earlier)} | earlier), self.fixed_settings()
-        # A key that the earlier release lacked may be at its default, which keeps the behaviour.
+        before = {key: value for key, value in EARLIER_VALUES.items() if key in now} | before
+        # Any other key that the earlier release lacked may be at its default, which keeps the behaviour.
         for key in [*before, *self._without_free_keys(self._dump(exclude_defaults=True))]:
             if now.get(key) != before.get(key):
                 raise self._changed(key, before.get(key), now.get(key))
@@ -176,7 +178,7 @@ class Run:
         free = self.recipe.free_keys | set(self.recipe.origin_keys)
         return {
             key: value
-            for key, value in dotted(settings)
+            for key, value in with_current_keys(dict(dotted(settings))).items()
             if not any(fnmatchcase(key, pattern) for pattern in free)
         }
 

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from finetune.tasks import TASKS
 from finetune.vqa.spec import VQA
 from pretrain.common.errors import InputError
 from pretrain.recipes.reader import read_recipe
@@ -91,8 +92,10 @@ def test_bad_flags(flags, message):
         ("train: {stepz: 3}", "unknown recipe key train.stepz; did you mean train.steps"),
         ("train: {steps: 3}\ntrain: {seed: 1}", "line 2: .*train.* twice"),
         ("train:\n  steps: [3\n", "line 3"),
+        ("extends: huge", "extends huge: neither a file nor one of base"),
+        ("extends: mine.yaml", "in a circle"),
         ("model: {}", "length of the run"),
-        ("format_version: 2\nnovelty: 1", "format version 2 is newer"),
+        ("format_version: 3\nnovelty: 1", "format version 3 is newer"),
         ("train: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
         ("train: &loop {again: *loop}", "unknown recipe key train.again"),
     ],
@@ -125,7 +128,33 @@ def test_a_recipe_of_another_task_is_refused_by_name(vil_pretrain, vil_finetune,
     vil_finetune("train", "--recipe", path).refused("mine.yaml", "'captioning'", "plug-in")
 
 
-def test_a_renamed_key_keeps_working(tmp_path):
-    (path := tmp_path / "mine.yaml").write_text("train: {steps: 1, max_barren_lives: 7}")
-    assert read(path).train.max_failed_attempts == 7
-    assert read(path, "--train.max_barren_lives", "8").train.max_failed_attempts == 8
+def test_a_recipe_extends_a_shipped_one_or_a_file_beside_it(tmp_path):
+    (tmp_path / "lab.yaml").write_text("extends: tiny\ntrain: {epochs: 2, seed: 5}")
+    (tmp_path / "mine.yaml").write_text("extends: lab.yaml\nmodel: {extends: small, dropout: 0.3}")
+    recipe = read(tmp_path / "mine.yaml")
+    assert (recipe.train.steps, recipe.train.epochs, recipe.train.seed) == (None, 2, 5)
+    assert recipe.optimizer == read("tiny").optimizer
+    assert recipe.model == read("small", "--model.dropout", "0.3").model
+
+
+def test_an_extended_recipe_brings_its_task_but_a_section_does_not(tmp_path):
+    flags = ["--out=o", "--data.shards=s", "--train.steps=1", f"--recipe={tmp_path / 'mine.yaml'}"]
+    (tmp_path / "mine.yaml").write_text("extends: retrieval-tiny\nmodel: {extends: small}")
+    recipe = read_recipe(TASKS, flags)
+    assert (recipe.task, recipe.model.text_width) == ("retrieval", 384)
+
+
+@pytest.mark.parametrize("name", ["base-in-domain", "large-in-domain"])
+def test_the_in_domain_recipes_require_an_exclusion_list(name):
+    with pytest.raises(InputError, match=r"requires --data\.exclude; give `none`"):
+        read(name, "--init", "null")
+    assert read(name, "--init", "null", "--data.exclude", "none").data.exclude == []
+    assert read(name, "--init", "null", "--data.exclude", "test.json").data.exclude[0].name == "test.json"
+
+
+def test_a_typed_flag_that_the_start_model_contradicts_is_refused(pretrained):
+    init = ["--init", str(pretrained / "model")]
+    width = read("tiny", *init, "--model.dropout", "0.3").model.text_width
+    assert read("tiny", *init, f"--model.text_width={width}").model.text_width == width != 64
+    with pytest.raises(InputError, match=rf"--model\.text_width 64: .* has {width}"):
+        read("tiny", *init, "--model.text_width", "64")

@@ -56,8 +56,8 @@ def test_a_controller_that_never_answers_is_named(attempt, tmp_path):
 
 def test_a_job_that_saves_nothing_is_not_requeued_for_ever(attempt, tmp_path):
     with pytest.raises(SystemExit):
-        attempt("--train.max_barren_lives", 2)
-    assert "2 attempts in a row saved no new checkpoint" in attempt("--train.max_barren_lives", 2).err
+        attempt("--train.max_failed_attempts", 2)
+    assert "2 attempts in a row saved no new checkpoint" in attempt("--train.max_failed_attempts", 2).err
     assert (tmp_path / "requeued").read_text() == "requeue 7\n"
 
 

@@ -1,0 +1,40 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from pretrain.common.accuracy import accuracy, chance_of_hit, rivals
+from pretrain.common.commandline import print_result
+
+
+def test_an_accuracy_comes_with_chance_and_wilsons_interval(capsys):
+    figures = accuracy("r1", np.arange(100) < 81, 0.25, scale=100)
+    assert figures == {"r1": 81, "r1_chance": 25, "r1_interval": pytest.approx([72.22, 87.49], abs=0.01)}
+    print_result({"images": 30, "recall": figures, **accuracy("empty", [], 0.5)}, as_json=False)
+    assert capsys.readouterr().out.splitlines() == [
+        "images                  30",
+        "recall                  r1 81.0  (95% interval 72.2212 to 87.4852; chance 25.0)",
+        "empty                   no score: nothing to choose among",
+    ]
+
+
+def test_the_interval_covers_the_truth_when_the_examples_of_an_image_go_together():
+    rng, images = np.random.default_rng(0), np.arange(60).repeat(5)
+    bounds = [
+        accuracy("a", rng.random(300) < rng.beta(0.3, 0.7, 60)[images], 0, images)["a_interval"]
+        for _ in range(400)
+    ]
+    assert 0.92 < np.mean([low <= 0.3 <= high for low, high in bounds]) < 0.98
+
+
+def test_a_tie_is_a_rival_even_if_rounding_breaks_it():
+    scores = torch.tensor([[3, 3, 0], [3 + 1e-6, 3, 0], [3.001, 3, -torch.inf], [0, 1, 2], [0, 1, 2]])
+    right = torch.tensor([[1, 0, 0], [1, 0, 0], [1, 0, 0], [1, 0, 1], [0, 0, 0]]).bool()
+    assert rivals(scores, right).tolist() == [1, 1, 0, 0, 3]
+
+
+@pytest.mark.parametrize(("right", "top"), [(0, 1), (1, 1), (2, 3), (1, 5), (1, 10), (0, 10), (5, 1)])
+def test_chance_is_the_share_of_all_rankings_that_hit(right, top):
+    hits = [min(order[:top]) < right for order in itertools.permutations(range(5))]
+    assert chance_of_hit([right], 5, top) == pytest.approx([np.mean(hits)])
