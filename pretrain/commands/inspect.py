@@ -65,6 +65,8 @@ def main(program: str, arguments: list[str]) -> None:
     examples = []
     if graphs := survey.sample_graphs(shards):
         result |= survey.graph_figures(graphs)
+        if shards.extractor.vector_width:
+            result |= survey.similarity_figures(shards)
         if tokenizer := _tokenizer(options.tokenizer):
             result |= survey.token_figures(graphs, tokenizer, options.max_tokens)
             examples = survey.masked_examples(graphs[:_EXAMPLES], tokenizer, options.max_tokens)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from jsonargparse import Namespace
 
+from pretrain.commands.shared import cosine
 from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.common.environment import Launch, keep_freed_memory
 from pretrain.common.errors import CommandError, InputError
@@ -93,6 +94,12 @@ def _parser(program: str) -> Parser:
         type=positive_int,
         metavar="N",
         help="leave out each picture that more than N images share, such as a dead link's placeholder",
+    )
+    parser.add_argument(
+        "--min_similarity",
+        type=cosine,
+        metavar="COSINE",
+        help="with siglip's vectors, leave out captions less like their image; `inspect` suggests a value",
     )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
@@ -178,7 +185,7 @@ def main(program: str, arguments: list[str]) -> None:
     source = _source(options)
     default_corpus = source.corpus if isinstance(source, FinishedShards) else options.out.resolve().name
     corpus = options.corpus or default_corpus
-    rest = options.images_per_shard, boxes, options.max_identical
+    rest = options.images_per_shard, boxes, options.max_identical, options.min_similarity
     with Workers(options.workers or launch.cores()) as workers:
         job = ShardingJob(source, workspace, workers, account, corpus, *rest)
         try:

@@ -1,6 +1,7 @@
 """What the commands that run a model share: their arguments, and a launcher's ranks."""
 
-from contextlib import AbstractContextManager, nullcontext
+import argparse
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,14 @@ if TYPE_CHECKING:
     from pretrain.engine.ranks import Ranks
 
 SHARDS_HELP = "one shard set or several: folders, or http, https or s3 URLs"
+
+
+def cosine(text: str | float) -> float:
+    """Read a flag's value that is a similarity of two vectors."""
+    with suppress(ValueError):
+        if -1 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a cosine from -1 to 1")
 
 
 def add_model_and_shards(parser: Parser, *, required: bool = True) -> None:

@@ -1,20 +1,24 @@
 """What pretraining would make of a corpus, judged from a sample of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pretrain.model.packing import starts_of
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.masking import NO_TARGET, mask_text
+from pretrain.regions.types import Regions, cosines
+from pretrain.shards.format import caption_vectors
 from pretrain.shards.order import Indices, PairOrder
 from pretrain.shards.reader import GraphJson, Shards
 
 SAMPLED_CAPTIONS, SAMPLED_IMAGES = 10_000, 1_000
+KEPT_SHARE = 0.95
+"""Of the true pairs, at the suggested `--min_similarity`."""
 
 _NODE_LISTS = ("objects", "attributes", "relationships")
 _UNCUT = 2**20
@@ -27,8 +31,7 @@ def sample_graphs(shards: Shards, most: int = SAMPLED_CAPTIONS) -> list[GraphJso
 
 def region_figures(shards: Shards) -> dict[str, Any]:
     images = np.sort(_sample(shards.image_count, SAMPLED_IMAGES))
-    parts = np.split(images, range(_IMAGES_READ_TOGETHER, len(images), _IMAGES_READ_TOGETHER))
-    counts = [len(regions.boxes) for part in parts for regions in shards.regions_of(part)]
+    counts = [len(regions.boxes) for regions in _regions_of(shards, images)]
     return {"sampled_images": len(counts), "regions_per_image": _spread(counts)}
 
 
@@ -51,10 +54,36 @@ def token_figures(graphs: Sequence[GraphJson], tokenizer: Tokenizer, max_tokens:
     }
 
 
+def similarity_figures(shards: Shards, most: int = SAMPLED_CAPTIONS) -> dict[str, Any]:
+    """Compare the stored vectors of true pairs and of shuffled ones, and suggest a `--min_similarity`."""
+    true, shuffled = pair_similarities(shards, most)
+    threshold = round(float(np.quantile(true, 1 - KEPT_SHARE)), 4)
+    pairs = {"true": true, "shuffled": shuffled} if len(shuffled) else {"true": true}
+    return {
+        **{f"{kind}_similarity": _percentiles(values) for kind, values in pairs.items()},
+        "min_similarity": threshold,
+        "kept_at_min_similarity": {
+            kind: round(float((own >= threshold).mean()), 4) for kind, own in pairs.items()
+        },
+    }
+
+
+def pair_similarities(shards: Shards, most: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The cosines of sampled captions with their own images, and with others that they do not describe."""
+    captions = _sample(shards.caption_count, most)
+    images = np.array(shards.images_of(captions))
+    text_vectors = caption_vectors(shards.graphs_of(captions))
+    distinct, places = np.unique(images, return_inverse=True)
+    image_vectors = np.array([np.copy(regions.vector) for regions in _regions_of(shards, distinct)])[places]
+    others = np.random.default_rng(0).permutation(len(images))
+    is_false = ~np.array(shards.have_text_of(images[others], captions))
+    return cosines(image_vectors, text_vectors), cosines(image_vectors[others], text_vectors)[is_false]
+
+
 def masked_examples(
     graphs: Sequence[GraphJson], tokenizer: Tokenizer, max_tokens: int
 ) -> list[dict[str, Any]]:
-    """Each caption, what the model would see of it at the paper's rates, and what it must predict."""
+    """Show each caption, what the model would see of it at the paper's rates, and what it must predict."""
     tokens = tokenizer.encode([graph["text"] for graph in graphs], max_tokens)
     masked = mask_text(graphs, tokens, np.arange(len(graphs)), 0, ObjectivesConfig(), tokenizer)
     examples = []
@@ -76,9 +105,19 @@ def masked_examples(
 
 
 def _sample(count: int, most: int) -> Indices:
-    """From all over the corpus, but from few enough shards that their indexes load in moments."""
+    """Draw from all over the corpus, but from few enough shards that their indexes load in moments."""
     order = PairOrder(count, seed=0, block_pairs=64, window_pairs=256 * 64)
     return order.pairs_at(np.arange(min(count, most))) if count else np.empty(0, np.int64)
+
+
+def _regions_of(shards: Shards, images: Indices) -> Iterator[Regions]:
+    for start in range(0, len(images), _IMAGES_READ_TOGETHER):
+        yield from shards.regions_of(images[start : start + _IMAGES_READ_TOGETHER])
+
+
+def _percentiles(values: ArrayLike) -> dict[str, float]:
+    shares = {"p1": 0.01, "p5": 0.05, "median": 0.5, "p95": 0.95, "p99": 0.99}
+    return {name: round(float(np.quantile(np.asarray(values), share)), 4) for name, share in shares.items()}
 
 
 def _spread(values: ArrayLike) -> dict[str, float]:

@@ -56,6 +56,11 @@ def top_classes(probabilities: NDArray[np.float32]) -> tuple[NDArray[np.int32], 
     return ids.astype(np.int32), np.take_along_axis(probabilities, ids, 1).astype(np.float16)
 
 
+def cosines(first: Any, second: Any) -> NDArray[np.float32]:
+    """Compare vectors of length 1, row by row and in fp32."""
+    return (np.asarray(first, np.float32) * np.asarray(second, np.float32)).sum(-1)
+
+
 @dataclass
 class ExtractorInfo:
     """Which extractor made some regions. Shards and models record it, so that a mismatch is refused."""

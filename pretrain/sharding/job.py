@@ -15,7 +15,7 @@ from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.records import ReadStats, Record, coco_id_in
 from pretrain.regions.catalog import FILE_SETTINGS
-from pretrain.regions.types import ExtractorInfo
+from pretrain.regions.types import ExtractorInfo, Regions, Vector, cosines
 from pretrain.sharding.finished import FinishedShards
 from pretrain.sharding.identical import drop_identical, find_identical
 from pretrain.sharding.joining import (
@@ -60,6 +60,8 @@ class ShardingJob:
     """In place of detection."""
     max_identical: int | None = None
     """A picture that more images share is taken for a placeholder."""
+    min_similarity: float | None = None
+    """A caption whose vector has a lower cosine with its image's is taken for false."""
 
     def run(self, records: Iterable[Record] | None) -> Manifest | Unmerged:
         """Without `records`, every image of the source is taken."""
@@ -101,6 +103,8 @@ class ShardingJob:
             dropped = drop_identical(plan, self.source, self.max_identical, self.workers)
             self.account.skipped["placeholder_images"] += dropped
         warn_unless_captioned(plan, self.source, self.account)
+        if self.min_similarity is not None and not self.account.read["captions"]:
+            raise InputError(f"{self.source}: has no captions for --min_similarity to judge; give --captions")
         plan.settle_ids()
         plan.shuffle()
 
@@ -110,7 +114,10 @@ class ShardingJob:
 
     def _settings(self) -> dict[str, object]:
         info = self._extractor()
+        if self.min_similarity is not None and not info.vector_width:
+            raise InputError(f"--min_similarity needs the vectors of --extractor siglip, and {info} has none")
         return {
+            **({} if self.min_similarity is None else {"min_similarity": self.min_similarity}),
             "corpus": self.corpus,
             "images_per_shard": self.images_per_shard,
             "parser version": sgparse.PARSER_VERSION,
@@ -158,10 +165,12 @@ class ShardingJob:
         first_items = [entry.items[0] for entry in entries]
         if self._extractor().vector_width:
             vectors = cast(VectorSource, self.source).embed_captions(first_items, captions)
-            graphs = map(StoredGraph.with_vector, graphs, vectors)
+        else:
+            vectors = iter(())
         results = self.source.regions(first_items, self.workers)
         for (record, items), found in zip(entries, results, strict=True):
             own_graphs = list(islice(graphs, len(record.captions)))
+            own_vectors = list(islice(vectors, len(record.captions)))
             progress.update()
             item, spares = items[0], items[1:]
             while isinstance(found, InputError):
@@ -175,19 +184,42 @@ class ShardingJob:
                 account.skipped["duplicates"] += len(spares)
                 record.file = record.file or (item.name if self.source.holds_photographs else "")
                 record.coco_id = record.coco_id or coco_id_in(item.name)
+                if own_vectors:
+                    own_graphs = self._similar_captions(found.regions, own_graphs, own_vectors, account)
+                    if not own_graphs:
+                        account.skipped["images_without_similar_caption"] += 1
+                        continue
                 yield StoredSample(record, found.regions, own_graphs, found.digest)
+
+    def _similar_captions(
+        self, image: Regions, graphs: list[StoredGraph], vectors: list[Vector], account: ReadStats
+    ) -> list[StoredGraph]:
+        """Give an image's captions their vectors. Those below `min_similarity` are left out and counted."""
+        kept = [
+            graph.with_vector(vector)
+            for graph, vector in zip(graphs, vectors, strict=True)
+            if self.min_similarity is None or cosines(image.vector, vector) >= self.min_similarity
+        ]
+        account.skipped["dissimilar_captions"] += len(graphs) - len(kept)
+        return kept
 
     def _merge(self, job: Job, shards: dict[str, range]) -> Manifest:
         receipts = self.workspace.all_receipts(list(shards))
         counts, skipped = _totals(receipts)
         account = self.account
         account.skipped.update(skipped)
+        if not counts["images"] and skipped["dissimilar_captions"]:
+            raise InputError(
+                f"{self.source}: --min_similarity {self.min_similarity} leaves none of its captions;"
+                " `vil-pretrain inspect` shows the similarities of shards made without it"
+            )
         if not counts["images"]:
             raise InputError(
                 f"{self.source}: none of its {account.skipped[self._damage]} images could be read"
             )
         account.check_damage(self.source, self._damage, sum(map(len, shards.values())))
-        dropped = sum(account.skipped[f"{kind}_captions"] for kind in ("empty", "overlong", "rejected"))
+        kinds = ("empty", "overlong", "rejected", "dissimilar")
+        dropped = sum(account.skipped[f"{kind}_captions"] for kind in kinds)
         account.skipped["captions_of_skipped_images"] = (
             account.read["captions"] - dropped - counts["captions"]
         )
