@@ -1,4 +1,11 @@
-"""ERNIE-ViL: a text stream and a visual stream, joined by co-attention."""
+"""ERNIE-ViL: a text stream and a visual stream, joined by co-attention.
+
+With two text-only layers and two co-attention blocks (T, V: self-attention layers; C: co-attention):
+
+    [CLS] tokens  - embed - T0 - T1 -+- C0 -+- T2 -+- C1 -+- T3 - pooler -+
+                                     |      |      |      |               x - fused vector
+    [IMG] regions - embed -----------+      +- V0 -+      +- V1 - pooler -+
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.model.config import ModelConfig
-from pretrain.model.layers import CoAttention, Layer
+from pretrain.model.layers import CoAttention, TransformerLayer
 from pretrain.model.packing import PackedIndex, RegionInput, TextInput
 from pretrain.model.primitives import AlignedLinear, QuickDropout
 
@@ -14,13 +21,16 @@ INIT_STD = 0.02
 
 
 class Encoding(NamedTuple):
+    """The backbone's outputs: a vector for each pair, and a row for each target of a loss."""
+
     fused: Tensor  # [B, co_width], the product of the pooled [CLS] and [IMG]
     token_targets: Tensor  # [targets, text_width]
     region_targets: Tensor  # [targets, visual_width]
-    attention: Tensor | None  # [B, K], of [CLS] over the regions in the last co-attention block
+    attention: Tensor | None  # [B, L - 1], of [CLS] over the regions in the last co-attention block
 
 
 def initialise(config: ModelConfig, *modules: nn.Module) -> None:
+    """Draw new weights for every linear layer and embedding in `modules`."""
     for part in nn.ModuleList(modules).modules():
         if isinstance(part, nn.Linear):
             nn.init.zeros_(part.bias)
@@ -36,6 +46,8 @@ def _truncated_normal(weight: Tensor, std: float) -> None:
 
 
 class TextEmbedding(nn.Module):
+    """BERT's embedding: the sum of a token's word, position and segment, normalised."""
+
     def __init__(self, config: ModelConfig, vocabulary_size: int) -> None:
         super().__init__()
         self.words = nn.Embedding(vocabulary_size, config.text_width)
@@ -50,6 +62,8 @@ class TextEmbedding(nn.Module):
 
 
 class RegionEmbedding(nn.Module):
+    """The sum of a region's projected features and its projected box, normalised."""
+
     def __init__(self, config: ModelConfig, feature_width: int) -> None:
         super().__init__()
         self.feature_dropout = QuickDropout(config.feature_dropout)
@@ -70,11 +84,11 @@ class ErnieVil(nn.Module):
         self.text_embedding = TextEmbedding(config, vocabulary_size)
         self.region_embedding = RegionEmbedding(config, feature_width)
         self.text_layers = nn.ModuleList(
-            Layer(config.text_width, config.text_heads, config.text_ffn, config)
+            TransformerLayer(config.text_width, config.text_heads, config.text_ffn, config)
             for _ in range(config.text_layers)
         )
         self.visual_layers = nn.ModuleList(
-            Layer(config.visual_width, config.visual_heads, config.visual_ffn, config)
+            TransformerLayer(config.visual_width, config.visual_heads, config.visual_ffn, config)
             for _ in range(config.visual_layers)
         )
         self.co_attention = nn.ModuleList(CoAttention(config) for _ in range(config.visual_layers))
@@ -84,7 +98,7 @@ class ErnieVil(nn.Module):
         initialise(config, self)
 
     def layers_from_top(self) -> dict[nn.Module, int]:
-        """How far below the poolers each layer lies, as the official layer-wise decay counts it."""
+        """Return each layer's depth below the poolers, as the official layer-wise decay counts it."""
         blocks = len(self.co_attention)
         steps = [*self.text_layers[: self.text_only_layers]]
         for block in range(blocks):
@@ -94,7 +108,7 @@ class ErnieVil(nn.Module):
         return depths | {self.text_embedding: len(steps) + 1, self.region_embedding: 2 * blocks + 1}
 
     def encode_text(self, text: TextInput) -> Tensor:
-        """The text stream up to the first co-attention block, [T, text_width]."""
+        """Run the text stream up to the first co-attention block: [T, text_width]."""
         words = self.text_embedding(text)
         for depth in range(self.text_only_layers):
             words = self.text_layers[depth](words, text.layout)
@@ -118,15 +132,16 @@ class ErnieVil(nn.Module):
         *,
         with_attention: bool = False,
     ) -> Encoding:
-        """From the first co-attention block on."""
+        """Run the co-attention blocks and the poolers on the rows that `encode_apart` gives."""
         for depth, co_attention in enumerate(self.co_attention):
             last = depth == len(self.co_attention) - 1
             words, visual, attention = co_attention(
-                words, visual, text_layout, visual_layout, watched=last and with_attention
+                words, visual, text_layout, visual_layout, with_attention=last and with_attention
             )
             words = self.text_layers[self.text_only_layers + depth](words, text_layout, last=last)
             visual = self.visual_layers[depth](visual, visual_layout, last=last)
 
+        # The last layers return each sample's first row, and then the targets.
         samples = len(text_layout.grid.occupied)
         fused = F.relu(self.text_pooler(words[:samples])) * F.relu(self.visual_pooler(visual[:samples]))
         return Encoding(fused, words[samples:], visual[samples:], attention)

@@ -28,6 +28,7 @@ _LAYER_PARTS = {
 
 @torch.no_grad()
 def start_text_stream(backbone: ErnieVil, config: ModelConfig) -> None:
+    """Copy as much of `config.text_checkpoint` into the text stream as `config.text_init` asks for."""
     if config.text_init == "none":
         return
     name = config.text_checkpoint
@@ -57,6 +58,7 @@ def start_text_stream(backbone: ErnieVil, config: ModelConfig) -> None:
 
 
 def _principal_components(vectors: Tensor, width: int, name: str) -> Tensor:
+    """Reduce word embeddings to `width` by PCA."""
     if vectors.shape[1] < width:
         raise InputError(f"{name}: its word embeddings are narrower than model.text_width {width}")
     centred = (vectors - vectors.mean(0)).double()

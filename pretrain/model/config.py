@@ -10,7 +10,7 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 @dataclass
 class ModelConfig:
-    """The vocabulary size comes from the tokenizer; the feature width and the classes, from the shards."""
+    """The network's sizes. The tokenizer decides the vocabulary, and the shards the features and classes."""
 
     text_checkpoint: str = "google-bert/bert-base-uncased"
     """A BERT-shaped transformers checkpoint, by hub name or folder. It gives the tokenizer."""
@@ -36,7 +36,7 @@ class ModelConfig:
     """The feature of [IMG]: the mean of the visible regions, or the extractor's of the whole image."""
     dropout: Dropout = 0.1
     feature_dropout: Dropout = 0.0
-    """Of the regions' features. It keeps a model from learning a small corpus's images by heart."""
+    """Dropout on the regions' features, so that a small corpus's images are not learnt by heart."""
     norm_epsilon: PositiveFloat = 1e-5
     init_scale: Literal["paper", "fan_in"] = "paper"
     """The deviation of new linear weights: 0.02, or one over the root of their inputs. At 0.02 a

@@ -1,4 +1,4 @@
-"""Filler rows, which bring a batch to a fixed capacity, as a CUDA graph needs.
+"""Filler rows: padding that brings a batch to a fixed capacity, as a CUDA graph needs.
 
 Filler follows the real rows, and belongs to no sample: its place in an attention grid is an empty cell. So no
 real row attends to it, and its gradient is exactly zero, as long as a loss gives filler targets no weight.
@@ -28,7 +28,7 @@ def layout_sizes(layout: PackedIndex, stream: str) -> dict[str, int]:
 def filled_inputs(
     text: TextInput, regions: RegionInput, capacity: Mapping[str, int]
 ) -> tuple[TextInput, RegionInput]:
-    """`capacity` has the keys of `input_sizes`, and no smaller values."""
+    """Pad both streams to `capacity`, which has the keys of `input_sizes` and no smaller values."""
     text_layout = filled_layout(text.layout, capacity, "text")
     region_layout = filled_layout(regions.layout, capacity, "region")
     tokens, rows = len(text_layout.grid.cell_of_row), len(region_layout.grid.cell_of_row)
@@ -40,7 +40,7 @@ def filled_inputs(
 
 
 def extended(values: Tensor, length: int, fill: int = 0) -> Tensor:
-    """With further rows, up to `length`."""
+    """Append rows of `fill`, up to `length` rows in all."""
     if length == len(values):
         return values
     longer = arena.lengthened(values, length)
@@ -49,12 +49,12 @@ def extended(values: Tensor, length: int, fill: int = 0) -> Tensor:
 
 
 def filled_labels(labels: Tensor, layout: PackedIndex) -> Tensor:
-    """With a row of zeros for each filler target of `layout`."""
+    """Append a row of zeros for each filler target of `layout`."""
     return extended(labels, len(layout.output_rows) - len(layout.grid.occupied))
 
 
 def real_targets(layout: PackedIndex) -> Tensor:
-    """[targets]: false for filler."""
+    """A mask over the targets of `layout`, false for filler."""
     grid = layout.output_grid
     return grid.occupied.flatten().index_select(0, grid.cell_of_row[len(grid.occupied) :])
 

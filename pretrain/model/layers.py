@@ -23,6 +23,8 @@ class AddAndNorm(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """The position-wise sublayer: two linear layers around a GELU."""
+
     def __init__(self, width: int, inner_width: int, config: ModelConfig) -> None:
         super().__init__()
         self.expand = nn.Linear(width, inner_width)
@@ -33,7 +35,7 @@ class FeedForward(nn.Module):
 
 
 class QueryKeyValue(nn.Linear):
-    """The three projections as one matrix product, split into heads."""
+    """Attention's three projections as one matrix product, each split into [N, heads, head width]."""
 
     def __init__(self, width: int, attention_width: int, heads: int) -> None:
         super().__init__(width, 3 * attention_width)
@@ -42,6 +44,7 @@ class QueryKeyValue(nn.Linear):
     def forward(  # type: ignore[override]
         self, rows: Tensor, output_rows: Tensor | None = None
     ) -> tuple[Tensor, ...]:
+        """Project `rows`. With `output_rows`, only those get a query."""
         if output_rows is None:
             return split_heads(F.linear(rows, self.weight, self.bias), 3, self.heads)
         sizes = [self.out_features // 3, 2 * self.out_features // 3]
@@ -52,7 +55,9 @@ class QueryKeyValue(nn.Linear):
         )
 
 
-class Layer(AttentionLayer):
+class TransformerLayer(AttentionLayer):
+    """A BERT layer: self-attention within each sample, then the feed-forward sublayer."""
+
     def __init__(self, width: int, heads: int, ffn_width: int, config: ModelConfig) -> None:
         super().__init__(width // heads, config.dropout)
         self.qkv = QueryKeyValue(width, width, heads)
@@ -60,7 +65,7 @@ class Layer(AttentionLayer):
         self.feed_forward = FeedForward(width, ffn_width, config)
 
     def forward(self, rows: Tensor, layout: PackedIndex, *, last: bool = False) -> Tensor:
-        """A stream's last layer attends to every row, but returns only `layout.output_rows`."""
+        """Map [N, D] to [N, D]. The `last` layer reads all rows, but returns only `layout.output_rows`."""
         if last:
             outputs, output_grid = rows.index_select(0, layout.output_rows), layout.output_grid
             queries, keys, values = self.qkv(rows, outputs)
@@ -72,7 +77,7 @@ class Layer(AttentionLayer):
 
 
 class CoAttention(AttentionLayer):
-    """Each stream attends to the other, as that was before the block. There is no self-attention."""
+    """A co-attention block: each stream attends to the other's input, then has its own feed-forward."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config.co_width // config.co_heads, config.dropout)
@@ -90,20 +95,20 @@ class CoAttention(AttentionLayer):
         text_layout: PackedIndex,
         visual_layout: PackedIndex,
         *,
-        watched: bool = False,
+        with_attention: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """If `watched`, the third result is the attention of [CLS] over the regions, without [IMG]."""
+        """Return both streams' new rows and, `with_attention`, the weights of [CLS] over the regions."""
         text_queries, text_keys, text_values = self.text_qkv(text)
         visual_queries, visual_keys, visual_values = self.visual_qkv(visual)
         text_grid, visual_grid = text_layout.grid, visual_layout.grid
-        seen = self.attend(text_queries, visual_keys, visual_values, text_grid, visual_grid)
-        read = self.attend(visual_queries, text_keys, text_values, visual_grid, text_grid)
+        text_context = self.attend(text_queries, visual_keys, visual_values, text_grid, visual_grid)
+        visual_context = self.attend(visual_queries, text_keys, text_values, visual_grid, text_grid)
         weights = None
-        if watched:
-            firsts = text_layout.output_rows[: len(text_grid.occupied)]
-            weights = weights_past_the_first(text_queries.index_select(0, firsts), visual_keys, visual_grid)
+        if with_attention:
+            cls_rows = text_layout.output_rows[: len(text_grid.occupied)]
+            weights = weights_past_the_first(text_queries.index_select(0, cls_rows), visual_keys, visual_grid)
         return (
-            self.text_feed_forward(self.text_output(seen, text)),
-            self.visual_feed_forward(self.visual_output(read, visual)),
+            self.text_feed_forward(self.text_output(text_context, text)),
+            self.visual_feed_forward(self.visual_output(visual_context, visual)),
             weights,
         )

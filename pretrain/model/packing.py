@@ -42,13 +42,18 @@ class Grid(NamedTuple):
 
 
 class PackedIndex(NamedTuple):
+    """The indices of one packed stream: whose each row is, and which rows are output."""
+
     grid: Grid
     output_rows: Tensor
     """The only rows that the last layer computes: each sample's first, then the targets."""
     output_grid: Grid
+    """Where those sit in the last layer's grid of queries."""
 
 
 class TextInput(NamedTuple):
+    """The packed tokens of a batch, each text from [CLS] to [SEP]."""
+
     token_ids: Tensor  # [T]
     positions: Tensor  # [T]
     segments: Tensor  # [T]
@@ -56,22 +61,25 @@ class TextInput(NamedTuple):
 
 
 class RegionInput(NamedTuple):
+    """The packed regions of a batch."""
+
     features: Tensor  # [R, F], fp16; each sample starts with its [IMG] row, if the model has one
-    boxes: Tensor  # [R, 5]
+    boxes: Tensor  # [R, 5]: x1, y1, x2, y2 and the area, as shares of the image
     layout: PackedIndex
 
 
 def usual_grid_step() -> int:
-    """Grid widths are rounded up to this. A GPU's attention wants aligned masks, and few shapes."""
+    """The multiple that grid widths are rounded up to: a GPU wants aligned masks, and few shapes."""
     return GPU_GRID_STEP if torch.cuda.is_available() else 1
 
 
 def starts_of(lengths: Indices) -> Indices:
+    """The first packed row of each sample."""
     return np.cumsum(lengths) - lengths
 
 
 def places_of(lengths: Indices) -> tuple[Indices, Indices]:
-    """For each packed row, its sample and its place within that sample."""
+    """The sample of each packed row, and its place within that sample."""
     samples = np.repeat(np.arange(len(lengths)), lengths)
     return samples, np.arange(len(samples)) - starts_of(lengths)[samples]
 
@@ -88,6 +96,7 @@ def _grid(samples: Indices, columns: Indices, sample_count: int, step: int, offs
 
 
 def layout_of(lengths: Indices, target_rows: Indices, grid_step: int) -> PackedIndex:
+    """Index a stream whose samples have these `lengths`. A loss will read the outputs of `target_rows`."""
     sample_count = len(lengths)
     samples, columns = places_of(lengths)
     _, target_columns = places_of(np.bincount(samples[target_rows], minlength=sample_count))
@@ -112,7 +121,10 @@ def pack_text(
     grid_step: int = 1,
     segments: Indices | None = None,
 ) -> TextInput:
-    """`targets` marks the tokens whose outputs a loss reads. `segments` numbers each token's sentence."""
+    """Make the text stream's input from the token ids of all texts, end to end.
+
+    `targets` marks the tokens whose outputs a loss reads, and `segments` numbers each token's sentence.
+    """
     _, positions = places_of(lengths)
     ids, places = torch.from_numpy(token_ids), torch.from_numpy(positions)
     sentences = torch.zeros_like(places) if segments is None else torch.from_numpy(segments)
@@ -126,15 +138,20 @@ def pack_regions(
     targets: NDArray[np.bool_] | None = None,
     grid_step: int = 1,
 ) -> RegionInput:
-    """`hidden` and `targets` mark regions, counted through all `images`: those to zero, and to predict."""
+    """Make the visual stream's input, with an [IMG] row before each image unless `image_token` is None.
+
+    `hidden` marks the regions to zero, and `targets` those to predict, counted through all `images`.
+    """
     counts = np.array([len(image.boxes) for image in images])
     samples, _ = places_of(counts)
-    lead = 1 if image_token else 0
-    region_rows = np.arange(len(samples)) + lead * (samples + 1)
-    image_rows = starts_of(counts + lead)
+    image_tokens = 1 if image_token else 0
+    region_rows = np.arange(len(samples)) + image_tokens * (samples + 1)
+    image_rows = starts_of(counts + image_tokens)
 
-    features = arena.empty((len(samples) + lead * len(images), images[0].features.shape[1]), np.float16)
-    for image, row, count in zip(images, image_rows + lead, counts, strict=True):
+    features = arena.empty(
+        (len(samples) + image_tokens * len(images), images[0].features.shape[1]), np.float16
+    )
+    for image, row, count in zip(images, image_rows + image_tokens, counts, strict=True):
         features[row : row + count] = image.features
     features[region_rows[_rows_of(hidden)]] = 0
     packed = torch.from_numpy(features)
@@ -153,7 +170,9 @@ def pack_regions(
     boxes[image_rows] = _WHOLE_IMAGE_BOX
     boxes[region_rows] = np.column_stack([corners, (corners[:, 2:] - corners[:, :2]).prod(1)])
     return RegionInput(
-        packed, torch.from_numpy(boxes), layout_of(counts + lead, region_rows[_rows_of(targets)], grid_step)
+        packed,
+        torch.from_numpy(boxes),
+        layout_of(counts + image_tokens, region_rows[_rows_of(targets)], grid_step),
     )
 
 
@@ -175,7 +194,7 @@ class Packer:
         all_tokens: bool = False,
         all_regions: bool = False,
     ) -> tuple[TextInput, RegionInput]:
-        """With `all_tokens` or `all_regions` each is a target, so that the model gives an output for it."""
+        """Tokenize and pack. With `all_tokens` or `all_regions`, the model gives an output for each."""
         ids, lengths, _ = self.tokenizer.encode(texts, self.max_tokens)
         ids = np.insert(ids, starts_of(lengths)[lengths == 0], 0)  # "?" alone has no word, but needs a row
         targets = np.full(sum(len(image.boxes) for image in images), all_regions)

@@ -1,4 +1,4 @@
-"""The backbone with its three pretraining heads."""
+"""The backbone with its pretraining heads."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -25,7 +25,7 @@ from pretrain.model.prompts import WrongType, checked_text, likeliest
 from pretrain.model.shared_pairs import Pairing
 from pretrain.model.stored import ModelMetadata, StoredModel
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.model.vectors import Stored, VectorHead, Vectors, mean_rows
+from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_rows
 from pretrain.regions.types import ExtractorInfo
 
 BLANK = "[MASK]"
@@ -37,6 +37,8 @@ NO_HEADS = (
 
 
 class Predictions(NamedTuple):
+    """What the pretraining heads give for a batch."""
+
     tokens: Tensor  # [token targets, vocabulary]
     regions: Tensor  # [region targets, classes], or [region targets, F] where the shards have no classes
     matching: Tensor  # [B, 2]; column 1 is "the caption describes the image"
@@ -45,6 +47,7 @@ class Predictions(NamedTuple):
 
 
 def _transform(width: int, config: ModelConfig) -> nn.Sequential:
+    """BERT's hidden layer before a prediction."""
     return nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width, config.norm_epsilon))
 
 
@@ -60,6 +63,7 @@ class PretrainingModel(StoredModel):
     lacking = "pretraining heads"
     config_type = ModelConfig
     padded_heads = False
+    """The engine turns this on, as it does for an `AlignedLinear`."""
 
     def __init__(
         self,
@@ -96,6 +100,7 @@ class PretrainingModel(StoredModel):
             self.add_module(_OBJECTIVE.format(name), objective(settings, config, extractor))
 
     def objective(self, name: str) -> Any:
+        """The head of a plug-in objective."""
         return self.get_submodule(_OBJECTIVE.format(name))
 
     def head_settings(self) -> dict[str, Any]:
@@ -133,7 +138,7 @@ class PretrainingModel(StoredModel):
         return partial(pairs.collate, self.packer)
 
     def encode(self, batch: Batch) -> Outputs:
-        """The outputs for a batch on its device, with gradients, and with dropout in training mode."""
+        """Run a batch that is on the model's device: with gradients, and with dropout in training mode."""
         if not isinstance(batch, Batch):
             raise WrongType("batch", "a Batch, as `collate` makes", batch)
         text, regions = batch.packed_text, batch.packed_regions
@@ -177,7 +182,7 @@ class PretrainingModel(StoredModel):
         regions: RegionInput,
         extra_targets: Any = None,
         pairing: Pairing | None = None,
-        stored: Stored | None = None,
+        stored: StoredEmbeddings | None = None,
     ) -> Predictions:
         """Predict the masked tokens and regions of each pair, and whether it matches.
 
@@ -204,6 +209,7 @@ class PretrainingModel(StoredModel):
         )
 
     def _token_logits(self, tokens: Tensor) -> Tensor:
+        """Score the vocabulary with the word embeddings, to which this head is tied."""
         words = self.backbone.text_embedding.words.weight
         linear = aligned_linear if self.padded_heads else F.linear
         if torch.is_grad_enabled():

@@ -18,6 +18,8 @@ def aligned_linear(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 class AlignedLinear(nn.Linear):
+    """A linear layer whose sizes can be padded to multiples of 8, as tensor cores need."""
+
     padded_heads = False
     """The engine turns this on, where it has passed its self-check."""
 
@@ -29,7 +31,7 @@ _LEVELS = 2**16
 
 
 def dropped_out(rows: Tensor, rate: float) -> Tensor:
-    """Cuts each 64-bit draw into four, which rounds the rate to a 65,536th. A GPU has a fused kernel."""
+    """Apply dropout. A CPU cuts each 64-bit draw into four, which rounds the rate to a 65,536th."""
     if not (rate and rows.is_cpu) or torch.compiler.is_compiling():
         return F.dropout(rows, rate)
     bits = torch.empty(-(-rows.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
@@ -39,5 +41,7 @@ def dropped_out(rows: Tensor, rate: float) -> Tensor:
 
 
 class QuickDropout(nn.Dropout):
+    """Dropout that draws fewer random numbers on a CPU."""
+
     def forward(self, rows: Tensor) -> Tensor:
         return dropped_out(rows, self.p) if self.training else rows

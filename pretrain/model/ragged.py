@@ -15,19 +15,18 @@ MIN_WIDTH = 512
 
 
 def suits(queries: Tensor, *grids: Grid) -> bool:
+    """Whether this form is possible and faster: on a CPU, in fp32, for wide rows without filler."""
     return (
         queries.is_cpu
         and not torch.compiler.is_compiling()
         and queries.dtype == torch.float32
         and queries.shape[1:].numel() >= MIN_WIDTH
-        and all(
-            grid.offsets is not None and grid.offsets[-1] == len(grid.cell_of_row) for grid in grids
-        )  # no filler
+        and all(grid.offsets is not None and grid.offsets[-1] == len(grid.cell_of_row) for grid in grids)
     )
 
 
 def _by_sample(rows: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
-    """Views, [heads, length, head width] each."""
+    """Split packed rows into a view for each sample, [heads, length, head width]."""
     return rows.transpose(0, 1).split(lengths, 1)
 
 
@@ -36,7 +35,7 @@ def _packed(samples: list[Tensor]) -> Tensor:
 
 
 class RaggedAttention(torch.autograd.Function):
-    """With its own backward pass, as autograd's bookkeeping for each sample would eat the gain."""
+    """Attention in a loop over samples. It has its own backward pass, as autograd's would eat the gain."""
 
     @staticmethod
     def forward(
@@ -48,34 +47,39 @@ class RaggedAttention(torch.autograd.Function):
         key_grid: Grid,
         dropout: float,
     ) -> Tensor:
-        asking, asked = ctx.lengths = [grid.occupied.sum(1).tolist() for grid in (query_grid, key_grid)]
+        query_lengths, key_lengths = ctx.lengths = [
+            grid.occupied.sum(1).tolist() for grid in (query_grid, key_grid)
+        ]
         _, heads, head_width = queries.shape
-        sizes, ctx.scale = [heads * n * m for n, m in zip(asking, asked, strict=True)], head_width**-0.5
+        sizes, ctx.scale = (
+            [heads * n * m for n, m in zip(query_lengths, key_lengths, strict=True)],
+            head_width**-0.5,
+        )
         factors = dropped_out(queries.new_ones(sum(sizes)), dropout).split(sizes)
         weights = [
             torch.bmm(q, k.mT).mul_(ctx.scale).softmax(-1)
-            for q, k in zip(_by_sample(queries, asking), _by_sample(keys, asked), strict=True)
+            for q, k in zip(_by_sample(queries, query_lengths), _by_sample(keys, key_lengths), strict=True)
         ]
         kept = [w * factor.view_as(w) for w, factor in zip(weights, factors, strict=True)]
         ctx.save_for_backward(queries, keys, values, *weights, *kept)
-        return _packed(list(map(torch.bmm, kept, _by_sample(values, asked))))
+        return _packed(list(map(torch.bmm, kept, _by_sample(values, key_lengths))))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, *saved = ctx.saved_tensors
-        asking, asked = ctx.lengths
+        query_lengths, key_lengths = ctx.lengths
         samples = zip(
-            *(_by_sample(rows, asking) for rows in (gradient, queries)),
-            *(_by_sample(rows, asked) for rows in (keys, values)),
-            saved[: len(asking)],
-            saved[len(asking) :],
+            *(_by_sample(rows, query_lengths) for rows in (gradient, queries)),
+            *(_by_sample(rows, key_lengths) for rows in (keys, values)),
+            saved[: len(query_lengths)],
+            saved[len(query_lengths) :],
             strict=True,
         )
-        for_queries, for_keys, for_values = [], [], []
+        query_grads, key_grads, value_grads = [], [], []
         for g, q, k, v, weights, kept in samples:
             weighted = torch.bmm(g, v.mT).mul_(kept)
-            for_scores = weighted.addcmul_(weights, weighted.sum(-1, keepdim=True), value=-1).mul_(ctx.scale)
-            for_queries.append(torch.bmm(for_scores, k))
-            for_keys.append(torch.bmm(for_scores.mT, q))
-            for_values.append(torch.bmm(kept.mT, g))
-        return *map(_packed, (for_queries, for_keys, for_values)), None, None, None
+            score_grads = weighted.addcmul_(weights, weighted.sum(-1, keepdim=True), value=-1).mul_(ctx.scale)
+            query_grads.append(torch.bmm(score_grads, k))
+            key_grads.append(torch.bmm(score_grads.mT, q))
+            value_grads.append(torch.bmm(kept.mT, g))
+        return *map(_packed, (query_grads, key_grads, value_grads)), None, None, None

@@ -2,8 +2,6 @@
 
 Both come from before co-attention, so a corpus is embedded once and searched by a matrix product. Where the
 shards store a pretrained dual encoder's vectors, each is the stored one plus a correction, at first zero.
-
-Shapes, beside the package's: E is the width of these vectors.
 """
 
 import math
@@ -30,8 +28,8 @@ _FIRST_SCALE, _FIRST_SCALE_OF_ENCODER, _MAX_SCALE = 14, 60, 100
 _CORRECTION_SCALE = 0.01
 
 
-class Stored(NamedTuple):
-    """What the shards hold about whole images and captions. Each is None where the extractor gave none."""
+class StoredEmbeddings(NamedTuple):
+    """The extractor's embeddings of whole images and captions. Each is None where it gave none."""
 
     pooled: Tensor | None  # [B, F]
     image_vectors: Tensor | None  # [B, E]
@@ -48,6 +46,8 @@ def _stacked(rows: Sequence[Any]) -> Tensor | None:
 
 
 class Vectors(NamedTuple):
+    """The vectors of some images and of their captions."""
+
     images: Tensor  # [B, E], fp32, of length 1
     texts: Tensor  # [B, E], likewise
     scale: Tensor  # [1], the inverse temperature, which turns a cosine into a logit
@@ -100,11 +100,11 @@ class VectorHead(nn.Module):
     def scale(self) -> Tensor:
         return self.log_scale.float().exp().clamp(max=_MAX_SCALE)
 
-    def of_images(self, mean_features: Tensor, stored: Stored) -> Tensor:
+    def of_images(self, mean_features: Tensor, stored: StoredEmbeddings) -> Tensor:
         whole = mean_features if stored.pooled is None else stored.pooled
         return self.images([whole, mean_features], stored.image_vectors)
 
-    def forward(self, mean_features: Tensor, mean_words: Tensor, stored: Stored) -> Vectors:
+    def forward(self, mean_features: Tensor, mean_words: Tensor, stored: StoredEmbeddings) -> Vectors:
         """Take the means of each image's features, [B, F], and of each text's rows, [B, text_width]."""
         texts = self.texts([mean_words], stored.text_vectors)
         return Vectors(self.of_images(mean_features, stored), texts, self.scale())
@@ -112,7 +112,9 @@ class VectorHead(nn.Module):
 
 def image_vectors(model: Any, images: Sequence[Regions]) -> Tensor:
     """Embed one batch of images with a model that has a `vector_head`: [B, E], on its device."""
-    regions, stored = model.on_device((pack_regions(images, model.config.image_token), Stored.of(images)))
+    regions, stored = model.on_device(
+        (pack_regions(images, model.config.image_token), StoredEmbeddings.of(images))
+    )
     with model.evaluating():
         return model.vector_head.of_images(mean_rows(regions.features, regions.layout.grid), stored)
 

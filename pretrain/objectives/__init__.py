@@ -1,1 +1,1 @@
-"""Masking, batches and losses of the six pretraining objectives."""
+"""Masking, batches and losses of pretraining: the paper's six objectives, and a contrastive one."""

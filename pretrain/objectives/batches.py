@@ -24,7 +24,7 @@ from pretrain.model.packing import (
 )
 from pretrain.model.shared_pairs import Pairing
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.model.vectors import Stored
+from pretrain.model.vectors import StoredEmbeddings
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.contrastive import false_pairs, negatives_in_groups
 from pretrain.objectives.extra import ObjectiveInputs
@@ -56,7 +56,7 @@ class PretrainingBatch(NamedTuple):
     counts: dict[str, int]
     extra_targets: dict[str, Any] | None = None  # of each plug-in objective
     pairing: Pairing | None = None
-    stored: Stored | None = None
+    stored: StoredEmbeddings | None = None
     negatives: Tensor | None = None  # [B, B], the captions that each image is contrasted with
 
     def pair_layouts(self) -> tuple[PackedIndex, PackedIndex]:
@@ -82,6 +82,8 @@ class PretrainingBatch(NamedTuple):
 
 
 class _Sample(NamedTuple):
+    """What is read for one position."""
+
     image: int
     regions: Regions
     graph: GraphJson
@@ -184,12 +186,14 @@ class PretrainingBatches:
             return batch
         return batch._replace(
             pairing=Pairing.of(text, regions, text_of, image_of, self.grid_step),
-            stored=Stored.of(images, caption_vectors(graphs) if self.shards.extractor.vector_width else ()),
+            stored=StoredEmbeddings.of(
+                images, caption_vectors(graphs) if self.shards.extractor.vector_width else ()
+            ),
             negatives=torch.from_numpy(negatives),
         )
 
     def negatives_at(self, positions: Indices) -> Mask:
-        """For the positions that want a false caption, whether one is found."""
+        """Whether a false caption is found, for each position that wants one."""
         if self.group_size:
             samples, _ = with_stand_ins(self._read, positions, self.seed)
             return self._negatives(samples, self.group_size).any(1)
@@ -244,7 +248,7 @@ class PretrainingBatches:
 
 
 def _set_tallies(shards: Shards) -> list[str]:
-    """Named by corpus, as the sets may move between the attempts of a run."""
+    """Name a counter of pairs for each shard set. By corpus, as folders may move between attempts."""
     names = [re.sub(r"\W+", "_", manifest.corpus) for manifest in shards.manifests]
     if len(set(names)) < len(names):
         names = [f"{name}_{number}" for number, name in enumerate(names, 1)]
@@ -252,6 +256,8 @@ def _set_tallies(shards: Shards) -> list[str]:
 
 
 def _region_labels(images: Sequence[Regions], targets: Mask) -> tuple[Tensor | None, Tensor]:
+    """The classes and probabilities of the masked regions, or without classes their features."""
+
     def gather(field: str) -> Tensor:
         return torch.from_numpy(np.concatenate([getattr(image, field) for image in images])[targets])
 

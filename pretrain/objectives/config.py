@@ -13,7 +13,7 @@ TEXT_OBJECTIVES = (*NODE_KINDS, "token")
 
 @dataclass
 class Weights:
-    """The total loss is the weighted sum of these means. A weight of 0 also turns that masking off."""
+    """The weight of each objective's mean loss in the total. A weight of 0 also turns its masking off."""
 
     object: NonNegativeFloat = 1.0
     attribute: NonNegativeFloat = 1.0
@@ -31,6 +31,8 @@ class Weights:
 
 @dataclass
 class ObjectivesConfig:
+    """The objectives' weights, and how much is masked, mismatched and contrasted."""
+
     weights: Weights = field(default_factory=Weights)
     # Above 0.38, too few relationships keep both their objects to be chosen at the same rate.
     node_rate: Annotated[float, Field(ge=0, le=0.38)] = 0.3
@@ -48,5 +50,6 @@ class ObjectivesConfig:
             raise ValueError("with the contrastive objective, negative_rate is at most 0.5")
 
     def rate(self, objective: str) -> float:
+        """The share that `objective` masks or mismatches, or 0 if it is off."""
         rates = {"token": self.token_rate, "region": self.region_rate, "matching": self.negative_rate}
         return rates.get(objective, self.node_rate) if getattr(self.weights, objective) else 0.0

@@ -1,4 +1,4 @@
-"""What a plug-in's pretraining objective is made of. It trains beside the six built-in ones."""
+"""What a plug-in's pretraining objective is made of. It trains beside the built-in ones."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -16,7 +16,7 @@ from pretrain.shards.reader import GraphJson
 
 
 class ObjectiveInputs(NamedTuple):
-    """The B image-caption pairs of a batch, as they were before masking."""
+    """The B image-caption pairs of a batch, true and false, as they were before masking."""
 
     images: Sequence[Regions]
     graphs: Sequence[GraphJson]
@@ -24,7 +24,7 @@ class ObjectiveInputs(NamedTuple):
     matches: Mask
     """[B]: whether the caption is the image's own."""
     token_ids: NDArray[np.int64]
-    """Of all captions, end to end."""
+    """The tokens of all captions, end to end."""
     token_targets: Mask
     """Over `token_ids`: the masked ones that have a row in `Encoding.token_targets`."""
     region_targets: Mask
@@ -45,7 +45,7 @@ class Objective(nn.Module):
 
     @staticmethod
     def targets(settings: Any, pairs: ObjectiveInputs) -> tuple[Any, int]:
-        """In the loader: tensors for `forward`, in any tuple or dict, and how many targets they hold."""
+        """Build tensors for `forward`, in any tuple or dict, and count their targets. Runs in the loader."""
         raise NotImplementedError
 
     def forward(self, encoding: Encoding, targets: Any) -> Term:

@@ -19,10 +19,12 @@ REGION_LOSSES = {
 
 
 def pretraining_losses(model: Forward, batch: PretrainingBatch) -> dict[str, Term]:
+    """Run the model on a batch, and return each objective's summed loss and its count of right guesses."""
     predictions: Predictions = model(
         batch.text, batch.regions, batch.extra_targets, batch.pairing, batch.stored
     )
     token_losses, token_hits = _classify(predictions.tokens, batch.token_labels)
+    # One head predicts all masked tokens. The one-hot columns divide them among the four text objectives.
     loss_sums = (token_losses[:, None] * batch.token_objectives).sum(0)
     hit_sums = (token_hits[:, None] * batch.token_objectives).sum(0)
     matching_losses, matching_hits = _classify(predictions.matching, batch.matches)
@@ -38,6 +40,7 @@ def pretraining_losses(model: Forward, batch: PretrainingBatch) -> dict[str, Ter
 
 
 def _classify(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The cross-entropy of each row, and whether its best guess is right."""
     return F.cross_entropy(logits.float(), labels, reduction="none"), (logits.argmax(1) == labels).float()
 
 

@@ -22,7 +22,7 @@ _CAPTION_STRIDE = 2**32
 
 
 class Nodes(NamedTuple):
-    """Nodes are numbered through the batch; within a caption, objects come first."""
+    """The scene-graph nodes of a batch, as arrays. Within a caption, objects come first."""
 
     samples: Indices  # [nodes]
     places: Indices  # [nodes], within the caption
@@ -32,6 +32,7 @@ class Nodes(NamedTuple):
 
 
 def align_nodes(graphs: Sequence[dict[str, Any]], tokens: Tokens) -> Nodes:
+    """Find the tokens of every node, from its character spans."""
     kinds: list[int] = []
     spans: list[int] = []  # flat, which NumPy takes in far faster than tuples
     anchors: list[int] = []
@@ -74,6 +75,8 @@ _ZEROED_REGION_SHARE = 0.9
 
 
 class MaskedText(NamedTuple):
+    """A batch's tokens after masking, and the objective that each one is a target of."""
+
     ids: Indices  # [T], as the model sees them
     objectives: Indices  # [T], an index into TEXT_OBJECTIVES, or NO_TARGET
     nodes: Nodes
@@ -88,6 +91,10 @@ def mask_text(
     config: ObjectivesConfig,
     tokenizer: Tokenizer,
 ) -> MaskedText:
+    """Mask whole scene-graph nodes, and then random ones among the other tokens.
+
+    The objects that a masked attribute or relationship is about stay visible, as in the paper.
+    """
     samples, places = places_of(tokens.lengths)
     token_keys = positions[samples], places
     nodes = align_nodes(graphs, tokens)
@@ -104,18 +111,22 @@ def mask_text(
     free[covered[is_anchor[covering]]] = False
     picked = free & (uniform(seed, Stream.TOKEN_CHOICE, *token_keys) < config.rate("token"))
     objectives = np.where(picked, TOKEN, NO_TARGET)
-    fates = uniform(seed, Stream.CORRUPTION, *token_keys, 0)
+    corruption_draws = uniform(seed, Stream.CORRUPTION, *token_keys, 0)
 
-    # All the tokens of a node share its fate.
+    # All the tokens of a node are corrupted alike.
     covering, covered = nodes.cover[:, chosen[covering]]
     objectives[covered] = nodes.kinds[covering]
-    fates[covered] = uniform(seed, Stream.CORRUPTION, *node_keys, 1)[leaders[covering]]
+    corruption_draws[covered] = uniform(seed, Stream.CORRUPTION, *node_keys, 1)[leaders[covering]]
 
     random_ids = tokenizer.ordinary_ids[
         below(len(tokenizer.ordinary_ids), seed, Stream.RANDOM_TOKEN, *token_keys)
     ]
     ids = np.select(
-        [objectives == NO_TARGET, fates < _MASKED_SHARE, fates < _MASKED_SHARE + _RANDOM_SHARE],
+        [
+            objectives == NO_TARGET,
+            corruption_draws < _MASKED_SHARE,
+            corruption_draws < _MASKED_SHARE + _RANDOM_SHARE,
+        ],
         [tokens.ids, tokenizer.mask_id, random_ids],
         default=tokens.ids,
     )
@@ -151,7 +162,7 @@ def _choose_nodes(
 
 
 def _group_leaders(cover: Indices, node_count: int, token_count: int) -> Indices:
-    """Nodes that share a token, as "red" does in "red cups and plates", stand or fall with their first."""
+    """Map each node to the first that it shares a token with, as in "red cups and plates"."""
     covering, covered = cover
     leaders = np.arange(node_count)
     while True:
@@ -163,8 +174,8 @@ def _group_leaders(cover: Indices, node_count: int, token_count: int) -> Indices
 
 
 def mask_regions(counts: Indices, positions: Indices, seed: int, rate: float) -> tuple[Mask, Mask]:
-    """For the regions of all images in turn: which are predicted, and which of those are zeroed."""
+    """Choose the regions to predict, and those of them to zero: two masks over all images' regions."""
     samples, places = places_of(counts)
     chosen = uniform(seed, Stream.REGION_CHOICE, positions[samples], places) < rate
-    fates = uniform(seed, Stream.REGION_CORRUPTION, positions[samples], places)
-    return chosen, chosen & (fates < _ZEROED_REGION_SHARE)
+    corruption_draws = uniform(seed, Stream.REGION_CORRUPTION, positions[samples], places)
+    return chosen, chosen & (corruption_draws < _ZEROED_REGION_SHARE)
