@@ -1,8 +1,13 @@
-"""The extractors that can be run, by name."""
+"""The extractors that can be run, by name, and the way back from stored features to their extractor."""
 
 import inspect
 import logging
-from typing import TYPE_CHECKING, Any
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeGuard
+from urllib.parse import quote
 
 from pydantic import TypeAdapter
 
@@ -34,7 +39,7 @@ def _extractor_class(name: str, source: object = None) -> Any:
 
 
 def build_extractor(name: str, settings: dict[str, Any]) -> "Extractor":
-    """`settings` are the arguments of its constructor, and are checked against their annotations."""
+    """Build an extractor. `settings` are its constructor's arguments, checked against their annotations."""
     extractor_class, checked = _extractor_class(name), dict(settings)
     parameters = inspect.signature(extractor_class, eval_str=True).parameters
     for key, value in settings.items():
@@ -58,7 +63,7 @@ def build_extractor(name: str, settings: dict[str, Any]) -> "Extractor":
 def check_can_extract(model: object, info: ExtractorInfo, *, with_boxes: bool = False) -> None:
     if info.name == "imported":
         raise InputError(
-            f"{model} was trained on features from {info}, which cannot be computed here from a photograph;"
+            f"{model} was trained on features from {info}, which cannot be computed here from an image;"
             " import such features with `vil-pretrain shard --features`, and give the model those shards"
         )
     _extractor_class(info.name, model)
@@ -66,9 +71,40 @@ def check_can_extract(model: object, info: ExtractorInfo, *, with_boxes: bool = 
         log.warning("%s was trained on given boxes, but will get those of %s", model, info.name)
 
 
+def without_local_paths(info: ExtractorInfo) -> ExtractorInfo:
+    """The description to store: local weights by their file name and hash, but not by their folder.
+
+    A link in the user's cache remembers the folder, so that this machine finds them without `--weights`.
+    """
+    if not _is_local(weights := info.settings.get("weights")):
+        return info
+    if (path := Path(weights)).is_absolute() and path.exists():
+        with suppress(OSError):  # the cache may be read-only
+            link = _weights_link(info)
+            (temporary := link.with_suffix(f".{uuid.uuid4().hex}")).symlink_to(path)
+            temporary.replace(link)
+    return replace(info, settings=info.settings | {"weights": f"./{path.name}"})
+
+
+def _is_local(weights: object) -> TypeGuard[str]:
+    return isinstance(weights, str) and (weights.startswith("./") or Path(weights).is_absolute())
+
+
+def _weights_link(info: ExtractorInfo) -> Path:
+    from huggingface_hub import cached_assets_path  # slow to import, and rarely needed
+
+    return cached_assets_path("scenevil", "weights", "local") / quote(info.identity, safe="")
+
+
 def extractor_of_model(model: object, info: ExtractorInfo, changes: dict[str, Any]) -> "Extractor":
-    """The very extractor that made the shards `model` was trained on, but for `changes` to its settings."""
-    settings = {name: value for name, value in info.settings.items() if name not in NAME_SETTINGS} | changes
+    """Build the extractor that made the shards `model` was trained on, but for `changes` to its settings."""
+    settings = {name: value for name, value in info.settings.items() if name not in NAME_SETTINGS}
+    if _is_local(weights := settings.get("weights")) and not (
+        Path(weights).is_absolute() and Path(weights).exists()
+    ):
+        with suppress(OSError):
+            settings["weights"] = str(_weights_link(info).readlink())
+    settings |= changes
     try:
         extractor = build_extractor(info.name, settings)
     except InputError as error:

@@ -12,8 +12,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import sha256_of
 from pretrain.common.hub import loading, quiet_transformers, weights_folder
 from pretrain.common.tensors import WEIGHTS_FILE
-from pretrain.regions.extractor import Extractor, check_box_counts, pool_boxes, regions_from
-from pretrain.regions.folding import fold_batch_norms
+from pretrain.regions.extractor import Extractor, check_box_counts, fold_batch_norms, pool_boxes, regions_from
 from pretrain.regions.images import with_short_side
 from pretrain.regions.types import ExtractorInfo, Regions
 
@@ -22,7 +21,7 @@ LONG_SIDE_RATIO = 1333 / 800
 
 
 class _Detections(NamedTuple):
-    """Of one image, with Q queries."""
+    """DETR's output for one image, with Q queries."""
 
     image_size: tuple[int, int]
     feature_map: Tensor  # [D, H, W]
@@ -79,11 +78,11 @@ class DetrExtractor(Extractor):
 
     def regions_of(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> list[Regions]:
         results = []
-        for found in self._detect(pixels, original_sizes):
-            confidence = found.logits.softmax(-1)[:, :-1].amax(-1)
+        for detections in self._detect(pixels, original_sizes):
+            confidence = detections.logits.softmax(-1)[:, :-1].amax(-1)
             count = int((confidence > MIN_CONFIDENCE).sum().clamp(self.min_boxes, self.max_boxes))
             kept = confidence.argsort(descending=True, stable=True)[:count]
-            results.append(found.regions(found.boxes[kept], kept))
+            results.append(detections.regions(detections.boxes[kept], kept))
         return results
 
     def regions_at(
@@ -91,8 +90,8 @@ class DetrExtractor(Extractor):
     ) -> list[Regions]:
         """DETR classifies only its own boxes, so each given one has the classes of the closest."""
         return [
-            found.regions(given, generalized_box_iou(given, found.boxes).argmax(1))
-            for found, given in zip(self._detect(pixels, original_sizes), boxes, strict=True)
+            detections.regions(given, generalized_box_iou(given, detections.boxes).argmax(1))
+            for detections, given in zip(self._detect(pixels, original_sizes), boxes, strict=True)
         ]
 
     def _detect(self, pixels: Tensor, original_sizes: list[tuple[int, int]]) -> Iterator[_Detections]:

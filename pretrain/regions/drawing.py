@@ -1,4 +1,4 @@
-"""Labelled boxes on a photograph."""
+"""Labelled boxes on an image."""
 
 import unicodedata
 from collections.abc import Iterable

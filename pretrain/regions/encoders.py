@@ -16,7 +16,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import read_json
 from pretrain.common.hub import is_cached, loading, quiet_transformers, weights_folder
 from pretrain.common.tensors import WEIGHTS_FILE
-from pretrain.regions.folding import fold_batch_norms
+from pretrain.regions.extractor import fold_batch_norms
 
 _CONFIG_FILE = "config.json"
 _OLDER_WEIGHTS_FILE = "pytorch_model.bin"  # both libraries read it as tensors alone
@@ -56,7 +56,7 @@ class Encoder(ABC):
         raise NotImplementedError
 
     def _of_tokens(self, tokens: Tensor, image_size: int) -> Encoded:
-        """The patches come last, after any class token and registers, unless they were merged, as in Swin."""
+        """Arrange tokens as a map. The patches come last, unless they were merged, as in Swin."""
         side = math.isqrt(tokens.shape[1])
         if self.patch_size and image_size // self.patch_size <= side:
             side = image_size // self.patch_size
@@ -87,8 +87,11 @@ class TimmEncoder(Encoder):
             output = network.forward_features(torch.zeros(1, 3, size, size))
         self._gives_map = isinstance(output, Tensor) and output.ndim == 4
         # Only a head that averages the map can classify a part of it.
-        if self._gives_map and not any("AttentionPool" in type(part).__name__ for part in network.modules()):
-            subset = infer_imagenet_subset(network)
+        averages = not any("AttentionPool" in type(part).__name__ for part in network.modules())
+        subset, about = infer_imagenet_subset(network), network.pretrained_cfg
+        # The head of a CLIP tower that was not fine-tuned projects into CLIP's space, and knows no classes.
+        is_projection = "clip" in f"{about.get('architecture')} {about.get('tag')}" and not subset
+        if self._gives_map and averages and not is_projection:
             describe = ImageNetInfo(subset).index_to_description if subset else str
             self.class_names = [describe(index) for index in range(network.num_classes)]
 
@@ -123,9 +126,12 @@ class TransformersEncoder(Encoder):
             raise InputError(f"{name}: the checkpoint lacks {min(missing)}{tower}")
         vision = getattr(network, "vision_model", network)
         config, arguments = vision.config, inspect.signature(vision.forward).parameters
+        self._refusal = f"{name}: a model of type {config.model_type} gives no map of an image"
         # A decoder's outputs are no places in the image, and a masked autoencoder shuffles its patches.
         if "pixel_values" not in arguments or config.is_encoder_decoder or hasattr(config, "mask_ratio"):
-            raise InputError(f"{name}: a model of type {config.model_type} gives no map of an image")
+            raise InputError(self._refusal)
+        # Before the patches may stand a class token, a distillation token and registers.
+        self._max_extra_tokens = 2 + getattr(config, "num_register_tokens", 0)
         self.patch_size = getattr(config, "patch_size", None)
         self._settings = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in arguments else {}
 
@@ -145,6 +151,8 @@ class TransformersEncoder(Encoder):
         processor = self.processor
         images = [Image.new("RGB", (64, 64), colour) for colour in ("black", "red", "white")]
         pixels = processor(images, return_tensors="pt").pixel_values
+        if pixels.ndim != 4:
+            raise InputError(f"{self._refusal}: it takes video, tiles or loose patches")
         black, red, white = pixels.double().mean((2, 3))
         if red[0] == black[0]:
             raise InputError(f"{self.name}: takes its colours in another order than RGB")
@@ -155,7 +163,12 @@ class TransformersEncoder(Encoder):
 
     def encode(self, pixels: Tensor) -> Encoded:
         output = self.network(pixel_values=pixels, **self._settings).last_hidden_state
-        return Encoded(output) if output.ndim == 4 else self._of_tokens(output, pixels.shape[3])
+        if output.ndim == 4:
+            return Encoded(output)
+        encoded = self._of_tokens(output, pixels.shape[3])
+        if output.shape[1] - encoded.maps[0, 0].numel() > self._max_extra_tokens:
+            raise InputError(f"{self._refusal}: it mixes its patches with others, such as detection tokens")
+        return encoded
 
 
 def load_encoder(name: str, image_size: int | None) -> Encoder:

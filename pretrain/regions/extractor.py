@@ -1,4 +1,4 @@
-"""What all extractors share: their weights, their input, and running over many photographs."""
+"""What all extractors share: their weights, their input, and running over many images."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -6,18 +6,20 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
 
 from pretrain.common.devices import own_device
 from pretrain.common.environment import Launch
 from pretrain.common.errors import CommandError, InputError
-from pretrain.regions.images import load_image
+from pretrain.regions.images import ORIENTATION, load_image
 from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes, Vector, top_classes
 
 log = logging.getLogger(__name__)
@@ -28,9 +30,10 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 # In batches: how far an image looks for others of its shape, and how far the decoders run ahead.
 _SEARCHED, _DECODED = 6, 8
 _LARGEST_QUIET_ENLARGEMENT = 2.5
+_FROZEN_EPSILON = 1e-5  # transformers' frozen norms do not say theirs
 
-# A file, or a function that decodes a photograph from elsewhere, such as a tar.
-Photograph = Path | Callable[[], Image.Image]
+# A file, or a function that decodes an image from elsewhere, such as a tar.
+ImageLoader = Path | Callable[[], Image.Image]
 
 
 @dataclass
@@ -38,6 +41,7 @@ class _Pending:
     pixels: np.ndarray  # [H, W, 3], uint8
     original_size: tuple[int, int]
     boxes: RelativeBoxes | None
+    orientation: int
     regions: Regions | None = None
 
 
@@ -54,7 +58,7 @@ def _own_device() -> torch.device:
 
 
 class Extractor(ABC):
-    """A network that turns photographs into regions. This base class decodes, batches and normalises them.
+    """A network that turns images into regions. This base class decodes, batches and normalises them.
 
     On a GPU, a subclass's networks run under fp16 autocast: call `float()` on what they return.
     Raise `FloatingPointError` for an overflow that the regions themselves would not show.
@@ -83,21 +87,21 @@ class Extractor(ABC):
     def regions_at(
         self, pixels: Tensor, original_sizes: list[tuple[int, int]], boxes: list[Tensor]
     ) -> list[Regions]:
-        """Likewise, but a region for each given box, in order: x1, y1, x2, y2 in [0, 1], [N, 4] an image."""
+        """Compute a region for each given box, in order: x1, y1, x2, y2 in [0, 1], [N, 4] an image."""
 
     def embed_texts(self, texts: Sequence[str]) -> Iterator[Vector]:
         """Yield the vector of each text, to be compared with `Regions.vector`."""
         raise InputError(f"the extractor {self.info} has no text tower")
 
     def extract(
-        self, photographs: Sequence[Photograph], boxes: Sequence[RelativeBoxes] = ()
+        self, images: Sequence[ImageLoader], boxes: Sequence[RelativeBoxes] = ()
     ) -> Iterator[Regions | InputError]:
-        """For each photograph in order, its regions or the reason why it cannot be read."""
+        """Yield, for each image in order, its regions or the reason why it cannot be read."""
         # Threads will do, as Pillow decodes and resizes without the interpreter's lock.
         with ThreadPoolExecutor() as decoders:
             upcoming = (
-                decoders.submit(self._load, photograph, boxes[number] if boxes else None)
-                for number, photograph in enumerate(photographs)
+                decoders.submit(self._load, loader, boxes[number] if boxes else None)
+                for number, loader in enumerate(images)
             )
             window = deque(islice(upcoming, _DECODED * self.batch_size))
             while window:
@@ -106,12 +110,12 @@ class Extractor(ABC):
                 window.popleft()
                 window.extend(islice(upcoming, 1))
 
-    def _load(self, photograph: Photograph, boxes: RelativeBoxes | None) -> _Pending | InputError:
+    def _load(self, loader: ImageLoader, boxes: RelativeBoxes | None) -> _Pending | InputError:
         try:
-            image = load_image(photograph) if isinstance(photograph, Path) else photograph()
+            image = load_image(loader) if isinstance(loader, Path) else loader()
         except InputError as error:
             return error
-        return _Pending(np.asarray(self.resize(image)), image.size, boxes)
+        return _Pending(np.asarray(self.resize(image)), image.size, boxes, image.info.get(ORIENTATION, 1))
 
     def _finish(self, first: _Pending, window: deque[Future[_Pending | InputError]]) -> Regions:
         while first.regions is None:
@@ -122,8 +126,8 @@ class Extractor(ABC):
     def _attempt(self, batch: list[_Pending]) -> None:
         """Give the images their regions, or leave them waiting and change what kept them from it."""
         try:
-            found = self._run(batch)
-            if not all(regions.is_finite() for regions in found):
+            results = self._run(batch)
+            if not all(regions.is_finite() for regions in results):
                 raise FloatingPointError
         except torch.OutOfMemoryError as error:
             if len(batch) == 1:
@@ -141,8 +145,10 @@ class Extractor(ABC):
             self.half_precision = False
             log.warning("%s overflows in half precision; going on in fp32", self.info)
         else:
-            for image, regions in zip(batch, found, strict=True):
+            for image, regions in zip(batch, results, strict=True):
                 image.regions = regions
+                if image.orientation != 1:
+                    regions.orientation = np.array([image.orientation], np.int32)
                 self._warn_if_small(image)
 
     @torch.inference_mode()
@@ -169,7 +175,7 @@ class Extractor(ABC):
 
 
 def _waiting_like(first: _Pending, images: Iterator[_Pending | InputError]) -> Iterator[_Pending]:
-    """Padding would make an image's regions depend on its batch mates, so only equal shapes meet."""
+    """The waiting images of the same shape. Padding would make regions depend on an image's batch mates."""
     for image in images:
         if isinstance(image, _Pending) and image.regions is None and image.pixels.shape == first.pixels.shape:
             yield image
@@ -204,4 +210,22 @@ def regions_from(
         ids,
         shares,
         pooled=whole.half().cpu().numpy(),
+    )
+
+
+def fold_batch_norms(network: nn.Module) -> None:
+    """Merge each batch norm into the convolution registered right before it, in place, for inference."""
+    for parent in list(network.modules()):
+        for (_, conv), (name, norm) in pairwise(list(parent.named_children())):
+            # Not their subclasses, some of which standardise the weights or add an activation.
+            is_norm = type(norm) is nn.BatchNorm2d or type(norm).__name__.endswith("FrozenBatchNorm2d")
+            if type(conv) is nn.Conv2d and is_norm:
+                _fold(conv, norm)
+                setattr(parent, name, nn.Identity())
+
+
+def _fold(conv: nn.Conv2d, norm: Any) -> None:
+    epsilon = getattr(norm, "eps", _FROZEN_EPSILON)
+    conv.weight, conv.bias = fuse_conv_bn_weights(
+        conv.weight, conv.bias, norm.running_mean, norm.running_var, epsilon, norm.weight, norm.bias
     )

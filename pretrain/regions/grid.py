@@ -21,8 +21,8 @@ MAX_GRID_SIDE = 64
 
 def grid_shape(grid: int | str) -> tuple[int, int]:
     """Read rows and columns from 7 or "6x8"."""
-    found = re.fullmatch(r"(\d{1,9})(?:\s*[x\u00d7]\s*(\d{1,9}))?", str(grid).strip().lower())
-    rows, columns = map(int, found.groups(found[1])) if found else (0, 0)
+    match = re.fullmatch(r"(\d{1,9})(?:\s*[x\u00d7]\s*(\d{1,9}))?", str(grid).strip().lower())
+    rows, columns = map(int, match.groups(match[1])) if match else (0, 0)
     if not (1 <= rows <= MAX_GRID_SIDE and 1 <= columns <= MAX_GRID_SIDE):
         raise InputError(
             f"grid {grid} is not a side such as 7, or rows x columns such as 6x8, up to {MAX_GRID_SIDE}"
@@ -101,11 +101,11 @@ class EncoderExtractor(Extractor):
         if self.info.class_count:
             logits = self.encoder.classify(torch.cat(features))
             probabilities = logits.float().softmax(-1).cpu().split(list(map(len, boxes)))
-        found = list(map(regions_from, original_sizes, boxes, features, probabilities, wholes))
+        results = list(map(regions_from, original_sizes, boxes, features, probabilities, wholes))
         if vectors is not None:
-            for regions, vector in zip(found, vectors.half().cpu().numpy(), strict=True):
+            for regions, vector in zip(results, vectors.half().cpu().numpy(), strict=True):
                 regions.vector = vector
-        return found
+        return results
 
 
 class GridExtractor(EncoderExtractor):

@@ -1,9 +1,12 @@
-"""Photographs as a viewer shows them: upright, in RGB, on white where they are transparent."""
+"""Images as a viewer shows them: upright, in RGB, on white where they are transparent."""
 
 import io
 import warnings
+from functools import cache
 from pathlib import Path
 
+import numpy as np
+import pi_heif  # type: ignore[import-untyped]
 from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
 
 from pretrain.common.errors import InputError
@@ -11,21 +14,22 @@ from pretrain.common.files import reading
 
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 2**29
+ORIENTATION = "applied_orientation"
+"""The key in a decoded image's `info` for the EXIF orientation that it was turned by."""
 
-# Named, because Pillow would hand other formats, such as PostScript, to a program that runs them.
-_FORMATS = [
-    name
-    for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-    if name in Image.registered_extensions().values()
-]
-# Padding is white, but for JPEG's ringing within a block of the picture, whose edge may be a pixel off.
+# Pillow hands these to a program that runs them, or recognises them without being able to decode them.
+_UNREAD_FORMATS = {"EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG"}
+# What white may be in an image of 16-bit, 32-bit or floating-point values. 12-bit sensors fill 16-bit files.
+_FULL_SCALES = (1, 2**8 - 1, 2**12 - 1, 2**16 - 1)
+_DARKEST_SHARE = 1 / 32
+# Padding is white, but for JPEG's ringing within a block of the image, whose edge may be a pixel off.
 _DARKEST_PADDING, _DARKEST_RINGING, _JPEG_BLOCK = 235, 128, 8
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS decides
 
 
 def read_bytes(path: Path, offset: int = 0, length: int | None = None) -> bytes:
-    """A whole file, or a stretch of one."""
+    """Read a whole file, or a range of its bytes."""
     with reading(path), path.open("rb") as file:
         length = path.stat().st_size if length is None else length
         if length > MAX_BYTES:
@@ -36,6 +40,31 @@ def read_bytes(path: Path, offset: int = 0, length: int | None = None) -> bytes:
         return file.read(length)
 
 
+@cache
+def _formats() -> list[str]:
+    Image.init()
+    pi_heif.register_heif_opener()
+    return [name for name in Image.ID if name not in _UNREAD_FORMATS]
+
+
+def is_image_file(path: Path) -> bool:
+    """Whether the file begins like an image, whatever its name."""
+    try:
+        with Image.open(path, formats=_formats()):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # a decoder that tries a file of another kind may raise anything
+        return False
+
+
+def upright_size(content: bytes) -> tuple[tuple[int, int], int]:
+    """A JPEG's size once it is upright, and its EXIF orientation, from its first bytes."""
+    image = Image.open(io.BytesIO(content), formats=["JPEG"])
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return image.size[::-1] if orientation in (5, 6, 7, 8) else image.size, orientation
+
+
 def load_image(path: Path) -> Image.Image:
     return decode_image(read_bytes(path), str(path))
 
@@ -43,17 +72,21 @@ def load_image(path: Path) -> Image.Image:
 def decode_image(
     content: bytes, place: str, original_size: tuple[int, int] | None = None, orientation: int = 1
 ) -> Image.Image:
-    """`original_size` and `orientation` are those from before a downloader padded and re-encoded it."""
+    """Decode an image. `original_size` and `orientation` are from before a downloader padded and saved it."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image: Image.Image = Image.open(io.BytesIO(content), formats=_formats())
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
+        # A TIFF turns itself while it loads, and forgets its tag.
+        tagged = image.format == "TIFF" and image.getexif().get(ExifTags.Base.Orientation)
         image.load()
         if original_size:
             image = _without_padding(image, original_size)
-        image.getexif().setdefault(ExifTags.Base.Orientation, orientation)
+        orientation = tagged or image.getexif().setdefault(ExifTags.Base.Orientation, orientation)
         ImageOps.exif_transpose(image, in_place=True)
-        return in_rgb(image)
+        image = in_rgb(image)
+        image.info[ORIENTATION] = orientation if orientation in range(2, 9) else 1
+        return image
     except UnidentifiedImageError as error:
         raise InputError(f"{place}: not an image in a known format") from error
     except Image.DecompressionBombError as error:
@@ -63,15 +96,26 @@ def decode_image(
 
 
 def in_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # a plain conversion would clip 16-bit grey to white
-        image = image.convert("I").point(lambda value: value / 257)
+    if image.mode.startswith(("I", "F")):  # a plain conversion would clip these values to black or white
+        image = _in_eight_bits(np.asarray(image, np.float32))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
+def _in_eight_bits(values: np.ndarray) -> Image.Image:
+    """Map the smallest usual range that holds the values, or else their own, to that from black to white."""
+    finite = values[np.isfinite(values)]
+    black, brightest = float(finite.min(initial=0)), float(finite.max(initial=0))
+    white = next((scale for scale in _FULL_SCALES if brightest <= scale), brightest)
+    if black < 0 or 0 < brightest < _DARKEST_SHARE * white:
+        white = brightest
+    shares = np.nan_to_num((values - black) / (white - black)).clip(0, 1)
+    return Image.fromarray(np.rint(255 * shares).astype(np.uint8))
+
+
 def _without_padding(image: Image.Image, original_size: tuple[int, int]) -> Image.Image:
-    """Other ways of resizing also give squares, and the metadata do not say which it was: the bars do."""
+    """Crop the white bars that made it a square. Only they tell padding from other ways of resizing."""
     side = image.width
     width, height = (max(1, round(length * side / max(original_size))) for length in original_size)
     if image.height != side or width == height:
@@ -93,7 +137,7 @@ def _without_padding(image: Image.Image, original_size: tuple[int, int]) -> Imag
 def with_short_side(
     image: Image.Image, pixels: int, long_side_ratio: float, narrowest: int = 1
 ) -> Image.Image:
-    """Or smaller, where the long side would be more than `long_side_ratio` times `pixels`."""
+    """Resize to a short side of `pixels`, or less if the long one would pass `long_side_ratio` times that."""
     scale = pixels / max(min(image.size), max(image.size) / long_side_ratio)
     width, height = (max(narrowest, round(side * scale)) for side in image.size)
     return image.resize((width, height), Image.Resampling.BILINEAR)

@@ -1,7 +1,6 @@
 """Regions that someone else extracted: class names, npz files, and their arrays as checked `Regions`."""
 
 import io
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -14,40 +13,47 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from pretrain.common.errors import InputError
+from pretrain.common.migrations import refuse
 from pretrain.corpora.text import read_lines
-from pretrain.regions.types import BACKGROUND, ExtractorInfo, Regions, top_classes
+from pretrain.regions.types import BACKGROUND, ExtractorInfo, FeatureSignature, Regions, top_classes
 
-log = logging.getLogger(__name__)
+MAX_UNPACKED_BYTES = 2**28
+
+_DOUBTFUL_FIRST_LINES = {
+    *("background", "bg", "none", "n/a", "no object", "no attribute", "unlabeled", "unlabelled"),
+    *("name", "names", "class", "classes", "class_name", "label", "labels", "category", "attribute"),
+}
+# Rows that hold only labels do not say how many classes there are: these are Visual Genome's.
+_DEFAULT_LABEL_COUNT = 1600
+_ROWS_CONSULTED = 32
+_LEAST_PIXEL_EXTENT = 1.5
+_FP16_MAX = float(np.finfo(np.float16).max)
 
 
 class Names(NamedTuple):
-    """Without the background and "none". A name may be several synonyms, joined by commas."""
+    """The names of classes and attributes, without index 0. A name may be synonyms, joined by commas."""
 
     classes: list[str]
     attributes: list[str]
 
 
 def read_names(path: Path) -> list[str]:
-    """One a line, as in the published objects_vocab.txt. A first line `__background__` is left out."""
+    """Read a name a line, as in objects_vocab.txt. A first line `__background__` is left out."""
     names = [line.strip() for line in read_lines(path, "utf-8") if line.strip()]
     if names and names[0].startswith(("[", "{")):
         raise InputError(f"{path}: looks like JSON; give one name a line")
     if names and re.search(r"__.*__|_background_", names[0]):
         del names[0]
-    elif names and names[0].lower() in ("background", "bg", "none"):
-        log.warning("%s: %r is taken for a real name; if it is index 0, write __background__", path, names[0])
+    elif names and names[0].casefold() in _DOUBTFUL_FIRST_LINES:
+        refuse(
+            f"{path}: line 1: {names[0]!r} may be index 0 or a header, which would shift every name;"
+            f" write {BACKGROUND} in its place, or on a line above it if it is a real name"
+        )
     if any("__background__" in name for name in names):
         raise InputError(f"{path}: __background__ is index 0, so it may only be the first line")
     if not names:
         raise InputError(f"{path}: lists no names")
     return names
-
-
-# Rows that hold only labels do not say how many classes there are: these are Visual Genome's.
-_DEFAULT_LABEL_COUNT = 1600
-_ROWS_CONSULTED = 7
-_LEAST_PIXEL_EXTENT = 1.5
-_FP16_MAX = float(np.finfo(np.float16).max)
 
 
 class _Form(NamedTuple):
@@ -114,7 +120,7 @@ def describe_import(
     class_names: list[str],
     attribute_names: list[str],
 ) -> ExtractorInfo:
-    """The first few rows vote on the feature width and the class scores, as any one may be damaged."""
+    """Describe imported features. The first few rows vote on their form, as any one may be damaged."""
     first = list(islice(rows, _ROWS_CONSULTED))
     forms = Counter(row.form for row in first if isinstance(row, FeatureRow))
     if not forms:
@@ -127,14 +133,20 @@ def describe_import(
             f"{source}: has {max(0, class_count - 1)} classes besides the background,"
             f" but --class_names lists {len(class_names)}"
         )
+    sound = [
+        row.features
+        for row in first
+        if isinstance(row, FeatureRow)
+        and row.form.feature_width == width
+        and abs(row.features).max() <= _FP16_MAX
+    ]
     return ExtractorInfo(
         *("imported", name, width, class_count, scores),
         class_names=[BACKGROUND, *class_names] if class_names else [],
         attribute_names=["none", *attribute_names] if attribute_names else [],
+        signature=FeatureSignature.of(sound) if sound else None,
     )
 
-
-MAX_UNPACKED_BYTES = 2**28
 
 # Only these members are opened, and never as pickles, which is what the `info` member is.
 _MEMBERS = {
@@ -182,9 +194,9 @@ def _arrays(content: bytes, place: str) -> dict[str, np.ndarray]:
             ):
                 raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
             return {
-                role: np.asarray(archive[found[0]], np.float32)
+                role: np.asarray(archive[present[0]], np.float32)
                 for role, names in _MEMBERS.items()
-                if (found := [name for name in names if name in archive.files])
+                if (present := [name for name in names if name in archive.files])
             }
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
         raise InputError(f"{place}: is not a readable npz file: {error}") from error

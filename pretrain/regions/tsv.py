@@ -55,7 +55,7 @@ def name_in(line: bytes) -> str:
 
 
 def scan_lines(path: Path, start: int, end: int) -> Iterator[Line]:
-    """The lines that begin in bytes [start, end), so that stretches of a file can be scanned apart."""
+    """The lines that begin in bytes [start, end), so that chunks of a file can be scanned apart."""
     with reading(path), path.open("rb", buffering=2**20) as file:
         if start:
             file.seek(start - 1)
@@ -71,7 +71,7 @@ def scan_lines(path: Path, start: int, end: int) -> Iterator[Line]:
 
 
 def _cells(line: bytes) -> Iterator[bytes]:
-    """`split` looks at one byte at a time, which is slow on cells this long."""
+    """The line's cells. `split` looks at one byte at a time, which is slow on cells this long."""
     start = 0
     while (end := line.find(b"\t", start)) >= 0:
         yield line[start:end]

@@ -17,7 +17,7 @@ from pretrain.regions.bottom_up.network import PIXEL_MEAN, PIXEL_STD, Detector, 
 from pretrain.regions.bottom_up.proposals import Size, whole_image
 from pretrain.regions.bottom_up.published import load_published
 from pretrain.regions.bottom_up.stored import load_stored
-from pretrain.regions.extractor import Extractor, Photograph, check_box_counts
+from pretrain.regions.extractor import Extractor, ImageLoader, check_box_counts
 from pretrain.regions.importers import Names, read_names
 from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes, top_classes
 
@@ -101,13 +101,13 @@ class BottomUpExtractor(Extractor):
         return resized(image, self.image_size)
 
     def extract(
-        self, photographs: Sequence[Photograph], boxes: Sequence[RelativeBoxes] = ()
+        self, images: Sequence[ImageLoader], boxes: Sequence[RelativeBoxes] = ()
     ) -> Iterator[Regions | InputError]:
         # Not before, as an extractor that is rebuilt for a model is then given that model's names.
         if not (self.info.class_names or self._has_checked_names):
             log.warning("the regions will have no class names, which AttReg needs; see --class_names")
         self._has_checked_names = True
-        return super().extract(photographs, boxes)
+        return super().extract(images, boxes)
 
     def regions_of(self, pixels: Tensor, original_sizes: list[Size]) -> list[Regions]:
         size = (pixels.shape[3], pixels.shape[2])

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from pretrain.common.errors import InputError
-from pretrain.regions.catalog import build_extractor, extractor_of_model
+from pretrain.regions.catalog import build_extractor, extractor_of_model, without_local_paths
 from pretrain.regions.grid import DinoExtractor, EncoderExtractor, GridExtractor
 
 SIZES = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -116,6 +116,11 @@ def test_a_model_of_timm_gives_its_last_map(architecture, settings, layout, tmp_
         np.testing.assert_allclose(whole.class_probabilities[0], probabilities[whole.class_ids[0]], rtol=2e-3)
 
 
+def test_the_projection_of_a_clip_tower_gives_no_classes(tmp_path):
+    write_timm(tmp_path, "convnext_base.clip_laion2b", depths=(1, 1, 1, 1), dims=(8, 8, 8, 8))
+    assert regions_of(EncoderExtractor(str(tmp_path)), noise(90)).class_ids is None
+
+
 def test_a_grid_cell_takes_in_whole_the_places_that_it_touches():
     grid = GridExtractor(image_size=96, grid=2)
     places = regions_of(GridExtractor(image_size=96, grid=3), noise(90)).features.reshape(3, 3, -1)
@@ -128,11 +133,16 @@ def test_a_model_gets_back_the_grid_that_it_was_trained_on(tmp_path):
     torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
     (tmp_path / "model.safetensors").unlink()
     info = build_extractor("encoder", {"weights": str(tmp_path), "grid": 7}).info
+    info = without_local_paths(info)
+    assert info.settings["weights"] == f"./{tmp_path.name}"
     assert len(regions_of(extractor_of_model("model", info, {}), noise(30)).boxes) == 49
 
 
 def test_what_gives_no_map_is_refused(tmp_path, text_checkpoint):
     write_tower(tmp_path / "mae", "ViTMAEModel", TOWER, "ViT", SQUARE)
+    write_tower(tmp_path / "video", "VideoMAEModel", TOWER | {"num_frames": 2}, "VideoMAE", CROPPED)
+    write_tower(tmp_path / "naflex", "Siglip2VisionModel", SIZES, "Siglip2", {})
+    write_tower(tmp_path / "yolos", "YolosModel", TOWER | {"image_size": [48, 48]}, "ViT", SQUARE)
     write_tower(tmp_path / "vit", *TOWERS["vit"][:4])
     write_tower(tmp_path / "bare", *TOWERS["vit"][:4])
     (tmp_path / "bare/preprocessor_config.json").unlink()
@@ -141,6 +151,9 @@ def test_what_gives_no_map_is_refused(tmp_path, text_checkpoint):
         ({"weights": str(tmp_path)}, "holds neither model.safetensors"),
         ({"weights": str(text_checkpoint)}, "type bert gives no map"),
         ({"weights": str(tmp_path / "mae")}, "type vit_mae gives no map"),
+        ({"weights": str(tmp_path / "video")}, "type videomae gives no map"),
+        ({"weights": str(tmp_path / "naflex")}, "type siglip2_vision_model gives no map"),
+        ({"weights": str(tmp_path / "yolos")}, "type yolos gives no map"),
         ({"weights": str(tmp_path / "bare")}, "bare: .*image processor"),
         ({"weights": str(tmp_path / "vit"), "image_size": 50}, "50 is not a multiple of 8"),
         *(({"grid": grid}, "rows x columns") for grid in (0, 65, "7x", 2.5, "many")),

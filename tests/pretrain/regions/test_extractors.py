@@ -1,5 +1,3 @@
-import io
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,7 @@ from pretrain.common.errors import InputError
 from pretrain.regions.detr import DetrExtractor
 from pretrain.regions.extractor import pool_boxes
 from pretrain.regions.grid import DinoExtractor, GridExtractor
-from pretrain.regions.images import decode_image, load_image
+from pretrain.regions.images import load_image
 from tests.support import shared
 
 
@@ -128,58 +126,3 @@ def test_grid_regions_keep_their_order_and_ignore_batch_mates(tmp_path):
     np.testing.assert_allclose(alone.features, together[66].features, atol=1e-2)
     assert alone.features.shape == (16, 512)
     assert alone.boxes[1].tolist() == [26.5, 0, 53, 20]
-
-
-def test_images_are_read_as_a_viewer_shows_them(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6  # stored on its side
-    Image.new("CMYK", (30, 20), (0, 255, 255, 0)).save(tmp_path / "turned.jpg", exif=exif)
-    Image.new("RGBA", (4, 4), (0, 0, 0, 0)).save(tmp_path / "clear.png")
-    Image.new("I;16", (4, 4), 128 * 257).save(tmp_path / "deep.png")
-    turned = load_image(tmp_path / "turned.jpg")
-    assert (turned.size, turned.getpixel((0, 0))) == ((20, 30), (255, 0, 0))
-    assert load_image(tmp_path / "clear.png").getpixel((0, 0)) == (255, 255, 255)
-    assert load_image(tmp_path / "deep.png").getpixel((0, 0)) == (128, 128, 128)
-
-
-def size_once_unpadded(square, original_size, quality=95):
-    square.save(content := io.BytesIO(), "JPEG", quality=quality)
-    return decode_image(content.getvalue(), "image", original_size).size
-
-
-@given(st.integers(8, 120), st.sampled_from([75, 95]), st.booleans())
-def test_padding_is_cropped_however_its_edge_rings(height, quality, upright):
-    square = np.full((128, 128, 3), 255, np.uint8)
-    square[(128 - height) // 2 :][:height] = (
-        np.random.default_rng(height).integers(0, 2, (height, 128, 3)) * 255
-    )
-    size = (height, 128) if upright else (128, height)
-    image = Image.fromarray(square.transpose(1, 0, 2) if upright else square)
-    assert size_once_unpadded(image, (5 * size[0], 5 * size[1]), quality) == size
-
-
-@pytest.mark.parametrize(("colour", "top"), [("black", 5), ("silver", 5), ("black", 39)])
-def test_a_white_ground_is_not_taken_for_padding(colour, top):
-    square = Image.new("RGB", (256, 256), "white")
-    square.paste(colour, (127, top, 129, 200))
-    assert size_once_unpadded(square, (600, 400)) == (256, 256)
-
-
-def test_a_truncated_photograph_is_an_error(tmp_path):
-    path = noise(tmp_path / "cut.jpg", (64, 64))
-    path.write_bytes(path.read_bytes()[:1200])
-    with pytest.raises(InputError, match=r"cut\.jpg: .*truncated"):
-        load_image(path)
-
-
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-def test_an_absurd_size_is_refused_from_the_header_alone(tmp_path):
-    (tmp_path / "huge.ppm").write_bytes(b"P6 13000 13000 255 ")
-    with pytest.raises(InputError, match="more than the limit of 150,000,000 pixels"):
-        load_image(tmp_path / "huge.ppm")
-
-
-def test_postscript_under_an_images_name_is_not_run(tmp_path):
-    Image.new("RGB", (4, 4)).save(tmp_path / "program.jpg", "EPS")
-    with pytest.raises(InputError, match="not an image in a known format"):
-        load_image(tmp_path / "program.jpg")

@@ -13,8 +13,7 @@ from torchvision.models.resnet import BasicBlock, ResNet
 from torchvision.ops import FrozenBatchNorm2d
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.regions.extractor import Extractor, pool_boxes, regions_from
-from pretrain.regions.folding import fold_batch_norms
+from pretrain.regions.extractor import Extractor, fold_batch_norms, pool_boxes, regions_from
 from pretrain.regions.types import ExtractorInfo
 
 
