@@ -25,7 +25,7 @@ heading "Pretraining on two ZeRO-2 ranks"
 port=$((20000 + $$ % 9000)) # below the ports that the system hands out to connections
 deepspeed --hostfile /dev/null --num_accelerators 2 --master_port "$port" "$(dirname "$0")/pretrain.sh" \
     --recipe tiny --data.shards "$demo/shards/train" --out "$demo/pretraining" \
-    --train.zero_stage 2 --train.steps 350 --train.log_every 50 --model.dropout 0
+    --train.zero_stage 2 --objectives.group_size 32 --train.steps 350 --train.log_every 50 --model.dropout 0
 
 heading "Fine-tuning for VQA"
 vil-finetune train --recipe ernie-vil-tiny --init "$demo/pretraining/model" --out "$demo/vqa" \

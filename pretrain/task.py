@@ -6,9 +6,11 @@ from functools import partial
 
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.optimizer import Schedule, build_optimizer
+from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
-from pretrain.engine.task import Task
+from pretrain.engine.task import Forward, Task
 from pretrain.engine.totals import evaluate
+from pretrain.evaluation.retrieval import validation_recalls
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.checks import warn_of_misleading_pairs
@@ -70,7 +72,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     if validation_shards:
         validation = batches_of(validation_shards)
         warn(validation_shards, validation.negatives_at, "data.validation_shards")
-        task.validate = partial(
+        mean_losses = partial(
             evaluate,
             source=validation,
             losses=task.losses,
@@ -79,6 +81,14 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
             workers=train.workers,
             group_size=task.group_size,
         )
+
+        def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
+            figures = mean_losses(forward, ranks)
+            if model.vector_head:
+                figures |= validation_recalls(model, validation_shards, ranks, train.micro_batch_size)
+            return figures
+
+        task.validate = validate
     return task
 
 

@@ -18,6 +18,7 @@ class RetrievalModel(ScoringModel):
     kind = "retrieval"
     lacking = "retrieval head; fine-tune it with `vil-finetune train --recipe retrieval-...`"
     matching_decoder: ScoreHead
+    vector_head = None
 
     def match(
         self, photograph: Photograph | Sequence[Photograph], caption: str | Sequence[str]

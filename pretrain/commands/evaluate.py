@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
-from pretrain.common.commandline import Parser, print_result
+from pretrain.common.commandline import Parser, positive_int, print_result
 from sgparse.safe_text import printable
 
 _LARGEST_POOL = 5000  # COCO's largest test; its scores take 500 MB
@@ -19,7 +19,13 @@ def main(program: str, arguments: list[str]) -> None:
         type=int,
         default=200,
         metavar="N",
-        help="the pool, whose cost grows with its square: 1000 in the paper, 0 for none",
+        help="the pool: 1000 in the paper, 0 for none. Without vectors, the cost grows with its square",
+    )
+    parser.add_argument(
+        "--retrieval_pools", type=positive_int, metavar="N", help="average over up to N disjoint pools"
+    )
+    parser.add_argument(
+        "--rerank", type=positive_int, metavar="N", help="rank the vectors' best N again, as `search` can"
     )
     parser.add_argument(
         "--foils",

@@ -39,6 +39,10 @@ def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> Pret
 
 def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
     model = model_for(options.model, shards, options.allow_other_extractor).to(ranks.device)
+    if options.rerank and not model.vector_head:
+        raise InputError(
+            f"--rerank: {options.model} has no vectors, so its matching head ranks all pairs anyway"
+        )
     seed, batch_size, objectives = options.seed, options.batch_size, ObjectivesConfig()
     with fast_inference(ranks.device):
         log.info(f"losses over {shards.caption_count:,} pairs")
@@ -55,7 +59,8 @@ def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dic
         figures = losses | probe(model, shards, ranks, seed=seed, batch_size=batch_size)
         if pool := options.retrieval_images:
             log.info(f"retrieval among at most {pool:,} images")
-            figures |= retrieve(model, shards, ranks, pool=pool, seed=seed, batch_size=batch_size)
+            search = {"pools": options.retrieval_pools or 1, "rerank": options.rerank or 0}
+            figures |= retrieve(model, shards, ranks, pool=pool, seed=seed, batch_size=batch_size, **search)
     if figures["matching_accuracy"] is None:
         log.warning("%s: no caption has an image that lacks it, so matching cannot be measured", shards)
     return {"pairs": shards.caption_count, **figures}

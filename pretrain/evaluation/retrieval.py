@@ -1,26 +1,34 @@
-"""Image and text retrieval. The model reads both at once, so every pair of a pool needs its own pass."""
+"""Image and text retrieval: the recall at 1, 5 and 10 in pools of images with their captions.
+
+A model with vectors ranks by their cosine, as `search` does. Any other needs a pass for every pair of a pool.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, Protocol
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from pretrain.common.accuracy import accuracy, chance_of_hit, rivals
 from pretrain.common.tensors import require_finite
 from pretrain.engine.ranks import Ranks
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.packing import Indices, PackedIndex, pack_regions, pack_text, usual_grid_step
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.shards.format import text_hash
+from pretrain.model.vectors import VectorHead, image_vectors, text_vectors
+from pretrain.shards.format import caption_vectors, text_hash
 from pretrain.shards.order import PairOrder
-from pretrain.shards.reader import Shards
+from pretrain.shards.reader import GraphJson, Shards
 
 CAPTIONS_PER_IMAGE = 5
 _TOPS = (1, 5, 10)
+_DIRECTIONS = ("image_retrieval", "text_retrieval")
 
 
 class Matcher(Protocol):
@@ -29,6 +37,7 @@ class Matcher(Protocol):
     config: Any
     tokenizer: Tokenizer
     backbone: ErnieVil
+    vector_head: VectorHead | None
 
     def on_device(self, inputs: Any) -> Any: ...
 
@@ -37,26 +46,119 @@ class Matcher(Protocol):
     ) -> Tensor: ...
 
 
+class Pool(NamedTuple):
+    """Images that compete with each other, and their captions."""
+
+    images: Indices
+    graphs: list[GraphJson]
+    owners: Indices  # [captions], the image of each
+    relevant: Tensor  # [captions, images]
+
+    @property
+    def texts(self) -> list[str]:
+        return [graph["text"] for graph in self.graphs]
+
+
+Scores = tuple[Tensor, Tensor]
+"""What a pool's captions give its images, [captions, images], and its images their captions."""
+
+
 def retrieve(
-    model: Matcher, shards: Shards, ranks: Ranks, *, pool: int, seed: int, batch_size: int
+    model: Matcher,
+    shards: Shards,
+    ranks: Ranks,
+    *,
+    pool: int,
+    seed: int,
+    batch_size: int,
+    pools: int = 1,
+    rerank: int = 0,
 ) -> dict[str, Any]:
-    images, captions = _choose_pool(shards, pool, seed)
-    texts_of = [[graph["text"] for graph in shards.graphs_of(numbers)] for numbers in captions]
-    texts = [text for own in texts_of for text in own[:CAPTIONS_PER_IMAGE]]
-    scores = score_all(model, texts, shards, images, ranks, batch_size)
-    relevant = _relevance(texts, texts_of, shards.digests_of(images))
-    return {
-        "retrieval_pool": {"images": len(images), "captions": len(texts)},
-        "image_retrieval": recalls(scores, relevant),
-        "text_retrieval": recalls(scores.T, relevant.T),
+    """The model's recalls over at most `pools` disjoint pools, and those of the shards' encoder, if any.
+
+    With `rerank`, that many of the vectors' best are ranked again with the matching head's help.
+    """
+    chosen = choose_pools(shards, pool, seed, pools)
+    figures = recalls(chosen, (_scores(model, shards, each, ranks, batch_size, rerank) for each in chosen))
+    if shards.extractor.vector_width:
+        of_encoder = recalls(chosen, (encoder_scores(shards, each) for each in chosen))
+        figures |= {f"encoder_{direction}": own for direction, own in of_encoder.items()}
+    sizes = {
+        "images": len(chosen[0].images),
+        "captions": sum(len(each.graphs) for each in chosen) // len(chosen),
     }
+    return {"retrieval_pool": sizes | ({"pools": len(chosen)} if pools > 1 else {}), **figures}
 
 
-def recalls(scores: Tensor, relevant: Tensor) -> dict[str, float]:
-    """The share of rows with a relevant column among their best few. A tie counts against it."""
-    best = scores.masked_fill(~relevant, -math.inf).amax(1, keepdim=True)
-    rivals = ((scores >= best) & ~relevant).sum(1)
-    return {f"r{top}": (rivals < top).double().mean().item() for top in _TOPS}
+def validation_recalls(model: Matcher, shards: Shards, ranks: Ranks, batch_size: int) -> dict[str, float]:
+    """R@1 among 200 by the vectors, for a run's log. Every rank does the same work, as ZeRO-3 needs."""
+    figures = retrieve(model, shards, ranks, pool=200, seed=0, batch_size=batch_size, pools=5)
+    return {f"{name}_r1": own["r1"] for name, own in figures.items() if "r1" in own}
+
+
+def choose_pools(shards: Shards, size: int, seed: int, most: int = 1) -> list[Pool]:
+    """Draw disjoint pools of `size` captioned images: as many as are full, or else one of all there are."""
+    found = list(islice(_captioned_images(shards, seed, size), size * most))
+    return [
+        _pool(shards, found[start : start + size]) for start in range(0, max(1, len(found) - size + 1), size)
+    ]
+
+
+def recalls(pools: Sequence[Pool], scores: Iterator[Scores]) -> dict[str, dict[str, Any]]:
+    """In each direction, the share of queries with a relevant candidate among their best few."""
+    queries = defaultdict(list)
+    for pool, both in zip(pools, scores, strict=True):
+        sides = zip(
+            _DIRECTIONS, both, (pool.relevant, pool.relevant.T), (pool.owners, pool.images), strict=True
+        )
+        for direction, own, relevant, images in sides:
+            candidates = np.full(len(images), relevant.shape[1])
+            queries[direction].append(np.stack([rivals(own, relevant), relevant.sum(1), candidates, images]))
+    figures: dict[str, dict[str, Any]] = defaultdict(dict)
+    for direction, parts in queries.items():
+        ahead, right, candidates, images = np.hstack(parts)
+        for top in _TOPS:
+            figures[direction] |= accuracy(
+                f"r{top}", ahead < top, chance_of_hit(right, candidates, top), images
+            )
+    return dict(figures)
+
+
+def encoder_scores(shards: Shards, pool: Pool) -> Scores:
+    """The cosines of the vectors that the shards store."""
+    images = np.stack([shards.regions(image).vector for image in pool.images])  # type: ignore[misc]
+    texts, seen = (F.normalize(torch.tensor(rows).float()) for rows in (caption_vectors(pool.graphs), images))
+    cosines = texts @ seen.T
+    return cosines, cosines.T
+
+
+def _scores(model: Matcher, shards: Shards, pool: Pool, ranks: Ranks, batch_size: int, rerank: int) -> Scores:
+    if not model.vector_head:
+        odds = score_all(model, pool.texts, shards, pool.images, ranks, batch_size)
+        return odds, odds.T
+    cosines = _cosines(model, shards, pool, batch_size)
+    if not rerank:
+        return cosines, cosines.T
+    logits = model.vector_head.scale().item() * cosines
+    odds = score_all(model, pool.texts, shards, pool.images, ranks, batch_size)
+    return _reranked(logits, odds, rerank), _reranked(logits.T, odds.T, rerank)
+
+
+def _cosines(model: Matcher, shards: Shards, pool: Pool, batch_size: int) -> Tensor:
+    images, texts = [], []
+    for start in range(0, len(pool.images), batch_size):
+        images.append(image_vectors(model, shards.regions_of(pool.images[start : start + batch_size])))
+    for start in range(0, len(pool.graphs), batch_size):
+        graphs = pool.graphs[start : start + batch_size]
+        stored = caption_vectors(graphs) if shards.extractor.vector_width else None
+        texts.append(text_vectors(model, [graph["text"] for graph in graphs], stored))
+    return require_finite(torch.cat(texts).cpu() @ torch.cat(images).cpu().T)
+
+
+def _reranked(logits: Tensor, odds: Tensor, count: int) -> Tensor:
+    """Add the log-odds to each row's best `count` logits. The others get the lowest, and so stay behind."""
+    best = logits.topk(min(count, logits.shape[1])).indices
+    return logits + torch.full_like(odds, odds.min().item()).scatter(1, best, odds.gather(1, best))
 
 
 @torch.no_grad()
@@ -68,7 +170,7 @@ def score_all(
     ranks: Ranks,
     batch_size: int,
 ) -> Tensor:
-    """The log-odds of a match, [texts, images], on every rank. The ranks share the texts.
+    """The matching head's log-odds for every pair, [texts, images], on every rank. They share the texts.
 
     A batch is one text against a block of images, so what precedes co-attention is computed once for each.
     """
@@ -100,19 +202,28 @@ def score_all(
     return require_finite(ranks.sum(scores).cpu())
 
 
-def _choose_pool(shards: Shards, size: int, seed: int) -> tuple[Indices, list[range]]:
-    """Random images among those that have captions, and the numbers of these."""
-    order, found = PairOrder(shards.image_count, seed), dict[int, range]()
-    for start in range(0, shards.image_count, size):
-        images = order.pairs_at(np.arange(start, min(start + size, shards.image_count))).tolist()
-        found |= {image: own for image, own in zip(images, shards.captions_of(images), strict=True) if own}
-        if len(found) >= size:
-            break
-    return np.array(list(found)[:size]), list(found.values())[:size]
+def _captioned_images(shards: Shards, seed: int, block: int) -> Iterator[tuple[int, range]]:
+    """Images in random order, with the numbers of their captions. Not those that a run skips as damaged."""
+    order = PairOrder(shards.image_count, seed)
+    for start in range(0, shards.image_count, block):
+        images = order.pairs_at(np.arange(start, min(start + block, shards.image_count))).tolist()
+        for image, own in zip(images, shards.captions_of(images), strict=True):
+            if own and (not shards.allowance or all(shards.pairs_or_none([image] * len(own), own))):
+                yield image, own
+
+
+def _pool(shards: Shards, captioned: Sequence[tuple[int, range]]) -> Pool:
+    images = np.array([image for image, _ in captioned])
+    graphs_of = [shards.graphs_of(captions) for _, captions in captioned]
+    queries = [graph for own in graphs_of for graph in own[:CAPTIONS_PER_IMAGE]]
+    texts_of = [[graph["text"] for graph in own] for own in graphs_of]
+    relevant = _relevance([graph["text"] for graph in queries], texts_of, shards.digests_of(images))
+    owners = images.repeat([min(len(own), CAPTIONS_PER_IMAGE) for own in graphs_of])
+    return Pool(images, queries, owners, relevant)
 
 
 def _relevance(texts: Sequence[str], texts_of: Sequence[Sequence[str]], digests: Sequence[int]) -> Tensor:
-    """[texts, images]: whether the image, or a copy of its photograph, has a caption like the text."""
+    """[texts, images]: whether the image, or a copy of it, has a caption like the text."""
     owners, copies = defaultdict[int, list[int]](list), defaultdict(list)
     for image, digest in enumerate(digests):
         copies[digest].append(image)

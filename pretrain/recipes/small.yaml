@@ -14,6 +14,8 @@ model:
   co_width: 384
   co_heads: 6
   init_scale: fan_in
+objectives:
+  weights: {contrastive: 1}
 train:
   steps: 10000
   batch_size: 64

@@ -14,6 +14,8 @@ model:
   co_width: 256
   co_heads: 4
   init_scale: fan_in
+objectives:
+  weights: {contrastive: 1}
 train:
   steps: 4000
   batch_size: 64

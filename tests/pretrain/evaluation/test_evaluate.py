@@ -11,7 +11,7 @@ from benchmarks.support.jobs import Job
 from pretrain.common.errors import InputError
 from pretrain.engine.ranks import Ranks
 from pretrain.evaluation.probes import WHOLE, Probes
-from pretrain.evaluation.retrieval import recalls, score_all
+from pretrain.evaluation.retrieval import Pool, recalls, score_all
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import Packer, pack_regions, pack_text
 from pretrain.model.pretraining import Predictions, PretrainingModel
@@ -137,7 +137,9 @@ def test_a_model_without_an_opinion_scores_exactly_half_and_retrieves_nothing(ev
     figures = evaluate(shards, "--retrieval_images", 12, model=tmp_path / "model")
     assert (figures["matching_accuracy"], figures["matching_pairs"]) == (0.5, 36)
     assert figures["retrieval_pool"] == {"images": 12, "captions": 16}
-    assert figures["image_retrieval"] == figures["text_retrieval"] == {"r1": 0, "r5": 0, "r10": 0}
+    assert not any(
+        figures[f"{side}_retrieval"][f"r{top}"] for side in ("image", "text") for top in (1, 5, 10)
+    )
 
 
 def test_captions_that_read_alike_are_no_negatives(evaluate, tmp_path):
@@ -172,7 +174,10 @@ def test_recall_is_that_of_a_sorted_list(seed, columns):
         [hit for _, hit in sorted(zip(*row, strict=True))] for row in zip(-scores, relevant, strict=True)
     ]
     expected = {f"r{top}": np.mean([any(row[:top]) for row in ranked]) for top in (1, 5, 10)}
-    assert recalls(torch.tensor(scores), torch.tensor(relevant)) == pytest.approx(expected)
+    pool, table = Pool(np.arange(columns), [], np.arange(6), torch.tensor(relevant)), torch.tensor(scores)
+    found = recalls([pool], iter([(table, table.T)]))["image_retrieval"]
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+    assert found["r1_chance"] == pytest.approx(relevant.mean())
 
 
 def test_bad_input(vil_pretrain, model, pretrained, shards, tmp_path):
