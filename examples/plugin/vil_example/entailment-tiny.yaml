@@ -1,5 +1,5 @@
 # Visual entailment, for a model of the pretraining recipe `tiny` given as --init.
-format_version: 1
+format_version: 2
 task: entailment
 train:
   epochs: 5

@@ -1,19 +1,7 @@
 # Retrieval for the pretraining recipe `tiny`.
-format_version: 1
+format_version: 2
 model: # used without --init only, apart from dropout and max_tokens
-  text_checkpoint: sentence-transformers/all-MiniLM-L6-v2
-  text_init: words
-  text_layers: 2
-  text_width: 128
-  text_heads: 4
-  text_ffn: 256
-  visual_layers: 1
-  visual_width: 128
-  visual_heads: 4
-  visual_ffn: 256
-  co_width: 256
-  co_heads: 4
-  init_scale: fan_in
+  extends: tiny
   dropout: 0
   feature_dropout: 0.2
 ranking:

@@ -1,5 +1,5 @@
 # Bottom-up and top-down attention as in the paper. Early stopping needs validation questions or a hold-out.
-format_version: 1
+format_version: 2
 architecture: butd
 model:
   max_tokens: 14

@@ -1,20 +1,7 @@
 # The paper's VQA recipe for ERNIE-ViL base.
-format_version: 1
+format_version: 2
 model: # used without --init only, apart from dropout and max_tokens
-  text_checkpoint: google-bert/bert-base-uncased
-  text_init: all
-  text_layers: 12
-  text_width: 768
-  text_heads: 12
-  text_ffn: 3072
-  visual_layers: 6
-  visual_width: 1024
-  visual_heads: 8
-  visual_ffn: 1024
-  co_width: 1024
-  co_heads: 8
-  max_tokens: 36
-  dropout: 0.1
+  extends: base
 head_dropout: 0.5
 data:
   min_answer_count: 9

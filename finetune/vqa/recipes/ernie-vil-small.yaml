@@ -1,19 +1,7 @@
 # VQA for the pretraining recipe `small`.
-format_version: 1
+format_version: 2
 model: # used without --init only, apart from dropout and max_tokens
-  text_checkpoint: sentence-transformers/all-MiniLM-L6-v2
-  text_init: all
-  text_layers: 6
-  text_width: 384
-  text_heads: 12
-  text_ffn: 1536
-  visual_layers: 2
-  visual_width: 384
-  visual_heads: 6
-  visual_ffn: 384
-  co_width: 384
-  co_heads: 6
-  init_scale: fan_in
+  extends: small
 head_dropout: 0.1
 data:
   min_answer_count: 1

@@ -1,30 +1,11 @@
 # AttReg on a model trained with LMH (--init). From scratch, add --optimizer.learning_rate 2e-3.
-format_version: 1
-architecture: updn
-model: # used without --init only
-  max_tokens: 14
-  word_width: 300
-  width: 1024
-  dropout: 0.2
-head_dropout: 0.5
+format_version: 2
+extends: updn-attreg
 lmh:
-  enabled: true
-  entropy_weight: 0.36
+  extends: lmh
 attreg:
-  enabled: true
   weight: 0.5
-  key_objects: 4
-  min_similarity: 0.6
-  attended_percent: 20
 train:
   epochs: 15
-  batch_size: 512
-  micro_batch_size: 512
 optimizer:
-  name: adamax
   learning_rate: 2.0e-4
-  beta2: 0.999
-  schedule: constant
-  warmup_steps: 0
-  weight_decay: 0
-  clip_norm: 0.25

@@ -1,34 +1,9 @@
 # MCAN at twice the paper's width.
-format_version: 1
-architecture: mcan
+format_version: 2
+extends: mcan-small
 model:
-  max_tokens: 14
-  word_width: 300
-  layer: sa-sga
-  arrangement: encoder-decoder
-  layers: 6
   width: 1024
-  heads: 8
   ffn: 4096
-  reduction_width: 512
   fused_width: 2048
-  dropout: 0.1
-head_dropout: 0
-data:
-  min_answer_count: 9
-train:
-  epochs: 13
-  batch_size: 64
-  micro_batch_size: 64
-  compile: gpu
 optimizer:
   learning_rate: 5.0e-5
-  schedule: constant
-  warmup_steps: 0
-  warmup_epochs: 3
-  decay_epochs: [10, 12]
-  decay_factor: 0.2
-  beta2: 0.98
-  epsilon: 1.5625e-11 # 1e-9 on the paper's loss, which is summed over the 64 questions
-  weight_decay: 0
-  clip_norm: 0

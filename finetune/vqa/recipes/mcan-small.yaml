@@ -1,5 +1,5 @@
 # MCAN as in the paper.
-format_version: 1
+format_version: 2
 architecture: mcan
 model:
   max_tokens: 14

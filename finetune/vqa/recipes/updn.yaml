@@ -1,5 +1,5 @@
 # Bottom-up and top-down attention with weight norm and ReLU.
-format_version: 1
+format_version: 2
 architecture: updn
 model:
   max_tokens: 14

@@ -10,17 +10,21 @@ import torch
 from safetensors.torch import load_file
 
 from finetune import VqaModel
-from pretrain.common.files import read_yaml
+from finetune.vqa.spec import VQA
+from pretrain.common.commandline import Parser
 from pretrain.corpora.records import Record
-from pretrain.recipes.reader import shipped_recipes
+from pretrain.recipes.reader import read_request, shipped_recipes
 from pretrain.shards.reader import Shards
 from tests.finetune.vqa import small
 from tests.finetune.vqa.small import MCAN_FORMS, SIZES, model_flags, small_model, train_all
 from tests.support import losses_of, metrics_of, run_on_ranks
 
+UNREAD = ["--data.shards=s", "--data.questions=q", "--out=unused"]
 RECIPES = {
-    name: read_yaml(path).get("architecture")
-    for name, path in shipped_recipes("finetune.vqa.recipes").items()
+    name: read_request(
+        VQA, ["--recipe", name, *UNREAD, "--data.glove=g"], Parser("train")
+    ).recipe.architecture
+    for name in shipped_recipes("finetune.vqa.recipes")
 }
 HAS_SPACY = importlib.util.find_spec("en_core_web_sm")
 LAST = "checkpoints/step-00000005"
@@ -34,7 +38,9 @@ def flags_of(data_flags, glove, pretrained):
 
     def flags(recipe, out, *more):
         architecture = RECIPES[recipe]
-        model = model_flags(SIZES[architecture]) if architecture else ["--init", pretrained / "model"]
+        model = model_flags(SIZES[architecture])
+        if architecture == "ernie-vil":
+            model = ["--init", pretrained / "model"]
         data = [*data_flags, "--data.glove", glove, "--data.min_answer_count", 1]
         train = ["--train.batch_size", 23, "--train.steps", 5, "--train.precision", "fp32"]
         return ["--recipe", recipe, *model, *data, *train, "--out", out, *more]
@@ -111,7 +117,7 @@ def test_a_recipe_trains_resumes_exports_and_predicts(
     assert losses_of(resumed) == losses_of(whole) and len(set(losses_of(whole))) == 5
     models = [VqaModel.from_pretrained(run / "model") for run in (whole, resumed)]
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
-    assert models[0].architecture == (RECIPES[name] or "ernie-vil")
+    assert models[0].architecture == RECIPES[name]
     asked = ["--shards", named_shards, "--questions", questions[0], "--out", tmp_path / "results.json"]
     assert vil_finetune("predict", resumed / "model", *asked).status == 0
     results = json.loads((tmp_path / "results.json").read_text())
