@@ -2,8 +2,8 @@
 
 from jsonargparse import Namespace
 
+from finetune.retrieval.data import check_captioned
 from finetune.retrieval.model import RetrievalModel
-from finetune.retrieval.task import check_captioned
 from finetune.running import asked_model, model_and_shards, report_figures, running
 from pretrain.common.commandline import print_result
 from pretrain.common.errors import InputError

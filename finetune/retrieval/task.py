@@ -1,32 +1,24 @@
-"""Retrieval, as a task for the engine."""
+"""A training run of retrieval, which ranks a true pair above its negatives."""
 
-import logging
 from functools import partial
 
-import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from finetune.retrieval.batches import RetrievalBatches
-from finetune.retrieval.losses import ranking_losses
+from finetune.retrieval.data import RetrievalBatch, check_captioned, retrieval_batches
 from finetune.retrieval.model import RetrievalModel
-from finetune.retrieval.neighbours import mean_features, nearest
 from finetune.retrieval.spec import RankingConfig, RetrievalRecipe
+from finetune.scoring import ABSENT
 from finetune.training import fine_tuning_task
-from pretrain.common.devices import own_device
-from pretrain.common.errors import InputError
 from pretrain.engine.run.folder import Run
-from pretrain.engine.task import Task
+from pretrain.engine.task import Forward, Task, Term
 from pretrain.engine.totals import evaluate
-from pretrain.model.packing import Packer
 from pretrain.objectives.checks import warn_of_misleading_pairs
 from pretrain.recipes.start import start_model
 from pretrain.shards.exclusion import exclusion_fingerprints
-from pretrain.shards.mixture import Mixture
-from pretrain.shards.order import Indices
-from pretrain.shards.reader import Numbers, Shards
 
-log = logging.getLogger(__name__)
-
-_RANDOM_IMAGES = {"circle": 20, "softmax": 1}
+_NEGATIVES_PER_GROUP = 10
 
 
 def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
@@ -61,29 +53,21 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
     return task
 
 
-def check_captioned(shards: Shards) -> None:
-    for folder, captions in zip(shards.folders, shards.captions_per_set, strict=True):
-        if not captions:
-            raise InputError(f"{folder}: holds no captions; retrieval needs shards made with --captions")
+def circle_losses(similarities: Tensor, margin: float, scale: float) -> Tensor:
+    """The official loss of each row of [B, 1 + N], whose first is the true pair: a mean over groups."""
+    positive, negatives = similarities[:, 0], similarities[:, 1:]
+    pull = scale * (1 + margin - positive.detach()).relu() * (positive - 1 + margin)
+    push = scale * (negatives.detach() + margin).relu() * (negatives - margin)
+    return torch.stack(
+        [F.softplus(group.logsumexp(1) - pull) for group in push.split(_NEGATIVES_PER_GROUP, 1)]
+    ).mean(0)
 
 
-def retrieval_batches(
-    shards: Shards, excluded: Numbers, *, packer: Packer, config: RankingConfig, seed: int
-) -> RetrievalBatches:
-    captioned = np.flatnonzero(list(map(len, shards.captions_of(range(shards.image_count)))))
-    images = np.setdiff1d(captioned, np.asarray(excluded, np.int64))
-    if len(images) < 2:
-        raise InputError(f"{shards}: retrieval needs at least two images with captions")
-    mixture = Mixture(shards, seed, excluded_images=excluded)
-    log.info(f"{shards}: {len(mixture):,} captions of {len(images):,} images")
-    neighbours = _neighbours(shards, images, config.neighbours) if config.loss == "softmax" else None
-    random_images = config.random_images or _RANDOM_IMAGES[config.loss]
-    return RetrievalBatches(shards, packer, mixture, seed, random_images, neighbours)
-
-
-def _neighbours(shards: Shards, images: Indices, count: int) -> Indices:
-    """Among `images` alone, with a row for every image of the shards."""
-    rows = nearest(mean_features(shards, images), count, own_device())
-    neighbours = np.zeros((shards.image_count, rows.shape[1]), np.int64)
-    neighbours[images] = images[rows]
-    return neighbours
+def ranking_losses(model: Forward, batch: RetrievalBatch, *, config: RankingConfig) -> dict[str, Term]:
+    scores = model(batch.pairs).view_as(batch.present).masked_fill(~batch.present, ABSENT)
+    if config.loss == "circle":
+        losses = circle_losses(scores.sigmoid(), config.margin, config.scale)
+    else:
+        losses = -scores.log_softmax(1)[:, 0]
+    # A tie counts against the true pair, as it does in the recalls.
+    return {"ranking": Term(losses.sum(), (scores[:, 0] > scores[:, 1:].amax(1)).sum(dtype=torch.float32))}

@@ -48,6 +48,7 @@ class Stream(IntEnum):
     REGION_SAMPLE = 43
     NEIGHBOUR = 50
     NEIGHBOURS_CAPTION = 51
+    NEIGHBOUR_TREE = 52
 
 
 def hash_keys(*keys: ArrayLike) -> NDArray[np.uint64]:

@@ -7,11 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from benchmarks.neighbours import generated_features, measure
 from finetune import RetrievalModel
-from finetune.retrieval.losses import circle_losses
+from finetune.retrieval.data import retrieval_batches
 from finetune.retrieval.neighbours import nearest
+from finetune.retrieval.spec import RankingConfig
+from finetune.retrieval.task import circle_losses
 from pretrain import PretrainingModel
 from pretrain.common.errors import InputError
+from pretrain.common.migrations import rules_of
 from tests.finetune.small import small_model, task_of
 from tests.support import make_shards
 
@@ -43,6 +47,31 @@ def test_neighbours_are_the_nearest_others(size, seed):
     found = nearest(vectors, 4, torch.device("cpu"))
     expected = np.sort(distances)[:, : min(4, size - 1)]
     np.testing.assert_allclose(np.take_along_axis(distances, found, 1), expected, atol=0.02)
+
+
+def test_the_forest_finds_most_true_neighbours_and_each_once(monkeypatch):
+    monkeypatch.setattr("finetune.retrieval.neighbours._LEAF_SIZE", 50)
+    vectors, cpu = generated_features(700, 16), torch.device("cpu")
+    vectors[:60] = vectors[0]  # more copies than a leaf holds
+    found, exact = nearest(vectors, 10, cpu), nearest(vectors, 10, cpu, exact=True)
+    assert all(len({row, *others}) == 11 for row, others in enumerate(found))
+    assert 0.7 < (found[60:, :, None] == exact[60:, None]).any(2).mean() < 1
+    assert (found == nearest(vectors, 10, cpu)).all()
+    assert 0.7 < measure(vectors)["recall"] < 1
+
+
+def test_a_run_of_the_first_release_keeps_its_exact_neighbours(build, shards, monkeypatch):
+    monkeypatch.setattr("finetune.retrieval.neighbours._LEAF_SIZE", 1)
+    monkeypatch.setattr("finetune.retrieval.neighbours._TREES", 1)
+    means = np.array([shards.regions(image).features.mean(0, dtype=float) for image in range(20)])
+    closest = np.linalg.norm(means[:, None] - means, axis=2).argsort()[:, 1:2]
+    batches = build("--ranking.neighbours", 1).batches
+    assert (batches.neighbours != closest).any()
+    with rules_of(1):
+        old = retrieval_batches(
+            shards, (), packer=batches.packer, config=RankingConfig("softmax", neighbours=1), seed=0
+        )
+    assert (old.neighbours == closest).all()
 
 
 @pytest.mark.parametrize(("loss", "images", "captions"), [("circle", 21, 1), ("softmax", 2, 3)])
@@ -105,9 +134,10 @@ def test_shards_without_pairs_to_tell_apart_are_refused(build, tmp_path):
 
 
 def test_it_starts_as_the_pretrained_model_and_is_scored_alike(
-    build, shards, tokenizer, vil_pretrain, vil_finetune, tmp_path
+    build, shards, tokenizer, text_checkpoint, vil_pretrain, vil_finetune, tmp_path
 ):
-    (pretrained := small_model(PretrainingModel, tokenizer)).save_pretrained(tmp_path / "pretrained")
+    pretrained = small_model(PretrainingModel, tokenizer, text_checkpoint=str(text_checkpoint))
+    pretrained.save_pretrained(tmp_path / "pretrained")
     model = build("--init", tmp_path / "pretrained").module
     photographs = shards.regions_of([0, 1])
     assert model.match(photographs, "a star") == pytest.approx(pretrained.match(photographs, "a star"))

@@ -1,5 +1,6 @@
 """Batches of true pairs with their negatives, as a function of positions in the stream of captions."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -9,6 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from finetune.retrieval.neighbours import mean_features, nearest
+from finetune.retrieval.spec import RankingConfig
+from pretrain.common.devices import own_device
+from pretrain.common.errors import InputError
+from pretrain.common.migrations import is_legacy_run
 from pretrain.common.rng import Stream, below
 from pretrain.model.packing import Packer
 from pretrain.model.shared_pairs import SharedPairs
@@ -17,12 +23,16 @@ from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
 from pretrain.shards.mixture import Mixture
 from pretrain.shards.order import Indices
-from pretrain.shards.reader import Shards
+from pretrain.shards.reader import Numbers, Shards
+
+log = logging.getLogger(__name__)
+
+_RANDOM_IMAGES = {"circle": 20, "softmax": 1}
 
 
 class RetrievalBatch(NamedTuple):
     pairs: SharedPairs
-    """Of each sample in turn: the true pair, its caption with other images, its image with other captions."""
+    """For each sample: the true pair, its caption with other images, and its image with other captions."""
     present: Tensor  # [B, pairs of a sample]; false where no draw gave a pair that is really wrong
     counts: dict[str, int]
 
@@ -34,7 +44,7 @@ class RetrievalBatch(NamedTuple):
 
 
 class Drawn(NamedTuple):
-    """Numbers in the shards. The first column of each is the sample's own."""
+    """The numbers of the images and captions that samples drew. The first column is the sample's own."""
 
     images: Indices  # [B, 1 + other images]
     captions: Indices  # [B, 1 + other captions]
@@ -49,6 +59,8 @@ class _Sample(NamedTuple):
 
 @dataclass
 class RetrievalBatches:
+    """The stream of captions, each with its own image and with wrong partners for both."""
+
     shards: Shards
     packer: Packer
     mixture: Mixture
@@ -64,7 +76,7 @@ class RetrievalBatches:
         samples, replaced = with_stand_ins(self._read, positions, self.seed)
         images, texts, present = zip(*samples, strict=True)
         image_numbers, text_numbers = (np.arange(len(samples) * len(each[0])) for each in (images, texts))
-        image_of, text_of = _paired(
+        image_of, text_of = _pair_up(
             image_numbers.reshape(len(samples), -1), text_numbers.reshape(len(samples), -1)
         )
         inputs = self.packer.pack(
@@ -135,7 +147,35 @@ class RetrievalBatches:
         return samples
 
 
-def _paired(images: Indices, texts: Indices) -> tuple[Indices, Indices]:
-    """The image and the text of every pair, [B, pairs], from each sample's images and texts."""
+def _pair_up(images: Indices, texts: Indices) -> tuple[Indices, Indices]:
+    """List the image and the text of every pair, [B, pairs], from each sample's images and texts."""
     own_image, own_text = images[:, :1].repeat(texts.shape[1] - 1, 1), texts[:, :1].repeat(images.shape[1], 1)
     return np.hstack([images, own_image]), np.hstack([own_text, texts[:, 1:]])
+
+
+def check_captioned(shards: Shards) -> None:
+    for folder, captions in zip(shards.folders, shards.captions_per_set, strict=True):
+        if not captions:
+            raise InputError(f"{folder}: holds no captions; retrieval needs shards made with --captions")
+
+
+def retrieval_batches(
+    shards: Shards, excluded: Numbers, *, packer: Packer, config: RankingConfig, seed: int
+) -> RetrievalBatches:
+    captioned = np.flatnonzero(list(map(len, shards.captions_of(range(shards.image_count)))))
+    images = np.setdiff1d(captioned, np.asarray(excluded, np.int64))
+    if len(images) < 2:
+        raise InputError(f"{shards}: retrieval needs at least two images with captions")
+    mixture = Mixture(shards, seed, excluded_images=excluded)
+    log.info(f"{shards}: {len(mixture):,} captions of {len(images):,} images")
+    neighbours = _neighbours(shards, images, config.neighbours) if config.loss == "softmax" else None
+    random_images = config.random_images or _RANDOM_IMAGES[config.loss]
+    return RetrievalBatches(shards, packer, mixture, seed, random_images, neighbours)
+
+
+def _neighbours(shards: Shards, images: Indices, count: int) -> Indices:
+    """Find neighbours among `images` alone, with a row for every image of the shards."""
+    rows = nearest(mean_features(shards, images), count, own_device(), exact=is_legacy_run())
+    neighbours = np.zeros((shards.image_count, rows.shape[1]), np.int64)
+    neighbours[images] = images[rows]
+    return neighbours
