@@ -23,6 +23,7 @@ from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING, PretrainingRecipe
 from pretrain.regions.types import ExtractorInfo, Regions, top_classes
 from pretrain.shards.reader import Shards
+from pretrain.shards.writer import IMAGES_PER_SHARD
 
 VOCABULARY_SIZE = 30_522
 EXTRACTOR = ExtractorInfo("imported", "random", 2048, class_count=1601, class_scores="distribution")
@@ -89,9 +90,12 @@ def _samples(count: int, min_regions: int, max_regions: int) -> Iterator[Sample]
         )
 
 
-def random_shards(folder: Path, images: int, min_regions: int, max_regions: int) -> Shards:
+def random_shards(
+    folder: Path, images: int, min_regions: int, max_regions: int, images_per_shard: int = IMAGES_PER_SHARD
+) -> Shards:
+    samples = _samples(images, min_regions, max_regions)
     write_shards(
-        folder, _samples(images, min_regions, max_regions), corpus="random", extractor=EXTRACTOR, skipped={}
+        folder, samples, corpus="random", extractor=EXTRACTOR, skipped={}, images_per_shard=images_per_shard
     )
     return Shards([folder])
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import psutil  # type: ignore[import-untyped]
+
 _CGROUP = Path("/sys/fs/cgroup")
 # A container's quota and period, in cgroup v2 and v1.
 _CPU_LIMIT_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
@@ -46,6 +48,22 @@ class Launch(NamedTuple):
                 if quota.isdecimal():  # without a limit, "max" or -1
                     on_node = min(on_node, int(quota) // int(period))
         return max(1, min(visible, on_node // self.local_count))
+
+
+def start_time() -> float:
+    """When this process began, which tells it from a later one with the same id."""
+    return psutil.Process().create_time()
+
+
+def is_running(pid: int, started: float) -> bool | None:
+    """Whether the process that began at `started` is alive. None if its id cannot be shown to be its own."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and (abs(process.create_time() - started) < 2 or None)
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return None
 
 
 def granted_gpus() -> int:

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -32,7 +33,8 @@ from pretrain.objectives.masking import NO_TARGET, Mask, mask_regions, mask_text
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
 from pretrain.shards.format import caption_vectors
-from pretrain.shards.mixture import Mixture
+from pretrain.shards.mixture import Mixture, ReadAhead
+from pretrain.shards.order import ONE_LANE, OrderConfig
 from pretrain.shards.reader import GraphJson, Numbers, Shards
 
 # A pair stays positive if this many draws find no caption unlike its image's own.
@@ -109,10 +111,14 @@ class PretrainingBatches:
         excluded_images: Numbers = (),
         extra: Mapping[str, Callable[[ObjectiveInputs], tuple[Any, int]]] | None = None,
         group_size: int | None = None,
+        order: OrderConfig = ONE_LANE,
     ) -> None:
         self.shards, self.tokenizer, self.group_size = shards, tokenizer, group_size
         self.model, self.objectives, self.seed, self.extra = model, objectives, seed, extra or {}
-        self.mixture = Mixture(shards, seed, weights, excluded_images)
+        self.mixture = Mixture(
+            shards, seed, weights, excluded_images, replace(order, group_size=group_size or 1)
+        )
+        self.locality = ReadAhead(self.mixture, shards)
         self.grid_step = usual_grid_step()
         self._set_ends = np.cumsum(shards.captions_per_set)
         self._set_tallies = _set_tallies(shards)

@@ -1,10 +1,17 @@
-"""A shard set's manifest and indexes, checked as they are read, wherever the set is."""
+"""Opening a shard set's manifest and indexes, from a folder or a URL, with their checks."""
 
+import ctypes
 import hashlib
 import io
+import mmap
+import os
+import struct
+import weakref
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,18 +28,27 @@ from pretrain.shards.format import (
     read_manifest,
     tar_path,
 )
+from pretrain.shards.storage.cache import ShardCache, cache_names
 from pretrain.shards.storage.location import Location
 from pretrain.shards.storage.reading import contents_of, sizes_of
 
 Index = Mapping[str, NDArray[Any]]
+"""A shard's columns by name. Those of a mapped file are read-only."""
 
-_INDEXES_READ_TOGETHER = 16
+_INDEXES_READ_TOGETHER = 32
+_ZIP_MEMBER_HEADER = struct.Struct("<26x2H")  # ends with the lengths of the two fields that follow it
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_ssize_t
 
 
 class StoredShard(NamedTuple):
+    """A shard's entry in the manifest, its two files, and the cache that they are read through, if any."""
+
     about: Shard
     tar: Location
     index_file: Location
+    cache: ShardCache | None = None
 
 
 def manifest_at(folder: Location) -> Manifest:
@@ -47,16 +63,16 @@ def manifest_at(folder: Location) -> Manifest:
         return TypeAdapter(Manifest).validate_python(fields)
 
 
-def shards_at(folder: Location, manifest: Manifest) -> list[StoredShard]:
+def shards_at(folder: Location, manifest: Manifest, cache: ShardCache | None = None) -> list[StoredShard]:
     here = Path()
     return [
-        StoredShard(shard, folder / tar_path(here, shard.name), folder / index_path(here, shard.name))
+        StoredShard(shard, folder / tar_path(here, shard.name), folder / index_path(here, shard.name), cache)
         for shard in manifest.shards
     ]
 
 
 def check_present(shards: Sequence[StoredShard]) -> None:
-    """A tar that was cut between two members looks whole from the inside, but not by its size."""
+    """Raise unless each file is there. A tar that was cut between two members shows only by its size."""
     sizes = sizes_of([file for shard in shards for file in (shard.index_file, shard.tar)])
     for shard, size in zip(shards, sizes[1::2], strict=True):
         if size != shard.about.tar_bytes:
@@ -66,14 +82,63 @@ def check_present(shards: Sequence[StoredShard]) -> None:
 
 
 def indexes_of(shards: Sequence[StoredShard]) -> Iterator[Index]:
+    """Open each shard's index. One on a disk is mapped, so that all the processes of a node share it."""
     for first in range(0, len(shards), _INDEXES_READ_TOGETHER):
         some = shards[first : first + _INDEXES_READ_TOGETHER]
-        for shard, content in zip(some, contents_of([shard.index_file for shard in some]), strict=True):
+        indexes = list(map(_mapped, some))
+        fetched = iter(_fetched([shard for shard, index in zip(some, indexes, strict=True) if not index]))
+        yield from (index or next(fetched) for index in indexes)
+
+
+def _fetched(shards: Sequence[StoredShard]) -> list[Index]:
+    cache = next((shard.cache for shard in shards if shard.cache), None)
+    names = [cache_names(shard.about.index_sha256)[1] for shard in shards]
+    with cache.fetching(names) if cache else nullcontext():
+        indexes = list(map(_mapped, shards))  # another process may have fetched them meanwhile
+        missing = [place for place, index in enumerate(indexes) if not index]
+        contents = contents_of([shards[place].index_file for place in missing])
+        for place, content in zip(missing, contents, strict=True):
+            shard = shards[place]
             # A second reading tells damage in storage from damage on the way.
             if not (_fits(shard, content) or _fits(shard, content := contents_of([shard.index_file])[0])):
                 raise InputError(f"{shard.index_file}: is damaged: its checksum differs from the manifest's")
-            yield np.load(io.BytesIO(content))
+            if shard.cache:
+                shard.cache.store_index(names[place], content)
+            indexes[place] = _mapped(shard) or np.load(io.BytesIO(content))
+    return indexes
 
 
 def _fits(shard: StoredShard, index: bytes) -> bool:
     return hashlib.sha256(index).hexdigest() == shard.about.index_sha256
+
+
+def _mapped(shard: StoredShard) -> Index:
+    """Map the index from the cache, or else from its folder. Empty unless it is there and whole."""
+    path = shard.cache.folder / cache_names(shard.about.index_sha256)[1] if shard.cache else shard.index_file
+    if isinstance(path, Path):
+        with suppress(OSError, ValueError), path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() == shard.about.index_sha256:
+                return dict(_views_of_npz(file))
+    return {}
+
+
+def _views_of_npz(file: BinaryIO) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Map the arrays of an uncompressed npz, which `np.load` would copy."""
+    content = _map(file)
+    for member in zipfile.ZipFile(file).infolist():
+        lengths = _ZIP_MEMBER_HEADER.unpack_from(content, member.header_offset)
+        file.seek(member.header_offset + _ZIP_MEMBER_HEADER.size + sum(lengths))
+        np.lib.format.read_magic(file)
+        (rows,), _, dtype = np.lib.format.read_array_header_1_0(file)
+        yield member.filename.removesuffix(".npy"), np.frombuffer(content, dtype, rows, file.tell())
+
+
+def _map(file: BinaryIO) -> memoryview:
+    """Map a file without keeping it open, as Python's `mmap` would: a corpus has thousands of indexes."""
+    size = ctypes.c_size_t(os.fstat(file.fileno()).st_size)
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0))
+    if address == -1:
+        raise OSError("cannot be mapped")
+    memory = (ctypes.c_char * size.value).from_address(address)
+    weakref.finalize(memory, _libc.munmap, ctypes.c_void_p(address), size).atexit = False
+    return memoryview(memory).toreadonly()

@@ -1,43 +1,50 @@
 """Several shard sets as one stream of pairs: which set, and which of its captions, each position shows.
 
-The sets take turns as evenly as their weights allow, so that every batch has the mix, and not only a long
-run. Each goes through its own epochs at its own pace, in its own `PairOrder`.
+In each lane the sets take turns as evenly as their weights allow, so that every batch has the mix, and not
+only a long run. Each set goes through its own epochs at its own pace, in its own `PairOrder`.
 """
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pretrain.common.errors import InputError
-from pretrain.shards.order import Indices, PairOrder
+from pretrain.shards.order import ONE_LANE, Indices, Lanes, OrderConfig, PairOrder
 from pretrain.shards.reader import Numbers, Shards
 
 _WEIGHT_RESOLUTION = 10**9
 _SEED_STRIDE = 2**32
 
 
-def take_turns(positions: Indices, quotas: Sequence[int]) -> tuple[Indices, Indices]:
-    """Whose turn each position is, and how many turns that one had before.
+def turns_before(positions: Indices, quotas: ArrayLike) -> Indices:
+    """How many turns each set has had before each position, as [sets, positions].
 
     Of every sum(quotas) positions, each gets exactly its quota. The first takes its share as a line is
-    drawn on pixels, and the others divide what is left in the same way.
+    drawn on pixels, and the others divide what is left in the same way. Quotas may differ by position.
     """
-    owners, turns = np.empty((2, len(positions)), np.int64)
-    unclaimed, total = np.arange(len(positions)), sum(quotas)
-    for owner, quota in enumerate(quotas):
-        rounds, offsets = np.divmod(positions, total)  # keeps the products within 64 bits
-        before = rounds * quota + offsets * quota // total
-        taken = offsets * quota % total + quota >= total
-        owners[unclaimed[taken]], turns[unclaimed[taken]] = owner, before[taken]
-        unclaimed, positions, total = unclaimed[~taken], (positions - before)[~taken], total - quota
-    return owners, turns
+    turns, total = [], np.sum(quotas, 0)
+    for quota in np.asarray(quotas):
+        rounds, offsets = np.divmod(positions, np.maximum(total, 1))  # keeps the products within 64 bits
+        turns.append(rounds * quota + offsets * quota // np.maximum(total, 1))
+        positions, total = positions - turns[-1], total - quota
+    return np.array(turns)
 
 
 class Mixture:
+    """Maps positions of the stream to captions of `shards`, leaving out those of `excluded_images`.
+
+    Without `weights` the sets count by their sizes, and an epoch holds every pair once.
+    """
+
     def __init__(
-        self, shards: Shards, seed: int, weights: Sequence[float] = (), excluded_images: Numbers = ()
+        self,
+        shards: Shards,
+        seed: int,
+        weights: Sequence[float] = (),
+        excluded_images: Numbers = (),
+        order: OrderConfig = ONE_LANE,
     ) -> None:
-        """Without `weights` the sets count by their sizes, and an epoch holds every pair once."""
         gaps = np.array([(gap.start, len(gap)) for gap in shards.captions_of(excluded_images)], np.int64)
         gap_starts, gap_sizes = gaps.reshape(-1, 2).T
         # The orders number the kept captions without gaps. These two lead back to the shards' numbers.
@@ -50,41 +57,105 @@ class Mixture:
         for folder, pairs in zip(shards.folders, self.pairs_per_set, strict=True):
             if not pairs:
                 raise InputError(f"{folder}: data.exclude leaves none of its captions")
+
+        self.lanes, self.window_pairs = Lanes(len(self), order), order.window_pairs
+        lane_sizes = np.diff(turns_before(np.cumsum([0, *self.lanes.sizes]), self.pairs_per_set))
         self._orders = [
-            PairOrder(pairs, seed + number * _SEED_STRIDE) for number, pairs in enumerate(self.pairs_per_set)
+            PairOrder(
+                sum(sizes), seed + number * _SEED_STRIDE, self.lanes.block_pairs, order.window_pairs, sizes
+            )
+            for number, sizes in enumerate(lane_sizes.tolist())
         ]
         relative = [weight / max(weights) for weight in weights]
         quotas = [max(1, round(_WEIGHT_RESOLUTION * weight / sum(relative))) for weight in relative]
-        self._quotas = quotas or self.pairs_per_set
+        self._quotas = np.array(quotas)[:, None].repeat(self.lanes.count, 1) if quotas else lane_sizes
 
     def __len__(self) -> int:
         return sum(self.pairs_per_set)
 
     @property
     def shares(self) -> list[float]:
-        return [quota / sum(self._quotas) for quota in self._quotas]
+        """Each set's share of the stream."""
+        return (self._quotas.sum(1) / self._quotas.sum()).tolist()
 
     def captions_at(self, positions: Indices) -> Indices:
         kept = np.empty(len(positions), np.int64)
-        for places, first, order, turns in self._by_set(positions):
-            kept[places] = first + order.pairs_at(turns)
+        for places, first, order, turns, lanes in self._by_set(positions):
+            kept[places] = first + order.pairs_at(turns, lanes)
         return self._stored_numbers(kept)
 
     def random_captions_near(self, positions: Indices, attempt: int) -> Indices:
-        """From the same set as each position's own: another corpus would give itself away by its style."""
+        """Draw a candidate negative caption for each position.
+
+        It is from the position's own set, as another corpus would give itself away by its style.
+        """
         kept = np.empty(len(positions), np.int64)
-        for places, first, order, turns in self._by_set(positions):
-            kept[places] = first + order.random_pairs_near(turns, attempt)
+        for places, first, order, turns, lanes in self._by_set(positions):
+            kept[places] = first + order.random_pairs_near(turns, attempt, lanes)
         return self._stored_numbers(kept)
 
-    def _by_set(self, positions: Indices) -> Iterator[tuple[Indices | slice, int, PairOrder, Indices]]:
+    def blocks_near(self, positions: Indices, lanes: Indices) -> Indices:
+        """The blocks that `lanes` read from around `positions`, as rows of (first caption, last caption)."""
+        positions, lanes = map(np.ravel, np.meshgrid(positions, lanes))
+        all_turns = self._turns_of_sets(self.lanes.turns_near(positions, lanes), lanes)
+        blocks = []
+        for first, order, turns in zip(self._firsts, self._orders, all_turns, strict=False):
+            starts = order.blocks_near(turns, lanes)
+            blocks.append(
+                first + np.minimum(starts[:, None] + [0, order.block_pairs - 1], order.pair_count - 1)
+            )
+        return self._stored_numbers(np.concatenate(blocks))
+
+    def _by_set(
+        self, positions: Indices
+    ) -> Iterator[tuple[Indices | slice, int, PairOrder, Indices, Indices]]:
+        lanes, turns = self.lanes.locate(positions)
         if len(self._orders) == 1:
-            yield slice(None), 0, self._orders[0], positions
+            yield slice(None), 0, self._orders[0], turns, lanes
             return
-        owners, turns = take_turns(positions, self._quotas)
-        for number in np.unique(owners).tolist():
-            places = np.flatnonzero(owners == number)
-            yield places, self._firsts[number], self._orders[number], turns[places]
+        before, after = self._turns_of_sets(turns, lanes), self._turns_of_sets(turns + 1, lanes)
+        for number, order in enumerate(self._orders):
+            if len(places := np.flatnonzero(after[number] > before[number])):
+                yield places, self._firsts[number], order, before[number, places], lanes[places]
+
+    def _turns_of_sets(self, turns: Indices, lanes: Indices) -> Indices:
+        # Each lane is a turn ahead of the one before, or a step would find them all at the same set.
+        quotas = self._quotas[:, lanes]
+        return turns_before(turns + lanes, quotas) - turns_before(lanes, quotas)
 
     def _stored_numbers(self, kept: Indices) -> Indices:
         return kept + self._dropped[np.searchsorted(self._kept_before_gaps, kept, side="right")]
+
+
+class ReadAhead:
+    """Tells the loader which samples belong on one node, and the cache which blocks come next."""
+
+    def __init__(self, mixture: Mixture, shards: Shards) -> None:
+        self._mixture, self._shards = mixture, shards
+        self._stride = max(1, min(mixture.window_pairs, len(mixture)) // 4)
+        self._lanes: set[int] = set()
+        self._covered = range(0)
+        if shards.cache:
+            shards.cache.fetches_on_miss = False
+
+    def by_lane(self, positions: Indices) -> Indices | None:
+        """Sort a step's positions by lane. None where there is only one."""
+        return self._mixture.lanes.sorted(positions) if self._mixture.lanes.count > 1 else None
+
+    def prefetch(self, positions: Indices, end: int) -> None:
+        """Fetch the blocks that the lanes of `positions` need next, in a stream that stops at `end`."""
+        if not self._shards.cache or not len(positions):
+            return
+        first, last = int(positions.min()), int(positions.max())
+        lanes = set(self._mixture.lanes.of(positions).tolist())
+        if first in self._covered and last in self._covered and lanes <= self._lanes:
+            return
+        if not self._lanes and end - first < self._stride // 4:  # too few pairs to pay for a whole window
+            return
+        self._lanes |= lanes
+        self._covered = range(first, last + self._stride)
+        # In the order of their use. No window is shorter than two strides, so none is missed.
+        ahead = np.minimum(range(first, last + 3 * self._stride, self._stride), end - 1)
+        own = np.array(sorted(self._lanes))
+        blocks = [self._mixture.blocks_near(some, own) for some in (ahead[:1], ahead[1:])]
+        self._shards.prefetch(np.concatenate(blocks))

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import logging
 import tarfile
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,18 +16,17 @@ from zlib_ng import zlib_ng
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
-from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.regions.types import ExtractorInfo, Regions, check_sets_match
 from pretrain.shards.catalog import StoredShard, check_present, indexes_of, manifest_at, shards_at
 from pretrain.shards.damage import Damage, SkipAllowance, bad_checksum
 from pretrain.shards.order import Indices
+from pretrain.shards.storage.cache import Sample, ShardCache, Tar, cache_names
 from pretrain.shards.storage.location import Location, Url, location
 from pretrain.shards.storage.reading import Extent, ExtentReader
 
-log = logging.getLogger(__name__)
-
-# What a process keeps of indexes: enough for the shards that one window of the order touches.
 INDEX_BYTES_PER_SET = 256 * 2**20
-_LOCATED_TOGETHER = 64  # all their indexes are in memory at once
+"""What a process keeps of indexes that it cannot map."""
+_MAPPED_INDEX_BYTES = 2**15  # a nominal size, which bounds the number of maps
 
 Numbers = Sequence[int] | Indices
 GraphJson = dict[str, Any]
@@ -36,23 +34,28 @@ GraphJson = dict[str, Any]
 
 
 class _OpenShard(NamedTuple):
+    """A shard with the columns of its index that reading needs."""
+
     stored: StoredShard
+    tar: Tar
     first_image: int
     first_caption: int
     images: NDArray[np.void]
     captions: NDArray[np.void]
     digests: NDArray[np.uint64]
 
+    def text_hashes_of(self, image_row: int) -> NDArray[np.uint64]:
+        *_, first, count = self.images.item(image_row)
+        return self.captions["text_hash"][first : first + count]
+
     @property
     def index_bytes(self) -> int:
-        return self.images.nbytes + self.captions.nbytes + self.digests.nbytes
-
-
-class _Wanted(NamedTuple):
-    extent: Extent
-    crc32: int
-    shard: _OpenShard
-    image_row: int
+        is_mapped = not self.images.flags.writeable
+        return (
+            _MAPPED_INDEX_BYTES
+            if is_mapped
+            else self.images.nbytes + self.captions.nbytes + self.digests.nbytes
+        )
 
 
 class Shards:
@@ -69,8 +72,11 @@ class Shards:
         like: "Shards | None" = None,
         allowance: SkipAllowance | None = None,
         remote_share: slice = slice(None),
+        cache: ShardCache | None = None,
+        *,
+        allow_other_extractor: bool = False,
     ) -> None:
-        """All the sets must come from one extractor: that of `like`, if given.
+        """Open the sets, which must all come from one extractor: that of `like`, if given.
 
         Every local shard is checked for its presence and size, and `remote_share` of the others.
         """
@@ -78,18 +84,17 @@ class Shards:
         self.manifests = [manifest_at(folder) for folder in self.folders]
         self.extractor: ExtractorInfo = (like or self.manifests[0]).extractor
         self._reference: Location = like._reference if like else self.folders[0]
+        self.allow_other_extractor: bool = allow_other_extractor or bool(like and like.allow_other_extractor)
         self.sets: list[list[StoredShard]] = []
         for folder, manifest in zip(self.folders, self.manifests, strict=True):
-            if not manifest.extractor.is_same(self.extractor):
-                raise InputError(
-                    f"{self._reference} comes from the extractor {self.extractor},"
-                    f" but {folder} from {manifest.extractor}; make both with one --extractor and --weights"
-                )
-            if (first := self.extractor.scale) != (own := manifest.extractor.scale):
-                log.warning("%s was made at %s, but %s at %s", self._reference, first, folder, own)
-            self.sets.append(stored := shards_at(folder, manifest))
+            both = f"{self._reference} and {folder}"
+            check_sets_match(both, self.extractor, manifest.extractor, allow_other=self.allow_other_extractor)
+            self.sets.append(
+                stored := shards_at(folder, manifest, cache if cache and cache.serves(folder) else None)
+            )
             check_present(stored[remote_share] if isinstance(folder, Url) else stored)
         self._shards = [shard for stored in self.sets for shard in stored]
+        self.cache = cache if any(shard.cache for shard in self._shards) else None
         self._first_images = [0, *accumulate(shard.about.images for shard in self._shards)]
         self._first_captions = [0, *accumulate(shard.about.captions for shard in self._shards)]
         self.image_count, self.caption_count = self._first_images[-1], self._first_captions[-1]
@@ -107,12 +112,12 @@ class Shards:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with any stored byte or with the order of the sets, but not with their location."""
+        """A hash of every stored byte and of the order of the sets, but not of their location."""
         checksums = "".join(shard.about.index_sha256 for shard in self._shards)
         return hashlib.sha256(checksums.encode()).hexdigest()
 
     def check_fit_for_pretraining(self) -> None:
-        """Pretraining needs captions in every set, and one kind of target for all regions."""
+        """Raise unless every set has captions, and all regions have one kind of target."""
         for folder, manifest in zip(self.folders, self.manifests, strict=True):
             if not manifest.counts["captions"]:
                 raise InputError(
@@ -129,29 +134,45 @@ class Shards:
         return self.graphs_of([caption])[0]
 
     def regions_of(self, images: Numbers) -> list[Regions]:
-        return [_regions(_intact(content)) for content in self._read(self._regions_wanted(images))]
+        return [_regions(_intact(content)) for content in self._read(images=images)]
 
     def graphs_of(self, captions: Numbers) -> list[GraphJson]:
-        return _graphs(map(_intact, self._read(self._graphs_wanted(captions))))
+        return _graphs(map(_intact, self._read(captions=captions)))
 
     def regions_or_errors(self, images: Numbers) -> list[Regions | InputError]:
-        found = self._read(self._regions_wanted(images))
+        found = self._read(images=images)
         return [InputError(each.message) if isinstance(each, Damage) else _regions(each) for each in found]
 
     def regions_or_none(self, images: Numbers) -> list[Regions | None]:
-        contents = self._read_or_skip(self._regions_wanted(images))
-        return [None if content is None else _regions(content) for content in contents]
+        return [
+            None if content is None else _regions(content) for content in self._read_or_skip(images=images)
+        ]
 
     def graphs_or_none(self, captions: Numbers) -> list[GraphJson | None]:
-        return _graphs(self._read_or_skip(self._graphs_wanted(captions)))
+        return _graphs(self._read_or_skip(captions=captions))
 
     def pairs_or_none(self, images: Numbers, captions: Numbers) -> list[tuple[Regions, GraphJson] | None]:
-        contents = self._read_or_skip(self._graphs_wanted(captions) + self._regions_wanted(images))
-        graphs = _graphs(islice(contents, len(captions)))
+        contents = self._read_or_skip(captions, images)
         return [
             None if regions is None or graph is None else (_regions(regions), graph)
-            for regions, graph in zip(contents, graphs, strict=True)
+            for regions, graph in zip(
+                contents[len(captions) :], _graphs(contents[: len(captions)]), strict=True
+            )
         ]
+
+    def prefetch(self, blocks: Indices) -> None:
+        """Have the cache fetch and keep these rows of (first caption, last caption), with their images."""
+        firsts, parts = self._first_captions, []
+        for first, last in blocks.tolist():
+            for number in range(bisect_right(firsts, first) - 1, bisect_right(firsts, last)):
+                if self._shards[number].cache and firsts[number] < firsts[number + 1]:
+                    parts.append((max(first, firsts[number]), min(last, firsts[number + 1] - 1)))
+        ends, extents = self._locate(firsts, np.ravel(parts)), []
+        for (shard, first), (_, last) in zip(ends[::2], ends[1::2], strict=True):
+            start = shard.images["offset"].item(shard.captions["image"].item(first))
+            extents.append((shard.tar, start, sum(shard.captions.item(last)[:2])))
+        if self.cache:
+            self.cache.plan(extents)
 
     def images_of(self, captions: Numbers) -> list[int]:
         return [
@@ -160,28 +181,28 @@ class Shards:
         ]
 
     def captions_of(self, images: Numbers) -> list[range]:
-        ranges = []
-        for start in range(0, len(images), _LOCATED_TOGETHER):
-            for shard, row in self._locate(self._first_images, images[start : start + _LOCATED_TOGETHER]):
-                first = shard.first_caption + shard.images["first_caption"].item(row)
-                ranges.append(range(first, first + shard.images["caption_count"].item(row)))
-        return ranges
+        images = np.asarray(images, np.int64)
+        numbers = np.searchsorted(self._first_images, images, side="right") - 1
+        starts, stops = np.empty((2, len(images)), np.int64)
+        order = np.argsort(numbers)
+        distinct, borders = np.unique(numbers[order], return_index=True)
+        for number, places in zip(distinct.tolist(), np.split(order, borders[1:]), strict=False):
+            shard = self._opened({number})[number]
+            entries = shard.images[images[places] - shard.first_image]
+            starts[places] = entries["first_caption"].astype(np.int64) + shard.first_caption
+            stops[places] = starts[places] + entries["caption_count"]
+        return list(map(range, starts.tolist(), stops.tolist()))
 
     def digests_of(self, images: Numbers) -> list[int]:
-        """Equal for images of the same bytes, and 0 where those are not known."""
+        """Look up a hash of each image's file, which is 0 where its bytes were not known."""
         return [shard.digests.item(row) for shard, row in self._locate(self._first_images, images)]
 
     def text_hashes_of(self, images: Numbers) -> list[NDArray[np.uint64]]:
         """Look up the `text_hash` of all the captions of each image. Only indexes are consulted."""
-        return [
-            shard.captions["text_hash"][shard.images["first_caption"].item(row) :][
-                : shard.images["caption_count"].item(row)
-            ]
-            for shard, row in self._locate(self._first_images, images)
-        ]
+        return [shard.text_hashes_of(row) for shard, row in self._locate(self._first_images, images)]
 
     def have_text_of(self, images: Numbers, captions: Numbers) -> list[bool]:
-        """Whether each caption reads like one of its image's, or is of a photograph with the same bytes.
+        """Whether each caption reads like one of its image's, or is of an image with the same bytes.
 
         Such a caption is no negative. Only indexes are consulted.
         """
@@ -191,11 +212,10 @@ class Shards:
             self._locate(self._first_captions, captions),
             strict=True,
         ):
-            first, count = shard.images["first_caption"].item(row), shard.images["caption_count"].item(row)
             *_, other_row, text_hash = other.captions.item(caption)
             answers.append(
                 0 != shard.digests.item(row) == other.digests.item(other_row)
-                or text_hash in shard.captions["text_hash"][first : first + count].tolist()
+                or text_hash in shard.text_hashes_of(row).tolist()
             )
         return answers
 
@@ -218,7 +238,9 @@ class Shards:
         for number, index in zip(new, indexes_of([self._shards[number] for number in new]), strict=True):
             firsts = self._first_images[number], self._first_captions[number]
             columns = index["images"], index["captions"], index["digests"]
-            self._open[number] = _OpenShard(self._shards[number], *firsts, *columns)
+            stored = self._shards[number]
+            tar = Tar(stored.tar, stored.about.tar_bytes, cache_names(stored.about.index_sha256)[0])
+            self._open[number] = _OpenShard(stored, tar, *firsts, *columns)
             self._open_bytes += self._open[number].index_bytes
         for number in numbers:
             self._open.move_to_end(number)
@@ -226,42 +248,61 @@ class Shards:
             self._open_bytes -= self._open.popitem(last=False)[1].index_bytes
         return {number: self._open[number] for number in numbers}
 
-    def _regions_wanted(self, images: Numbers) -> list[_Wanted]:
-        wanted = []
-        for shard, row in self._locate(self._first_images, images):
-            offset, length, crc32, *_ = shard.images.item(row)
-            wanted.append(_Wanted(Extent(shard.stored.tar, offset, length), crc32, shard, row))
-        return wanted
-
-    def _graphs_wanted(self, captions: Numbers) -> list[_Wanted]:
-        wanted = []
+    def _read(self, captions: Numbers = (), images: Numbers = ()) -> list[bytes | Damage]:
+        """Read the graphs of `captions`, and then the regions of `images`."""
+        samples, owners = [], []
         for shard, row in self._locate(self._first_captions, captions):
             offset, length, crc32, image_row, *_ = shard.captions.item(row)
-            wanted.append(_Wanted(Extent(shard.stored.tar, offset, length), crc32, shard, image_row))
-        return wanted
+            samples.append(Sample(shard.tar, offset, length, crc32))
+            owners.append((shard, image_row))
+        for shard, row in self._locate(self._first_images, images):
+            samples.append(Sample(shard.tar, *shard.images.item(row)[:3]))
+            owners.append((shard, row))
 
-    def _read(self, wanted: list[_Wanted]) -> Iterator[bytes | Damage]:
-        for each, content in zip(wanted, self._extents.read([each.extent for each in wanted]), strict=True):
-            if zlib_ng.crc32(content) == each.crc32:
-                yield content
-            else:  # a second reading tells damage in storage from damage on the way
-                (content,) = self._extents.read([each.extent])
-                yield content if zlib_ng.crc32(content) == each.crc32 else self._damage(each)
+        contents: list[Any] = [None] * len(samples)
+        cached = [place for place, (shard, _) in enumerate(owners) if shard.stored.cache]
+        direct = [place for place, (shard, _) in enumerate(owners) if not shard.stored.cache]
+        found = self._read_source([samples[place] for place in direct])
+        if self.cache:
+            found += self.cache.read([samples[place] for place in cached], self._read_source)
+        for place, content in zip(direct + cached, found, strict=True):
+            if not (content := content or self._damage(samples[place], *owners[place])):
+                return self._read(captions, images)
+            contents[place] = content
+        return contents
 
-    def _read_or_skip(self, wanted: list[_Wanted]) -> Iterator[bytes | None]:
-        for content in self._read(wanted):
-            if isinstance(content, Damage) and self.allowance:
-                self.allowance.spend(content)
-                yield None
-            else:
-                yield _intact(content)
+    def _read_source(self, samples: Sequence[Sample]) -> list[bytes | None]:
+        extents = [Extent(tar.source, offset, length) for tar, offset, length, _ in samples]
+        contents: list[bytes | None] = []
+        for sample, extent, content in zip(samples, extents, self._extents.read(extents), strict=True):
+            if not (is_intact := zlib_ng.crc32(content) == sample.crc32):
+                # A second reading tells damage in storage from damage on the way.
+                (content,) = self._extents.read([extent])
+                is_intact = zlib_ng.crc32(content) == sample.crc32
+            contents.append(content if is_intact else None)
+        return contents
 
-    def _damage(self, wanted: _Wanted) -> Damage:
-        stored, row = wanted.shard.stored, wanted.image_row
-        (index,) = indexes_of([stored])
-        header_offset = wanted.shard.images["offset"].item(row) - tarfile.BLOCKSIZE
+    def _read_or_skip(self, captions: Numbers = (), images: Numbers = ()) -> list[bytes | None]:
+        contents = self._read(captions, images)
+        if not self.allowance:
+            return list(map(_intact, contents))
+        for damage in contents:
+            if isinstance(damage, Damage):
+                self.allowance.spend(damage)
+        return [None if isinstance(content, Damage) else content for content in contents]
+
+    def _damage(self, sample: Sample, shard: _OpenShard, row: int) -> Damage | None:
+        """Describe a failed checksum. None if the fault lay in the cached index, which is then replaced."""
+        (index,) = indexes_of([stored := shard.stored])
+        if not (
+            np.array_equal(index["images"], shard.images)
+            and np.array_equal(index["captions"], shard.captions)
+        ):
+            self._open, self._open_bytes = OrderedDict(), 0
+            return None
+        header_offset = shard.images["offset"].item(row) - tarfile.BLOCKSIZE
         (header,) = self._extents.read([Extent(stored.tar, header_offset, tarfile.BLOCKSIZE)])
-        message = bad_checksum(stored.tar, index["ids"][row], header, wanted.extent.offset)
+        message = bad_checksum(stored.tar, index["ids"][row], header, sample.offset)
         return Damage(f"{stored.about.index_sha256[:16]}-{row}", message)
 
 
@@ -272,7 +313,7 @@ def _intact(content: bytes | Damage) -> bytes:
 
 
 def _graphs(contents: Iterable[bytes | None]) -> list[Any]:
-    """As one list, which parses faster than its elements."""
+    """Parse the graphs as one list, which is faster than one by one."""
     return json.loads(b"[%b]" % b",".join(content or b"null" for content in contents))
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from pretrain.common.environment import keep_freed_memory
 from pretrain.common.errors import CommandError, InputError
 from pretrain.common.memory import arena
+from pretrain.common.rng import Indices
 from pretrain.engine.cluster.signals import obey_only_the_rank, signals_blocked
 from pretrain.engine.data.transfer import DeviceCopy, PackedBatch, SharedBuffers
 from pretrain.engine.parallel import micro_batch_sizes, worker_count
@@ -23,12 +24,37 @@ from pretrain.engine.task import BatchSource
 
 PREFETCHED_STEPS = 2
 """By each worker."""
+_STEPS_BEFORE_PREFETCH = 2  # training cannot begin without these, so they wait for no large download
+
+
+class Locality(Protocol):
+    """What a source may offer as its `locality`, if its samples lie in blocks that are dealt to lanes."""
+
+    def by_lane(self, positions: Indices) -> Indices | None:
+        """Sort a step so that a node's part needs the fewest blocks. None if that makes no difference."""
+
+    def prefetch(self, positions: Indices, end: int) -> None:
+        """Start fetching what follows `positions` in their lanes, in a stream that stops at `end`."""
 
 
 class MicroBatch(NamedTuple):
+    """One pass's batch on one rank."""
+
     batch: Any
     counted: bool
     """False for a dummy batch where a rank's share is empty: ZeRO needs equally many passes on every rank."""
+
+
+def rank_shares(
+    positions: Indices, micro_batch_size: int, group_size: int, ranks: Ranks, locality: Locality | None = None
+) -> list[Indices]:
+    """Cut a step into micro-batches, and return the positions of those that fall to this rank."""
+    sizes = micro_batch_sizes(len(positions), micro_batch_size, ranks.count, group_size)
+    by_rank = [sizes[rank :: ranks.count] for rank in range(ranks.count)]
+    if locality and (by_lane := locality.by_lane(positions)) is not None:
+        start = sum(map(sum, by_rank[: ranks.rank]))  # in one piece, and so is a node's
+        return np.split(by_lane[start:], np.cumsum(by_rank[ranks.rank]))[:-1]
+    return np.split(positions, np.cumsum(sizes))[ranks.rank : -1 : ranks.count]
 
 
 @dataclass
@@ -46,14 +72,16 @@ class _Steps(Dataset[PackedBatch | CommandError]):
 
     def __getitem__(self, step: int) -> PackedBatch | CommandError:
         positions = np.array(self.samples[step * self.batch_size : (step + 1) * self.batch_size])
-        sizes = micro_batch_sizes(len(positions), self.micro_batch_size, self.ranks.count, self.group_size)
-        shares = np.split(positions, np.cumsum(sizes[:-1], dtype=np.int64))
+        locality = getattr(self.source, "locality", None)
+        shares = rank_shares(positions, self.micro_batch_size, self.group_size, self.ranks, locality)
         if worker := get_worker_info():
             arena.reset(self.buffers.claim(worker.id))
         try:
+            if locality and step >= _STEPS_BEFORE_PREFETCH:
+                locality.prefetch(np.concatenate(shares), self.samples.stop)
             micro_batches = [
                 MicroBatch(self.source[share if len(share) else positions[:1]], counted=len(share) > 0)
-                for share in shares[self.ranks.rank :: self.ranks.count]
+                for share in shares
             ]
         except CommandError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
@@ -140,7 +168,7 @@ def load_epoch(
 
 
 class Prefetcher:
-    """Stays a step ahead: its copy overlaps the step at hand, and if it cannot be read, ranks still save."""
+    """Prefetches the next step's batches to the device. A read error waits until the current step is done."""
 
     def __init__(self, steps: Generator[DeviceCopy, None, None], on_wait: Callable[[float], None]) -> None:
         self._steps, self._on_wait = steps, on_wait

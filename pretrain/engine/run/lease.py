@@ -1,4 +1,4 @@
-"""One job at a time in a run's folder.
+"""The lease that lets one job at a time write into a run's folder.
 
 File locks will not do: cluster file systems may lack them, keep them to one node, or hold a dead node's
 for ever. So the owner keeps touching a numbered file, and a successor takes the next number.
@@ -16,8 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import psutil  # type: ignore[import-untyped]
-
+from pretrain.common.environment import is_running, start_time
 from pretrain.common.errors import CommandError, InputError
 from pretrain.common.files import make_folder, read_versioned_json, writing
 
@@ -42,22 +41,25 @@ class _Owner:
 
 @dataclass(frozen=True)
 class Lease:
+    """A job's right to write into a folder: its owner file, and the token in that."""
+
     path: Path
     token: str
 
     def is_visible(self) -> bool:
+        """Whether this machine sees the token in the newest owner file."""
         # Listing the folder also makes NFS forget that the file was missing.
         owner = _read_owner(self.path) if _owner_files(self.path.parent)[-1:] == [self.path] else None
         return owner is not None and owner.token == self.token
 
     def check(self) -> None:
-        """Before a write: a job that was frozen for long may have been succeeded."""
+        """Raise if this job has lost the lease, as a frozen one may. Call it before each write."""
         if not self.is_visible():
             raise CommandError(f"{self.path.parent}: was removed, or another job has taken it over")
 
 
 def refuse_if_owned(folder: Path) -> None:
-    """Touches nothing."""
+    """Raise if a live job holds this folder. Writes nothing."""
     for path in _owner_files(folder)[-1:]:
         _refuse_if_alive(path)
 
@@ -69,28 +71,29 @@ def owned(folder: Path) -> Iterator[Lease]:
     earlier = _owner_files(folder)
     for path in earlier[-1:]:
         _refuse_if_alive(path)
-    claim = Lease(folder / f"{_PREFIX}{_number(earlier[-1]) + 1 if earlier else 1}", secrets.token_hex(8))
-    started = psutil.Process().create_time()
-    owner = _Owner(FORMAT_VERSION, socket.gethostname(), _process_space(), os.getpid(), started, claim.token)
+    lease = Lease(folder / f"{_PREFIX}{_number(earlier[-1]) + 1 if earlier else 1}", secrets.token_hex(8))
+    owner = _Owner(
+        FORMAT_VERSION, socket.gethostname(), _process_space(), os.getpid(), start_time(), lease.token
+    )
     with writing(folder):
         try:
-            claim.path.touch(exist_ok=False)
+            lease.path.touch(exist_ok=False)
         except FileExistsError:
             raise InputError(f"{folder}: another job is starting in this folder") from None
 
     released = threading.Event()
-    threading.Thread(target=_renew, args=(claim.path, released), daemon=True).start()
+    threading.Thread(target=_renew, args=(lease.path, released), daemon=True).start()
     try:
-        with writing(claim.path):
-            claim.path.write_text(json.dumps(asdict(owner)), encoding="utf-8")
-        claim.check()
+        with writing(lease.path):
+            lease.path.write_text(json.dumps(asdict(owner)), encoding="utf-8")
+        lease.check()
         for path in earlier:
             path.unlink(missing_ok=True)
-        yield claim
+        yield lease
     finally:
         released.set()
-        if _read_owner(claim.path) in (owner, None):
-            claim.path.unlink(missing_ok=True)
+        if _read_owner(lease.path) in (owner, None):
+            lease.path.unlink(missing_ok=True)
 
 
 def _renew(path: Path, released: threading.Event) -> None:
@@ -132,17 +135,9 @@ def _refuse_if_alive(path: Path) -> None:
 
 
 def _is_alive(path: Path, owner: _Owner | None) -> bool:
-    if owner and owner.process_space == _process_space():
-        try:
-            process = psutil.Process(owner.pid)
-            if process.status() == psutil.STATUS_ZOMBIE:
-                return False
-            if abs(process.create_time() - owner.started) < 2:
-                return True
-        except psutil.NoSuchProcess:
-            return False
-        except psutil.AccessDenied:
-            pass
+    is_here = owner and owner.process_space == _process_space()
+    if owner and is_here and (running := is_running(owner.pid, owner.started)) is not None:
+        return running
     touched = _last_touched(path)
     return touched is not None and time.time() - touched < _CLOCK_SKEW_SECONDS and _is_renewed(path, touched)
 

@@ -32,8 +32,9 @@ PATIENCE_SECONDS = 240.0
 FIRST_CONTACT_PATIENCE_SECONDS = 20.0
 """A host that has never answered is more likely mistyped than down."""
 
-_PASSING_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _QUIET_ATTEMPTS = 4
+_SLOWEST_BYTES_PER_SECOND = 2**18
 
 _hosts_heard: set[str] = set()
 _not_before: dict[str, float] = {}
@@ -48,13 +49,13 @@ class TransientError(Exception):
 
 
 def fetch_all(
-    request: Callable[..., Awaitable[Result]], arguments: Sequence[tuple[Any, ...]]
+    request: Callable[..., Awaitable[Result]], arguments: Sequence[tuple[Any, ...]], most_bytes: int = 0
 ) -> list[Result]:
-    """Call `request` with each of `arguments`, which start with a URL."""
+    """Call `request` with each of `arguments`, which start with a URL. None moves over `most_bytes`."""
     for scheme in {url.scheme for url, *_ in arguments}:
         # Made here, as it cannot be from inside fsspec's event loop.
         (_s3 if scheme == "s3" else web.file_system)(os.getpid())
-    return fsspec.asyn.sync(fsspec.asyn.get_loop(), _Fetch(request).all, arguments)
+    return fsspec.asyn.sync(fsspec.asyn.get_loop(), _Fetch(request, most_bytes).all, arguments)
 
 
 async def size_of(url: Url) -> int:
@@ -78,8 +79,11 @@ async def extent_of(url: Url, offset: int, length: int) -> bytes:
 
 
 class _Fetch:
-    def __init__(self, request: Callable[..., Awaitable[Any]]) -> None:
+    """Makes many requests of one kind, and repeats each until it succeeds or is hopeless."""
+
+    def __init__(self, request: Callable[..., Awaitable[Any]], most_bytes: int) -> None:
         self._request, self._warned = request, False
+        self._transfer_seconds = most_bytes // _SLOWEST_BYTES_PER_SECOND
 
     async def all(self, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         results: list[Any] = [None] * len(arguments)
@@ -104,7 +108,7 @@ class _Fetch:
             while (pause := _not_before.get(url.host, 0) - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
             try:
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(timeout + self._transfer_seconds):
                     result = await self._request(url, *others)
                 _hosts_heard.add(url.host)
                 return result
@@ -142,7 +146,7 @@ class _Fetch:
 
 
 def _diagnosis(url: Url, error: BaseException) -> Exception:
-    """s3fs wraps what happened, even a 503 in a FileNotFoundError, so the causes are searched."""
+    """Classify a failure by all its causes: s3fs wraps even a 503 in a FileNotFoundError."""
     causes = [error]
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)
@@ -174,7 +178,11 @@ def _refusal_in(error: BaseException) -> Refusal | None:
 
 def _classify_status(url: Url, refusal: Refusal) -> Exception:
     status, code = refusal.status, refusal.code
-    if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _PASSING_STATUSES or code == "RequestTimeout":
+    if (
+        status >= HTTPStatus.INTERNAL_SERVER_ERROR
+        or status in _TRANSIENT_STATUSES
+        or code == "RequestTimeout"
+    ):
         return TransientError(str(refusal), refusal.retry_after)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         return InputError(f"{url}: access is denied ({refusal}); check the credentials")
@@ -185,13 +193,15 @@ def _classify_status(url: Url, refusal: Refusal) -> Exception:
 
 @cache
 def _s3(process: int) -> Any:
-    """A forked worker needs its own, and must keep its parent's: freeing that would close shared sockets."""
+    """This process's S3 client. A forked worker also keeps its parent's, whose sockets it must not close."""
     try:
         import s3fs  # type: ignore[import-untyped]
     except ImportError:
-        raise InputError("s3:// shards need the s3 extra: pip install '.[s3]' in the checkout") from None
+        raise InputError("s3:// URLs need the s3 extra: pip install '.[s3]' in the checkout") from None
     settings = {"max_pool_connections": CONCURRENT_REQUESTS, "retries": {"total_max_attempts": 1}}
     # With more concurrency it starts a file with a HEAD request, whose refusal has no error code.
-    file_system = s3fs.S3FileSystem(config_kwargs=settings, max_concurrency=1, skip_instance_cache=True)
+    file_system = s3fs.S3FileSystem(
+        config_kwargs=settings, max_concurrency=1, skip_instance_cache=True, use_listings_cache=False
+    )
     file_system.retries = 1  # ours are the only ones
     return file_system

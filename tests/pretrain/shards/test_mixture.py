@@ -9,7 +9,7 @@ from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING
-from pretrain.shards.mixture import Mixture, take_turns
+from pretrain.shards.mixture import Mixture, turns_before
 from pretrain.shards.order import PairOrder
 from pretrain.shards.reader import Shards
 from tests.support import damage_image, make_shards, metrics_of, run_forked, scene_captions, write_json
@@ -40,10 +40,10 @@ def sets_of(shards, captions):
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(0, 10**9))
-def test_each_gets_its_quota_of_every_round_with_its_turns_in_order(quotas, rounds):
-    owners, turns = take_turns(rounds * sum(quotas) + np.arange(sum(quotas)), quotas)
-    for owner, quota in enumerate(quotas):
-        assert turns[owners == owner].tolist() == list(range(rounds * quota, (rounds + 1) * quota))
+def test_each_gets_its_quota_of_every_round_one_turn_at_a_time(quotas, rounds):
+    turns = turns_before(rounds * sum(quotas) + np.arange(sum(quotas) + 1), quotas)
+    assert turns[:, [0, -1]].tolist() == [[rounds * quota, (rounds + 1) * quota] for quota in quotas]
+    assert np.diff(turns).min() >= 0 and (np.diff(turns).sum(0) == 1).all()
 
 
 @given(st.lists(st.floats(1e-3, 1e3), min_size=4, max_size=4), st.integers(0, 10**12))

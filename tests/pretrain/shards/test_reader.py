@@ -2,23 +2,22 @@ import json
 import pickle
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import safetensors.numpy
 import webdataset
 
 import sgparse
-from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
-from pretrain.regions.types import check_extractor
 from pretrain.shards import reader
+from pretrain.shards.catalog import indexes_of
 from pretrain.shards.reader import Shards
 from pretrain.shards.storage import reading
-from tests.support import extractor_info, make_shards, random_regions, run_process, scene_captions
+from tests.support import make_shards, random_regions, run_process, scene_captions
 
 CAPTIONS = [['a café, 猫 and "quotes"', "a red cup"], [], *scene_captions(14)]
 
@@ -95,17 +94,20 @@ def test_sets_of_different_extractors_do_not_mix(shards, tmp_path):
         Shards([*shards.folders, tmp_path])
 
 
-@pytest.mark.parametrize(
-    ("change", "said"), [({"image_size": 112}, "size 112"), ({"grid": "7x7"}, "7x7 grid")]
-)
-def test_another_image_size_or_grid_brings_a_warning(tmp_path, caplog, change, said):
-    for name, own in {"first": {}, "second": change}.items():
-        info = replace(extractor_info(), settings={"image_size": 56} | own)
-        samples = [Sample(Record("1"), random_regions(np.random.default_rng(0)), [])]
-        write_shards(tmp_path / name, samples, corpus="test", extractor=info, skipped={})
-    first = Shards([tmp_path / "first", tmp_path / "second"]).extractor
-    check_extractor("model", info, first, allow_other=False, flag="")
-    assert len(caplog.messages) == 2 and all(said in message for message in caplog.messages)
+def test_an_index_is_mapped_and_keeps_no_file_open(folder):
+    (shard, *_), open_files = Shards([folder]).sets[0], psutil.Process().num_fds()
+    (index,) = indexes_of([shard])
+    assert psutil.Process().num_fds() == open_files
+    assert str(shard.index_file) in Path("/proc/self/maps").read_text()
+    np.testing.assert_equal(index, dict(np.load(shard.index_file)))
+    del index
+    assert str(shard.index_file) not in Path("/proc/self/maps").read_text()
+
+
+def test_the_captions_of_images_come_in_the_order_asked_for(tmp_path):
+    shards, images = make_shards(tmp_path, CAPTIONS), [15, 1, 0, 8, 15]
+    texts = [[graph["text"] for graph in shards.graphs_of(own)] for own in shards.captions_of(images)]
+    assert texts == [CAPTIONS[image] for image in images]
 
 
 def test_two_readers_keep_within_a_low_limit_on_open_files(tmp_path):
