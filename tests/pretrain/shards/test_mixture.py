@@ -98,7 +98,7 @@ def test_bad_weights_are_refused(vil_pretrain, recipe, tmp_path, weights, messag
 @pytest.mark.parametrize("size", ["base", "large"])
 def test_the_second_stage_needs_a_model_of_the_first(vil_pretrain, size, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    flags = ["--out=run", "--data.shards", "coco", "vg"]
+    flags = ["--out=run", "--data.exclude=none", "--data.shards", "coco", "vg"]
     first, second = (
         read_recipe(PRETRAINING, [f"--recipe={name}", "--init=null", *flags])
         for name in (size, f"{size}-in-domain")
