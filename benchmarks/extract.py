@@ -21,7 +21,7 @@ from pretrain.corpora.layouts.coco_boxes import WHOLE_IMAGE, read_boxes
 from pretrain.corpora.records import IMAGE_SUFFIXES
 from pretrain.regions.catalog import build_extractor
 from pretrain.shards.catalog import indexes_of
-from pretrain.shards.lookup import ImageLookup
+from pretrain.shards.resolver import ImageLookup
 from pretrain.shards.reader import Shards
 
 WEIGHTS, REGIONS, GROWTH = "facebook/detr-resnet-50", 36, 10

@@ -14,7 +14,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.rng import Stream, derange, permute
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import with_stand_ins
-from pretrain.shards.lookup import ImageLookup
+from pretrain.shards.resolver import ImageResolver
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
 
@@ -23,20 +23,12 @@ class ImageFinder:
     """Finds images in shards by the names that annotation files use for them."""
 
     def __init__(self, shards: Shards) -> None:
-        self.shards, self.lookup = shards, ImageLookup(shards.records())
+        self.shards, self.resolver = shards, ImageResolver(shards)
+        self.lookup = self.resolver.lookup
 
     def find(self, names: Sequence[int | str], source: Path, places: Sequence[str] = ()) -> Indices:
         """The number of each image. One that is missing is reported by its place, or else by `source`."""
-        try:
-            numbers = self.lookup.find_all(names, missing_ok=bool(places))
-        except InputError as error:
-            raise InputError(f"{source}, against {self.shards}: {error}") from error
-        if missing := [row for row, number in enumerate(numbers) if number is None]:
-            raise InputError(
-                f"{places[missing[0]]}: image {names[missing[0]]} is not in {self.shards}"
-                f" ({len({names[row] for row in missing}):,} of the images are missing)"
-            )
-        return np.array(numbers, np.int64)
+        return self.resolver.find(names, source, places)
 
 
 class ExamplesRead(NamedTuple):

@@ -3,22 +3,22 @@
 import logging
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
+from pretrain.common.migrations import refuse
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task
-from pretrain.engine.totals import evaluate
 from pretrain.evaluation.retrieval import validation_recalls
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
-from pretrain.objectives.checks import warn_of_misleading_pairs
+from pretrain.objectives.checks import check_pairs
 from pretrain.objectives.contrastive import fitting_group_size
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
 from pretrain.recipes.schema import EXTRA_OBJECTIVES, PretrainingRecipe
-from pretrain.recipes.start import start_model
-from pretrain.shards.exclusion import exclusion_fingerprints
+from pretrain.recipes.start import attach_validation, open_captions, record_training_images, start_model
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,12 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     group_size = None
     if objectives.weights.contrastive:
         group_size = fitting_group_size(objectives.group_size, train, "objectives.group_size")
-    shards = data.open(run.folder)
-    validation_shards = data.open_validation(run.folder, like=shards)
+    if objectives.weights.matching and not objectives.negative_rate:
+        refuse("objectives.negative_rate is 0, so matching has no negatives; set its weight to 0 too")
+    captions = open_captions(recipe, run)
+    shards, validation_shards = captions.shards, captions.validation
     for checked in filter(None, (shards, validation_shards)):
         checked.check_fit_for_pretraining()
-    excluded = data.excluded(shards)
 
     extra = {name: dict(section) for name, section in run.settings.get(EXTRA_OBJECTIVES, {}).items()}
     extra_weights = {name: section.pop("weight") for name, section in extra.items()}
@@ -52,10 +53,12 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         extra={name: partial(head.targets, head.settings) for name, head in heads.items()},
         group_size=group_size,
     )
-    batches = batches_of(shards, weights=data.weights, excluded_images=excluded)
+    batches = batches_of(shards, weights=data.weights, excluded_images=captions.excluded)
     _log_mix(batches, train)
-    warn = partial(warn_of_misleading_pairs, model.tokenizer, model.config.max_tokens)
-    warn(shards, batches.negatives_at, "data.shards")
+    check_pairs(
+        model, run, shards, batches.negatives_at if objectives.weights.matching else None, "data.shards"
+    )
+    record_training_images(model, run, captions.resolver, captions.trained_images)
     task = Task(
         module=model,
         batches=batches,
@@ -63,7 +66,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         weights=asdict(objectives.weights) | extra_weights,
         optimizer=build_optimizer(model, recipe.optimizer),
         schedule=Schedule(recipe.optimizer, len(batches) / train.batch_size),
-        fingerprints={"data.shards": shards.fingerprint, **exclusion_fingerprints(excluded)},
+        fingerprints=captions.fingerprints,
         save_config=model.save_config,
         tallies=batches.tallies,
         group_size=group_size or 1,
@@ -71,16 +74,10 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     )
     if validation_shards:
         validation = batches_of(validation_shards)
-        warn(validation_shards, validation.negatives_at, "data.validation_shards")
-        mean_losses = partial(
-            evaluate,
-            source=validation,
-            losses=task.losses,
-            weights=task.weights,
-            micro_batch_size=train.micro_batch_size,
-            workers=train.workers,
-            group_size=task.group_size,
-        )
+        negatives_at = validation.negatives_at if objectives.weights.matching else None
+        check_pairs(model, run, validation_shards, negatives_at, "data.validation_shards")
+        attach_validation(task, recipe, validation)
+        mean_losses: Any = task.validate
 
         def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
             figures = mean_losses(forward, ranks)
@@ -93,7 +90,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
 
 
 def _log_mix(batches: PretrainingBatches, train: TrainConfig) -> None:
-    """A heavy weight on a small set repeats it far more often than the run's count of epochs suggests."""
+    """Log how often each set is repeated, which a heavy weight raises far above the run's epochs."""
     mixture, folders = batches.mixture, batches.shards.folders
     if len(folders) > 1:
         drawn = train.steps * train.batch_size if train.steps else (train.epochs or 0) * len(mixture)

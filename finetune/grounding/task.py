@@ -16,7 +16,7 @@ from pretrain.corpora.columns import TableOptions
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
-from pretrain.objectives.checks import warn_of_cut_texts
+from pretrain.objectives.checks import check_cut_texts
 from pretrain.recipes.start import start_model
 from pretrain.report.phrases import write_phrases
 
@@ -34,7 +34,7 @@ def grounding_task(recipe: GroundingRecipe, run: Run) -> Task:
     model = start_model(GroundingModel, recipe, run, shards.extractor, head_dropout=recipe.head_dropout)
 
     batches = GroundingBatches(shards, model.packer, training, train.seed)
-    warn_of_cut_texts(batches.phrases, model.tokenizer, model.config.max_tokens, "phrases")
+    check_cut_texts(batches.phrases, model, run, "phrases")
     losses = partial(grounding_losses, loss=recipe.loss)
     task = fine_tuning_task(recipe, model, shards, batches, losses, ["grounding"], fixed_shapes=True)
     task.fingerprints |= {"data.refs": _content(training), "data.validation_refs": _content(validation)}
@@ -81,7 +81,7 @@ def _has_validation(expressions: list[Expression], data: GroundingData, finder: 
             raise InputError(f"{data.refs}: has no column of splits, for data.validation_split")
         return bool(split)
     names = [each.image for each in expressions if each.split == split != data.split.lower()]
-    return any(number is not None for number in finder.lookup.find_all(names, missing_ok=True))
+    return any(number is not None for number in finder.lookup.find_all(names))
 
 
 def _check_ceiling(examples: Sequence[Example], data: GroundingData) -> None:

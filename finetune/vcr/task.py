@@ -17,7 +17,7 @@ from pretrain.corpora.columns import TableOptions
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
-from pretrain.objectives.checks import warn_of_cut_texts
+from pretrain.objectives.checks import check_cut_texts
 from pretrain.recipes.start import start_model
 from pretrain.shards.reader import Shards
 
@@ -44,7 +44,7 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
     model = start_model(VcrModel, recipe, run, shards.extractor, **head)
     batches = VcrBatches(shards, objects, model.packer, training, train.seed)
     texts = [" ".join([q.text, *q.answers[:1], *q.rationales[:1]]) for q, *_ in training]
-    warn_of_cut_texts(texts, model.tokenizer, model.config.max_tokens, "questions with a choice")
+    check_cut_texts(texts, model, run, "questions with a choice")
     losses = partial(vcr_losses, loss=recipe.loss)
     task = fine_tuning_task(
         recipe, model, shards, batches, losses, _LOSSES[: batches.shape[0]], fixed_shapes=True

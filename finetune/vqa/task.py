@@ -18,7 +18,7 @@ from pretrain.common.errors import InputError
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.model.metadata import ERNIE_VIL, read_metadata
-from pretrain.objectives.checks import warn_of_cut_texts
+from pretrain.objectives.checks import check_cut_texts
 from pretrain.recipes.start import start_model
 from pretrain.shards.reader import Shards
 
@@ -53,7 +53,7 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     )
     if isinstance(model, WordModel) and not run.checkpoint and (earlier := run.branch_point or recipe.init):
         model.warn_of_unknown_words(training.texts, earlier)
-    warn_of_cut_texts(training.texts, model.tokenizer, model.config.max_tokens, "questions")
+    check_cut_texts(training.texts, model, run, "questions")
     batches = VqaBatches(shards, model.packer, training.texts, training.images, targets, train.seed)
     fingerprints = fingerprints_of(splits)
     if recipe.lmh.enabled:

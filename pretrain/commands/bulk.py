@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jsonargparse import Namespace
 
-from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
+from pretrain.commands.shared import add_model_and_shards
 from pretrain.common.commandline import Parser, print_result
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions, add_table_flags
@@ -12,9 +12,9 @@ from pretrain.inference.outputs import TABLE_SUFFIXES, prepare_destination
 
 
 def add_model_and_images(parser: Parser) -> None:
-    """The arguments of a command that takes photographs as well as shards."""
+    """Add the arguments of a command that takes image files as well as shards."""
     add_model_and_shards(parser, required=False)
-    parser.add_argument("--images", type=Path, metavar="DIR", help="photographs, to extract on the way")
+    parser.add_argument("--images", type=Path, metavar="DIR", help="image files, to extract on the way")
     parser.add_argument("--weights", help="those of the model's extractor, if they have moved")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -47,17 +47,19 @@ def _measure_pairs(parser: Parser, arguments: list[str], *, matching: bool) -> N
         parser.error("a vector is that of a pair, so --images needs --captions")
 
     from pretrain.inference.images import images_for
+    from pretrain.inference.loop import running
     from pretrain.inference.scorer import Scorer
     from pretrain.inference.table import PairTable
     from pretrain.model.pairs import fused_vectors, match_probabilities
 
-    model = Scorer.load(options.model, matching=matching, extractor_weights=options.weights)
+    model = Scorer.from_pretrained(options.model, extractor_weights=options.weights)
+    model.require_trained("matching_decoder" if matching else "backbone.text_pooler")
     images = images_for(model, options)
     if options.captions:
         work = PairTable.of_captions(options.captions, TableOptions.of(options), whole_rows=matching)
     else:
         work = PairTable.of_shards(images)
-    with ranks_if_launched() as ranks:
+    with running(model, options.precision) as ranks:
         measure = match_probabilities if matching else fused_vectors
         counts = work.measure(model, measure, images, ranks, options.batch_size)
         if not ranks.is_main:

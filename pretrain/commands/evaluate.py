@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pretrain.commands.shared import add_model_and_shards, ranks_if_launched
+from pretrain.commands.shared import add_model_and_shards
 from pretrain.common.commandline import Parser, positive_int, print_result
 from sgparse.safe_text import printable
 
@@ -44,20 +44,27 @@ def main(program: str, arguments: list[str]) -> None:
 
     from pretrain.engine.run.evaluations import record_evaluation
     from pretrain.evaluation.measures import measure_foils, measure_pretraining
+    from pretrain.inference.loop import running
     from pretrain.shards.reader import Shards
 
     shards = Shards(options.shards)
-    with ranks_if_launched() as ranks:
+    with running(precision=options.precision) as ranks:
         exact = (measure_foils if options.foils else measure_pretraining)(shards, ranks, options)
         if not ranks.is_main:
             return
-        figures = json.loads(json.dumps(exact), parse_float=lambda number: round(float(number), 4))
+        figures = json.loads(json.dumps(exact), parse_float=_rounded)
         if options.foils and not options.json:
             _print_foils(figures["foils"])
+            print_result({key: value for key, value in figures.items() if key != "foils"}, as_json=False)
         else:
             print_result(figures, options.json)
         unused = {"retrieval_images": 0} if options.foils else {}
         record_evaluation(options.model, vars(options) | unused, figures)
+
+
+def _rounded(number: str) -> float:
+    """To four places, but a tiny chance level keeps two digits."""
+    return round(float(number), 4) if float(number) > 1e-3 else float(f"{float(number):.2g}")
 
 
 def _print_foils(benchmarks: dict[str, dict[str, Any]]) -> None:
@@ -65,7 +72,8 @@ def _print_foils(benchmarks: dict[str, dict[str, Any]]) -> None:
         return f"{share:6.1%} ({interval[0]:.1%} to {interval[1]:.1%})".ljust(28)
 
     for benchmark, categories in benchmarks.items():
-        print(f"{benchmark:<26}items  {'accuracy (95% interval)':<28}with shuffled images")
+        print(f"{benchmark:<26}items  chance  {'accuracy (95% interval)':<28}with shuffled images")
         for name, own in categories.items():
             both = (shown(own[f"accuracy{suffix}"], own[f"interval{suffix}"]) for suffix in ("", "_shuffled"))
-            print(f"  {printable(name):<22}{own['items']:>7,}  {''.join(both).rstrip()}")
+            start = f"  {printable(name):<22}{own['items']:>7,}  {own['accuracy_chance']:6.1%}  "
+            print(start + "".join(both).rstrip())

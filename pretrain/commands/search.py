@@ -6,7 +6,6 @@ from operator import itemgetter
 from pathlib import Path
 
 from pretrain.commands.bulk import add_model_and_images
-from pretrain.commands.shared import ranks_if_launched
 from pretrain.common.commandline import Parser, positive_int
 from pretrain.common.files import to_json
 from pretrain.inference.outputs import prepare_destination
@@ -35,6 +34,7 @@ def main(program: str, arguments: list[str]) -> None:
     import torch
 
     from pretrain.inference.images import images_for
+    from pretrain.inference.loop import running
     from pretrain.inference.scorer import Scorer
     from pretrain.inference.table import Entry, PairTable
     from pretrain.model.pairs import match_odds
@@ -42,11 +42,12 @@ def main(program: str, arguments: list[str]) -> None:
     from pretrain.report.samples import draw_contact_sheet
 
     sentence = checked_text(options.sentence, "sentence")
-    model = Scorer.load(options.model, matching=True, extractor_weights=options.weights)
+    model = Scorer.from_pretrained(options.model, extractor_weights=options.weights)
+    model.require_trained("matching_decoder")
     images = images_for(model, options, any_name=False)
     entries = (Entry(image, sentence, {}) for image in range(images.image_count))
     work = PairTable(entries, images, numbered=True)
-    with ranks_if_launched() as ranks:
+    with running(model, options.precision) as ranks:
         counts = work.measure(model, match_odds, images, ranks, options.batch_size)
         if not ranks.is_main:
             return

@@ -29,6 +29,12 @@ def add_model_and_shards(parser: Parser, *, required: bool = True) -> None:
     parser.add_argument("--shards", type=location_argument, nargs="+", required=required, help=SHARDS_HELP)
     parser.add_argument("--batch_size", type=positive_int, default=128, metavar="N")
     parser.add_argument(
+        "--precision",
+        choices=["fp32", "bf16"],
+        default="fp32",
+        help="bf16 is faster on a GPU, and less exact",
+    )
+    parser.add_argument(
         "--allow_other_extractor", action="store_true", help="accept shards that the model was not made for"
     )
 

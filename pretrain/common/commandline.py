@@ -146,7 +146,9 @@ def _with_intervals(figures: Mapping[str, Any]) -> dict[str, Any]:
         if figures[name] is None or figures[f"{name}_chance"] == 1 == figures[name]:
             shown[name] = "no score: nothing to choose among"
         else:
-            value, low, high, chance = (round(number, 4) for number in (figures[name], *bounds, chance))
+            value, low, high, chance = (
+                round(number, 4) or number for number in (figures[name], *bounds, chance)
+            )
             shown[name] = f"{value}  (95% interval {low} to {high}; chance {chance})"
     return shown
 

@@ -1,15 +1,21 @@
 """Pretrained weights, from a folder or by their name on the Hugging Face hub."""
 
+import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
 
 import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError
 
 from pretrain.common.errors import InputError, first_line
 
+log = logging.getLogger(__name__)
+
 MODEL_FILES = ("config.json", "model.safetensors")
+TRAINING_IMAGES_FILE = "training_images.npz"
+"""The one file that a model may lack."""
 
 
 def weights_folder(name: str, files: Sequence[str] = MODEL_FILES, *, newest: bool = False) -> Path:
@@ -21,25 +27,51 @@ def weights_folder(name: str, files: Sequence[str] = MODEL_FILES, *, newest: boo
     if Path(name).is_dir():
         return Path(name)
     with loading(name):
-        cached = not newest and all(is_cached(name, file) for file in files)
-        first = huggingface_hub.hf_hub_download(name, files[0], local_files_only=cached)
-        folder = Path(first).parent
-        for file in files[1:]:  # the folder is named after its commit, which all files must share
-            huggingface_hub.hf_hub_download(name, file, revision=folder.name, local_files_only=cached)
+        if (cached := _cached_folder(name, files)) and not newest:
+            return cached
+        try:
+            folder = Path(huggingface_hub.hf_hub_download(name, files[0])).parent
+            for file in files[1:]:  # the folder is named after its commit, which all files must share
+                with suppress(EntryNotFoundError) if file == TRAINING_IMAGES_FILE else nullcontext():
+                    huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+        except Exception as error:  # of the hub's library, or of those under it
+            if not cached:
+                raise
+            log.warning("%s: using the cached upload %.8s: %s", name, cached.name, first_line(error))
+            return cached
     return folder
 
 
+def _cached_folder(name: str, files: Sequence[str]) -> Path | None:
+    """The latest cached upload that has `files`. The newest may lack some, if its download broke off."""
+    if not _could_be_on_hub(name):
+        return None
+    repository = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    needed = [file for file in files if file != TRAINING_IMAGES_FILE]
+    whole = [
+        path for path in repository.glob("snapshots/*") if all((path / file).exists() for file in needed)
+    ]
+    main = huggingface_hub.try_to_load_from_cache(name, files[0])
+    return max(whole, key=lambda path: (str(path / files[0]) == main, path.stat().st_mtime), default=None)
+
+
 def is_hub_name(name: str | Path) -> bool:
-    """Like `owner/model`, unless `owner` is a folder here: no stranger's model is taken for `run/model`."""
+    """Whether `name` is like `owner/name`, and no folder `owner` is here.
+
+    A run's export, typed in the wrong folder, must not fetch a stranger's model. So `OWNER/model` is a path
+    unless it is cached, or HF_ENDPOINT names a hub of one's own and OWNER is not called like a run.
+    """
     path = Path(name)
-    return len(path.parts) == 2 and not path.parent.exists() and not str(name).startswith(".")
+    if len(path.parts) != 2 or path.parent.exists() or str(name).startswith("."):
+        return False
+    is_own_hub = huggingface_hub.constants.ENDPOINT != "https://huggingface.co"
+    is_like_a_run = path.name == "model" and (not is_own_hub or str(path).lower().startswith("run"))
+    return not is_like_a_run or is_cached(str(name), *MODEL_FILES)
 
 
 def is_cached(name: str, *files: str) -> bool:
     """Whether the cache holds any of these files of the hub's model `name`."""
-    return _could_be_on_hub(name) and any(
-        isinstance(huggingface_hub.try_to_load_from_cache(name, file), str) for file in files
-    )
+    return any(_cached_folder(name, [file]) for file in files)
 
 
 @contextmanager

@@ -7,11 +7,17 @@ where it tells two files apart.
 import posixpath
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 from unicodedata import normalize
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pretrain.corpora.records import (
+    IMAGE_SUFFIXES,
     clean_name,
     coco_id_in,
     image_id,
@@ -22,7 +28,11 @@ from pretrain.corpora.records import (
 
 LARGEST_COCO_ID = 600_000
 
-_ROOT = re.compile(r"^(?:file:/+)?(?:[a-z]:(?=/))?(?:\.\./|/)*", re.IGNORECASE)
+_ANY_ROOT = r"(?:file:/+)?(?:[a-z]:(?=/))?(?:\.\./|/)*"
+_ROOT = re.compile(f"^{_ANY_ROOT}", re.IGNORECASE)
+_SUFFIXES = re.compile(rf"\.(?:{'|'.join(suffix[1:] for suffix in sorted(IMAGE_SUFFIXES))})\n")
+_HASH_BASE = 0x9E3779B97F4A7C15
+_LONGEST_COUNTER = 9  # digits; Flickr's ids have more
 
 
 def parts_of(name: str) -> list[str]:
@@ -44,7 +54,7 @@ def keys_to_search(name: str) -> tuple[list[str], str, str]:
 
 
 def closest(name: str, candidates: Mapping[int, str]) -> list[int]:
-    """Those that fit best among the paths which `keys_to_search` found. Several mean that it is ambiguous."""
+    """Choose the best of the paths that `keys_to_search` found. Several mean that `name` is ambiguous."""
     if len(candidates) < 2:
         return list(candidates)
     own, suffix = parts_of(name), name.removeprefix(without_image_suffix(name))
@@ -80,6 +90,58 @@ class NameIndex:
             for number in self._order[bisect_left(self._keys, start) : bisect_left(self._keys, stop)]
         }
         return closest(name, found)
+
+
+class PathEndings(NamedTuple):
+    """Hashes of every ending of some paths, such as `a/b/c`, `b/c` and `c`, for the rule at a large scale.
+
+    Two paths end alike if the whole of one is among the endings of the other.
+    """
+
+    hashes: NDArray[np.uint64]
+    rows: NDArray[np.int64]
+    """The path that each belongs to."""
+    is_whole: NDArray[np.bool_]
+    is_counter: NDArray[np.bool_]
+    """Whether that path's stem is a running number, which another corpus may give to another image."""
+
+
+def path_endings(paths: Sequence[str]) -> PathEndings:
+    """Hash a few thousand paths, spelt as by `path_key`, without any Python work for each."""
+    text = "\0".join(["", *paths, ""]).replace("\n", " ").replace("\0", "\n").replace("\\", "/")
+    text = text.lower() if text.isascii() else normalize("NFC", normalize("NFD", text).casefold())
+    if "./" in text or "//" in text or "/\n" in text or "/.\n" in text:
+        text = "\n".join(line and posixpath.normpath(line) for line in text.split("\n"))
+    if "\n/" in text or ":/" in text or "\n../" in text:
+        text = re.sub(f"\n{_ANY_ROOT}", "\n", text)
+    text = _SUFFIXES.sub("\n", text)
+    if ".0" in text:
+        text = re.sub(r"(?<=[\n/])([0-9]+)\.0+(?=\n)", r"\1", text)
+    return _endings_of_lines(text)
+
+
+@lru_cache(maxsize=1)  # images' ids are often just their paths
+def _endings_of_lines(text: str) -> PathEndings:
+    """By a polynomial hash, of which one running sum gives that of every substring."""
+    codes = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+    is_separator = (codes == ord("\n")) | (codes == ord("/"))
+    separators = np.flatnonzero(is_separator)
+    is_line_end = codes[separators] == ord("\n")
+    starts, rows, is_whole = separators[:-1] + 1, np.cumsum(is_line_end[:-1]) - 1, is_line_end[:-1]
+    ends, is_stem = separators[is_line_end][1:], is_line_end[1:]
+    powers, inverses = _powers(len(codes).bit_length())
+    sums = np.cumsum(codes * powers[: len(codes)])
+    hashes = (sums[ends - 1][rows] - sums[starts - 1]) * inverses[starts]
+
+    has_letters = np.logical_or.reduceat((codes - ord("0") > 9) & ~is_separator, starts)[is_stem]
+    is_short = (ends - starts[is_stem] <= _LONGEST_COUNTER) | (codes[starts[is_stem]] == ord("0"))
+    return PathEndings(hashes, rows, is_whole, (is_short & ~has_letters)[rows])
+
+
+@lru_cache(maxsize=2)
+def _powers(bits: int) -> tuple[NDArray[np.uint64], ...]:
+    bases = _HASH_BASE, pow(_HASH_BASE, -1, 2**64)
+    return tuple(np.cumprod(np.full(2**bits, base, np.uint64)) for base in bases)
 
 
 def ends_alike(one: str, other: str) -> bool:

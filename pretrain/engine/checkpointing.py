@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pretrain.common.errors import CommandError, InputError
 from pretrain.common.files import atomic_write, read_yaml, remove
+from pretrain.common.hub import TRAINING_IMAGES_FILE
 from pretrain.common.tensors import WEIGHTS_FILE, load_tensors, save_tensors
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.config import RunRecipe, dotted
@@ -68,6 +69,8 @@ def _differences(checkpoint: Path, task: Task) -> Iterator[tuple[str, object, ob
     with tempfile.TemporaryDirectory() as folder:
         task.save_config(Path(folder))
         for path in sorted(Path(folder).iterdir()):
+            if path.name == TRAINING_IMAGES_FILE:  # a branch may train on other data
+                continue
             before, now = _described(checkpoint / path.name), _described(path)
             for key in dict.fromkeys([*before, *now]):
                 if before.get(key) != now.get(key):

@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AliasChoices, AliasPath, Field, StringConstraints, TypeAdapter
 
-from pretrain.common.accuracy import interval
+from pretrain.common.accuracy import accuracy, is_ahead
 from pretrain.common.errors import InputError
 from pretrain.common.files import validating
 from pretrain.common.rng import Stream, derange
 from pretrain.corpora.text import head_of, read_document
 from pretrain.engine.ranks import Ranks
-from pretrain.inference.images import find_images
 from pretrain.inference.table import Entry, PairTable
 from pretrain.model.packing import Indices
 from pretrain.model.pairs import match_odds
 from pretrain.model.stored import StoredModel
 from pretrain.shards.reader import Shards
+from pretrain.shards.resolver import ImageResolver
 
 _FEWEST_VOTES = 2  # of VALSE's three annotators; its authors call the other items invalid
 # By the key that tells each from the later ones.
@@ -32,6 +32,8 @@ _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 @dataclass
 class Item:
+    """An image, its caption, and a foil of that caption."""
+
     image: Annotated[_Text, Field(validation_alias=AliasChoices("filename", "image_file"))]
     foil: Annotated[_Text, Field(validation_alias=AliasChoices("negative_caption", "foil"))]
     caption: _Text
@@ -45,7 +47,7 @@ Categories = dict[tuple[str, str], list[Item]]
 
 
 def read_foils(paths: Sequence[Path]) -> Categories:
-    """From files, and from all the JSON files under folders."""
+    """Read files, and all the JSON files under folders."""
     categories: Categories = {}
     for path in paths:
         if not (files := sorted(path.rglob("[!.]*.json")) if path.is_dir() else [path]):
@@ -78,8 +80,9 @@ def score_foils(
 ) -> dict[str, Any]:
     """For each benchmark, the figures of all its items and of each category, on the images of `shards`."""
     names = list(dict.fromkeys(item.image for items in categories.values() for item in items))
-    image_of = dict(zip(names, find_images(shards, names, "--foils"), strict=True))
-    kept = [(key, item) for key in categories for item in categories[key] if image_of[item.image] is not None]
+    resolver = ImageResolver(shards)
+    image_of = dict(zip(names, resolver.find(names, "--foils", missing_ok=True).tolist(), strict=True))
+    kept = [(key, item) for key in categories for item in categories[key] if image_of[item.image] >= 0]
     images = np.array([image_of[item.image] for _, item in kept])
     if len(set(images)) < 2:
         raise InputError(f"--foils: {shards} has only one of its images, and shuffling them takes two")
@@ -87,23 +90,33 @@ def score_foils(
     shown = np.stack([images, derange(images, seed, Stream.SHUFFLED_IMAGE)], 1).tolist()
     texts = [(item.foil, item.caption, item.caption2 or item.caption) for _, item in kept]
     pairs = [(image, text) for both, own in zip(shown, texts, strict=True) for image in both for text in own]
-    odds = _odds(model, shards, pairs, ranks, batch_size).reshape(len(kept), 2, 3)
-    hits = odds[..., 1:].min(2) > odds[..., 0]
+    odds, cut_texts = _odds(model, shards, pairs, ranks, batch_size)
+    odds = odds.reshape(len(kept), 2, 3)
+    hits = is_ahead(odds[..., 1:].min(2), odds[..., 0])
+    chances = np.array([1 / 3 if item.caption2 else 1 / 2 for _, item in kept])
 
     places: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for place, ((benchmark, category), _) in enumerate(kept):
         for name in dict.fromkeys(["overall", category]):
             places[benchmark][name].append(place)
     return {
-        benchmark: {name: _figures(hits[own], images[own]) for name, own in groups.items()}
-        for benchmark, groups in places.items()
+        "foils": {
+            benchmark: {name: _figures(hits[own], chances[own], images[own]) for name, own in groups.items()}
+            for benchmark, groups in places.items()
+        },
+        **model.training_images.overlap(resolver, images),
+        "missing_images": list(image_of.values()).count(-1),
+        "cut_texts": cut_texts,
     }
 
 
 def _odds(
     model: StoredModel, shards: Shards, pairs: list[tuple[int, str]], ranks: Ranks, batch_size: int
-) -> NDArray[np.float64]:
-    """On the main rank. Texts with the same tokens are scored once, so that rounding picks no winner."""
+) -> tuple[NDArray[np.float64], int]:
+    """Each pair's log-odds, on the main rank, and the count of cut texts.
+
+    Texts with the same tokens are scored once, so that rounding picks no winner.
+    """
     texts = list(dict.fromkeys(text for _, text in pairs))
     ids, lengths, _ = model.tokenizer.encode(texts, model.config.max_tokens)
     firsts: dict[bytes, str] = {}
@@ -113,12 +126,16 @@ def _odds(
     work = PairTable((Entry(image, text, {}) for image, text in distinct), "--foils", numbered=True)
     if work.measure(model, match_odds, shards, ranks, batch_size)["unreadable_images"]:
         raise InputError(f"{shards}: is damaged at images of --foils, and figures without them would mislead")
-    odds = dict(zip(distinct, work.results(), strict=True))
-    return np.array([odds[image, alike[text]] if ranks.is_main else [0] for image, text in pairs])
+    odds, cut_texts = (
+        dict(zip(distinct, work.results(), strict=True)),
+        model.tokenizer.count_cut(texts, model.config.max_tokens),
+    )
+    return np.array([odds[image, alike[text]] if ranks.is_main else [0] for image, text in pairs]), cut_texts
 
 
-def _figures(hits: NDArray[np.bool_], images: Indices) -> dict[str, Any]:
+def _figures(hits: NDArray[np.bool_], chances: NDArray[np.float64], images: Indices) -> dict[str, Any]:
     figures: dict[str, Any] = {"items": len(hits), "images": len(set(images))}
     for suffix, own in zip(("", "_shuffled"), hits.T, strict=True):
-        figures |= {f"accuracy{suffix}": own.mean().item(), f"interval{suffix}": interval(own, images)}
+        figures |= accuracy(f"accuracy{suffix}", own, chances, images)
+        figures[f"interval{suffix}"] = figures[f"accuracy{suffix}_interval"]
     return figures

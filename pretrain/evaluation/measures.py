@@ -5,28 +5,40 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from jsonargparse import Namespace
 
+from pretrain.common.accuracy import accuracy
 from pretrain.common.errors import InputError
-from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.totals import evaluate
+from pretrain.engine.totals import COUNT, loss_sums, target_counts
+from pretrain.engine.totals import figures as mean_figures
 from pretrain.evaluation.foils import read_foils, score_foils
 from pretrain.evaluation.probes import probe
 from pretrain.evaluation.retrieval import retrieve
+from pretrain.inference.loop import epoch_with_progress
 from pretrain.inference.scorer import Scorer
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.stored import check_model_fits, load_model_for
 from pretrain.objectives.batches import PretrainingBatches
-from pretrain.objectives.config import ObjectivesConfig
+from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.losses import pretraining_losses
 from pretrain.shards.reader import Shards
+from pretrain.shards.resolver import ImageResolver
 
 log = logging.getLogger(__name__)
 
+_HEADS = {
+    **dict.fromkeys(TEXT_OBJECTIVES, "token_transform.0"),
+    "region": "region_decoder",
+    "matching": "matching_decoder",
+}
+"""For each objective, a layer that only its loss trains."""
+
 
 def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> PretrainingModel:
-    """A pretrained model, all of whose objectives can be judged on `shards`."""
+    """Load a pretrained model, all of whose objectives can be judged on `shards`."""
     model = load_model_for(PretrainingModel, folder, shards.extractor, allow_other_extractor)
     model.require_heads()
     shards.check_fit_for_pretraining()
@@ -38,36 +50,62 @@ def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> Pret
 
 
 def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
+    """The figures of every head that the model has trained."""
     model = model_for(options.model, shards, options.allow_other_extractor).to(ranks.device)
     if options.rerank and not model.vector_head:
         raise InputError(
             f"--rerank: {options.model} has no vectors, so its matching head ranks all pairs anyway"
         )
-    seed, batch_size, objectives = options.seed, options.batch_size, ObjectivesConfig()
-    with fast_inference(ranks.device):
-        log.info(f"losses over {shards.caption_count:,} pairs")
-        losses = evaluate(
-            model,
-            ranks,
-            source=PretrainingBatches(shards, model.tokenizer, model.config, objectives, seed),
-            losses=pretraining_losses,
-            weights=asdict(objectives.weights),
-            micro_batch_size=batch_size,
+    if options.rerank:
+        model.require_trained(_HEADS["matching"])
+    trained = {name for name, layer in _HEADS.items() if model.is_trained(layer)}
+    if untrained := [name for name in _HEADS if name not in trained]:
+        log.warning(
+            "%s: no figures for %s, whose heads were never trained", options.model, ", ".join(untrained)
         )
-        log.info("matching and the cloze test")
-        # The matching accuracy of the masked pairs gives way to that of the whole and balanced ones.
-        figures = losses | probe(model, shards, ranks, seed=seed, batch_size=batch_size)
-        if pool := options.retrieval_images:
-            log.info(f"retrieval among at most {pool:,} images")
-            search = {"pools": options.retrieval_pools or 1, "rerank": options.rerank or 0}
-            figures |= retrieve(model, shards, ranks, pool=pool, seed=seed, batch_size=batch_size, **search)
-    if figures["matching_accuracy"] is None:
+
+    seed, batch_size, resolver = options.seed, options.batch_size, ImageResolver(shards)
+    images = np.flatnonzero(resolver.captioned())
+    figures = {"pairs": shards.caption_count, **model.training_images.overlap(resolver, images)}
+    log.info(f"losses over {shards.caption_count:,} pairs")
+    figures |= _losses(model, shards, ranks, options, trained, len(images))
+    log.info("matching and the cloze test")
+    # The matching accuracy of the masked pairs gives way to that of the whole and balanced ones.
+    figures |= probe(model, shards, ranks, seed=seed, batch_size=batch_size, trained=trained)
+    if (pool := options.retrieval_images) and (model.vector_head or "matching" in trained):
+        log.info(f"retrieval among at most {pool:,} images")
+        search = {"pools": options.retrieval_pools or 1, "rerank": options.rerank or 0}
+        figures |= retrieve(model, shards, ranks, pool=pool, seed=seed, batch_size=batch_size, **search)
+    if "matching" in trained and figures["matching_accuracy"] is None:
         log.warning("%s: no caption has an image that lacks it, so matching cannot be measured", shards)
-    return {"pairs": shards.caption_count, **figures}
+    return figures
+
+
+@torch.no_grad()
+def _losses(
+    model: PretrainingModel, shards: Shards, ranks: Ranks, options: Namespace, trained: set[str], images: int
+) -> dict[str, Any]:
+    """The losses and accuracies on masked pairs, at the paper's rates."""
+    objectives = ObjectivesConfig()
+    weights = {name: weight * (name in trained) for name, weight in asdict(objectives.weights).items()}
+    source = PretrainingBatches(shards, model.tokenizer, model.config, objectives, options.seed)
+    totals = torch.zeros(len(weights), 3, dtype=torch.float64, device=ranks.device)
+    for micro_batch in epoch_with_progress(source, options.batch_size, ranks):
+        totals += loss_sums(pretraining_losses, model, micro_batch, weights)
+        totals[:, COUNT] += target_counts([micro_batch], weights, ranks.device)
+    figures: dict[str, Any] = mean_figures(rows := ranks.sum(totals).tolist(), weights)
+    choices = {"matching": 2, "region": model.extractor.class_count}
+    for name, row in zip(weights, rows, strict=True):
+        if (share := figures.get(key := f"{name}_accuracy")) is not None:
+            # These are summed by batch, so the interval is that of one target an image: never too narrow.
+            independent = np.full(min(images, int(row[COUNT])), share)
+            figures |= accuracy(key, independent, 1 / choices.get(name, model.tokenizer.size)) | {key: share}
+    return figures
 
 
 def measure_foils(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
-    categories, model = read_foils(options.foils), Scorer.load(options.model, matching=True)
+    """The figures of the benchmarks that --foils names."""
+    categories, model = read_foils(options.foils), Scorer.from_pretrained(options.model)
+    model.require_trained(_HEADS["matching"])
     check_model_fits(model, shards.extractor, options.allow_other_extractor)
-    figures = score_foils(model, shards, categories, ranks, seed=options.seed, batch_size=options.batch_size)
-    return {"foils": figures}
+    return score_foils(model, shards, categories, ranks, seed=options.seed, batch_size=options.batch_size)

@@ -1,17 +1,19 @@
 """Matching and the cloze test. Both show each caption twice: with its own image, and with another."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from pretrain.common.accuracy import accuracy, is_ahead, rivals
 from pretrain.common.rng import Stream, uniform
 from pretrain.common.tensors import nan_unless_finite, require_finite
-from pretrain.engine.data.loader import load_epoch
 from pretrain.engine.ranks import Ranks
+from pretrain.inference.loop import epoch_with_progress
 from pretrain.model import packing
 from pretrain.model.packing import Indices, Packer, RegionInput, TextInput, places_of, starts_of
 from pretrain.model.pretraining import PretrainingModel
@@ -29,9 +31,12 @@ _TOPS = (1, 5)
 
 
 class ProbeBatch(NamedTuple):
+    """Captions, some with a blank, each with its own image and with another."""
+
     text: TextInput
     true_regions: RegionInput
     other_regions: RegionInput
+    images: Tensor  # [B]
     has_other: Tensor  # [B]; false where no image was found that lacks this caption
     kinds: Tensor  # [B]
     labels: Tensor  # [blanked tokens]
@@ -76,6 +81,7 @@ class Probes:
             packing.pack_text(seen, lengths, blanked, self.packer.grid_step),
             self._regions(images, shown),
             self._regions(others, shown),
+            images=torch.from_numpy(images[shown]),
             has_other=torch.from_numpy((others != images)[shown]),
             kinds=torch.from_numpy(np.concatenate([blanks.kinds, np.full(len(captions), WHOLE)])),
             labels=torch.from_numpy(ids[blanked]),
@@ -84,7 +90,7 @@ class Probes:
         )
 
     def _other_images(self, positions: Indices, captions: Indices, images: Indices) -> Indices:
-        """From the caption's own shard set, and with no caption that reads like it; or else its own."""
+        """Draw for each caption an image of its shard set that lacks it, or keep its own if none does."""
         others = images.copy()
         for attempt in range(NEGATIVE_ATTEMPTS):
             pending = np.flatnonzero(others == images)
@@ -116,44 +122,50 @@ def _choose_blanks(graphs: Sequence[GraphJson], tokens: Tokens, positions: Indic
 
 @torch.no_grad()
 def probe(
-    model: PretrainingModel, shards: Shards, ranks: Ranks, *, seed: int, batch_size: int
+    model: PretrainingModel,
+    shards: Shards,
+    ranks: Ranks,
+    *,
+    seed: int,
+    batch_size: int,
+    trained: Container[str] = ("token", "matching"),
 ) -> dict[str, Any]:
-    source = Probes(Mixture(shards, seed), shards, model.packer, seed)
-    # For the true image and the other, and for each kind: the probes, and the hits at each of the tops.
-    totals = torch.zeros(2, WHOLE + 1, 1 + len(_TOPS), dtype=torch.float64, device=ranks.device)
-    for batch, counted in load_epoch(source, max(1, batch_size // (WHOLE + 1)), ranks, workers=None):
+    """The figures of matching and of the cloze test. Those of a head that is not `trained` are None."""
+    source, own = Probes(Mixture(shards, seed), shards, model.packer, seed), []
+    for batch, counted in epoch_with_progress(source, max(1, batch_size // (WHOLE + 1)), ranks):
         if counted:
-            totals[0].index_add_(0, batch.kinds, _outcomes(model, batch, is_true=True))
-            totals[1].index_add_(0, batch.kinds, _outcomes(model, batch, is_true=False))
-    totals = require_finite(ranks.sum(totals).cpu()).long()
+            counts = [_rivals(model, batch, is_true=is_true) for is_true in (True, False)]
+            own.append(torch.stack([batch.images, batch.kinds, batch.has_other, *counts], 1).cpu().numpy())
+    rows = np.concatenate([part for parts in ranks.gather(own) for part in parts])
+    images, kinds, has_other, true, other = require_finite(torch.from_numpy(rows)).long().numpy().T
 
-    pairs, right, _ = totals[:, WHOLE].sum(0).tolist()
+    def cloze(chosen: NDArray[np.bool_]) -> dict[str, Any]:
+        figures: dict[str, Any] = {"nodes": int(chosen.sum())}
+        for suffix, ahead, kept in (("", true, chosen), ("_shuffled", other, chosen & (has_other == 1))):
+            for top in _TOPS:
+                chance = min(1, top / model.tokenizer.size)  # at most: a node may have several tokens
+                figures |= accuracy(f"top{top}{suffix}", ahead[kept] < top, chance, images[kept])
+        return figures
+
+    # A true pair counts for matching only beside its false one, which keeps the two exactly balanced.
+    paired = (kinds == WHOLE) & (has_other == 1) & ("matching" in trained)
+    hits, blanked = (
+        np.concatenate([true[paired], other[paired]]) == 0,
+        (kinds != WHOLE) & ("token" in trained),
+    )
     return {
-        "matching_accuracy": right / pairs if pairs else None,
-        "matching_pairs": pairs,
-        **{f"cloze_{kind}": _cloze_figures(totals[:, number]) for number, kind in enumerate(NODE_KINDS)},
-        "cloze_overall": _cloze_figures(totals[:, :WHOLE].sum(1)),
+        **accuracy("matching_accuracy", hits, 0.5, np.tile(images[paired], 2)),
+        "matching_pairs": len(hits),
+        **{f"cloze_{kind}": cloze(blanked & (kinds == number)) for number, kind in enumerate(NODE_KINDS)},
+        "cloze_overall": cloze(blanked),
     }
 
 
-def _outcomes(model: PretrainingModel, batch: ProbeBatch, *, is_true: bool) -> Tensor:
-    """[B, 1 + tops]: whether each probe counts, and whether it is a hit at each of the tops."""
+def _rivals(model: PretrainingModel, batch: ProbeBatch, *, is_true: bool) -> Tensor:
+    """For each probe, the wrong answers that beat or tie the right one; for a node, of its worst token."""
     predictions = model(batch.text, batch.true_regions if is_true else batch.other_regions)
-    # A tie counts against the true token, and a node is as wrong as its worst token.
-    rivals = (predictions.tokens >= predictions.tokens.gather(1, batch.labels[:, None])).sum(1) - 1
-    worst = torch.zeros_like(batch.kinds).scatter_reduce(0, batch.probes, rivals, "amax")
-    is_whole = batch.kinds == WHOLE
-    is_judged_right = predictions.matching.argmax(1) == int(is_true)
-    hits = [torch.where(is_whole, is_judged_right, worst < top) for top in _TOPS]
-    # A true pair counts for matching only beside its false one, which keeps the two exactly balanced.
-    counts = batch.has_other | (~is_whole & is_true)
-    outcomes = torch.stack([counts, *hits], 1) & counts[:, None]
-    return nan_unless_finite(outcomes, predictions.tokens, predictions.matching)
-
-
-def _cloze_figures(totals: Tensor) -> dict[str, float | None]:
-    figures: dict[str, float | None] = {"nodes": int(totals[0, 0])}
-    for suffix, (count, *hits) in zip(("", "_shuffled"), totals.tolist(), strict=True):
-        for top, hit in zip(_TOPS, hits, strict=True):
-            figures[f"top{top}{suffix}"] = hit / count if count else None
-    return figures
+    tokens, matching = predictions.tokens.float(), predictions.matching.float()
+    of_tokens = rivals(tokens, batch.labels[:, None] == torch.arange(tokens.shape[1], device=tokens.device))
+    worst = torch.zeros_like(batch.kinds).scatter_reduce(0, batch.probes, of_tokens, "amax")
+    is_misjudged = ~is_ahead(matching[:, int(is_true)], matching[:, int(not is_true)])
+    return nan_unless_finite(torch.where(batch.kinds == WHOLE, is_misjudged, worst), tokens, matching)

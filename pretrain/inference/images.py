@@ -1,4 +1,4 @@
-"""Where a bulk command's regions come from: shards, or photographs that are extracted on the way."""
+"""Where a bulk command's regions come from: shards, or image files that are extracted on the way."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,13 +7,12 @@ from functools import partial
 from jsonargparse import Namespace
 from PIL import Image
 
-from pretrain.common.errors import InputError, first_few
+from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record, coco_id_in, image_id
-from pretrain.model.lazy_extractor import LazyExtractor
+from pretrain.model.lazy_extractor import LazyExtractor, readable
 from pretrain.model.stored import StoredModel, check_model_fits
 from pretrain.regions.types import Regions
 from pretrain.sharding.photographs import ImageFolder, decode_item, listed_items
-from pretrain.shards.lookup import ImageLookup, Name
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -22,12 +21,12 @@ _READ_TOGETHER = 256
 
 
 class ImageFolderRegions:
-    """A folder's photographs by number, whose regions it extracts where `Shards` would read them."""
+    """A folder's images by number, whose regions it extracts where `Shards` would read them."""
 
-    def __init__(self, folder: ImageFolder, sight: LazyExtractor) -> None:
+    def __init__(self, folder: ImageFolder, extractor: LazyExtractor) -> None:
         with listed_items(folder) as items:
             self._items = list(items)
-        self._folder, self._sight, self.image_count = folder, sight, len(self._items)
+        self._folder, self._extractor, self.image_count = folder, extractor, len(self._items)
         if not self._items:
             raise InputError(f"{folder}: holds no images")
 
@@ -38,9 +37,13 @@ class ImageFolderRegions:
         return (Record(image_id(item.name), item.name, coco_id=coco_id_in(item.name)) for item in self._items)
 
     def regions_or_errors(self, images: Sequence[int]) -> Iterable[Regions | InputError]:
-        return self._sight.extractor.extract([partial(self._photograph, image) for image in images])
+        return self._extractor.extractor.extract([partial(self._decoded, image) for image in images])
 
-    def _photograph(self, image: int) -> Image.Image:
+    def regions_of(self, images: Sequence[int]) -> list[Regions]:
+        """Raise if an image cannot be read."""
+        return list(map(readable, self.regions_or_errors(images)))
+
+    def _decoded(self, image: int) -> Image.Image:
         return decode_item(self._items[image], self._items[image].content())
 
 
@@ -48,7 +51,7 @@ Images = Shards | ImageFolderRegions
 
 
 def images_for(model: StoredModel, options: Namespace, *, any_name: bool = True) -> Images:
-    """Those of the flag --shards, or else of --images, where `any_name` is as for `ImageFolder`."""
+    """Open the images of --shards, or else of --images, where `any_name` is as for `ImageFolder`."""
     if not options.shards:
         return ImageFolderRegions(ImageFolder(options.images, any_name), model.sight)
     shards = Shards(options.shards)
@@ -56,22 +59,8 @@ def images_for(model: StoredModel, options: Namespace, *, any_name: bool = True)
     return shards
 
 
-def find_images(images: Images, names: Sequence[Name], source: object) -> list[int | None]:
-    """The number of each name's image, or None where it is missing. Not all may be."""
-    try:
-        numbers = ImageLookup(images.records()).find_all(names, missing_ok=True)
-    except InputError as error:
-        raise InputError(f"{source}, against {images}: {error}") from error
-    missing = [name for name, number in zip(names, numbers, strict=True) if number is None]
-    if len(missing) == len(names):
-        raise InputError(f"{source}: none of its {len(names):,} images is in {images}: {first_few(missing)}")
-    if missing:
-        log.warning(f"{source}: {len(missing):,} of its images are not in {images}: {first_few(missing)}")
-    return numbers
-
-
 def readable_regions(images: Images, numbers: Sequence[int]) -> Iterator[Regions | None]:
-    """In order, with few in memory at a time. A photograph that cannot be read is logged, and gives None."""
+    """Yield regions in order, a few at a time. An image that cannot be read is logged, and gives None."""
     for start in range(0, len(numbers), _READ_TOGETHER):
         for found in images.regions_or_errors(numbers[start : start + _READ_TOGETHER]):
             if isinstance(found, InputError):

@@ -17,11 +17,12 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import atomic_write, make_folder, to_json, writing
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
-Arrays = dict[str, tuple[DTypeLike, Iterable[Any]]]
-"""By name: the type of one row, and the rows."""
+Arrays = dict[str, tuple[DTypeLike, tuple[int, ...], Iterable[Any]]]
+"""By name: an array's type, its shape and its rows."""
 
-_FORMULA = re.compile(r"\s*[=+\-@]")
+_FORMULA = re.compile(r"'*\s*[=+\-@]")  # the table reader takes one apostrophe off
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
 
 
@@ -61,18 +62,18 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
             writer.writerows(map(spreadsheet_cell, row) for row in chain([header], rows))
 
 
-def write_arrays(path: Path, length: int, arrays: Arrays) -> None:
-    """Write an .npz of arrays with `length` rows, a row at a time."""
+def write_arrays(path: Path, arrays: Arrays) -> None:
+    """Write an .npz, a row at a time."""
     with (
         writing(path),
         atomic_write(path) as temporary,
         zipfile.ZipFile(temporary, "w", compresslevel=1) as archive,
     ):
-        for name, (row_type, rows) in arrays.items():
+        for name, (row_type, shape, rows) in arrays.items():
             row = np.dtype(row_type)
             # Strings are padded to the longest, and so are mostly zeros.
             archive.compression = zipfile.ZIP_DEFLATED if row.kind == "U" else zipfile.ZIP_STORED
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                header = {"descr": row.base.str, "fortran_order": False, "shape": (length, *row.shape)}
+                header = {"descr": row.str, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(file, header)
-                file.writelines(np.asarray(value, row.base).tobytes() for value in rows)
+                file.writelines(np.asarray(value, row).tobytes() for value in rows)

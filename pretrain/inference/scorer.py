@@ -3,44 +3,44 @@
 from pathlib import Path
 from typing import Self
 
-import torch
 from torch import nn
 
 from pretrain.common.errors import InputError
-from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.config import ModelConfig
-from pretrain.model.metadata import ERNIE_VIL, model_folder, read_metadata
+from pretrain.model.metadata import ERNIE_VIL, ModelMetadata
 from pretrain.model.pretraining import NO_HEADS
-from pretrain.model.stored import StoredModel, parts_of
+from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.model.vectors import VectorHead
 
 
 class Scorer(StoredModel):
-    """The backbone of any ERNIE-ViL model, and its matching head if that is wanted."""
+    """The backbone of any ERNIE-ViL model, with its matching head and its vector head if it has them."""
 
+    is_partial = True
+    stored_kind: str
     vector_head: VectorHead | None
 
     @classmethod
-    def load(cls, name: Path, *, matching: bool, extractor_weights: str | None = None) -> Self:
-        folder = model_folder(name)
-        description = read_metadata(folder)
-        if description.architecture != ERNIE_VIL:
-            raise InputError(f"{name}: has the architecture {description.architecture}, not {ERNIE_VIL}")
-        weights = load_checked_tensors(folder / WEIGHTS_FILE)
-        if matching and "matching_decoder" not in parts_of(weights):
-            kind = description.kind
-            other = f"is a {kind} model, and has no matching head; pretrained and retrieval models do"
-            raise InputError(f"{name}: {NO_HEADS if kind == 'pretraining' else other}")
-        config = description.config(folder, ModelConfig)
-        model = cls(config, Tokenizer.load(folder), description.extractor)
-        with torch.device("meta"):
-            model.backbone = ErnieVil(config, model.tokenizer.size, model.extractor.feature_width)
-            model.vector_head = (
-                VectorHead(config, model.extractor) if "vector_head" in parts_of(weights) else None
+    def from_metadata(cls, name: object, folder: Path, metadata: ModelMetadata, parts: set[str]) -> Self:
+        if metadata.architecture != ERNIE_VIL:
+            raise InputError(f"{name}: has the architecture {metadata.architecture}, not {ERNIE_VIL}")
+        config = metadata.config(folder, ModelConfig)
+        model = cls(config, Tokenizer.load(folder), metadata.extractor)
+        model.stored_kind = metadata.kind
+        model.backbone = ErnieVil(config, model.tokenizer.size, model.extractor.feature_width)
+        model.vector_head = VectorHead(config, model.extractor) if "vector_head" in parts else None
+        if "matching_decoder" in parts:
+            model.matching_decoder = nn.Linear(config.co_width, 2)
+        return model
+
+    def require_trained(self, layer: str) -> None:
+        if layer == "matching_decoder" and layer not in self.parts:
+            other = (
+                f"is a {self.stored_kind} model, and has no matching head; pretrained and retrieval models do"
             )
-            if matching:
-                model.matching_decoder = nn.Linear(config.co_width, 2)
-        model.load_weights(folder, weights, model.parts)
-        return model.ready(name, extractor_weights)
+            raise InputError(
+                f"{self.sight.owner}: {NO_HEADS if self.stored_kind == 'pretraining' else other}"
+            )
+        super().require_trained(layer)

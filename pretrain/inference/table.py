@@ -1,46 +1,44 @@
 """A table of pairs to measure, of any length and in any order.
 
-It lives in a temporary SQLite file. Pairs are measured image by image, so that each photograph is extracted
+It lives in a temporary SQLite file. Pairs are measured image by image, so that each image is extracted
 once and at once forgotten, and the results come back in the table's order.
 """
 
 import json
 import logging
 import sqlite3
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from itertools import chain, groupby
+from itertools import chain, compress, groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions, columns_for
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.layouts.catalog import layout_of, read_captions
 from pretrain.corpora.tables import Row, read_table
-from pretrain.engine.precision import fast_inference
 from pretrain.engine.ranks import Ranks
-from pretrain.inference.images import Images, find_images, readable_regions
+from pretrain.inference.images import Images, readable_regions
+from pretrain.inference.loop import with_progress
 from pretrain.inference.outputs import Arrays, write_arrays, write_table
 from pretrain.model.packing import Indices
 from pretrain.model.pairs import Measure, measure_batches
 from pretrain.model.stored import StoredModel
 from pretrain.regions.types import Regions
-from pretrain.shards.lookup import Name
 from pretrain.shards.reader import Shards
+from pretrain.shards.resolver import ImageResolver, Name
 
 log = logging.getLogger(__name__)
 
 Result = NDArray[np.float32]
 
 _SENT_TOGETHER = 4096
-_SECONDS_BETWEEN_LOGS = 30
+_ALWAYS_PADDED = 256  # characters
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE pairs (row INTEGER PRIMARY KEY, name, text, cells);
@@ -51,6 +49,8 @@ _OWN_PAIRS = "FROM pairs JOIN own_images USING (name) WHERE text != ''"
 
 
 class Entry(NamedTuple):
+    """One pair of a `PairTable`."""
+
     image: Name
     text: str
     cells: dict[str, Any]
@@ -78,7 +78,7 @@ class PairTable:
 
     @classmethod
     def of_table(cls, path: Path, role: str, options: TableOptions, *, whole_rows: bool = True) -> Self:
-        """A table's rows, whole or just the image and `role`. One with a list of texts gives one for each."""
+        """Read a table's rows, whole or just the image and `role`. A list of texts gives a row for each."""
 
         def entries(row: Row) -> Iterator[Entry]:
             for text in row.texts(role) or [""]:
@@ -92,7 +92,7 @@ class PairTable:
 
     @classmethod
     def of_captions(cls, path: Path, options: TableOptions, *, whole_rows: bool) -> Self:
-        """A table, or a layout of `shard` that names files. COCO's ids need not be their images' names."""
+        """Read a table, or a layout of `shard` that names files. COCO's ids need not be images' names."""
         file = CaptionFile(path, options.encoding, columns=options.chosen)
         if layout_of(file) not in ("coco", "flickr", "json-object"):
             return cls.of_table(path, "caption", options, whole_rows=whole_rows)
@@ -101,7 +101,7 @@ class PairTable:
 
     @classmethod
     def of_shards(cls, shards: Images) -> Self:
-        """Each caption with its own image."""
+        """Pair each caption of the shards with its own image."""
         assert isinstance(shards, Shards)
 
         def entries() -> Iterator[Entry]:
@@ -122,12 +122,16 @@ class PairTable:
         ranks: Ranks,
         batch_size: int,
         replace: Callable[[Indices], Indices] | None = None,
+        *,
+        strict: bool = False,
     ) -> dict[str, int]:
-        """Give the main rank every result, and count the rows that get none. `replace` gives other images."""
-        numbers: list[Any] = self._names if self._numbered else find_images(images, self._names, self._source)
-        names = np.flatnonzero([number is not None for number in numbers])
-        shown = np.array([numbers[name] for name in names])
-        shown = replace(shown) if replace else shown
+        """Give the main rank every result, and count the rows that get none, or if `strict` refuse them.
+
+        Call it while `running`. `replace` gives other images.
+        """
+        numbers = np.array(self._names) if self._numbered else self._find(images, missing_ok=not strict)
+        names = np.flatnonzero(numbers >= 0)
+        shown = replace(numbers[names]) if replace else numbers[names]
         is_own = np.isin(shown, np.array_split(np.unique(shown), ranks.count)[ranks.rank])
         own, unreadable = zip(names[is_own].tolist(), shown[is_own].tolist(), strict=True), []
 
@@ -136,27 +140,33 @@ class PairTable:
                 image for (image,) in self._db.execute(f"SELECT DISTINCT image {_OWN_PAIRS} ORDER BY image")
             ]
             rows = self._db.execute(f"SELECT image, row, text {_OWN_PAIRS} ORDER BY image, row")
-            by_image = groupby(_with_progress(rows, self._count(_OWN_PAIRS), ranks), itemgetter(0))
+            by_image = groupby(with_progress(rows, self._count(_OWN_PAIRS), "pair", ranks), itemgetter(0))
             for (image, group), regions in zip(by_image, readable_regions(images, wanted), strict=True):
                 if regions is None:
                     unreadable.append(image)
                 else:
                     yield from ((row, text, regions) for _, row, text in group)
 
-        with fast_inference(ranks.device):
-            self._db.executemany("INSERT INTO own_images VALUES (?, ?)", own)
-            for rows, results in measure_batches(model.to(ranks.device), measure, pairs(), batch_size):
-                self._store(zip(rows, (result.tobytes() for result in results.numpy()), strict=True))
-            self._gather(ranks)
+        self._db.executemany("INSERT INTO own_images VALUES (?, ?)", own)
+        for rows, results in measure_batches(model.to(ranks.device), measure, pairs(), batch_size):
+            self._store(zip(rows, (result.tobytes() for result in results.numpy()), strict=True))
+        self._gather(ranks)
         if not (measured := ranks.gather(self._count("FROM results"))[0]):
-            raise InputError(f"{self._source}: no row has both a text and a photograph that can be read")
-        return {
+            raise InputError(f"{self._source}: no row has both a text and an image that can be read")
+        counts = {
             "rows": len(self),
             "rows_without_result": len(self) - measured,
             "empty_texts": self._count("FROM pairs WHERE text = ''"),
-            "missing_images": numbers.count(None),
+            "missing_images": len(numbers) - len(names),
             "unreadable_images": sum(ranks.gather(len(unreadable))),
         }
+        if strict and measured < len(self):
+            causes = ", ".join(f"{count:,} {key}" for key, count in list(counts.items())[2:] if count)
+            raise InputError(
+                f"{self._source}: every row needs a result, but it has {causes.replace('_', ' ')}"
+            )
+        texts = (text for (text,) in self._db.execute("SELECT text FROM pairs"))
+        return counts | {"cut_texts": model.report_cut(texts) if ranks.is_main else 0}
 
     def cells(self) -> Iterator[dict[str, Any]]:
         return (json.loads(cells) for (cells,) in self._db.execute("SELECT cells FROM pairs ORDER BY row"))
@@ -166,7 +176,7 @@ class PairTable:
         return (value and np.frombuffer(value, np.float32) for (value,) in values)
 
     def write(self, path: Path, added: Sequence[str], cells_of: Callable[[Result], Sequence[object]]) -> None:
-        """The entries' cells as a table, with the `added` columns. No column of theirs gives way to those."""
+        """Write the entries' cells as a table, with the `added` columns, renamed if they have those."""
         taken, names = {column.casefold() for column in self._columns}, []
         for name in added:
             while name in taken:
@@ -180,13 +190,25 @@ class PairTable:
         write_table(path, [*self._columns, *names], rows)
 
     def write_vectors(self, path: Path, width: int) -> None:
-        """An .npz of the entries' cells, which are text, and `vector`. A missing result is a row of NaN."""
-        arrays: Arrays = {
-            name: (f"U{max(len(cells[name]) for cells in self.cells())}", map(itemgetter(name), self.cells()))
-            for name in self._columns
-        }
+        """Write an .npz of the entries' cells, which are text, and `vector`. A missing result is NaN.
+
+        NumPy pads texts to the longest. So one far longer than the rest is cut in its column, and stored
+        whole under a name such as `caption.17`.
+        """
+        arrays: Arrays = {}
+        for name in self._columns:
+            lengths = np.fromiter((len(cells[name]) for cells in self.cells()), np.int64)
+            limit = min(lengths.max(), max(_ALWAYS_PADDED, 4 * int(lengths.mean())))
+            arrays[name] = f"U{limit}", (len(self),), map(itemgetter(name), self.cells())
+            for row, cells in compress(enumerate(self.cells()), lengths > limit):
+                arrays[f"{name}.{row}"] = f"U{lengths[row]}", (), [cells[name]]
+            if long := (lengths > limit).sum():
+                log.info(f"{path}: {long:,} texts are cut at {limit} characters, and whole in `{name}.ROW`")
         vectors = (np.full(width, np.nan) if result is None else result for result in self.results())
-        write_arrays(path, len(self), arrays | {"vector": (("f4", (width,)), vectors)})
+        write_arrays(path, arrays | {"vector": ("f4", (len(self), width), vectors)})
+
+    def _find(self, images: Images, *, missing_ok: bool) -> Indices:
+        return ImageResolver(images).find(self._names, self._source, missing_ok=missing_ok)
 
     def _count(self, clause: str) -> int:
         return self._db.execute(f"SELECT count(*) {clause}").fetchone()[0]
@@ -195,24 +217,13 @@ class PairTable:
         self._db.executemany("INSERT INTO results VALUES (?, ?)", results)
 
     def _gather(self, ranks: Ranks) -> None:
-        """A piece at a time, and through the process group, as the ranks may share no folder."""
+        """Send the results to the main rank in pieces, as the ranks may share no folder."""
         own = self._db.execute("SELECT row, value FROM results WHERE ?", [not ranks.is_main])
         while any(pieces := ranks.gather(own.fetchmany(_SENT_TOGETHER))):
             if ranks.is_main:
                 self._store(result for piece in pieces for result in piece)
 
 
-def _with_progress(pairs: Iterable[Any], total: int, ranks: Ranks) -> Iterator[Any]:
-    """The main rank's progress through its share: a bar on a terminal, and elsewhere a line now and then."""
-    bar = tqdm(pairs, total=total, unit="pair", leave=False, disable=None if ranks.is_main else True)
-    is_silent, logged = bar.disable, time.monotonic()
-    for done, pair in enumerate(bar):
-        if is_silent and time.monotonic() > logged + _SECONDS_BETWEEN_LOGS:
-            log.info(f"{done / total:.0%} of the pairs")
-            logged = time.monotonic()
-        yield pair
-
-
 def _plain(value: object) -> object:
-    """For the cells of JSON and Parquet that `json` cannot write."""
+    """Convert a cell of JSON or Parquet that `json` cannot write."""
     return float(value) if isinstance(value, Decimal) else str(value)

@@ -58,7 +58,7 @@ class LazyExtractor:
             return self._fitting(given)
         extractor, image = self.extractor, _pixels(given)
         if not self._latest or self._latest[0] != image:
-            self._latest = image, _readable(next(extractor.extract([lambda: image])))
+            self._latest = image, readable(next(extractor.extract([lambda: image])))
         return self._latest[1]
 
     def regions_at(self, photograph: Photograph, boxes: Sequence[Sequence[float]]) -> Regions:
@@ -75,7 +75,7 @@ class LazyExtractor:
                     f" {image.width} x {image.height} pixels"
                 )
         shares = np.divide(boxes, image.size * 2).clip(0, 1).tolist()
-        return _readable(next(self._for_given_boxes.extract([lambda: image], [shares])))
+        return readable(next(self._for_given_boxes.extract([lambda: image], [shares])))
 
     def regions_of_each(
         self, photographs: Sequence[Path | Image.Image | Regions]
@@ -89,7 +89,7 @@ class LazyExtractor:
                 places[given if isinstance(given, Path) else id(given)].append(place)
         distinct: list[Any] = [photographs[own[0]] for own in places.values()]
         if len(distinct) > 1:
-            found = map(_readable, self.extractor.extract([partial(_pixels, given) for given in distinct]))
+            found = map(readable, self.extractor.extract([partial(_pixels, given) for given in distinct]))
         else:
             found = map(self.regions, distinct)
         for own, regions in zip(places.values(), found, strict=True):
@@ -109,7 +109,7 @@ def _pixels(photograph: Path | Image.Image) -> Image.Image:
     return in_rgb(ImageOps.exif_transpose(photograph))
 
 
-def _readable(found: Regions | InputError) -> Regions:
+def readable(found: Regions | InputError) -> Regions:
     if isinstance(found, InputError):
         raise found
     return found

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import read_json, read_versioned_json, validating
-from pretrain.common.hub import MODEL_FILES, is_hub_name, weights_folder
+from pretrain.common.hub import MODEL_FILES, TRAINING_IMAGES_FILE, is_hub_name, weights_folder
 from pretrain.common.migrations import refuse
 from pretrain.regions.types import ExtractorInfo
 
@@ -22,7 +22,8 @@ ERNIE_VIL = "ernie-vil"
 FREE_KEYS = ("dropout", "feature_dropout", "max_tokens")
 """The `model` keys that may change while the weights keep their meaning."""
 
-_HUB_FILES = (*MODEL_FILES, "tokenizer.json", "tokenizer_config.json")
+# The weights come last, so an upload that has them in the cache is whole.
+_HUB_FILES = (CONFIG_FILE, "tokenizer.json", "tokenizer_config.json", TRAINING_IMAGES_FILE, MODEL_FILES[1])
 
 Config = TypeVar("Config")
 
@@ -48,8 +49,8 @@ def model_folder(name: str | Path) -> Path:
     if not is_hub_name(name):
         return Path(name)
     # The config comes first, to spare gigabytes of another library's weights.
-    _read(weights_folder(str(name), [CONFIG_FILE], newest=True), name)
-    return weights_folder(str(name), _HUB_FILES)
+    _read(newest := weights_folder(str(name), [CONFIG_FILE], newest=True), name)
+    return weights_folder(str(name), _HUB_FILES, newest=not (newest / _HUB_FILES[-1]).exists())
 
 
 def read_metadata(name: Path) -> ModelMetadata:
@@ -59,6 +60,8 @@ def read_metadata(name: Path) -> ModelMetadata:
 def _read(folder: Path, name: object) -> ModelMetadata:
     if not (folder / CONFIG_FILE).exists():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
+        if folder.name == "model" and len(folder.parts) == 2 and not folder.parent.exists():
+            hint = f"; if it is on the hub, fetch it once with `hf download {folder}`"
         lack = CONFIG_FILE if folder.exists() else "such folder"
         raise InputError(f"{folder}: no exported model here (no {lack}){hint}")
     content = read_json(folder / CONFIG_FILE, dict[str, Any])

@@ -119,6 +119,7 @@ def measure_arguments(
         texts *= len(photographs)
     if len(photographs) != len(texts):
         raise InputError(f"photograph has {len(photographs)} items, but {role} has {len(texts)}")
+    model.report_cut(texts)
     pairs = ((place, texts[place], regions) for place, regions in model.sight.regions_of_each(photographs))
     results: dict[int, Tensor] = {}
     for places, rows in measure_batches(model, measure, pairs, BATCH_SIZE):

@@ -1,6 +1,7 @@
 """The backbone with its pretraining heads."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, overload
 
@@ -123,11 +124,13 @@ class PretrainingModel(StoredModel):
         Either may be a list, and then so is the result.
         """
         self.require_heads()
+        self.require_trained("matching_decoder")
         results, are_many = measure_arguments(self, pairs.match_probabilities, photograph, caption, "caption")
         return list(map(float, results)) if are_many else float(results[0])
 
     def embed(self, photograph: Photographs, caption: Iterable[str]) -> NDArray[np.float32]:
         """The fused vector of a pair, [co_width]. Where either argument is a list, [pairs, co_width]."""
+        self.require_trained("backbone.text_pooler")
         results, are_many = measure_arguments(self, pairs.fused_vectors, photograph, caption, "caption")
         vectors = np.array([result.numpy() for result in results], np.float32)
         return vectors.reshape(-1, self.config.co_width) if are_many else vectors[0]
@@ -141,6 +144,8 @@ class PretrainingModel(StoredModel):
         """Run a batch that is on the model's device: with gradients, and with dropout in training mode."""
         if not isinstance(batch, Batch):
             raise WrongType("batch", "a Batch, as `collate` makes", batch)
+        if self.training:  # a user's own loop, on images that the record does not learn of
+            self.training_images = replace(self.training_images, is_complete=False)
         text, regions = batch.packed_text, batch.packed_regions
         encoding = self.backbone(text, regions)
         return Outputs(
@@ -153,6 +158,7 @@ class PretrainingModel(StoredModel):
     def fill(self, photograph: Photograph, caption: str, *, top: int = 5) -> dict[str, float]:
         """The likeliest tokens for the one `[MASK]` in `caption`, best first, with their probabilities."""
         self.require_heads()
+        self.require_trained("token_transform.0")
         before, *after = checked_text(caption, "caption").split(BLANK)
         if len(after) != 1:
             raise InputError(f"the caption must hold {BLANK} once, not {len(after)} times")
@@ -162,6 +168,7 @@ class PretrainingModel(StoredModel):
             raise InputError(f"{BLANK} lies past the {limit} tokens that this model reads")
         words = np.concatenate([left[:-1], [self.tokenizer.mask_id], right[1:-1]])
         ids = np.append(words[: limit - 1], right[-1])
+        self.report_cut([caption.replace(BLANK, " a ")])
         text = pack_text(ids, np.array([len(ids)]), ids == self.tokenizer.mask_id)
         regions = pack_regions([self.sight.regions(photograph)], self.config.image_token)
         return likeliest(self.infer(text, regions).tokens[0], self.tokenizer.spelling, top)

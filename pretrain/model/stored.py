@@ -1,5 +1,6 @@
 """A model as a folder: config.json, model.safetensors and the tokenizer."""
 
+import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -29,11 +30,17 @@ from pretrain.model.packing import Packer
 from pretrain.model.prompts import is_list, listed
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo, check_extractor
+from pretrain.shards.training_images import TrainingImages
+
+log = logging.getLogger(__name__)
+
+_FIRST_LAYER = "backbone.region_embedding.features"
 
 Inputs = TypeVar("Inputs")
 
 
 def parts_of(names: Iterable[str]) -> set[str]:
+    """The top-level attributes that these parameter names lie under."""
     return {name.partition(".")[0] for name in names}
 
 
@@ -48,11 +55,14 @@ class StoredModel(nn.Module):
     lacking: ClassVar[str] = "head for this task"
     """What a model of another kind lacks, for the error."""
     config_type: ClassVar[type[Any]]
+    is_partial: ClassVar[bool] = False
+    """Whether it loads only its own parts of a stored model that may have more."""
 
     def __init__(self, config: Any, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
         super().__init__()
         self.config, self.tokenizer, self.extractor = config, tokenizer, extractor
         self.sight = LazyExtractor(extractor)
+        self.training_images = TrainingImages()
 
     @property
     def architecture(self) -> str:
@@ -60,7 +70,7 @@ class StoredModel(nn.Module):
 
     @classmethod
     def class_of(cls, folder: Path, architecture: str) -> type[Self]:
-        """Where one kind of model has several architectures, the subclass for the one in `folder`."""
+        """The subclass for the model in `folder`, where one kind of model has several architectures."""
         return cls
 
     def head_settings(self) -> dict[str, Any]:
@@ -69,11 +79,11 @@ class StoredModel(nn.Module):
 
     @classmethod
     def new_tokenizer(cls, config: Any, texts: Sequence[str]) -> Tokenizer:
-        """For a model that starts from no other. `texts` are the training ones."""
+        """The tokenizer of a model that starts from no other. `texts` are the training ones."""
         return Tokenizer.of_checkpoint(config.text_checkpoint)
 
     def start_text(self, glove: Path | None) -> None:
-        """Give such a model what is known about words beforehand."""
+        """Load pretrained text weights into a model that starts from no other."""
         start_text_stream(self.backbone, self.config)  # type: ignore[arg-type]
 
     @property
@@ -94,23 +104,25 @@ class StoredModel(nn.Module):
         Give `extractor_weights` if the weights that made its training shards have moved.
         """
         name, folder = folder, model_folder(folder)
-        description = read_metadata(folder)
-        if description.kind != cls.kind:
-            raise InputError(f"{name}: is a {description.kind} model, and has no {cls.lacking}")
-        model_class = cls.class_of(folder, description.architecture)
-        config = description.config(folder, model_class.config_type)
+        metadata, weights = read_metadata(folder), load_checked_tensors(folder / WEIGHTS_FILE)
         with torch.device("meta"):
-            model = model_class(config, Tokenizer.load(folder), description.extractor, **description.head)
-        model.load_weights(folder, load_checked_tensors(folder / WEIGHTS_FILE))
-        return model.ready(name, extractor_weights)
-
-    def ready(self, name: object, extractor_weights: str | Path | None) -> Self:
-        """The last step of loading the model that the user calls `name`."""
+            model = cls.from_metadata(name, folder, metadata, parts_of(weights))
+        model.load_weights(folder, weights, model.parts if cls.is_partial else None)
+        model.training_images = TrainingImages.load(folder)
         if extractor_weights:  # also for `save_pretrained` to keep
             path = Path(extractor_weights)
-            self.extractor.settings["weights"] = str(path.resolve() if path.exists() else extractor_weights)
-        self.sight = LazyExtractor(self.extractor, str(name))
-        return self.eval()
+            model.extractor.settings["weights"] = str(path.resolve() if path.exists() else extractor_weights)
+        model.sight = LazyExtractor(model.extractor, str(name))
+        return model.eval()
+
+    @classmethod
+    def from_metadata(cls, name: object, folder: Path, metadata: ModelMetadata, parts: set[str]) -> Self:
+        """Build the model that the user calls `name`, without its weights, which have these `parts`."""
+        if metadata.kind != cls.kind:
+            raise InputError(f"{name}: is a {metadata.kind} model, and has no {cls.lacking}")
+        model_class = cls.class_of(folder, metadata.architecture)
+        config = metadata.config(folder, model_class.config_type)
+        return model_class(config, Tokenizer.load(folder), metadata.extractor, **metadata.head)
 
     def extract(self, photograph: Photographs) -> Any:
         """The `Regions` of a photograph, or a list for a list. Every method takes them in its place."""
@@ -121,13 +133,33 @@ class StoredModel(nn.Module):
     def packer(self) -> Packer:
         return Packer(self.tokenizer, self.config.max_tokens, self.config.image_token)
 
+    def report_cut(self, texts: Iterable[str]) -> int:
+        """Warn of the texts whose ends this model does not read, and return how many they are."""
+        if cut := self.tokenizer.count_cut(texts, limit := self.config.max_tokens):
+            which = f"{cut:,} texts are" if cut > 1 else "a text is"
+            log.warning(f"{which} cut at {limit} tokens, the max_tokens of {self.sight.owner}")
+        return cut
+
+    def is_trained(self, layer: str) -> bool:
+        """Whether training reached this linear layer: its bias has left zero, if the first layer's has."""
+        first, own = (self.get_parameter(f"{name}.bias") for name in (_FIRST_LAYER, layer))
+        return bool(own.any() or not first.any())
+
+    def require_trained(self, layer: str) -> None:
+        """Refuse to use a head that training never reached, as its outputs would be random."""
+        if not self.is_trained(layer):
+            raise InputError(
+                f"{self.sight.owner}: its {layer} was never trained, as no loss of its runs depended on it;"
+                " train it with --init and a weight for that objective"
+            )
+
     def on_device(self, inputs: Inputs) -> Inputs:
         device = next(self.parameters()).device
         return tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Without dropout and gradients, whichever mode the model is in."""
+        """Turn dropout and gradients off, and afterwards restore the mode that the model was in."""
         was_training = self.training
         try:
             with torch.no_grad():
@@ -137,7 +169,7 @@ class StoredModel(nn.Module):
             self.train(was_training)
 
     def infer(self, *inputs: Any) -> Any:
-        """A pass in evaluation mode, on whichever device the model is."""
+        """Run a forward pass in evaluation mode, on whichever device the model is."""
         with self.evaluating():
             return self(*self.on_device(inputs))
 
@@ -167,7 +199,8 @@ class StoredModel(nn.Module):
     def save_config(self, folder: Path) -> None:
         """Write everything but the weights."""
         self.tokenizer.save(folder)
-        description = ModelMetadata(
+        self.training_images.save(folder)
+        metadata = ModelMetadata(
             FORMAT_VERSION,
             self.kind,
             asdict(self.config),
@@ -175,7 +208,7 @@ class StoredModel(nn.Module):
             self.head_settings(),
             self.architecture,
         )
-        write_json(folder / CONFIG_FILE, asdict(description))
+        write_json(folder / CONFIG_FILE, asdict(metadata))
 
 
 Model = TypeVar("Model", bound=StoredModel)
@@ -189,7 +222,7 @@ def check_shards_fit(config: object, extractor: ExtractorInfo) -> None:
 def load_model_for(
     model_class: type[Model], folder: Path, extractor: ExtractorInfo, allow_other_extractor: bool
 ) -> Model:
-    """An exported model that may be run on shards from `extractor`."""
+    """Load an exported model, and refuse it unless it may be run on shards from `extractor`."""
     model = model_class.from_pretrained(folder)
     check_model_fits(model, extractor, allow_other_extractor)
     return model

@@ -1,9 +1,10 @@
 """Text to packed token ids, on the tokenizers library alone."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -27,7 +28,7 @@ _ROLES = {
 
 
 class Tokens(NamedTuple):
-    """With a BERT tokenizer, each text is [CLS] ... [SEP]."""
+    """Several texts' tokens, end to end. With a BERT tokenizer, each text is [CLS] ... [SEP]."""
 
     ids: NDArray[np.int64]  # [T]
     lengths: NDArray[np.int64]  # [B]
@@ -35,6 +36,8 @@ class Tokens(NamedTuple):
 
 
 class SentenceTokens(NamedTuple):
+    """The tokens of several sentence pairs, end to end, with the segment of each."""
+
     ids: NDArray[np.int64]  # [T]
     lengths: NDArray[np.int64]  # [B]
     segments: NDArray[np.int64]  # [T]
@@ -46,7 +49,7 @@ class _Settings:
 
 
 def _without_normalizer(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer | None:
-    """An uncased BERT's normalizer takes a third of the time, and only lowers printable ASCII."""
+    """A faster copy for printable ASCII, which an uncased BERT's normalizer would only lower."""
     normalizer, added = backend.normalizer, backend.get_added_tokens_decoder().values()
     uncased = isinstance(normalizer, tokenizers.normalizers.BertNormalizer) and normalizer.lowercase
     if not uncased or not all(token.special for token in added):
@@ -57,6 +60,8 @@ def _without_normalizer(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer |
 
 
 class Tokenizer:
+    """A BERT-like tokenizer that encodes many texts into one flat array, with each token's characters."""
+
     def __init__(self, backend: tokenizers.Tokenizer, mask_token: str) -> None:
         self._backend = backend
         self._backend.no_padding()
@@ -125,8 +130,17 @@ class Tokenizer:
             spans=np.fromiter(spans, np.int64).reshape(-1, 2),
         )
 
+    def count_cut(self, texts: Iterable[str], max_tokens: int) -> int:
+        """How many of `texts` have more than `max_tokens` tokens."""
+        # A token has at least a byte, so short texts need no look.
+        long, cut = (text for text in texts if len(text.encode(errors="replace")) + 2 > max_tokens), 0
+        while copies := Counter(islice(long, 1024)):
+            is_cut = self.encode(list(copies), max_tokens + 1).lengths > max_tokens
+            cut += sum(compress(copies.values(), is_cut))
+        return cut
+
     def encode_pairs(self, pairs: Sequence[tuple[Sequence[str], str]], max_tokens: int) -> SentenceTokens:
-        """Each is a context of one sentence or more, and a last sentence, which makes segment 1.
+        """Encode pairs of a context, of one sentence or more, and a last sentence, which makes segment 1.
 
         [CLS] comes first and [SEP] after every sentence. Too long a pair loses the end of its longer side.
         """

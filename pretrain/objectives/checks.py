@@ -1,14 +1,15 @@
-"""Warnings, before a run, of data that would make its figures mislead. Each judges from a small sample."""
+"""Refusing, before a run, data on which it could not learn what it should. Each check judges a sample."""
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.common.errors import InputError
-from pretrain.model.tokenizer import Tokenizer
+from pretrain.common.migrations import refuse
+from pretrain.engine.run.folder import Run
+from pretrain.model.stored import StoredModel
 from pretrain.objectives.survey import sample_graphs
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
@@ -20,29 +21,37 @@ _MANY_CUT = 0.1
 _FEW_NEGATIVES = 0.5
 
 
-def warn_of_cut_texts(texts: Sequence[str], tokenizer: Tokenizer, max_tokens: int, what: str) -> None:
-    """`what` names the texts in the warning, such as "questions"."""
-    sample = texts[:: 1 + len(texts) // (_SAMPLE + 1)]
-    if (share := np.mean(tokenizer.encode(sample, max_tokens + 1).lengths > max_tokens)) >= _MANY_CUT:
-        log.warning(f"about {share:.0%} of the {what} are cut at model.max_tokens = {max_tokens}; raise it")
+def check_cut_texts(texts: Sequence[str], model: StoredModel, run: Run, what: str) -> None:
+    """Refuse to cut a tenth of the texts, unless the user chose the limit. `what` is such as "questions"."""
+    sample, limit = texts[:: 1 + len(texts) // (_SAMPLE + 1)], model.config.max_tokens
+    if (share := model.tokenizer.count_cut(sample, limit) / max(1, len(sample))) >= _MANY_CUT:
+        problem = f"about {share:.0%} of the {what} are cut at model.max_tokens = {limit}"
+        if run.checkpoint or "model.max_tokens" in run.by_hand:
+            log.warning(problem)
+        else:
+            enough = np.quantile(model.tokenizer.encode(sample, 2**20).lengths, 0.99, method="higher")
+            refuse(f"{problem}; give --model.max_tokens {enough} to keep nearly all, or {limit} to cut them")
 
 
-def warn_of_misleading_pairs(
-    tokenizer: Tokenizer,
-    max_tokens: int,
+def check_pairs(
+    model: StoredModel,
+    run: Run,
     shards: Shards,
-    negatives_at: Callable[[Indices], NDArray[np.bool_]],
+    negatives_at: Callable[[Indices], NDArray[np.bool_]] | None,
     key: str,
 ) -> None:
-    """Of captions that are cut, and of too few negatives. `key` is the setting that names the shards."""
-    if not log.isEnabledFor(logging.WARNING):  # only the main rank is heard
-        return
-    with suppress(InputError):  # damage is for the run to count or report, when it gets there
+    """Refuse many cut captions, and too few negatives if any are wanted. `key` is the shards' setting."""
+    try:
         texts = [graph["text"] for graph in sample_graphs(shards, _SAMPLE)]
-        warn_of_cut_texts(texts, tokenizer, max_tokens, f"captions of {key}")
-        found = negatives_at(np.arange(_SAMPLE))
-        if found.sum() < _FEW_NEGATIVES * found.size:
-            log.warning(
-                f"{key} has {'too few' if found.any() else 'no'} negatives, as its captions read alike"
-                " or are of one photograph, so its accuracy in matching or ranking means nothing"
-            )
+    except InputError:  # damage is for the run to count or report, when it gets there
+        texts = []
+    check_cut_texts(texts, model, run, f"captions of {key}")
+    if negatives_at and (found := negatives_at(np.arange(_SAMPLE))).mean() < _FEW_NEGATIVES:
+        refuse(
+            f"{key} has {'too few' if found.any() else 'no'} negatives, as its captions read alike or are"
+            " of one image, so matching can be neither learnt nor measured on it"
+        )
+
+
+def warn_of_misleading_pairs(*_: object) -> None:
+    """Goes once retrieval calls `check_pairs`."""

@@ -21,6 +21,7 @@ from pretrain.shards.damage import DAMAGED_FOLDER, SkipAllowance
 from pretrain.shards.exclusion import excluded_images
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
+from pretrain.shards.resolver import ImageResolver
 from pretrain.shards.storage.location import Location, RecipeLocation
 
 EXTRA_OBJECTIVES = "extra_objectives"
@@ -33,13 +34,16 @@ class ShardsConfig:
     shards: list[RecipeLocation]
     """One shard set or several: folders, or http, https or s3 URLs."""
     exclude: list[Path] = field(default_factory=list)
-    """Lists of images, or VQA question files, whose images are kept out of training."""
+    """Lists of images, files of questions or refs, or shard sets, whose images are kept out of training."""
+    allow_overlap: bool = False
+    """Train though evaluation images may be among the training ones: keep those of the validation data, and
+    accept an `exclude` list that matches nothing or is in doubt."""
     max_damaged_images: NonNegativeInt = 0
     """How many images that fail their checksum the whole run may skip."""
     allow_other_extractor: bool = False
     """Accept shards from another extractor than the one that the model of `init` was trained on."""
     encoding: str = "utf-8"
-    """That of the tables and lists."""
+    """The text encoding of the tables and lists."""
 
     free_keys: ClassVar[frozenset[str]] = frozenset(
         {"data.shards", "data.exclude", "data.max_damaged_images", "data.encoding"}
@@ -47,12 +51,12 @@ class ShardsConfig:
     """May differ on a resume. A task compares the fingerprints of the first two instead."""
 
     def open(self, run: Path) -> Shards:
-        """The shards, for the run in the folder `run`, which is where skipped images are listed."""
+        """Open the shards for the run in the folder `run`, which is where skipped images are listed."""
         return self._open(self.shards, run)
 
-    def excluded(self, shards: Shards) -> Indices:
-        """The numbers of the images that `exclude` names."""
-        return excluded_images(shards, self.exclude, TableOptions.of(self))
+    def excluded(self, shards: Shards | ImageResolver) -> Indices:
+        """The numbers of the images that `exclude` names, and of their copies."""
+        return excluded_images(shards, self.exclude, TableOptions.of(self), allow_overlap=self.allow_overlap)
 
     def _open(self, folders: Sequence[Location], run: Path, like: Shards | None = None) -> Shards:
         limit = self.max_damaged_images
@@ -75,7 +79,7 @@ class ModelRecipe(TaskRecipe):
 
     @property
     def earlier_model(self) -> Path | None:
-        """That of `init`, until the run has a checkpoint and no longer needs it."""
+        """The model whose settings a run with `init` takes: that one, or later its own checkpoint."""
         return self.init and (newest_checkpoint(self.out)[0] or self.init)
 
     def resolved(self, flags: Collection[str]) -> Self:
@@ -85,8 +89,10 @@ class ModelRecipe(TaskRecipe):
 
 @dataclass(kw_only=True)
 class CaptionsConfig(ShardsConfig):
+    """The `data` section of a recipe that trains on the shards' own captions."""
+
     validation_shards: list[RecipeLocation] = field(default_factory=list)
-    """Shard sets to validate on."""
+    """Shard sets to validate on. Their images are kept out of training."""
 
     def open_validation(self, run: Path, like: Shards) -> Shards | None:
         return self._open(self.validation_shards, run, like) if self.validation_shards else None
@@ -94,6 +100,8 @@ class CaptionsConfig(ShardsConfig):
 
 @dataclass(kw_only=True)
 class PretrainingData(CaptionsConfig):
+    """The `data` section of a pretraining recipe."""
+
     weights: list[PositiveFloat] = field(default_factory=list)
     """For each shard set, its part of the pairs that are trained on. By default, its size."""
 
@@ -106,6 +114,8 @@ class PretrainingData(CaptionsConfig):
 
 @dataclass(kw_only=True)
 class PretrainingRecipe(ModelRecipe):
+    """The recipe of `vil-pretrain train`."""
+
     data: PretrainingData
     objectives: ObjectivesConfig = field(default_factory=ObjectivesConfig)
 
@@ -113,7 +123,7 @@ class PretrainingRecipe(ModelRecipe):
 
     @classmethod
     def schema_for(cls, settings: Mapping[str, Any]) -> Any:
-        """With a section for each plug-in objective that `settings` name."""
+        """This class, with a section for each plug-in objective that `settings` name."""
         names = sorted({key.split(".")[1] for key in settings if key.startswith(f"{EXTRA_OBJECTIVES}.")})
         if not names:
             return cls

@@ -5,138 +5,222 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pretrain.common.errors import first_few
+from pretrain.common.migrations import is_legacy_run, refuse
 from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.image_lists import read_image_list
-from pretrain.corpora.names import NameIndex, is_coco_corpus, parts_of, path_key
+from pretrain.corpora.names import NameIndex, is_coco_corpus, parts_of, path_endings
 from pretrain.corpora.records import clean_name, coco_id_in, twelve_digits_in
 from pretrain.shards.catalog import StoredShard, indexes_of
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
-from pretrain.shards.storage.location import Location
+from pretrain.shards.resolver import BLOCK_IMAGES, ImageResolver, KeySet, matching_keys, name_keys
 from pretrain.shards.storage.reading import Extent, ExtentReader
 
 log = logging.getLogger(__name__)
 
 _PLAIN_NUMBER = re.compile(r"0|[1-9]\d{0,17}", re.ASCII)
+_LARGEST_GENOME_ID = 2_500_000
 
 
-class _Listed:
+class _List:
     """The images of one file: numbers, which COCO's file names count as, and paths."""
 
-    def __init__(self, file: Path, options: TableOptions | str) -> None:
+    def __init__(self, file: Path, options: TableOptions) -> None:
         self.file, self.names = file, set(map(clean_name, read_image_list(file, options)))
         self.paths = {name for name in self.names if not (_PLAIN_NUMBER.fullmatch(name) or coco_id_in(name))}
-        self.stems = set(map(_stem_of, self.paths))
         self.numbers = {name: twelve_digits_in(name) or int(name) for name in self.names - self.paths}
         if is_coco_corpus(self.paths):
             self.numbers |= {name: number for name in self.paths if (number := twelve_digits_in(name))}
-        self.values = np.array(sorted(set(self.numbers.values())), np.int64)
-        self.unmatched = set(self.names)
-
-    def named_rows(self, rows: list[int], paths: list[str]) -> list[int]:
-        """Of the images in `rows`, which have `paths`. A name that may mean several drops them all."""
-        index = NameIndex(paths)
-        found = {name: index.find(name) for name in self.paths}
-        self.unmatched.difference_update(name for name in found if found[name])
-        return [rows[number] for numbers in found.values() for number in numbers]
-
-    def numbered_rows(self, numbers: Indices) -> NDArray[np.bool_]:
-        """`numbers` has a row for each image, and a column for each number that it goes by."""
-        present = set(np.intersect1d(self.values, numbers).tolist())
-        self.unmatched.difference_update(name for name, number in self.numbers.items() if number in present)
-        return np.asarray(np.isin(numbers, self.values).any(axis=1))
+        self.values = set(self.numbers.values())
+        self.bare = {number for name, number in self.numbers.items() if name == str(number)}
 
 
-def _stem_of(name: str) -> str:
-    return path_key(name).partition("/")[0]
+class _Candidate(NamedTuple):
+    """An image that a list may name."""
+
+    image: int
+    names: set[str]
+    numbers: set[int]
+    """Those that it goes by in its own corpus."""
+    coco_id: int
 
 
-def excluded_images(shards: Shards, files: Sequence[Path], options: TableOptions | str = "utf-8") -> Indices:
-    """The sorted numbers of the images that `files` name. How many that makes in each set is logged.
+class _ShardSet(NamedTuple):
+    name: str
+    candidates: list[_Candidate]
+    has_coco_ids: bool
+    is_numbered_like_genome: bool
+    stored: Sequence[StoredShard]
+
+    def numbered(self, values: set[int]) -> dict[int, set[int]]:
+        """The images whose own numbers are among `values`, with those numbers."""
+        return {each.image: common for each in self.candidates if (common := each.numbers & values)}
+
+
+def excluded_images(
+    images: Shards | ImageResolver,
+    files: Sequence[Path],
+    options: TableOptions | None = None,
+    *,
+    allow_overlap: bool = False,
+) -> Indices:
+    """The sorted numbers of the images that `files` name, and of their copies. A folder is a set of shards.
+
+    A list is refused if it matches nothing or its numbers are in doubt, unless `allow_overlap`.
+    """
+    resolver = images if isinstance(images, ImageResolver) else ImageResolver(images)
+    lists = [_List(file, options or TableOptions()) for file in files if not file.is_dir()]
+    sets, named = _read_sets(resolver, lists) if lists else [], set[int]()
+    for listed in lists:
+        found, doubt = _match(listed, sets, resolver)
+        named |= found
+        if doubt and allow_overlap:
+            log.warning(f"{listed.file}: {doubt}")
+        elif doubt:
+            refuse(f"{listed.file}: {doubt}, or pass --data.allow_overlap true to train all the same")
+    excluded = _with_coco_copies(resolver, named) if is_legacy_run() else resolver.copies_of(sorted(named))
+    for folder in filter(Path.is_dir, files):
+        excluded = np.union1d(excluded, shared_images(resolver, Shards([folder])))
+    if files:
+        log_dropped(resolver, excluded, "data.exclude")
+    return excluded
+
+
+def shared_images(resolver: ImageResolver, other: Shards) -> Indices:
+    """The sorted numbers of the images of `resolver` that `other` has too."""
+    return resolver.copies_of(np.arange(other.image_count), ImageResolver(other))
+
+
+def log_dropped(resolver: ImageResolver, dropped: Indices, key: str) -> None:
+    """Say how many images of each shard set the setting `key` keeps out of training."""
+    shards, first = resolver.images, 0
+    sets = zip(shards.folders, shards.images_per_set, strict=True) if isinstance(shards, Shards) else None
+    for name, count in sets or [(resolver, resolver.image_count)]:
+        own = ((first <= dropped) & (dropped < first + count)).sum()
+        log.info(f"{name}: {key} drops {own:,} of {count:,} images")
+        first += count
+
+
+def exclusion_fingerprints(excluded: Indices, key: str = "data.exclude") -> dict[str, str]:
+    """A hash of the dropped images. Lists may move or be rewritten on a resume, if they drop the same."""
+    return {key: hashlib.sha256(excluded.astype("<i8").tobytes()).hexdigest()} if len(excluded) else {}
+
+
+def _match(listed: _List, sets: Sequence[_ShardSet], resolver: ImageResolver) -> tuple[set[int], str | None]:
+    """The images that a list names, and any reason to fear that it misses some.
 
     Ids are scoped to their corpus, and Visual Genome's collide with COCO's. So a number is a COCO id in any
-    set that has some, and an image's own id elsewhere. Two images with one COCO id go together.
+    set that has some, and an image's own id elsewhere. A name that may mean several images drops them all.
     """
-    if not files:
-        return np.empty(0, np.int64)
-    lists = [_Listed(file, options) for file in files]
-    sets = [_matches_in_set(*each, lists) for each in zip(shards.folders, shards.sets, strict=True)]
-    coco_ids = np.concatenate([coco_ids for coco_ids, _ in sets])
-    matched = np.concatenate([matched for _, matched in sets], axis=1)
-    for listed in lists:
-        if unmatched := sorted(listed.unmatched):
-            outcome = ", so it excludes nothing" if len(unmatched) == len(listed.names) else ""
-            log.warning(
-                f"{listed.file}: {len(unmatched):,} of its {len(listed.names):,} names match no image in"
-                f" {shards}{outcome}: {first_few(unmatched)}"
+    by_coco_id = [each for own in sets for each in own.candidates if each.coco_id in listed.values]
+    coco_ids = {each.coco_id for each in by_coco_id}
+    images, numbers, paths, doubt = {each.image for each in by_coco_id}, set(coco_ids), set[str](), None
+    for own in sets:
+        owners = [(each.image, name) for each in own.candidates for name in each.names] if listed.paths else []
+        index = NameIndex(name for _, name in owners)
+        for path in listed.paths:
+            if found := index.find(path):
+                images.update(owners[row][0] for row in found)
+                paths.add(path)
+        numbered = own.numbered(listed.values)
+        hits = set[int]().union(*numbered.values())
+        doubt = doubt or _doubt_about_numbers(listed, own, hits, by_coco_id)
+        if hits and not own.has_coco_ids and (hits == listed.values or not _was_downloaded(own.stored)):
+            images.update(numbered)
+            numbers |= hits
+            log.info(f"{own.name}: has no COCO ids, so the numbers in {listed.file} are taken for its own")
+
+    unmatched = sorted(name for name in listed.names - paths if listed.numbers.get(name) not in numbers)
+    lack = f"{len(unmatched):,} of its {len(listed.names):,} names match no image in {resolver}"
+    if not images:
+        advice = "name images by their files or COCO ids, or leave the list out if the shards lack them"
+        doubt = doubt or f"{lack}, so it excludes nothing: {first_few(unmatched)}; {advice}"
+    elif unmatched:
+        log.warning(f"{listed.file}: {lack}: {first_few(unmatched)}")
+    return images, doubt
+
+
+def _doubt_about_numbers(
+    listed: _List, own: _ShardSet, hits: set[int], by_coco_id: Sequence[_Candidate]
+) -> str | None:
+    """`hits` are the listed numbers that images of the set go by, and `by_coco_id` is of all sets."""
+    if own.has_coco_ids:
+        named = [each for each in own.candidates if each.numbers & listed.bare]
+        others = len({min(each.numbers & listed.bare) for each in named if each.coco_id not in listed.values})
+        as_coco = len({each.coco_id for each in by_coco_id} & listed.bare)
+        is_coco_itself = any(each.coco_id in each.numbers for each in by_coco_id)
+        if others and len(hits & listed.bare) >= as_coco + is_coco_itself:
+            return f"its numbers may be COCO ids or the ids of {own.name}; list the images by their file names"
+    elif own.is_numbered_like_genome and listed.values and not _was_downloaded(own.stored):
+        is_coco_list, are_own = by_coco_id or listed.values - listed.bare, 2 * len(hits) >= len(listed.values)
+        if by_coco_id or (not are_own and (hits or is_coco_list)):
+            return (
+                f"{own.name} has no COCO ids, so a list of COCO's images cannot reach it; shard it with them"
+                " (Visual Genome's are in image_data.json), or list its images by their file names, as 42.jpg"
             )
-
-    excluded = matched.any(0)
-    excluded |= np.isin(coco_ids, coco_ids[excluded & (coco_ids >= 0)])
-    per_set = np.split(excluded, np.cumsum(shards.images_per_set)[:-1])
-    for folder, marks in zip(shards.folders, per_set, strict=True):
-        log.info(f"{folder}: data.exclude drops {marks.sum():,} of {len(marks):,} images")
-    return np.flatnonzero(excluded)
+    return None
 
 
-def exclusion_fingerprints(excluded: Indices) -> dict[str, str]:
-    """Lists may move or be rewritten between the attempts of a run, so long as they drop the same images."""
-    fingerprint = hashlib.sha256(excluded.astype("<i8").tobytes()).hexdigest()
-    return {"data.exclude": fingerprint} if len(excluded) else {}
+def _read_sets(resolver: ImageResolver, lists: Sequence[_List]) -> list[_ShardSet]:
+    """Keep only the images that the lists may name, as a set may have millions."""
+    paths = set[str]().union(*(listed.paths for listed in lists))
+    values = set(filter(None, map(twelve_digits_in, paths))).union(*(listed.values for listed in lists))
+    spellings = [*paths, *map(str, values), *(f"{value:012d}" for value in values)]
+    parts = (spellings[start : start + BLOCK_IMAGES] for start in range(0, len(spellings), BLOCK_IMAGES))
+    keys = np.concatenate([name_keys(path_endings(part)) for part in parts])
+    wanted = KeySet(matching_keys(keys, keys.view(np.int64))[0])
 
-
-def _matches_in_set(
-    folder: Location, shards: list[StoredShard], lists: list[_Listed]
-) -> tuple[Indices, NDArray[np.bool_]]:
-    """Each image's COCO id or -1, and for each list which images it names."""
-    count = sum(shard.about.images for shard in shards)
-    coco_ids, own_numbers = np.empty(count, np.int64), np.full((count, 2), -1)
-    # Only the images whose stem is listed are kept, as a set may have millions.
-    stems, rows, paths = set().union(*(listed.stems for listed in lists)), list[int](), list[str]()
-    first = 0
-    for index in indexes_of(shards):
-        ids, files = index["ids"].tolist(), index["files"].tolist()
-        coco_ids[first : first + len(ids)] = index["coco_ids"]
-        for row, (image_id, file) in enumerate(zip(ids, files, strict=True), first):
-            # Imported features have no file, and their id is what is left of its name.
-            path = file or (image_id.zfill(12) if coco_ids[row] >= 0 else image_id)
-            for name in {path, image_id} if stems else ():
-                # Any other id counts too, unless it could be taken for another image's file.
-                if (name == path or not (name.isdecimal() or "/" in name)) and _stem_of(name) in stems:
-                    rows.append(row)
-                    paths.append(name)
-            own_numbers[row] = _number_of(image_id), _number_of(parts_of(path)[0])
-        first += len(ids)
-
-    matched = np.zeros((len(lists), count), bool)
-    for listed, marks in zip(lists, matched, strict=True):
-        marks[listed.named_rows(rows, paths)] = True
-        numbered = np.isin(listed.values, own_numbers)
+    shards, sets = resolver.images, dict[int, _ShardSet]()
+    for block in resolver.blocks():
+        if (number := block.set_number) not in sets:
+            name, stored = (shards.folders[number], shards.sets[number]) if isinstance(shards, Shards) else (resolver, ())
+            is_like_genome = all(0 <= _number_of(each) < _LARGEST_GENOME_ID for each in block.ids)
+            sets[number] = _ShardSet(str(name), [], False, is_like_genome, stored)
+        coco_ids = block.stored_coco_ids if is_legacy_run() else block.coco_ids
+        rows = {row for row in np.flatnonzero(coco_ids >= 0).tolist() if coco_ids.item(row) in values}
+        for endings in (block.endings, path_endings(block.ids)):
+            rows.update(endings.rows[wanted.holds(name_keys(endings))].tolist())
+        sets[number].candidates.extend(
+            _candidate(block.first + row, block.ids[row], block.files[row], coco_ids.item(row)) for row in rows
+        )
         if (coco_ids >= 0).any():
-            marks |= listed.numbered_rows(coco_ids[:, None])
-            if numbered.all() and not np.isin(listed.values, coco_ids).all():
-                log.warning(
-                    f"{listed.file}: its numbers are taken for COCO ids, though all are also ids that"
-                    f" {folder} has of its own; if those are meant, list the images by their file names"
-                )
-        elif numbered.any() and (numbered.all() or not _was_downloaded_by_url(shards)):
-            marks |= listed.numbered_rows(own_numbers)
-            log.info(f"{folder}: has no COCO ids, so the numbers in {listed.file} are taken for its own")
-    return coco_ids, matched
+            sets[number] = sets[number]._replace(has_coco_ids=True)
+    return list(sets.values())
+
+
+def _candidate(image: int, own_id: str, file: str, coco_id: int) -> _Candidate:
+    # Imported features have no file, and their id is what is left of its name.
+    path = file or (own_id.zfill(12) if coco_id >= 0 else own_id)
+    # Any other id is a name too, unless it could be taken for another image's file.
+    names = {path} if own_id.isdecimal() or "/" in own_id else {path, own_id}
+    numbers = {_number_of(own_id), _number_of(parts_of(path)[0])}
+    if not is_legacy_run() and (padded := twelve_digits_in(path)) is not None:
+        numbers.add(padded)
+    return _Candidate(image, names, numbers - {-1}, coco_id)
 
 
 def _number_of(name: str) -> int:
     return int(name) if _PLAIN_NUMBER.fullmatch(name) else -1
 
 
-def _was_downloaded_by_url(shards: list[StoredShard]) -> bool:
-    """CC's and SBU's images are often named by row, and thousands of rows have a COCO image's number."""
-    shard = next(shard for shard in shards if shard.about.images)
+def _with_coco_copies(resolver: ImageResolver, images: set[int]) -> Indices:
+    """The copies that release 0.1 followed: only those with the same stored COCO id."""
+    named = np.array(sorted(images), np.int64)
+    if not images:
+        return named
+    coco_ids = np.concatenate([block.stored_coco_ids for block in resolver.blocks()])
+    return np.union1d(named, np.flatnonzero(np.isin(coco_ids, coco_ids[named]) & (coco_ids >= 0)))
+
+
+def _was_downloaded(shards: Sequence[StoredShard]) -> bool:
+    """Whether the images came by URL. CC's and SBU's are often named by row, and so like COCO's images."""
+    if not (shard := next((shard for shard in shards if shard.about.images), None)):
+        return False
     (index,) = indexes_of([shard])
     # The first sample's KEY.json is all that comes before its regions.
     (start,) = ExtentReader().read([Extent(shard.tar, 0, index["images"]["offset"].item(0))])

@@ -42,7 +42,11 @@ def runs(common, shards, tmp_path_factory):
             "infinite_passes": infinite_passes,
         }
 
-    validated = [f"--data.validation_shards={shards}", "--train.validate_every=4"]
+    validated = [
+        f"--data.validation_shards={shards}",
+        "--data.allow_overlap=true",
+        "--train.validate_every=4",
+    ]
     apex = ["--train.apex_adam=true", "--train.apex_layer_norm=true"]
     first = [
         made

@@ -33,7 +33,7 @@ def test_any_text_comes_back_in_its_own_cell(tmp_path_factory, rows, form):
 
 def test_numpy_reads_the_arrays_without_pickle(tmp_path):
     names, vectors = ["é", "", "😀bc"], np.arange(6).reshape(3, 2)
-    write_arrays(tmp_path / "a.npz", 3, {"name": ("U3", names), "vector": (("f4", (2,)), vectors)})
+    write_arrays(tmp_path / "a.npz", {"name": ("U3", (3,), names), "vector": ("f4", (3, 2), vectors)})
     stored = np.load(tmp_path / "a.npz")
     assert stored["name"].tolist() == names and stored["vector"].tolist() == vectors.tolist()
 

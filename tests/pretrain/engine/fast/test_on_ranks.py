@@ -52,7 +52,13 @@ def runs(common, shards, tmp_path_factory):
     ]
     cases += [
         case("idle-rank", *FAST, "--train.micro_batch_size=1", "--train.workers=1"),
-        case("validated", *FAST, f"--data.validation_shards={shards}", "--train.validate_every=3"),
+        case(
+            "validated",
+            *FAST,
+            f"--data.validation_shards={shards}",
+            "--data.allow_overlap=true",
+            "--train.validate_every=3",
+        ),
         case("compiled", *FAST, "--train.compile=always", "--train.activation_checkpointing=true"),
         case("apex", *FAST, "--train.apex_adam=true"),
         case("adamax", *FAST, "--optimizer.name=adamax"),

@@ -2,7 +2,7 @@ import pytest
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
-from pretrain.shards.lookup import ImageLookup
+from pretrain.shards.resolver import ImageLookup, ImageResolver
 
 
 def coco(own_id, coco_id):
@@ -22,8 +22,8 @@ def test_a_renumbered_subset_is_read_in_one_way_throughout():
     assert lookup.find_all([42, 1]) == lookup.find_all([1, 2]) == [0, 1]
     with pytest.raises(InputError, match="image 1 is ambiguous"):
         lookup.find_all([1])
-    with pytest.raises(InputError, match="1 of its images are missing"):
-        lookup.find_all([42, 2])
+    with pytest.raises(InputError, match=r"q\.json, against subset: 1 of its images are missing"):
+        ImageResolver(lookup.records, "subset").find([42, 2], "q.json")
 
 
 def test_ids_are_scoped_to_their_corpus():

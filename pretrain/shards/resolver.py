@@ -1,0 +1,351 @@
+"""Which image a name means, and which images are the same.
+
+Two images are the same if they share their bytes, a COCO id or a name. A running number is no name, as every
+corpus has its own 42. Each of those is hashed to a key, so that millions of images compare in seconds.
+"""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pretrain.common.errors import InputError, first_few
+from pretrain.corpora.names import (
+    NameIndex,
+    PathEndings,
+    is_coco_corpus,
+    is_doubtful,
+    path_endings,
+    same_image,
+)
+from pretrain.corpora.records import Record, clean_name, coco_id_in, image_id, twelve_digits_in
+from pretrain.shards.catalog import Index, indexes_of
+from pretrain.shards.format import IMAGE_ENTRY
+from pretrain.shards.order import Indices
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+Name = int | str
+Keys = NDArray[np.uint64]
+
+BYTES, COCO_ID, WHOLE_PATH, PATH_ENDING = range(4)
+"""What a key stands for, in its two lowest bits."""
+BLOCK_IMAGES = 4096
+
+_COLUMNS = ("ids", "files", "coco_ids", "digests", "images")
+_LIKE_COCO = re.compile(r"000000\d{6}")
+_FILTER_BITS = 23
+
+
+class ImageBlock(NamedTuple):
+    """The names of a few thousand consecutive images of one shard set."""
+
+    set_number: int
+    first: int
+    ids: list[str]
+    files: list[str]
+    stored_coco_ids: Indices
+    coco_ids: Indices
+    """Also those that only the names show. Both are -1 where there is none."""
+    endings: PathEndings
+
+
+class BlockKeys(NamedTuple):
+    """The keys of a block's images, and for each key the row of its image."""
+
+    first: int
+    keys: Keys
+    rows: NDArray[np.uint16]
+    has_captions: NDArray[np.bool_]
+    """For each image."""
+
+    @property
+    def images(self) -> Indices:
+        return self.rows.astype(np.int64) + self.first
+
+
+class ImageResolver:
+    """Finds images by name, and their copies, among shards, a list of records, or whatever has `records()`.
+
+    Nothing is read before it is needed. The keys take about 40 bytes an image, until it is dropped.
+    """
+
+    def __init__(self, images: Any, name: object = None) -> None:
+        self.images, self.name = images, str(name or images)
+        self._keys: list[BlockKeys] | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @cached_property
+    def lookup(self) -> "ImageLookup":
+        return ImageLookup(self.images.records() if hasattr(self.images, "records") else self.images)
+
+    @property
+    def image_count(self) -> int:
+        return self.images.image_count if isinstance(self.images, Shards) else len(self.lookup.records)
+
+    def find(
+        self, names: Sequence[Name], source: object, places: Sequence[str] = (), *, missing_ok: bool = False
+    ) -> Indices:
+        """The number of each name's image. A missing one is refused by its place, or else by `source`.
+
+        With `missing_ok` it is -1 instead, unless all are missing.
+        """
+        try:
+            numbers = self.lookup.find_all(names)
+        except InputError as error:
+            raise InputError(f"{source}, against {self}: {error}") from error
+        rows = [row for row, number in enumerate(numbers) if number is None]
+        if missing := list(dict.fromkeys(names[row] for row in rows)):
+            lack = f"{len(missing):,} of its images are missing"
+            if places and not missing_ok:
+                raise InputError(f"{places[rows[0]]}: image {missing[0]} is not in {self} ({lack})")
+            if not missing_ok:
+                raise InputError(f"{source}, against {self}: {lack}: {first_few(missing)}")
+            if len(rows) == len(names):
+                raise InputError(
+                    f"{source}: none of its {len(missing):,} images is in {self}: {first_few(missing)}"
+                )
+            log.warning(f"{source}: {len(missing):,} of its images are not in {self}: {first_few(missing)}")
+        return np.array([-1 if number is None else number for number in numbers], np.int64)
+
+    def copies_of(self, images: ArrayLike, other: "ImageResolver | None" = None) -> Indices:
+        """The sorted numbers of all images here that are the same as `images`, which may be `other`'s."""
+        found = np.zeros(self.image_count, bool)
+        if not other:
+            found[np.asarray(images, np.int64)] = True
+        sought = matching_keys(*(other or self).keys_of(images))[0]
+        while len(sought):
+            wanted, new = KeySet(sought), np.zeros_like(found)
+            for block in self.keys:
+                new[block.images[wanted.holds(block.keys)]] = True
+            # A copy's bytes and COCO id lead further. Its name does not: `a/dog` is no `b/dog`.
+            keys = self.keys_of(np.flatnonzero(new & ~found))[0]
+            found, sought = found | new, keys[keys & 3 <= COCO_ID]
+        return np.flatnonzero(found)
+
+    def originals(self, images: ArrayLike) -> Indices:
+        """For each of `images`, the lowest number among those of them that are the same image."""
+        keys, owners = self.keys_of(images)
+        distinct, groups = np.unique(keys, return_inverse=True)
+        linked = np.ones(len(keys), bool)  # an ending links only to a whole path
+        linked[keys & 3 == PATH_ENDING] = np.isin(keys[keys & 3 == PATH_ENDING] - 1, distinct)
+        groups, owners = (groups - (keys & 3 == PATH_ENDING))[linked], owners[linked]
+        labels = np.arange(self.image_count)
+        while True:
+            lowest = np.full(len(distinct), self.image_count)
+            np.minimum.at(lowest, groups, labels[owners])
+            if (lowest[groups] == labels[owners]).all():
+                return labels[np.asarray(images, np.int64)]
+            np.minimum.at(labels, owners, lowest[groups])
+
+    def keys_of(self, images: ArrayLike) -> tuple[Keys, Indices]:
+        """The keys of these images, and the image of each key."""
+        chosen = np.zeros(self.image_count, bool)
+        chosen[np.asarray(images, np.int64)] = True
+        keys, owners = [np.empty(0, np.uint64)], [np.empty(0, np.int64)]
+        for block in self.keys if chosen.any() else ():
+            own = chosen[block.first :][block.rows]
+            keys.append(block.keys[own])
+            owners.append(block.images[own])
+        return np.concatenate(keys), np.concatenate(owners)
+
+    def captioned(self) -> NDArray[np.bool_]:
+        """Whether each image of the shards has a caption."""
+        return np.concatenate([block.has_captions for block in self.keys])
+
+    @property
+    def keys(self) -> list[BlockKeys]:
+        for _ in self.blocks() if self._keys is None else ():
+            pass
+        return self._keys or []
+
+    def blocks(self) -> Iterator[ImageBlock]:
+        """Read the names of all images. Their keys are kept on the way, which spares a second pass."""
+        keys, first, is_coco = [], 0, dict[int, bool]()
+        for number, index in self._indexes():
+            ids, files, stored = index["ids"].tolist(), index["files"].tolist(), np.array(index["coco_ids"])
+            paths = files if all(files) else [file or own for file, own in zip(files, ids, strict=True)]
+            coco_ids = stored
+            if (stored < 0).any() and _LIKE_COCO.search("\n".join(paths)):
+                if number not in is_coco:
+                    is_coco[number] = is_coco_corpus(self._paths_in_set(number))
+                read = map(twelve_digits_in if is_coco[number] else coco_id_in, paths)
+                coco_ids = np.where(stored < 0, [-1 if each is None else each for each in read], stored)
+            block = ImageBlock(number, first, ids, files, stored, coco_ids, path_endings(paths))
+            keys.append(_keys_in(block, index))
+            first += len(ids)
+            yield block
+        self._keys = keys
+
+    def _indexes(self, only_set: int | None = None) -> Iterator[tuple[int, Index]]:
+        """The columns of each block, with the number of its set."""
+        if isinstance(self.images, Shards):
+            wholes: Iterable[tuple[int, Index]] = (
+                (number, {name: index[name] for name in _COLUMNS})
+                for number, stored in enumerate(self.images.sets)
+                if only_set in (None, number)
+                for index in indexes_of(stored)
+            )
+        else:
+            wholes = [(0, _index_of(self.lookup.records))]
+        for number, whole in wholes:
+            for start in range(0, len(whole["ids"]), BLOCK_IMAGES):
+                yield number, {name: column[start : start + BLOCK_IMAGES] for name, column in whole.items()}
+
+    def _paths_in_set(self, number: int) -> Iterator[str]:
+        for _, index in self._indexes(number):
+            yield from np.where(index["files"] == "", index["ids"], index["files"]).tolist()
+
+
+def _index_of(records: Sequence[Record]) -> Index:
+    return {
+        "ids": np.array([record.id for record in records], object),
+        "files": np.array([record.file for record in records], object),
+        "coco_ids": np.array([-1 if record.coco_id is None else record.coco_id for record in records]),
+        "digests": np.array([record.digest for record in records], np.uint64),
+        "images": np.zeros(len(records), IMAGE_ENTRY),
+    }
+
+
+def _keys_in(block: ImageBlock, index: Index) -> BlockKeys:
+    endings, rows, digests, stored = (
+        block.endings,
+        np.arange(len(block.ids)),
+        index["digests"],
+        index["images"],
+    )
+    # Where the source's bytes are unknown, the name and the checksum of the regions stand for them.
+    contents = np.where(digests, digests, endings.hashes[endings.is_whole] + stored["crc32"])
+    has_coco_id, is_name = block.coco_ids >= 0, ~endings.is_counter
+    keys = [
+        as_keys(contents, BYTES),
+        as_keys(block.coco_ids[has_coco_id], COCO_ID),
+        name_keys(endings)[is_name],
+    ]
+    owners = np.concatenate([rows, rows[has_coco_id], endings.rows[is_name]])
+    return BlockKeys(block.first, np.concatenate(keys), owners.astype(np.uint16), stored["caption_count"] > 0)
+
+
+def as_keys(values: NDArray[Any], kinds: ArrayLike) -> Keys:
+    """Spread values over all 64 bits, as SplitMix64 does, and mark their kind. Models store the result."""
+    bits = values.astype(np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ bits >> shift) * np.uint64(factor)
+    return (bits ^ bits >> 31) >> 2 << 2 | np.asarray(kinds, np.uint64)
+
+
+def name_keys(endings: PathEndings) -> Keys:
+    return as_keys(endings.hashes, PATH_ENDING - endings.is_whole)
+
+
+def matching_keys(keys: Keys, owners: Indices) -> tuple[Keys, Indices]:
+    """The keys by which the same images would be found elsewhere, and the owner of each.
+
+    An ending matches only a whole path, and a whole path matches both.
+    """
+    is_whole = keys & 3 == WHOLE_PATH
+    sought = np.concatenate([keys - (keys & 3 == PATH_ENDING), keys[is_whole] + 1])
+    return sought, np.concatenate([owners, owners[is_whole]])
+
+
+class KeySet:
+    """A set of keys, in which a table of their top bits rules out most others without a search."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._sorted = np.sort(keys)
+        self._filter = np.zeros(2**_FILTER_BITS, bool)
+        self._filter[keys >> 64 - _FILTER_BITS] = True
+
+    def holds(self, keys: Keys) -> NDArray[np.bool_]:
+        held = self._filter[(keys >> 64 - _FILTER_BITS).view(np.int64)]
+        held[held] = self._sorted.take(self._sorted.searchsorted(keys[held]), mode="clip") == keys[held]
+        return held
+
+
+class ImageLookup:
+    """The images of some records, by name.
+
+    A name such as `dog.jpg` is clearly a file's. A bare `42` may be an id, a file's stem or a COCO id.
+    """
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.records = list(records)
+        # Imported features have no file, and their id is what is left of its name.
+        self._files = NameIndex(record.file or record.id for record in self.records)
+        schemes: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(3)]
+        self._ids, self._coco_ids, self._padded = schemes
+        is_coco = is_coco_corpus(self._files.names)
+        for number, (record, name) in enumerate(zip(self.records, self._files.names, strict=True)):
+            self._ids[record.id].append(number)
+            if record.coco_id is not None:
+                self._coco_ids[str(record.coco_id)].append(number)
+            elif (digits := twelve_digits_in(name)) is not None:
+                (self._coco_ids if is_coco or coco_id_in(name) else self._padded)[str(digits)].append(number)
+
+    def find(self, name: Name) -> int | None:
+        """The number of the one record that `name` can mean."""
+        numbers = list(chain(*self._readings(name)))
+        return self._only(name, numbers) if numbers else None
+
+    def find_all(self, names: Sequence[Name]) -> list[int | None]:
+        """Find many names. Bare ones must be of one kind, or a renumbered COCO subset would half match."""
+        matches = {name: self._readings(name) for name in dict.fromkeys(names)}
+        kinds = range(3)
+        if all(set(own) & set(coco) for own, by_file, coco in matches.values() if own or by_file or coco):
+            kinds = range(2, 3)  # COCO itself is here, so these are not Visual Genome's colliding ids
+        hits = {kind: sum(bool(found[kind]) for found in matches.values()) for kind in kinds}
+        best = [kind for kind in kinds if hits[kind] == max(hits.values())]
+        numbers = {
+            name: self._only(name, candidates)
+            for name, found in matches.items()
+            if (candidates := [number for kind in best for number in found[kind]])
+        }
+        self._check_distinct(numbers)
+        return list(map(numbers.get, names))
+
+    def _readings(self, given: Name) -> tuple[list[int], list[int], list[int]]:
+        """The records that a name finds as an id, as a file and as a COCO id."""
+        name = clean_name(given)
+        key, digits = image_id(name), twelve_digits_in(name)
+        if key == name and digits is None:
+            by_file = self._files.find(name) or self._padded.get(name, [])
+            return self._ids.get(name, []), by_file, self._coco_ids.get(name, [])
+        by_number = self._coco_ids.get(str(digits), [])
+        if not is_doubtful(name):
+            found = by_number or self._files.find(name) or self._ids.get(key, [])
+        elif not (found := self._files.find(name) or self._ids.get(key, [])):
+            numbers = by_number or self._ids.get(str(digits), [])
+            found = [number for number in numbers if not is_doubtful(self._files.names[number])]
+        return found, found, found
+
+    def _only(self, name: Name, numbers: list[int]) -> int:
+        for number in numbers:
+            first, other = self.records[numbers[0]], self.records[number]
+            # Ids are scoped to their corpus: only a COCO id or the bytes show two records to be one image.
+            is_same = first.coco_id == other.coco_id is not None or first.digest == other.digest != 0
+            if first is not other and not is_same:
+                both = " or ".join(
+                    f"id {record.id} ({record.file or 'no file'})" for record in (first, other)
+                )
+                raise InputError(f"image {name} is ambiguous: it may be {both}; name images by their paths")
+        return min(numbers)
+
+    def _check_distinct(self, numbers: dict[Name, int]) -> None:
+        """Refuse two files, such as `front/1.jpg` and `back/1.jpg`, that both find the one `1.jpg`."""
+        longest: dict[int, str] = {}
+        for name, number in numbers.items():
+            if "/" in (path := clean_name(name)):
+                if not same_image(other := longest.setdefault(number, path), path):
+                    raise InputError(
+                        f"{other} and {path} are two files, but both find {self._files.names[number]}"
+                    )
+                longest[number] = max(other, path, key=lambda each: each.count("/"))
