@@ -14,9 +14,9 @@ from pretrain.common.errors import InputError
 from pretrain.common.rng import Stream, derange, permute
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import with_stand_ins
-from pretrain.shards.resolver import ImageResolver
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
+from pretrain.shards.resolver import ImageResolver
 
 
 class ImageFinder:

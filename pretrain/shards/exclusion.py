@@ -121,7 +121,9 @@ def _match(listed: _List, sets: Sequence[_ShardSet], resolver: ImageResolver) ->
     coco_ids = {each.coco_id for each in by_coco_id}
     images, numbers, paths, doubt = {each.image for each in by_coco_id}, set(coco_ids), set[str](), None
     for own in sets:
-        owners = [(each.image, name) for each in own.candidates for name in each.names] if listed.paths else []
+        owners = (
+            [(each.image, name) for each in own.candidates for name in each.names] if listed.paths else []
+        )
         index = NameIndex(name for _, name in owners)
         for path in listed.paths:
             if found := index.find(path):
@@ -155,7 +157,9 @@ def _doubt_about_numbers(
         as_coco = len({each.coco_id for each in by_coco_id} & listed.bare)
         is_coco_itself = any(each.coco_id in each.numbers for each in by_coco_id)
         if others and len(hits & listed.bare) >= as_coco + is_coco_itself:
-            return f"its numbers may be COCO ids or the ids of {own.name}; list the images by their file names"
+            return (
+                f"its numbers may be COCO ids or the ids of {own.name}; list the images by their file names"
+            )
     elif own.is_numbered_like_genome and listed.values and not _was_downloaded(own.stored):
         is_coco_list, are_own = by_coco_id or listed.values - listed.bare, 2 * len(hits) >= len(listed.values)
         if by_coco_id or (not are_own and (hits or is_coco_list)):
@@ -173,12 +177,16 @@ def _read_sets(resolver: ImageResolver, lists: Sequence[_List]) -> list[_ShardSe
     spellings = [*paths, *map(str, values), *(f"{value:012d}" for value in values)]
     parts = (spellings[start : start + BLOCK_IMAGES] for start in range(0, len(spellings), BLOCK_IMAGES))
     keys = np.concatenate([name_keys(path_endings(part)) for part in parts])
-    wanted = KeySet(matching_keys(keys, keys.view(np.int64))[0])
+    wanted = KeySet(matching_keys(keys))
 
     shards, sets = resolver.images, dict[int, _ShardSet]()
     for block in resolver.blocks():
         if (number := block.set_number) not in sets:
-            name, stored = (shards.folders[number], shards.sets[number]) if isinstance(shards, Shards) else (resolver, ())
+            name, stored = (
+                (shards.folders[number], shards.sets[number])
+                if isinstance(shards, Shards)
+                else (resolver, ())
+            )
             is_like_genome = all(0 <= _number_of(each) < _LARGEST_GENOME_ID for each in block.ids)
             sets[number] = _ShardSet(str(name), [], False, is_like_genome, stored)
         coco_ids = block.stored_coco_ids if is_legacy_run() else block.coco_ids
@@ -186,7 +194,8 @@ def _read_sets(resolver: ImageResolver, lists: Sequence[_List]) -> list[_ShardSe
         for endings in (block.endings, path_endings(block.ids)):
             rows.update(endings.rows[wanted.holds(name_keys(endings))].tolist())
         sets[number].candidates.extend(
-            _candidate(block.first + row, block.ids[row], block.files[row], coco_ids.item(row)) for row in rows
+            _candidate(block.first + row, block.ids[row], block.files[row], coco_ids.item(row))
+            for row in rows
         )
         if (coco_ids >= 0).any():
             sets[number] = sets[number]._replace(has_coco_ids=True)

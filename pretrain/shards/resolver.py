@@ -1,7 +1,8 @@
 """Which image a name means, and which images are the same.
 
 Two images are the same if they share their bytes, a COCO id or a name. A running number is no name, as every
-corpus has its own 42. Each of those is hashed to a key, so that millions of images compare in seconds.
+corpus has its own 42, and within one shard set two records are two files, however alike their names.
+Bytes, ids and names are hashed to keys, so that millions of images compare in seconds.
 """
 
 import logging
@@ -9,7 +10,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,15 +62,12 @@ class ImageBlock(NamedTuple):
 class BlockKeys(NamedTuple):
     """The keys of a block's images, and for each key the row of its image."""
 
+    set_number: int
     first: int
     keys: Keys
     rows: NDArray[np.uint16]
     has_captions: NDArray[np.bool_]
     """For each image."""
-
-    @property
-    def images(self) -> Indices:
-        return self.rows.astype(np.int64) + self.first
 
 
 class ImageResolver:
@@ -120,32 +119,41 @@ class ImageResolver:
     def copies_of(self, images: ArrayLike, other: "ImageResolver | None" = None) -> Indices:
         """The sorted numbers of all images here that are the same as `images`, which may be `other`'s."""
         found = np.zeros(self.image_count, bool)
-        if not other:
-            found[np.asarray(images, np.int64)] = True
-        sought = matching_keys(*(other or self).keys_of(images))[0]
-        while len(sought):
-            wanted, new = KeySet(sought), np.zeros_like(found)
-            for block in self.keys:
-                new[block.images[wanted.holds(block.keys)]] = True
+        found[np.asarray([] if other else images, np.int64)] = True
+        keys, owners = (other or self).keys_of(images)
+        sources = np.full(len(keys), -1) if other else self._sets_of(owners)
+        while len(keys):
+            new = np.zeros_like(found)
+            for number, blocks in groupby(self.keys, attrgetter("set_number")):
+                wanted = KeySet(matching_keys(keys[(keys & 3 <= COCO_ID) | (sources != number)]))
+                for block in blocks:
+                    new[block.first :][block.rows[wanted.holds(block.keys)]] = True
             # A copy's bytes and COCO id lead further. Its name does not: `a/dog` is no `b/dog`.
             keys = self.keys_of(np.flatnonzero(new & ~found))[0]
-            found, sought = found | new, keys[keys & 3 <= COCO_ID]
+            found, keys = found | new, keys[keys & 3 <= COCO_ID]
+            sources = np.full(len(keys), -1)
         return np.flatnonzero(found)
 
     def originals(self, images: ArrayLike) -> Indices:
         """For each of `images`, the lowest number among those of them that are the same image."""
         keys, owners = self.keys_of(images)
-        distinct, groups = np.unique(keys, return_inverse=True)
-        linked = np.ones(len(keys), bool)  # an ending links only to a whole path
-        linked[keys & 3 == PATH_ENDING] = np.isin(keys[keys & 3 == PATH_ENDING] - 1, distinct)
-        groups, owners = (groups - (keys & 3 == PATH_ENDING))[linked], owners[linked]
-        labels = np.arange(self.image_count)
-        while True:
-            lowest = np.full(len(distinct), self.image_count)
-            np.minimum.at(lowest, groups, labels[owners])
-            if (lowest[groups] == labels[owners]).all():
-                return labels[np.asarray(images, np.int64)]
-            np.minimum.at(labels, owners, lowest[groups])
+        distinct, groups = np.unique(keys - (keys & 3 == PATH_ENDING), return_inverse=True)
+
+        def lowest(values: Indices) -> Indices:
+            """Of the values in each key's group."""
+            least = np.full(len(distinct), self.image_count)
+            np.minimum.at(least, groups, values)
+            return least[groups]
+
+        # A name links images only if it is a whole path, and occurs in several sets.
+        sets = self._sets_of(owners)
+        is_linking = (keys & 3 <= COCO_ID) | (lowest(sets) != -lowest(-sets)) & np.isin(distinct, keys)[
+            groups
+        ]
+        groups, owners, labels = groups[is_linking], owners[is_linking], np.arange(self.image_count)
+        while ((least := lowest(labels[owners])) != labels[owners]).any():
+            np.minimum.at(labels, owners, least)
+        return labels[np.asarray(images, np.int64)]
 
     def keys_of(self, images: ArrayLike) -> tuple[Keys, Indices]:
         """The keys of these images, and the image of each key."""
@@ -155,7 +163,7 @@ class ImageResolver:
         for block in self.keys if chosen.any() else ():
             own = chosen[block.first :][block.rows]
             keys.append(block.keys[own])
-            owners.append(block.images[own])
+            owners.append(block.rows[own].astype(np.int64) + block.first)
         return np.concatenate(keys), np.concatenate(owners)
 
     def captioned(self) -> NDArray[np.bool_]:
@@ -185,6 +193,10 @@ class ImageResolver:
             first += len(ids)
             yield block
         self._keys = keys
+
+    def _sets_of(self, images: Indices) -> Indices:
+        sizes = self.images.images_per_set if isinstance(self.images, Shards) else [self.image_count]
+        return np.searchsorted(np.cumsum(sizes), images, side="right")
 
     def _indexes(self, only_set: int | None = None) -> Iterator[tuple[int, Index]]:
         """The columns of each block, with the number of its set."""
@@ -232,7 +244,13 @@ def _keys_in(block: ImageBlock, index: Index) -> BlockKeys:
         name_keys(endings)[is_name],
     ]
     owners = np.concatenate([rows, rows[has_coco_id], endings.rows[is_name]])
-    return BlockKeys(block.first, np.concatenate(keys), owners.astype(np.uint16), stored["caption_count"] > 0)
+    return BlockKeys(
+        block.set_number,
+        block.first,
+        np.concatenate(keys),
+        owners.astype(np.uint16),
+        stored["caption_count"] > 0,
+    )
 
 
 def as_keys(values: NDArray[Any], kinds: ArrayLike) -> Keys:
@@ -247,21 +265,17 @@ def name_keys(endings: PathEndings) -> Keys:
     return as_keys(endings.hashes, PATH_ENDING - endings.is_whole)
 
 
-def matching_keys(keys: Keys, owners: Indices) -> tuple[Keys, Indices]:
-    """The keys by which the same images would be found elsewhere, and the owner of each.
-
-    An ending matches only a whole path, and a whole path matches both.
-    """
-    is_whole = keys & 3 == WHOLE_PATH
-    sought = np.concatenate([keys - (keys & 3 == PATH_ENDING), keys[is_whole] + 1])
-    return sought, np.concatenate([owners, owners[is_whole]])
+def matching_keys(keys: Keys) -> Keys:
+    """[2, keys]: those by which each would be found elsewhere. An ending matches only a whole path."""
+    as_whole = keys - (keys & 3 == PATH_ENDING)
+    return np.stack([as_whole, as_whole + (keys & 3 == WHOLE_PATH)])
 
 
 class KeySet:
     """A set of keys, in which a table of their top bits rules out most others without a search."""
 
     def __init__(self, keys: Keys) -> None:
-        self._sorted = np.sort(keys)
+        self._sorted = np.sort(keys, axis=None)
         self._filter = np.zeros(2**_FILTER_BITS, bool)
         self._filter[keys >> 64 - _FILTER_BITS] = True
 
@@ -307,7 +321,7 @@ class ImageLookup:
         numbers = {
             name: self._only(name, candidates)
             for name, found in matches.items()
-            if (candidates := [number for kind in best for number in found[kind]])
+            if found[best[0]] and (candidates := [number for kind in best for number in found[kind]])
         }
         self._check_distinct(numbers)
         return list(map(numbers.get, names))

@@ -83,13 +83,13 @@ class TrainingImages:
     def overlap(self, resolver: ImageResolver, images: ArrayLike) -> dict[str, int | None]:
         """The figures for how many of `images` the model was trained on. Warns if there is any."""
         distinct = np.unique(images)
-        keys, owners = matching_keys(*resolver.keys_of(distinct))
-        is_known = np.zeros(len(keys), bool)
+        keys, owners = resolver.keys_of(distinct)
+        is_known = np.zeros((keys := matching_keys(keys)).shape, bool)
         for part in range(_PARTS):
             if len(known := self._keys_in(part)):
                 sought = keys[own := _part_of(keys) == part] & _KEY_MASK
                 is_known[own] = known.take(known.searchsorted(sought), mode="clip") == sought
-        seen, total = len(np.unique(owners[is_known])), len(distinct)
+        seen, total = len(np.unique(owners[is_known.any(0)])), len(distinct)
         if seen:
             log.warning(
                 f"{'' if self.is_complete else 'at least '}{seen:,} of these {total:,} images were among the"
