@@ -5,6 +5,7 @@ from tests.support import needs_gpu, run_process
 
 triton = pytest.importorskip("triton")
 
+from benchmarks.kernel import KERNELS, build, resources_of  # noqa: E402
 from pretrain.model import triton_attention  # noqa: E402
 from tests.pretrain.model import kernel_cases  # noqa: E402
 
@@ -12,34 +13,23 @@ from tests.pretrain.model import kernel_cases  # noqa: E402
 SHARED_MEMORY = 99 * 1024
 
 
+@pytest.mark.slow
 def test_in_the_interpreter_it_equals_torch_and_can_be_recomputed_and_compiled():
     done = run_process("python", "-m", kernel_cases.__name__, TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
     assert done.out == "passed\n"
 
 
-def argument_type(name, dtype):
-    endings = {("offsets", "seed"): "*i64", ("stride", "rows"): "i32", ("dropout",): "fp32"}
-    return next((kind for ending, kind in endings.items() if name.endswith(ending)), f"*{dtype}")
-
-
-@pytest.mark.parametrize("kernel", [triton_attention.forward_kernel, triton_attention.backward_kernel])
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 @pytest.mark.parametrize(
-    ("architecture", "width", "keys", "dtype", "drops"),
-    [(80, 128, 128, "bf16", True), (90, 128, 37, "bf16", True), (90, 64, 1, "fp16", False)],
+    ("architecture", "width", "dtype", "drops"),
+    [(80, 128, "bf16", True), (90, 128, "bf16", True), (90, 64, "fp16", False)],
 )
-def test_it_builds(kernel, architecture, width, keys, dtype, drops):
-    constants = triton_attention.launch_settings(width, keys) | ({} if drops else {"seed": None})
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages")}
-    signature = {
-        name: "constexpr" if name in constants else argument_type(name, dtype) for name in kernel.arg_names
-    }
-    aligned = {
-        (number,): [["tt.divisibility", 16]]
-        for number, (name, kind) in enumerate(signature.items())
-        if kind == f"*{dtype}" or name.endswith("stride")
-    }
-    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-    built = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", architecture, 32), options)
+def test_it_builds_and_four_blocks_fit_an_h100s_multiprocessor(kernel, architecture, width, dtype, drops):
+    built = build(kernel, architecture, width, dtype, drops)
+    resources = resources_of(built)
+    assert resources["spilled_bytes"] == 0
+    assert resources["blocks_per_multiprocessor"] >= (4 if architecture == 90 else 3)
     assert built.metadata.shared <= SHARED_MEMORY
     assert "mma" in built.asm["ptx"]
     assert "ld.global.v4" in built.asm["ptx"]
