@@ -20,8 +20,9 @@ from benchmarks.support.sides import MAX_REGIONS, Side, seconds_of
 from benchmarks.support.useful_flops import useful_flops
 from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.common.errors import CommandError
+from pretrain.engine.parallel import DTYPES
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.zero.flops import DTYPES, published_peak
+from pretrain.engine.zero.flops import published_peak
 from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.recipes.schema import PretrainingRecipe

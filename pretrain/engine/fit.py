@@ -1,4 +1,4 @@
-"""One attempt at a run: check, take the folder, restore, loop over the steps, and export."""
+"""One attempt at a run: check it, take its folder, restore its state, train, and export the model."""
 
 import logging
 from collections.abc import Collection
@@ -7,11 +7,10 @@ from pathlib import Path
 
 from pretrain.common.errors import InputError
 from pretrain.engine.checkpointing import Saver, check_branch_fits, load_branch_weights, restore_optimizer
-from pretrain.engine.cluster.agreement import check_same_folder, check_same_view
+from pretrain.engine.cluster.agreement import StopCheck, Stopped, check_same_folder, check_same_view
 from pretrain.engine.cluster.signals import noting_signals
-from pretrain.engine.cluster.stopping import StopCheck, Stopped
 from pretrain.engine.cluster.watchdog import note_progress
-from pretrain.engine.metrics.recorder import Metrics
+from pretrain.engine.metrics.logger import MetricsLogger
 from pretrain.engine.metrics.speed import traced
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.checkpoints import out_of_patience, read_state
@@ -45,16 +44,16 @@ def train(task: Task, run: Run, ranks: Ranks, *, profile: bool = False) -> Path:
     """Take `run` from its checkpoint, or from the start, to its last step. Returns the exported model."""
     config = run.recipe.train
     note_progress()
-    check_same_view(_view(task, run), ranks)
+    check_same_view(_what_was_read(task, run), ranks)
     check_task_fits(task, run)
     last_step = config.last_step(len(task.batches))
 
     with noting_signals() as signals, ExitStack() as ownership:
-        claim = ranks.on_main(lambda: ownership.enter_context(owned(run.folder)))
-        check_same_folder(claim, config.timeout_seconds, ranks)
+        lease = ranks.on_main(lambda: ownership.enter_context(owned(run.folder)))
+        check_same_folder(lease, config.timeout_seconds, ranks)
         ranks.on_main(run.check_unchanged)
         if run.first_step <= last_step and not out_of_patience(run.progress.best, config.patience):
-            _take_steps(task, run, claim, signals, ranks, profile=profile and ranks.is_main)
+            _take_steps(task, run, lease, signals, ranks, profile=profile and ranks.is_main)
         else:
             log.info("%s has already taken its %d steps", run.folder, run.progress.step)
             ranks.on_main(run.tidy)
@@ -63,6 +62,7 @@ def train(task: Task, run: Run, ranks: Ranks, *, profile: bool = False) -> Path:
 
 
 def check_task_fits(task: Task, run: Run) -> None:
+    """Refuse a task whose data, model or length do not fit the recipe, or the checkpoint to start from."""
     run.check_data(task.fingerprints)
     config = run.recipe.train
     step, last_step = run.progress.step, config.last_step(len(task.batches))
@@ -81,7 +81,8 @@ def check_task_fits(task: Task, run: Run) -> None:
         raise InputError(f"{run.folder}: is already at step {step}, past the {last_step} asked for")
 
 
-def _view(task: Task, run: Run) -> dict[str, object]:
+def _what_was_read(task: Task, run: Run) -> dict[str, object]:
+    """What this rank has read for itself, and all ranks must have read alike."""
     return {
         **{f"the content of {key}": fingerprint for key, fingerprint in task.fingerprints.items()},
         **{f"the model of {key}": origin.sha256 for key, origin in run.origins.items()},
@@ -92,8 +93,9 @@ def _view(task: Task, run: Run) -> dict[str, object]:
 
 
 def _take_steps(
-    task: Task, run: Run, claim: Lease, signals: Collection[int], ranks: Ranks, *, profile: bool
+    task: Task, run: Run, lease: Lease, signals: Collection[int], ranks: Ranks, *, profile: bool
 ) -> None:
+    """Build the engine from the checkpoint, if there is one, and run the training loop."""
     recipe = run.recipe
     load_branch_weights(run, task)
     engine = ZeroEngine(
@@ -104,15 +106,15 @@ def _take_steps(
     ranks.on_main(run.tidy)
     _log_plan(engine, run)
 
-    with Saver(run, engine, claim) as saver, Metrics(run, engine, claim) as metrics:
+    with Saver(run, engine, lease) as saver, MetricsLogger(run, engine, lease) as metrics:
         ranks.on_main(lambda: write_status(run.folder, "running", saver.published_step))
         if run.branch_point:  # the other run may soon delete it
             saver.save(run.progress)
-        poll = StopCheck(run.folder, recipe.train.time_limit_minutes, signals, ranks)
-        trainer = Trainer(run, engine, saver, metrics, poll)
+        stop_check = StopCheck(run.folder, recipe.train.time_limit_minutes, signals, ranks)
+        trainer = Trainer(run, engine, saver, metrics, stop_check)
         steps = trainer.last_step - run.progress.step
         with traced(run.folder, steps) if profile else nullcontext(lambda: None) as after_step:
-            trainer.run(after_step)
+            trainer.train(after_step)
 
 
 def _log_plan(engine: ZeroEngine, run: Run) -> None:

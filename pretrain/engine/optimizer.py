@@ -37,7 +37,7 @@ def build_optimizer(module: nn.Module, config: OptimizerConfig) -> Optimizer:
 
 
 def _rate_scales(module: nn.Module, decay: float) -> dict[nn.Parameter, float]:
-    """A network takes part in layer-wise decay by giving its layers' depths in `layers_from_top()`."""
+    """Each parameter's share of the learning rate, by the depths in a network's `layers_from_top`."""
     networks: list[Any] = [part for part in module.modules() if hasattr(part, "layers_from_top")]
     if decay < 1 and not networks:
         raise InputError("optimizer.layer_decay: only ERNIE-ViL's layers have rates of their own")
@@ -51,7 +51,7 @@ def _rate_scales(module: nn.Module, decay: float) -> dict[nn.Parameter, float]:
 
 @dataclass(frozen=True)
 class Schedule:
-    """It does not depend on the length of the run, so a finished run can be given more steps."""
+    """The learning rate of each step. It does not depend on the run's length, so a run can be extended."""
 
     config: OptimizerConfig
     steps_per_epoch: float

@@ -6,10 +6,21 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
+import torch
+
+from pretrain.common.devices import has_bf16
 from pretrain.common.environment import Launch
 from pretrain.engine.config import Precision, TrainConfig
 
 MOST_DEFAULT_WORKERS = 12
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def probe_precision(device: torch.device) -> Precision:
+    """The fastest precision that this processor really has."""
+    if has_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" else "fp32"
 
 
 def micro_batch_sizes(samples: int, micro_batch_size: int, rank_count: int, group_size: int = 1) -> list[int]:

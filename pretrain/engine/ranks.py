@@ -32,7 +32,7 @@ class Ranks:
         return self.rank == 0
 
     def progress_bar(self, total: int, unit: str, **settings: Any) -> tqdm:
-        """Shown on the main rank alone, and only on a terminal."""
+        """Make a progress bar that shows on the main rank alone, and only on a terminal."""
         return tqdm(total=total, unit=unit, disable=None if self.is_main else True, **settings)
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -41,10 +41,12 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def any(self, claim: bool) -> bool:
-        return bool(self.sum(torch.tensor(float(claim), device=self.device))) if self.count > 1 else claim
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is true on any rank."""
+        return bool(self.sum(torch.tensor(float(flag), device=self.device))) if self.count > 1 else flag
 
     def gather(self, value: T) -> list[T]:
+        """Collect every rank's `value`, on every rank."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)

@@ -22,15 +22,15 @@ class Term(NamedTuple):
     loss: Tensor
     correct: Tensor | None = None
     count: Tensor | None = None  # type: ignore[assignment]
-    """Only where the forward pass decides the targets, so that the batch's `counts` cannot name them."""
+    """The number of targets, only where the forward pass picks them, so that the batch cannot count them."""
 
 
 Losses = Callable[[Forward, Any], Mapping[str, Term | Tensor]]
-"""A term for each loss, and a plain count for each tally that the batch does not give."""
+"""Runs a forward pass. Returns a `Term` for each loss, and a count for each tally that the batch lacks."""
 
 
 class Batch(Protocol):
-    """A named tuple, at any depth, of tensors and plain values."""
+    """The input of one forward pass: a named tuple, at any depth, of tensors and plain values."""
 
     @property
     def counts(self) -> Mapping[str, int]:
@@ -41,20 +41,23 @@ class FillableBatch(Batch, Protocol):
     """A batch that filler can bring to fixed shapes, without changing any loss or gradient."""
 
     def sizes(self) -> Mapping[str, int]:
-        """All that varies between batches of equally many samples. A name that ends in `_width` is a
-        maximum over the samples, and any other a sum."""
+        """The sizes that vary between batches of equally many samples.
+
+        A name that ends in `_width` is a maximum over the samples, and any other a sum.
+        """
 
     def filled(self, capacity: Mapping[str, int], /) -> Self:
-        """With shapes that follow from `capacity` alone, which is nowhere below `sizes`."""
+        """Pad the batch to shapes that follow from `capacity` alone, which is nowhere below `sizes`."""
 
 
 class BatchSource(Protocol):
     """An endless stream of samples, each a function of its position alone."""
 
     def __len__(self) -> int:
-        """The samples in one epoch."""
+        """The number of samples in one epoch."""
 
-    def __getitem__(self, positions: NDArray[np.int64], /) -> Batch: ...
+    def __getitem__(self, positions: NDArray[np.int64], /) -> Batch:
+        """Build the batch of the samples at these positions."""
 
 
 @dataclass
@@ -62,10 +65,11 @@ class Task:
     """All that the training loop needs: a module, its batches and losses, an optimizer and a schedule."""
 
     module: nn.Module
-    """Every pass must use the same parameters in the same order, on every rank: ZeRO relies on it."""
+    """The model. For ZeRO, every pass must use the same parameters in the same order, on every rank."""
     batches: BatchSource
     losses: Losses
     weights: Mapping[str, float]
+    """Each loss's factor in the total, by name."""
     optimizer: Optimizer
     schedule: Callable[[int], float]
     """The learning rate of each step, counted from 1."""
@@ -74,9 +78,9 @@ class Task:
     save_config: Callable[[Path], None]
     """Writes all but the weights into a folder, which makes every checkpoint a loadable model."""
     validate: Callable[[Forward, Ranks], dict[str, float]] | None = None
-    """Every rank must return the same figures."""
+    """Computes the validation metrics. Every rank calls it, and must return the same."""
     maximised: str | None = None
-    """A figure of `validate`. The model with the highest is exported, instead of the last."""
+    """The name of a validation metric. The model with the highest is exported, instead of the last."""
     tallies: Sequence[str] = ()
     """Counts that are no losses. Each is logged for every step, and summed over every epoch."""
     group_size: int = 1
@@ -85,5 +89,5 @@ class Task:
     fixed_shapes: bool = False
     """Allows flat parameters and CUDA graphs. Each batch is then a `FillableBatch` whose `counts` name every
     loss, and `losses` works on its tensors alone, without ever reading a value back from the device."""
-    adjustable: Sequence[str] = ("*dropout*", "*max_tokens", "extractor.settings.*")
+    adjustable: Sequence[str] = ("*dropout*", "*max_tokens", "extractor.settings.*", "extractor.signature*")
     """Patterns for the keys of `config.json` that a branch may change: the weights keep their meaning."""

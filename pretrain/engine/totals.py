@@ -1,14 +1,16 @@
-"""Loss sums and target counts as tensors, and the figures that a log shows for them."""
+"""A task's losses in the engine: their sums and counts in one tensor, their gradient, and their means."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pretrain.engine.data.loader import MicroBatch, load_epoch
+from pretrain.engine.data.transfer import to_device
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.task import BatchSource, Forward, Losses, Term
+from pretrain.engine.task import BatchSource, Forward, Losses, Task, Term
 
 # Totals are [losses, 3]: for each named loss its sum, its correct guesses and its count of targets.
 # Tallies follow as further rows, with a count alone.
@@ -16,13 +18,13 @@ LOSS, CORRECT, COUNT = range(3)
 
 
 def target_counts(micro_batches: Sequence[MicroBatch], names: Iterable[str], device: torch.device) -> Tensor:
-    """Those known before the forward pass."""
+    """Count each loss's targets on this rank, as far as they are known before the forward pass."""
     counts = [sum(batch.counts.get(name, 0) for batch, counted in micro_batches if counted) for name in names]
-    return torch.tensor(counts, dtype=torch.float32).to(device, non_blocking=True)
+    return to_device(counts, device)
 
 
 def loss_sums(losses: Losses, model: Forward, micro_batch: MicroBatch, names: Iterable[str]) -> Tensor:
-    """The totals of one pass, with only those counts that the pass itself decides."""
+    """Run a forward pass, and return its totals, with only those counts that the pass itself decides."""
     terms = losses(model, micro_batch.batch)
     zero = next(term.loss for term in terms.values() if isinstance(term, Term)).new_zeros(())
 
@@ -43,7 +45,43 @@ def weighted_loss(sums: Tensor, scales: Tensor) -> Tensor:
     return loss * (1 + 0 * loss.detach())
 
 
-def figures(
+class Autocast(nn.Module):
+    """A module as a task calls it: under autocast if there is a `dtype`, and else as it is."""
+
+    def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.module, self._device_type, self._dtype = module, device.type, dtype
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        if not self._dtype:
+            return self.module(*inputs, **options)
+        # A cached cast would be left out of a CUDA graph, and so go stale with the first update.
+        with torch.autocast(self._device_type, self._dtype, cache_enabled=False):
+            return self.module(*inputs, **options)
+
+
+class PassResult(NamedTuple):
+    sums: Tensor  # [losses and tallies, 3]
+    gradients: tuple[Tensor, ...]
+
+
+class ForwardBackward:
+    """A task's forward and backward pass outside DeepSpeed's hooks, which returns the gradients."""
+
+    def __init__(self, task: Task, model: Autocast) -> None:
+        self.task, self.model = task, model
+        self.names = [*task.weights, *task.tallies]
+        self.parameters = {name: each for name, each in task.module.named_parameters() if each.requires_grad}
+
+    def __call__(self, micro_batch: MicroBatch, scales: Tensor) -> PassResult:
+        """Run it, with a factor in `scales` for each of `names`. Gradients follow `parameters`."""
+        sums = loss_sums(self.task.losses, self.model, micro_batch, self.names)
+        parameters = list(self.parameters.values())
+        gradients = torch.autograd.grad(weighted_loss(sums, scales), parameters, materialize_grads=True)
+        return PassResult(sums.detach(), gradients)
+
+
+def mean_metrics(
     totals: Sequence[Sequence[float]], weights: Mapping[str, float], tallies: Sequence[str] = ()
 ) -> dict[str, float]:
     """The weighted loss, the mean loss and accuracy of each term that had targets, and the tallies."""
@@ -69,9 +107,9 @@ def evaluate(
     workers: int | None = None,
     group_size: int = 1,
 ) -> dict[str, float]:
-    """The figures over one epoch of `source`, each sample counted once."""
+    """Compute the mean losses and accuracies over one epoch of `source`, each sample counted once."""
     totals = torch.zeros(len(weights), 3, dtype=torch.float64, device=ranks.device)
     for micro_batch in load_epoch(source, micro_batch_size, ranks, workers, group_size):
         totals += loss_sums(losses, model, micro_batch, weights)
         totals[:, COUNT] += target_counts([micro_batch], weights, ranks.device)
-    return figures(ranks.sum(totals).tolist(), weights)
+    return mean_metrics(ranks.sum(totals).tolist(), weights)

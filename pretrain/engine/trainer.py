@@ -1,20 +1,20 @@
-"""The steps of a run, and what falls due between them."""
+"""The training loop: the steps of a run, and what falls due between them."""
 
 import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from typing import NoReturn
 
 import torch
 
 from pretrain.common.errors import CommandError
 from pretrain.common.rng import Stream, hash_keys
 from pretrain.engine.checkpointing import Saver
-from pretrain.engine.cluster.stopping import Stop, StopCheck, Stopped
+from pretrain.engine.cluster.agreement import Stop, StopCheck, Stopped
 from pretrain.engine.data.loader import MicroBatch, Prefetcher, load_steps
-from pretrain.engine.metrics.epochs import Epochs
-from pretrain.engine.metrics.recorder import Metrics
+from pretrain.engine.metrics.logger import Epochs, MetricsLogger
 from pretrain.engine.run.checkpoints import after_validation, out_of_patience
 from pretrain.engine.run.folder import Run
 from pretrain.engine.run.status import STOP_FILE, State, write_status
@@ -24,49 +24,59 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """The training loop: it takes a run's steps, and validates, logs, saves and stops between them."""
+    """Takes a run's steps, and validates, logs, saves and stops between them. Every rank runs one.
 
-    def __init__(self, run: Run, engine: ZeroEngine, saver: Saver, metrics: Metrics, poll: StopCheck) -> None:
-        self.engine, self.saver, self.metrics, self.poll = engine, saver, metrics, poll
+    On a GPU the host stays one step ahead: it launches a step, and only then reads the outcome of the one
+    before. It waits for the latest step only to validate, to save or to end.
+    """
+
+    def __init__(
+        self, run: Run, engine: ZeroEngine, saver: Saver, metrics: MetricsLogger, stop_check: StopCheck
+    ) -> None:
+        self.engine, self.saver, self.metrics, self.stop_check = engine, saver, metrics, stop_check
         self.folder, self.config, self.progress = run.folder, run.recipe.train, replace(run.progress)
         self.task, self.ranks = engine.task, engine.ranks
         self.epochs = Epochs(len(self.task.batches), self.config.batch_size)
         self.last_step = self.config.last_step(self.epochs.samples)
         self.progress.attention_kernel = engine.fast.kernel_was_faster
-        self._unsettled: deque[tuple[int, StepResult]] = deque()
+        self._in_flight: deque[tuple[int, StepResult]] = deque()
+        """The steps that were launched, and whose outcome has not been read."""
 
-    def run(self, after_step: Callable[[], None]) -> None:
-        """Returns at the run's end, with its last step saved. Raises `Stopped` if asked to stop before."""
+    def train(self, after_step: Callable[[], None]) -> None:
+        """Train to the run's end, and save its last step. Raises `Stopped` if asked to stop before that."""
         progress, config = self.progress, self.config
-        with closing(self._feed()) as feed:
-            for micro_batches in feed:
-                count_votes = self.poll.vote(saves=self.saver.wishes_to_save(), fails=bool(feed.failure))
-                self._step(micro_batches)
+        with closing(self._prefetcher()) as steps:
+            for micro_batches in steps:
+                count_votes = self.stop_check.vote(
+                    saves=self.saver.wishes_to_save(), fails=bool(steps.failure)
+                )
+                self._launch_step(micro_batches)
                 decision = count_votes()
                 after_step()
-                self._settle(may_lag=progress.step < self.last_step)
+                self.metrics.write()
+                self._read_outcomes(wait=progress.step == self.last_step)
                 validation = self._validate_if_due()
 
                 ends = progress.step == self.last_step or out_of_patience(progress.best, config.patience)
                 saves = ends or decision.saves or self.saver.is_due(progress)
-                if saves or validation or progress.step % config.log_every == 0:
-                    self._settle()
+                if saves or validation:
+                    self._read_outcomes()
                     self.metrics.flush(validation, durably=saves)
+                elif progress.step % config.log_every == 0 and not self._in_flight:
+                    self.metrics.reduce()
                 if saves:
                     self.saver.save(progress)
                 if ends:
                     break
                 if decision.fails:
-                    self._fail(feed.failure)
+                    self._raise_read_error(steps.failure)
                 if decision.stop:
                     self._stop(decision.stop)
         self.saver.wait()
         if best := progress.best:
-            log.info(
-                "the best validation %s was %.4f, at step %d", self.task.maximised, best.value, best.step
-            )
+            log.info(f"the best validation {self.task.maximised} was {best.value:.4f}, at step {best.step}")
 
-    def _feed(self) -> Prefetcher:
+    def _prefetcher(self) -> Prefetcher:
         config, start = self.config, self.progress.position
         samples = range(start, start + (self.last_step - self.progress.step) * config.batch_size)
         steps = load_steps(
@@ -78,9 +88,9 @@ class Trainer:
             config.workers,
             self.task.group_size,
         )
-        return Prefetcher(steps, on_wait=self.metrics.health.add_wait)
+        return Prefetcher(steps, on_wait=self.metrics.speed.add_wait)
 
-    def _step(self, micro_batches: list[MicroBatch]) -> None:
+    def _launch_step(self, micro_batches: list[MicroBatch]) -> None:
         progress, config = self.progress, self.config
         progress.step += 1
         progress.position += config.batch_size
@@ -90,34 +100,36 @@ class Trainer:
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         result = self.engine.step(micro_batches, self.task.schedule(progress.step))
-        self._unsettled.append((progress.step, result))
+        self._in_flight.append((progress.step, result))
 
-    def _settle(self, *, may_lag: bool = False) -> None:
-        """Count the steps taken as updates or as skipped.
+    def _read_outcomes(self, *, wait: bool = True) -> None:
+        """Count the steps in flight as updates or as skipped, and hand them to the logger.
 
-        With `may_lag`, not the one that the device is still at. The one before ended before the vote, so the
-        host learns its outcome without a further wait, and stays a step ahead.
+        Without `wait`, leave the step that the device is still at. The one before it ended before the vote
+        did, so to read that one costs no wait.
         """
         progress = self.progress
-        left = 1 if may_lag and self._unsettled[-1][1].is_late else 0
-        while len(self._unsettled) > left:
-            step, result = self._unsettled.popleft()
+        left = 0 if wait or not self._in_flight[-1][1].is_async else 1
+        while len(self._in_flight) > left:
+            step, result = self._in_flight.popleft()
             self.metrics.add(step, result)
             if not result.skipped:
                 progress.updates, progress.skipped_in_a_row = progress.updates + 1, 0
             elif not result.finding_loss_scale or self.ranks.any(not result.has_finite_loss):
                 progress.skipped_in_a_row += 1
             if progress.skipped_in_a_row >= self.config.max_skipped_steps:
-                self._give_up(step, progress.skipped_in_a_row)
+                self._raise_diverged(step, progress.skipped_in_a_row)
             if step == self.last_step and not progress.updates:
-                self._give_up(step, step)
+                self._raise_diverged(step, step)
+            if step < progress.step and step % self.config.log_every == 0:  # the loop logs the latest step
+                self.metrics.reduce()
 
     def _validate_if_due(self) -> dict[str, float] | None:
         step, every = self.progress.step, self.config.validate_every
         due = step % every == 0 if every else self.epochs.ends_at(step)
         if not self.task.validate or not (due or step == self.last_step):
             return None
-        self._settle()
+        self._read_outcomes()
         self.engine.model.eval()
         try:
             values = self.task.validate(self.engine.model, self.ranks)
@@ -131,24 +143,25 @@ class Trainer:
             self.progress.best = after_validation(self.progress.best, step, values[self.task.maximised])
         return values
 
-    def _stop(self, stop: Stop) -> None:
-        self._record(stop.state)
+    def _stop(self, stop: Stop) -> NoReturn:
+        self._write_status(stop.state)
         if stop.state == "stopped":
             self.ranks.on_main(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
         raise Stopped(stop, self.progress.step)
 
-    def _fail(self, own_failure: CommandError | None) -> None:
+    def _raise_read_error(self, own_error: CommandError | None) -> NoReturn:
+        """Raise, on every rank, the error of the first rank that could not read its next batch."""
         self.saver.wait()
-        raise next(filter(None, self.ranks.gather(own_failure)))
+        raise next(filter(None, self.ranks.gather(own_error)))
 
-    def _give_up(self, step: int, skipped: int) -> None:
+    def _raise_diverged(self, step: int, skipped: int) -> NoReturn:
         self.metrics.flush()
-        self._record("diverged")
+        self._write_status("diverged")
         raise CommandError(
             f"step {step}: the loss or the gradient was not finite in {skipped} steps in a row;"
             " go on from a checkpoint with --branch_from, and --skip_steps or a lower learning rate"
         )
 
-    def _record(self, state: State) -> None:
+    def _write_status(self, state: State) -> None:
         self.saver.wait()
         self.ranks.on_main(lambda: write_status(self.folder, state, self.saver.published_step))

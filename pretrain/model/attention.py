@@ -1,6 +1,8 @@
 """Attention between packed rows: gather them into a grid, attend, and gather them back."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pretrain.model import ragged
-from pretrain.model.packing import GPU_GRID_STEP, Grid, layout_of
+from pretrain.model.packing import GPU_GRID_STEP, Grid, layout_of, places_of
 
 KERNEL_HEAD_WIDTHS = (64, 128)
-
-_PROBED_LENGTHS = ((37, 11), (14, 36))  # of two samples' queries, and of their keys
 
 # Rows and occupied cells pair off one to one, so the backward of each gather is the opposite
 # gather. Autograd's own would be a scatter-add: atomic on a GPU, and so slow and unrepeatable.
@@ -60,25 +60,66 @@ class AttentionLayer(nn.Module):
         dropout = self.attention_dropout if self.training else 0.0
         return attend(queries, keys, values, query_grid, key_grid, dropout, self.attention_kernel)
 
-    def probe(self, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        """Attention over fixed noise, and its gradients, for the engine's self-check.
+    def probe(self, device: torch.device, dtype: torch.dtype) -> dict[str, tuple[Tensor, ...]]:
+        """Attend over fixed noise, without and with dropout, for the engine's self-check.
 
-        In a new model, queries and keys get so little gradient that a real batch would hide a wrong one.
+        Returns the output and each gradient three times: from the kernel, from plain operators under the
+        kernel's dropout mask, and from those in fp32. In a new model, queries and keys get so little gradient
+        that a real batch would hide a wrong one.
         """
-        generator, grids = torch.Generator().manual_seed(0), []
-        for lengths in _PROBED_LENGTHS:
-            grid = layout_of(np.array(lengths), np.empty(0, np.int64), GPU_GRID_STEP).grid
-            grids.append(Grid._make(part if part is None else part.to(device) for part in grid))
-        query_rows, key_rows = map(sum, _PROBED_LENGTHS)
-        upstream, *inputs = (
-            torch.randn(rows, 2, self.head_width, generator=generator).to(device, dtype).requires_grad_()
-            for rows in (query_rows, query_rows, key_rows, key_rows)
+        results = {}
+        for dropout in sorted({0.0, self.attention_dropout}):
+            probed = _Probe(self.head_width, dropout, device, dtype).results()
+            names = ("output", "gradient of queries", "gradient of keys", "gradient of values")
+            for name, *three in zip(names, *probed, strict=True):
+                results[f"attention's {name}{' with dropout' * bool(dropout)}"] = tuple(three)
+        return results
+
+
+class _Probe:
+    """Two samples of noise, through the kernel and through a dense mask."""
+
+    QUERIES, KEYS, HEADS = (37, 11), (14, 50), 2  # all keys together fit a head's width
+
+    def __init__(self, head_width: int, dropout: float, device: torch.device, dtype: torch.dtype) -> None:
+        self.dropout, self.grids, samples = dropout, [], []
+        for lengths in map(np.array, (self.QUERIES, self.KEYS)):
+            grid = layout_of(lengths, np.empty(0, np.int64), GPU_GRID_STEP).grid
+            self.grids.append(Grid._make(part if part is None else part.to(device) for part in grid))
+            samples.append(torch.from_numpy(places_of(lengths)[0]).to(device))
+        self.same_sample = samples[0][:, None] == samples[1]
+        generator = torch.Generator().manual_seed(0)
+        self.upstream, *self.inputs = (
+            torch.randn(sum(lengths), self.HEADS, head_width, generator=generator).to(device, dtype)
+            for lengths in (self.QUERIES, self.QUERIES, self.KEYS, self.KEYS)
         )
-        queries, keys, values = inputs
-        output = self.attend(queries, keys, values, *grids)
-        gradients = torch.autograd.grad(output, inputs, upstream.flatten(1))
-        names = (f"the gradient of attention's {name}" for name in ("queries", "keys", "values"))
-        return {"attention's output": output, **dict(zip(names, gradients, strict=True))}
+
+    def results(self) -> Iterator[tuple[Tensor, ...]]:
+        dense, dtype = partial(self._dense, self._kernels_mask()), self.upstream.dtype
+        for attention, precision in (self._kernel, dtype), (dense, dtype), (dense, torch.float32):
+            inputs = [rows.to(precision).detach().requires_grad_() for rows in self.inputs]
+            output = attention(*inputs)
+            yield output.detach(), *torch.autograd.grad(output, inputs, self.upstream.to(precision))
+
+    def _kernel(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        torch.manual_seed(0)
+        query_grid, key_grid = self.grids
+        return attend(queries, keys, values, query_grid, key_grid, self.dropout, True).view(queries.shape)
+
+    def _kernels_mask(self) -> Tensor:
+        """Read [heads, queries, keys] off the output for equal scores and one-hot values."""
+        queries, keys, values = self.inputs
+        one_hot = torch.eye(len(values), values.shape[2]).to(values)[:, None].expand_as(values)
+        kept = self._kernel(0 * queries, keys, one_hot)[..., : len(keys)].transpose(0, 1) > 0
+        expected = self.HEADS * np.dot(self.QUERIES, self.KEYS).item() * (1 - self.dropout)
+        if (kept.sum() - expected).abs() > 5 * math.sqrt(expected * self.dropout):  # standard deviations
+            raise ValueError(f"attention's dropout keeps {int(kept.sum())} weights, not about {expected:.0f}")
+        return kept
+
+    def _dense(self, kept: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) / math.sqrt(keys.shape[2])
+        weights = scores.masked_fill(~self.same_sample, -math.inf).softmax(2)
+        return torch.einsum("hqk,khd->qhd", weights * kept / (1 - self.dropout), values)
 
 
 def split_heads(rows: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
@@ -87,7 +128,7 @@ def split_heads(rows: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
 
 
 def _to_grid(rows: Tensor, grid: Grid) -> Tensor:
-    """[B, heads, L, head width]."""
+    """Gather packed rows into [B, heads, L, head width]."""
     cells = _ToGrid.apply(rows, grid.row_of_cell, grid.cell_of_row)
     return cells.view(*grid.occupied.shape, *rows.shape[1:]).transpose(1, 2)
 
@@ -101,7 +142,7 @@ def attend(
     dropout: float,
     kernel: bool | None = False,
 ) -> Tensor:
-    """From rows made by `split_heads` to one row per query. With `kernel`, in Triton wherever that fits."""
+    """Attend over rows made by `split_heads`, and return a row per query. `kernel` uses Triton if it fits."""
     if kernel and query_grid.offsets is not None and key_grid.offsets is not None:
         from pretrain.model.triton_attention import packed_attention, supports  # Triton is slow to import
 
@@ -126,9 +167,9 @@ def attend(
 
 @torch.no_grad()
 def weights_past_the_first(queries: Tensor, keys: Tensor, key_grid: Grid) -> Tensor:
-    """Of one query per sample over all keys but the first, averaged over the heads: [B, L - 1].
+    """The attention weights of one query per sample over all keys but the first: [B, L - 1].
 
-    Fused attention never forms its weights, so these are worked out again.
+    They are the mean of the heads. Fused attention never forms its weights, so these are worked out again.
     """
     scores = (queries[:, :, None] @ _to_grid(keys, key_grid).mT)[:, :, 0].float() / math.sqrt(keys.shape[-1])
     return scores.masked_fill(~key_grid.occupied[:, None], -math.inf)[..., 1:].softmax(-1).mean(1)

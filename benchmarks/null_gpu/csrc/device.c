@@ -57,8 +57,8 @@ int cudaGetDeviceProperties(struct cudaDeviceProp *out) {
       .maxThreadsDim = {1024, 1024, 64},
       .maxGridSize = {2147483647, 65535, 65535},
       .sharedMemPerBlock = 49152,
-      .sharedMemPerBlockOptin = 232448,
-      .sharedMemPerMultiprocessor = 233472,
+      .sharedMemPerBlockOptin = compute_capability() < 80 ? 65536 : 232448,
+      .sharedMemPerMultiprocessor = compute_capability() < 80 ? 65536 : 233472,
       .regsPerBlock = 65536,
       .regsPerMultiprocessor = 65536,
   };

@@ -3,10 +3,14 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-typedef struct { long capture, time; } Event;
+typedef struct { long capture, time, queries; } Event;
 
 /* The device's clock: each launch takes a microsecond, so that timings repeat, and fewer launches win. */
 static long launches;
+
+/* The device is as slow as can be: it has done only what the host has waited for. So an event behind that is
+   not ready when first asked, and code that would then wait is seen to. A loop that polls still ends. */
+static long finished;
 
 /* One capture at a time. */
 static struct { Graph *graph; long number; enum cudaStreamCaptureMode mode; int failed; } capture;
@@ -82,21 +86,29 @@ int cudaEventElapsedTime(float *milliseconds, Event *start, Event *end) {
   return 0;
 }
 
-int cudaEventQuery(Event *event) { return is_captured_event(event) ? spoil_capture() : check_safe_during_capture(); }
+static int check_event(Event *event) { return is_captured_event(event) ? spoil_capture() : check_safe_during_capture(); }
+
+int cudaEventQuery(Event *event) {
+  return check_event(event) ?: event->time > finished && !event->queries++ ? cudaErrorNotReady : 0;
+}
+
 int cudaStreamQuery(Stream *stream) { return is_captured(stream) ? spoil_capture() : check_safe_during_capture(); }
 
 int cudaEventSynchronize(Event *event) {
   note("wait\tevent\n");
-  return cudaEventQuery(event);
+  if (event->time > finished) finished = event->time;
+  return check_event(event);
 }
 
 int cudaStreamSynchronize(Stream *stream) {
   note("wait\tstream\n");
+  finished = launches;
   return cudaStreamQuery(stream);
 }
 
 int cudaDeviceSynchronize() {
   note("wait\tdevice\n");
+  finished = launches;
   return capture.graph ? spoil_capture() : 0;
 }
 

@@ -1,18 +1,25 @@
-"""Before the first step, every rank proves that it works on the same run."""
+"""What all ranks must agree on: that they work on the same run, and after which step to save or to stop."""
 
+import signal
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil  # type: ignore[import-untyped]
 
 from pretrain.common.errors import InputError, first_few
+from pretrain.engine.data.transfer import HostCopy, to_device
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.lease import Lease
+from pretrain.engine.run.status import STOP_FILE, State
 
 _NFS_LAG_SECONDS = 60
 
 
 def check_same_view(view: Mapping[str, object], ranks: Ranks) -> None:
-    """`view` is what this rank has read for itself, by the words that an error should use for it."""
+    """Refuse ranks that have read different things. The keys of `view` name each as an error should."""
     views = ranks.gather((_name(ranks), view))
     for subject, value in views[0][1].items():
         if others := [name for name, other in views if other.get(subject) != value]:
@@ -22,17 +29,75 @@ def check_same_view(view: Mapping[str, object], ranks: Ranks) -> None:
             )
 
 
-def check_same_folder(claim: Lease, timeout_seconds: float, ranks: Ranks) -> None:
-    """Only a shared folder shows the token that the main rank has just written."""
+def check_same_folder(lease: Lease, timeout_seconds: float, ranks: Ranks) -> None:
+    """Refuse a run's folder that is not shared: it does not show the token that the main rank just wrote."""
     deadline = time.monotonic() + min(_NFS_LAG_SECONDS, timeout_seconds / 4)
-    while not (visible := claim.is_visible()) and time.monotonic() < deadline:
+    while not (visible := lease.is_visible()) and time.monotonic() < deadline:
         time.sleep(0.25)
     if blind := [name for name, sees in ranks.gather((_name(ranks), visible)) if not sees]:
         raise InputError(
-            f"{claim.path.parent}: is another folder for {first_few(blind)} than for rank 0;"
+            f"{lease.path.parent}: is another folder for {first_few(blind)} than for rank 0;"
             " --out must be on a file system that all nodes share"
         )
 
 
 def _name(ranks: Ranks) -> str:
     return f"rank {ranks.rank} on {socket.gethostname()}"
+
+
+class Stop(NamedTuple):
+    """A reason to stop early, with the state and the exit status that it leaves."""
+
+    cause: str
+    state: State
+    exit_status: int
+
+
+class Stopped(Exception):
+    """The run was asked to stop. Every rank raises this, once the step is safely on disk."""
+
+    def __init__(self, stop: Stop, step: int) -> None:
+        super().__init__(f"stopped by {stop.cause} after step {step}, which is saved")
+        self.exit_status = stop.exit_status
+
+
+class Decision(NamedTuple):
+    """The outcome of a vote: what all ranks do after this step."""
+
+    saves: bool
+    fails: bool
+    stop: Stop | None
+
+
+_BY_FILE = Stop("the stop file", "stopped", 0)
+_BY_CLOCK = Stop("the time limit", "interrupted", 0)
+# Shells and schedulers expect 128 + N of a process that they ended. SIGUSR1 is a mere request.
+_BY_SIGNAL: dict[int, Stop] = {
+    number: Stop(number.name, "interrupted", 0 if number == signal.SIGUSR1 else 128 + number)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+}
+
+
+class StopCheck:
+    """Looks for a stop file, a signal or the time limit, and has the ranks vote, so all stop together."""
+
+    def __init__(self, run: Path, minutes: float | None, signals: Collection[int], ranks: Ranks) -> None:
+        self._stop_file, self._signals, self._ranks = run / STOP_FILE, signals, ranks
+        self._deadline = psutil.Process().create_time() + 60 * minutes if minutes else None
+
+    def vote(self, *, saves: bool, fails: bool) -> Callable[[], Decision]:
+        """Cast this rank's vote before a step. Call the result after launching it, and no GPU idles."""
+        wishes = {
+            _BY_FILE: self._ranks.is_main and self._stop_file.exists(),
+            **{stop: number in self._signals for number, stop in _BY_SIGNAL.items()},
+            _BY_CLOCK: self._deadline is not None and time.time() >= self._deadline,
+        }
+        ballot = to_device([saves, fails, *wishes.values()], self._ranks.device)
+        votes = HostCopy(self._ranks.sum(ballot))
+
+        def count() -> Decision:
+            save_votes, failures, *stop_votes = votes.receive().tolist()
+            stop = next((stop for stop, voters in zip(wishes, stop_votes, strict=True) if voters), None)
+            return Decision(bool(save_votes or failures or stop), bool(failures), stop)
+
+        return count

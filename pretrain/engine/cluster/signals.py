@@ -47,7 +47,7 @@ def signals_blocked() -> Iterator[None]:
 
 
 def obey_only_the_rank(_worker: int) -> None:
-    """Launchers signal a rank's workers along with it, but the rank needs them until it has saved."""
+    """Have a loader worker ignore all signals but its rank's, which needs it until the run is saved."""
     rank, parent = multiprocessing.parent_process(), os.getppid()
     assert rank
 
@@ -69,10 +69,10 @@ def end_with_launcher() -> None:
     if not {"CROSS_RANK", "TORCHELASTIC_RUN_ID"} & os.environ.keys():  # set by deepspeed, and by torchrun
         return  # a shell may well exit before its job
     rank = psutil.Process()
-    go_betweens = _deepspeeds_go_betweens(rank.parent())
-    parents = {child: child.parent() for child in (rank, *go_betweens)}
+    launchers = _intermediate_launchers(rank.parent())
+    parents = {child: child.parent() for child in (rank, *launchers)}
     # The command may have died while the node's launcher was still importing torch.
-    adopted = any(_is_init(parents[child]) for child in go_betweens)
+    adopted = any(_is_init(parents[child]) for child in launchers)
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):
@@ -83,8 +83,8 @@ def end_with_launcher() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _deepspeeds_go_betweens(launcher: psutil.Process | None) -> list[psutil.Process]:
-    """The node's launcher, and pdsh if that runs here. Each is left running when its own parent dies."""
+def _intermediate_launchers(launcher: psutil.Process | None) -> list[psutil.Process]:
+    """Find the node's launcher, and pdsh if that runs here. Each lives on when its own parent dies."""
     arguments = _command_line(launcher)
     if "deepspeed.launcher.launch" not in arguments:
         return []
@@ -95,7 +95,7 @@ def _deepspeeds_go_betweens(launcher: psutil.Process | None) -> list[psutil.Proc
 
 
 def _is_init(process: psutil.Process | None) -> bool:
-    """In a container, process 1 may be the `deepspeed` command itself."""
+    """Whether this is the init process. In a container, process 1 may be `deepspeed` itself."""
     return process is not None and process.pid == 1 and "deepspeed" not in " ".join(_command_line(process))
 
 

@@ -36,7 +36,7 @@ _RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)
 
 @dataclass
 class _Attempts:
-    """Counted as they begin, since an attempt that ends with its node has no chance to."""
+    """A job's attempts since its newest checkpoint. They count as they begin, since a node may die."""
 
     format_version: int
     checkpoint: str | None
@@ -44,7 +44,7 @@ class _Attempts:
 
 
 def run_job(recipe: RunRecipe, command: Sequence[str]) -> None:
-    """`command` is that of one rank."""
+    """Start `command` once for each rank with srun, and requeue the job if the run is not finished."""
     # The shell of `salloc` has a job's id, but is on none of its nodes.
     if not (job := os.environ.get("SLURM_JOB_ID")) or "SLURM_CPUS_ON_NODE" not in os.environ:
         raise InputError("--srun works only on a Slurm job's node; submit launch/pretrain.sbatch with sbatch")
@@ -67,7 +67,7 @@ def run_job(recipe: RunRecipe, command: Sequence[str]) -> None:
 
 
 def _own_id() -> str:
-    """In an array, the plain id of one task also names all of them."""
+    """This job's id. In an array, the plain id of one task would also name all the others."""
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
     return os.environ["SLURM_JOB_ID"]

@@ -34,6 +34,7 @@ _progress = threading.Event()
 
 
 def note_progress(*_: object) -> None:
+    """Tell the watchdog that this rank does not hang."""
     _progress.set()
 
 
@@ -44,7 +45,7 @@ class _Verdict(NamedTuple):
 
 @contextmanager
 def watched(program: str, timeout_seconds: int) -> Iterator[None]:
-    """Among several ranks, any failure inside ends the process: a plain exit would wait for the others."""
+    """Run a block under the watchdog. Among ranks, an error ends the process, as an exit would wait."""
     rank, count, *_ = Launch.from_environment()
     store = _meet(rank, count, timeout_seconds) if count > 1 else dist.HashStore()
     watchdog = _Watchdog(program, store, rank, count, timeout_seconds)
@@ -83,7 +84,10 @@ def _main_threads_place() -> str:
 
 
 class _Watchdog:
-    """Time is counted in its threads' own sleeps, so suspending a whole job does not end it."""
+    """Two threads that send this rank's heartbeat, and end the process when any rank fails or hangs.
+
+    Time is counted in their own sleeps, so suspending a whole job does not end it.
+    """
 
     def __init__(self, program: str, store: dist.Store, rank: int, count: int, timeout_seconds: int) -> None:
         self._program, self._store, self._rank, self._count = program, store, rank, count
@@ -126,7 +130,7 @@ class _Watchdog:
             os._exit(verdict.exit_status)
 
     def _judge(self) -> None:
-        """Apart from the messenger, which a dead or frozen store may block."""
+        """End the process on a verdict. It has its own thread, as a dead store may block the messenger."""
         while not self._verdict:
             if self._left.wait(_TICK_SECONDS):
                 return
@@ -151,7 +155,7 @@ class _Watchdog:
                 self._verdict = self._verdict or self._dead(f"rank 0 on {os.environ.get('MASTER_ADDR')}")
 
     def _watch(self) -> None:
-        """Each rank watches the next one, and its own main thread."""
+        """Watch the next rank's heartbeat, and the progress of this rank's main thread."""
         neighbour, last_beat = (self._rank + 1) % self._count, ""
         ticks, silent, idle = 0, 0.0, None
         while not self._verdict and not self._leaving.wait(_TICK_SECONDS if ticks else 0):
@@ -185,7 +189,7 @@ class _Watchdog:
         return self._store.get(key).decode() if self._store.check([key]) else f"0\trank {rank}\tthe start"
 
     def _announce(self, verdict: _Verdict) -> None:
-        """The first verdict stands."""
+        """Publish a verdict to all ranks, unless there is one already."""
         self._store.compare_set("verdict", "", f"{verdict.exit_status}\t{verdict.message}")
 
     def _dead(self, name: str) -> _Verdict:

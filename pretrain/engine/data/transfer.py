@@ -1,15 +1,16 @@
-"""A step's batches on their way from a loader worker to the device, in one reused shared buffer.
+"""Copies between the host and the device that make neither wait.
 
-Each of their dozens of tensors would otherwise need its own shared memory, its own pinning and its own copy.
-Fresh shared memory for each batch would cost as much, in page faults, as building the batch. The buffers
-are not in /dev/shm either, which containers keep small.
+A step's batches go from a loader worker to the device in one reused shared buffer. Each of their dozens of
+tensors would otherwise need its own shared memory, its own pinning and its own copy. Fresh shared memory for
+each batch would cost as much, in page faults, as building the batch. The buffers are not in /dev/shm either,
+which containers keep small.
 """
 
 import logging
 import mmap
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, Self
@@ -20,21 +21,48 @@ from torch import Tensor
 
 from pretrain.common.memory import ALIGNMENT, arena
 
+log = logging.getLogger(__name__)
+
+# Only pages that are written take memory, so there can be more buffers, and larger ones, than are needed.
+BUFFER_BYTES, BUFFERS_PER_WORKER = 2**31, 8
+
+
+def to_device(values: Sequence[Any], device: torch.device) -> Tensor:
+    """Send a few numbers as fp32. From memory that is not pinned, CUDA may first wait for the stream."""
+    on_host = torch.tensor(values, dtype=torch.float32, pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=True)
+
+
+class HostCopy:
+    """A tensor on its way to the host, behind whatever the device has still to compute."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.to("cpu", non_blocking=tensor.is_cuda)  # into pinned memory
+        self._arrival = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def receive(self) -> Tensor:
+        if self._arrival and not self._arrival.query():
+            self._arrival.synchronize()
+        self._arrival = None
+        return self._tensor
+
 
 @dataclass
 class _Slot:
+    """Where a tensor lies in a buffer."""
+
     offset: int
     dtype: torch.dtype
     shape: torch.Size
 
     def tensor_in(self, buffer: Tensor) -> Tensor:
-        """Not a view: autograd would take a change to one for a change to all."""
+        """The tensor in that memory. It is no view, as autograd takes a change to one view for one to all."""
         start, tensor = self.offset // self.dtype.itemsize, buffer.new_empty(0, dtype=self.dtype)
         return tensor.set_(buffer.untyped_storage(), start, self.shape)  # type: ignore[call-overload]
 
 
 def map_parts(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Through lists, tuples, named tuples and dictionaries, at any depth."""
+    """Apply `change` to each `kind` in nested lists, tuples and dictionaries, as a faster `tree_map_only`."""
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, list | tuple):
@@ -47,13 +75,15 @@ def map_parts(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 @dataclass
 class PackedBatch:
+    """A nested batch whose tensors all lie in one buffer of bytes."""
+
     buffer: Tensor
     outline: Any
     """What was packed, with a slot in the place of each tensor."""
 
     @classmethod
     def of(cls, value: Any) -> Self:
-        """In the arena if it has room. Tensors that were built there stay where they are."""
+        """Pack `value`, in the arena if that has room. Tensors that were built there stay where they are."""
         placed: list[tuple[_Slot, Tensor]] = []
         size = arena.used + -arena.used % ALIGNMENT
 
@@ -76,18 +106,18 @@ class PackedBatch:
         return cls(buffer, outline)
 
     def pin_memory(self) -> Self:
-        """The DataLoader calls this, in a thread of its own."""
+        """Copy the buffer to pinned memory. The DataLoader calls this, in a thread of its own."""
         return replace(self, buffer=self.buffer.pin_memory())
 
 
 class DeviceCopy:
-    """To a GPU, the copy runs on its own stream, beside whatever is computed until `receive`."""
+    """A packed batch on its way to the device, on a stream of its own, beside what is being computed."""
 
-    def __init__(self, parcel: PackedBatch, device: torch.device) -> None:
-        self._buffer, self._outline, self._arrival = parcel.buffer, parcel.outline, None
+    def __init__(self, packed: PackedBatch, device: torch.device) -> None:
+        self._buffer, self._outline, self._arrival = packed.buffer, packed.outline, None
         if device.type == "cuda":
             with torch.cuda.stream(stream := _copy_stream(device)):
-                self._buffer = parcel.buffer.to(device, non_blocking=True)
+                self._buffer = packed.buffer.to(device, non_blocking=True)
             self._arrival = stream.record_event()
 
     def receive(self) -> Any:
@@ -103,11 +133,6 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-log = logging.getLogger(__name__)
-
-# Only pages that are written take memory, so there can be more buffers, and larger ones, than are needed.
-BUFFER_BYTES, BUFFERS_PER_WORKER = 2**31, 8
-
 _pools: "weakref.WeakValueDictionary[int, SharedBuffers]" = weakref.WeakValueDictionary()
 
 
@@ -119,7 +144,7 @@ class _Deferred(partial[Tensor]):
 
 
 class SharedBuffers:
-    """Made before the workers are forked. A buffer is reused once no tensor in either process lies in it."""
+    """The buffers that a rank shares with the workers it forks. One is reused once no tensor lies in it."""
 
     def __init__(self, workers: int) -> None:
         self.memory: mmap.mmap | None = None
@@ -137,7 +162,7 @@ class SharedBuffers:
                 log.warning("batches go through a pipe, which is slower (%s); see ulimit -v and -f", error)
 
     def claim(self, worker: int) -> np.ndarray | None:
-        """In a worker: the first of its buffers that is free."""
+        """Take the first free one of a worker's buffers. Only that worker calls this."""
         for number in range(worker * BUFFERS_PER_WORKER, (worker + 1) * BUFFERS_PER_WORKER):
             if self.memory and not self._at_the_rank[number] and number not in self._at_the_worker:
                 return self._at_the_worker.setdefault(number, self._view(number, BUFFER_BYTES))

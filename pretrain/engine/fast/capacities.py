@@ -15,8 +15,9 @@ Sizes = Mapping[str, int]
 PROBED_BATCHES = 32
 
 # For each capacity: how many standard deviations a sum may lie above its mean, and how far a width may exceed
-# the widest seen. The first holds about 95% of batches with little filler, and the second nearly all others.
-_MARGINS = ((2.2, 0), (5.5, 8))
+# the widest seen. The first holds about 90% of batches. The others lie close together, as all ranks wait for
+# the one with the most rows, and their graphs share the memory of the largest.
+_MARGINS = ((2, 0), (2.5, 0), (3, 0), (3.75, 8), (5.5, 8))
 
 
 def fits(sizes: Sizes, capacity: Sizes) -> bool:
@@ -24,7 +25,7 @@ def fits(sizes: Sizes, capacity: Sizes) -> bool:
 
 
 def capacities_of(probed: Sequence[Sizes]) -> list[Sizes]:
-    """The smallest first."""
+    """Derive the capacities, the smallest first, from the sizes of some batches."""
     seen = {name: np.array([sizes[name] for sizes in probed]) for name in probed[0]}
     return [
         {
@@ -48,12 +49,13 @@ class FilledBatches:
         self._source = source
         self.capacities: dict[int, list[Sizes]] = {}
         """By the number of samples in a micro-batch."""
-        self._fitting: dict[int, list[NDArray[np.int64]]] = {}
+        self.examples: dict[int, list[NDArray[np.int64]]] = {}
+        """By the same: the positions of probed batches that fit every capacity."""
         for count in sample_counts:
             positions = np.arange(PROBED_BATCHES * count).reshape(PROBED_BATCHES, count)
-            probed = [self._read(batch).sizes() for batch in positions]
+            probed = [self.read(batch).sizes() for batch in positions]
             self.capacities[count] = smallest, *_ = capacities_of(probed)
-            self._fitting[count] = [
+            self.examples[count] = [
                 batch for batch, sizes in zip(positions, probed, strict=True) if fits(sizes, smallest)
             ]
 
@@ -70,10 +72,7 @@ class FilledBatches:
                 return batch.filled(capacity)
         return batch
 
-    def example(self, sample_count: int, number: int) -> FillableBatch:
-        """One of the probed batches that fit every capacity, still without filler."""
-        return self._read(self._fitting[sample_count][number])
-
-    def _read(self, positions: NDArray[np.int64]) -> FillableBatch:
+    def read(self, positions: NDArray[np.int64]) -> FillableBatch:
+        """Read a batch without filler."""
         note_progress()
         return cast(FillableBatch, self._source[positions])

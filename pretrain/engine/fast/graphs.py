@@ -36,14 +36,16 @@ class Graphs:
         return len(self._graphs)
 
     def capture(self, batch: Batch) -> None:
-        """For every batch of these shapes. `work` really runs, to warm up."""
+        """Capture the graph for every batch of these shapes. `work` really runs, to warm up."""
+        if _shapes_of(_tensors_in(batch)) in self._graphs:
+            return  # a graph that is replaced would free the cuBLAS workspace that the others use
         static = map_parts(batch, Tensor, torch.clone)
         inputs = _tensors_in(static)
         replay, self._pool = record(partial(self._work, static), self._pool)
         self._graphs[_shapes_of(inputs)] = _Graph(inputs, replay)
 
     def replay(self, batch: Batch) -> bool:
-        """False, with nothing done, if no graph has the batch's shapes."""
+        """Run `work` on a batch. Returns False, with nothing done, if no graph has the batch's shapes."""
         tensors = _tensors_in(batch)
         if not (graph := self._graphs.get(_shapes_of(tensors))):
             return False
@@ -59,7 +61,7 @@ class Graphs:
 
 
 def record(work: Callable[[], None], pool: Any = None) -> tuple[Replay, Any]:
-    """Returns the graph's replay, and its memory pool for the next graph to share."""
+    """Capture `work`. Returns the graph's replay, and its memory pool for the next graph to share."""
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     stream.wait_stream(torch.cuda.current_stream())
     try:
@@ -76,7 +78,7 @@ def record(work: Callable[[], None], pool: Any = None) -> tuple[Replay, Any]:
 
 
 def seconds_on_device(work: Callable[[], None], repeats: int = 5) -> float:
-    """The best of a few runs."""
+    """Time `work` on the GPU, as the best of a few runs."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     work()
     events[0].record()

@@ -30,7 +30,7 @@ class _Dashboard(NamedTuple):
 
 @contextmanager
 def dashboards(run: Run) -> Iterator[Show]:
-    """Yields a function that shows a step's figures on each."""
+    """Open the run's dashboards. Yields a function that shows a step's metrics on each."""
     seconds = min(LONGEST_WAIT_SECONDS, run.recipe.train.timeout_seconds / 4)  # or the watchdog ends the run
     wanted = {"TensorBoard": partial(_tensorboard, run)}
     if run.recipe.train.wandb_project:
@@ -57,7 +57,7 @@ def dashboards(run: Run) -> Iterator[Show]:
 
 
 def _within(seconds: float, action: Callable[[], Any]) -> Any:
-    """In a daemon thread, since Python would wait for an executor's at exit."""
+    """Run `action` with a time limit, in a daemon thread: Python would wait for an executor's at exit."""
     outcome = Future[Any]()
 
     def act() -> None:

@@ -11,21 +11,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.profiler import profile, schedule
 from tqdm import tqdm
 
 from pretrain.common.files import writing
 from pretrain.engine.config import TrainConfig
+from pretrain.engine.data.transfer import to_device
 from pretrain.engine.zero.flops import measured_peak, published_peak
 from pretrain.engine.zero.step import ZeroEngine
 
 log = logging.getLogger(__name__)
 
+TRACE_FILE = "trace.json.gz"
+
+_SETTLING_STEPS, _TRACED_STEPS = 20, 3
 _PASSES_PER_FORWARD = 3  # a backward pass costs two forward ones
 
 
-class Health(NamedTuple):
-    """Over one logging interval, saving and validation included."""
+class Speed(NamedTuple):
+    """A run's throughput and memory over one logging interval, saving and validation included."""
 
     samples_per_second: float
     tflops_per_rank: float
@@ -33,7 +38,7 @@ class Health(NamedTuple):
     data_wait: float
     """The share of the time that the worst-fed rank waited for its batches."""
     peak_memory_gib: float
-    """Of the fullest GPU, or on a CPU of the largest rank."""
+    """What torch has reserved on the fullest GPU, or on a CPU the memory of the largest rank."""
     seconds_left: float
 
     def __str__(self) -> str:
@@ -45,36 +50,40 @@ class Health(NamedTuple):
         )
 
 
-class HealthMeter:
+class SpeedMeter:
+    """Times the logging intervals, and turns what the ranks measured in each into a `Speed`."""
+
     def __init__(self, engine: ZeroEngine, config: TrainConfig) -> None:
         self._engine, self._ranks, self._batch_size = engine, engine.ranks, config.batch_size
         known = config.peak_tflops or published_peak(self._ranks.device, engine.precision)
         self._peak = known or measured_peak(self._ranks.device, engine.precision)
         log.info("MFU is against %s%.3g TFLOP/s per rank", "" if known else "a measured ", self._peak)
-        self._since = time.perf_counter()
-        self._waited = 0.0
-        self._warm_since: float | None = None
-        self._warm_steps = 0
+        if self._ranks.device.type == "cuda":  # what only the start needed does not count
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        self._since, self._waited = time.perf_counter(), 0.0
+        self._is_warm, self._warm_seconds, self._warm_steps = False, 0.0, 0
 
     def add_wait(self, seconds: float) -> None:
         self._waited += seconds
 
-    def read(self, steps: int, steps_left: int) -> Health:
-        """Every rank must call this, `steps` after the last call."""
+    def end_interval(self) -> tuple[float, Tensor]:
+        """Return its seconds, and a table to sum over the ranks, which is zero but for this rank's row."""
         own = [self._waited, _peak_memory(self._ranks.device) / 2**30, self._engine.forward_flops / 1e12]
-        table = torch.zeros(self._ranks.count, len(own))
-        table[self._ranks.rank] = torch.tensor(own)
-        waits, memories, teraflops = self._ranks.sum(table.to(self._ranks.device)).T.tolist()
+        table = [own if rank == self._ranks.rank else [0.0] * len(own) for rank in range(self._ranks.count)]
         now = time.perf_counter()
         seconds, self._since, self._waited = now - self._since, now, 0.0
+        return seconds, to_device(table, self._ranks.device)
 
-        if self._warm_since is None:  # the first interval holds the start-up
-            self._warm_since, usual_step = now, seconds / steps
-        else:
-            self._warm_steps += steps
-            usual_step = (now - self._warm_since) / self._warm_steps
+    def of(self, table: Tensor, seconds: float, steps: int, steps_left: int) -> Speed:
+        """The speed over an interval, from the sum of its tables. Call it once for each, in their order."""
+        waits, memories, teraflops = table.view(self._ranks.count, -1).T.tolist()
+        if self._is_warm:  # the first interval holds the start-up
+            self._warm_seconds, self._warm_steps = self._warm_seconds + seconds, self._warm_steps + steps
+        usual_step = self._warm_seconds / self._warm_steps if self._is_warm else seconds / steps
+        self._is_warm = True
         tflops = _PASSES_PER_FORWARD * sum(teraflops) / self._ranks.count * steps / seconds
-        return Health(
+        return Speed(
             samples_per_second=self._batch_size * steps / seconds,
             tflops_per_rank=tflops,
             mfu=tflops / self._peak,
@@ -86,18 +95,13 @@ class HealthMeter:
 
 def _peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        return torch.cuda.max_memory_reserved(device)  # the CUDA graphs' pool does not count as allocated
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-TRACE_FILE = "trace.json.gz"
-
-_SETTLING_STEPS, _TRACED_STEPS = 20, 3
 
 
 @contextmanager
 def traced(folder: Path, steps: int) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step. Of fewer than 23 `steps`, the last three are traced."""
+    """Profile steps 21 to 23, or the last three of fewer `steps`. Yields what to call after each step."""
 
     def write(profiler: profile) -> None:
         with writing(folder / TRACE_FILE):

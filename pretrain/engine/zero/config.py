@@ -13,27 +13,27 @@ BUCKET_ELEMENTS = 30_000_000
 
 
 def deepspeed_config(
-    layout: ParallelConfig, clip_norm: float, parameter_count: int, passed_through: dict[str, Any]
+    parallel: ParallelConfig, clip_norm: float, parameter_count: int, passed_through: dict[str, Any]
 ) -> dict[str, Any]:
     bucket = min(BUCKET_ELEMENTS, parameter_count)
     zero: dict[str, Any] = {
-        "stage": layout.stage,
+        "stage": parallel.stage,
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": 2 * bucket,
     }
-    if layout.stage in (1, 2):
-        zero |= {"parameter_alignment": True, "overlap_comm": layout.overlap}
-    if layout.offload:
+    if parallel.stage in (1, 2):
+        zero |= {"parameter_alignment": True, "overlap_comm": parallel.overlap}
+    if parallel.offload:
         zero["offload_optimizer"] = {"device": "cpu"}
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed wants it, but only for its own statistics
-        "gradient_accumulation_steps": layout.accumulation,
-        "gradient_clipping": clip_norm if layout.stage else 0.0,
+        "gradient_accumulation_steps": parallel.accumulation,
+        "gradient_clipping": clip_norm if parallel.stage else 0.0,
         "timers": {"throughput": {"enabled": False}},  # it would wait for the device twice a pass
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's is fused on a CPU too, and needs no compiler
         "zero_optimization": zero,
-        **_precision_section(layout),
+        **_precision_section(parallel),
     }
     for key, value in dotted(passed_through):
         set_dotted(config, key, value)
@@ -42,15 +42,15 @@ def deepspeed_config(
     return config
 
 
-def _precision_section(layout: ParallelConfig) -> dict[str, Any]:
-    if layout.precision == "fp32":
+def _precision_section(parallel: ParallelConfig) -> dict[str, Any]:
+    if parallel.precision == "fp32":
         return {}
-    if layout.stage == 0:
+    if parallel.stage == 0:
         # Autocast keeps the weights in fp32. DeepSpeed's own stage-0 wrapper starts with a stray
         # Adam step, and waits for the device once per parameter.
-        dtype = {"bf16": "bfloat16", "fp16": "float16"}[layout.precision]
+        dtype = {"bf16": "bfloat16", "fp16": "float16"}[parallel.precision]
         return {"torch_autocast": {"enabled": True, "dtype": dtype}}
-    if layout.precision == "bf16":
+    if parallel.precision == "bf16":
         return {"bf16": {"enabled": True, "check_grad_overflow": True}}
     return {"fp16": {"enabled": True}}
 
@@ -74,7 +74,7 @@ class _NotingLookups(dict[str, Any]):
 
 
 def _check(config: dict[str, Any], passed_through: dict[str, Any]) -> None:
-    """DeepSpeed checks most of its sections, but silently ignores a top-level key that it does not know."""
+    """Refuse bad keys. DeepSpeed checks most sections, but ignores a top-level key that it does not know."""
     noting = _NotingLookups(config)
     with validating("the recipe's deepspeed section"):
         try:

@@ -19,11 +19,12 @@ from torch.optim import Optimizer
 
 from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.fast.graphs import Graphs
-from pretrain.engine.fast.passes import Pass, PassResult
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Batch
-from pretrain.engine.totals import COUNT, target_counts
+from pretrain.engine.totals import COUNT, ForwardBackward, PassResult, target_counts
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
+
+log = logging.getLogger(__name__)
 
 ALIGNMENT = 128
 """In elements: where each parameter, and each rank's share, may begin. cuBLAS and NCCL want 16 bytes."""
@@ -68,15 +69,15 @@ class FlatParameters(nn.Module):
         return flats
 
 
-log = logging.getLogger(__name__)
-
-
 class FlatStep:
-    """`engine` is DeepSpeed's, over `flat`. From here on, the model's parameters are views of those."""
+    """An optimizer step over `flat`, which DeepSpeed's `engine` has partitioned.
+
+    From its construction on, the model's parameters are views of the flat ones.
+    """
 
     def __init__(
         self,
-        one_pass: Pass,
+        one_pass: ForwardBackward,
         flat: FlatParameters,
         engine: Any,
         optimizer: Optimizer,
@@ -105,7 +106,7 @@ class FlatStep:
         self.graphs: Graphs | None = None
 
     def __call__(self, micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
-        """This rank's totals, and the gradient's norm, which is not finite if the step was skipped."""
+        """Take a step. Returns this rank's totals, and the gradient's norm: not finite if it was skipped."""
         loss_scale = float(self._scaler.cur_scale) if self._scaler else 1.0
         counts = target_counts(micro_batches, self._pass.names, self._ranks.device)
         self._start(self._loss_weights * loss_scale / self._ranks.sum(counts.clone()).clamp(min=1))
@@ -117,13 +118,13 @@ class FlatStep:
         return totals, self._update(self.exchanged(), loss_scale)
 
     def add(self, batch: Batch, *, counted: bool = True) -> None:
-        """One forward and backward pass, added to the step's sums and gradient."""
+        """Run one forward and backward pass, and add it to the step's sums and gradient."""
         sums, gradients = self._pass(MicroBatch(batch, counted), self._scales)
         self._sums += sums
         (torch._foreach_add_ if self._accumulates else torch._foreach_copy_)(self._gradient_views, gradients)
 
     def result(self, batch: Batch, scales: Tensor, graphs: Graphs | None = None) -> PassResult:
-        """Of `batch` alone, for the self-check. The next pass overwrites it."""
+        """Run `batch` alone, for the self-check. The next pass overwrites the result."""
         self._gradient.zero_()
         self._start(scales)
         if not graphs:
@@ -133,7 +134,7 @@ class FlatStep:
         return PassResult(self._sums, self._gradient_views)
 
     def exchanged(self) -> Tensor:
-        """This rank's share of the gradient, summed over the ranks: all groups end to end."""
+        """Sum the gradient over the ranks. Returns this rank's share, with all groups end to end."""
         if not self._is_sharded:
             return self._ranks.sum(self._gradient)
         share = self._gradient.new_empty(len(self._gradient) // self._ranks.count)
@@ -142,7 +143,7 @@ class FlatStep:
         return share
 
     def exchanged_plainly(self) -> Tensor:
-        """The same by an all-reduce, for the self-check."""
+        """Do what `exchanged` does by an all-reduce, for the self-check."""
         sums = [self._ranks.sum(whole.clone()) for whole in self._group_gradients]
         if self._is_sharded:
             sums = [whole.chunk(self._ranks.count)[self._ranks.rank] for whole in sums]

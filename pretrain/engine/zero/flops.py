@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pretrain.engine.config import Precision
+from pretrain.engine.parallel import DTYPES
 
 # Dense 16-bit tensor-core TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {
     "B200": 2250, "H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "GH200": 989,
     "A100": 312, r"V100-SXM\d": 125, "L40S": 362, "Tesla T4": 65,
 }  # fmt: skip
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _product(result: Tensor, left: Tensor, *_: Any) -> int:
@@ -48,7 +48,7 @@ _FORMULAS: dict[Callable[..., Any], Callable[..., int]] = {
 
 
 class FlopCount(TorchFunctionMode):
-    """Only watches calls. torch's own counter decomposes operators, which could change the result."""
+    """Counts the FLOPs of products. torch's own counter decomposes operators, which may change results."""
 
     forward = 0
 
@@ -60,7 +60,7 @@ class FlopCount(TorchFunctionMode):
 
 
 def published_peak(device: torch.device, precision: Precision) -> float | None:
-    """In TFLOP/s. None for an unknown GPU, and for a MIG slice, which is only part of one."""
+    """The data sheet's TFLOP/s, or None for an unknown GPU and for a MIG slice, which is only part of one."""
     if device.type != "cuda" or precision == "fp32":
         return None
     name = torch.cuda.get_device_name(device)

@@ -16,8 +16,11 @@ from pretrain.engine.totals import COUNT, loss_sums, target_counts, weighted_los
 from pretrain.engine.zero.flops import FlopCount
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
 
+# Counting FLOPs slows Python down, so only the first steps are counted.
+_COUNTED_STEPS = 8
 
-def make_lean(optimizer: Any, ranks: Ranks) -> None:
+
+def skip_per_parameter_work(optimizer: Any, ranks: Ranks) -> None:
     """Patch a ZeRO-1 or -2 optimizer so that it does no work per parameter after the backward pass.
 
     DeepSpeed checks each gradient for overflow, takes each one's norm, and points each parameter at the
@@ -49,17 +52,13 @@ def make_lean(optimizer: Any, ranks: Ranks) -> None:
     optimizer._update_model_bit16_weights = lambda group: None
 
 
-# Counting slows Python down, so only the first steps are counted.
-_COUNTED_STEPS = 8
-
-
 class HookedStep:
-    """`engine` is DeepSpeed's, over the task's module."""
+    """An optimizer step through the `backward` and `step` of DeepSpeed's `engine`, which holds the module."""
 
     def __init__(self, task: Task, engine: Any, clip_norm: float, ranks: Ranks, *, compiled: bool) -> None:
         self._task, self._engine, self._clip_norm, self._ranks = task, engine, clip_norm, ranks
         self._compiled, self._stage = compiled, engine.zero_optimization_stage()
-        make_lean(engine.optimizer, ranks)
+        skip_per_parameter_work(engine.optimizer, ranks)
         # A lone rank would copy all its gradients into a bucket and back.
         engine.enable_backward_allreduce = bool(self._stage) or ranks.count > 1
         self._flops, self._steps_taken = FlopCount(), 0
@@ -70,11 +69,11 @@ class HookedStep:
 
     @property
     def forward_flops(self) -> float:
-        """Of this rank in a usual step."""
+        """The FLOPs of this rank's forward passes in a usual step."""
         return self._flops.forward / min(self._steps_taken, _COUNTED_STEPS)
 
     def __call__(self, micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, float]:
-        """This rank's totals, and the gradient's norm, which is not finite if the step was skipped."""
+        """Take a step. Returns this rank's totals, and the gradient's norm: not finite if it was skipped."""
         task, engine, ranks = self._task, self._engine, self._ranks
         self._steps_taken += 1
         totals = torch.zeros(len(self._names), 3, device=ranks.device)
@@ -108,7 +107,7 @@ class HookedStep:
         return forward()
 
     def _step_unsharded(self) -> float:
-        """At stage 0, DeepSpeed neither reports the norm nor keeps a NaN out of the weights."""
+        """Clip and step at stage 0, where DeepSpeed neither reports the norm nor keeps a NaN out."""
         parameters, scaler = list(self._task.module.parameters()), self._engine.torch_autocast_z0_gradscaler
         loss_scale = scaler.get_scale() if scaler else 1.0
         norm = get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])

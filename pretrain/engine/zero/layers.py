@@ -1,7 +1,7 @@
 """A module's repeated layers, those in an nn.ModuleList: compiled, or recomputed in the backward pass."""
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,13 @@ import torch.fx.experimental._config
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pretrain.common.errors import InputError, first_line
 from pretrain.engine.cluster.watchdog import note_progress
 
-log = logging.getLogger(__name__)
+_GRAPHS_PER_CLASS = 64
 
 
 def repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost ones."""
+    """Yield the outermost layers that lie in an nn.ModuleList."""
     for child in module.children():
         if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
             yield child
@@ -28,7 +27,7 @@ def repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def recompute_in_backward(layer: nn.Module) -> None:
-    """In place, as a wrapper module would rename the parameters."""
+    """Turn on activation checkpointing in place, as a wrapper module would rename the parameters."""
     layer.forward = partial(_checkpointed, layer.forward)
 
 
@@ -38,33 +37,38 @@ def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) 
     return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
 
 
-def compiler_works(device: torch.device, *, required: bool) -> bool:
-    """Tried before the first step: a cluster's nodes often lack the C compiler that Triton needs."""
-    try:
-        torch.compile(lambda values: values.sin() + 1)(torch.ones(2, device=device))
-    except Exception as error:  # each backend has its own
-        problem = f"torch.compile does not work here ({first_line(error)})"
-        if required:
-            raise InputError(f"train.compile: {problem}") from error
-        log.warning("%s, so the layers run uncompiled, and slower", problem)
-        return False
-    return True
-
-
 def compile_layers(module: nn.Module) -> None:
-    """In place. Compiling the whole would trace DeepSpeed's hooks too, which change with every step."""
+    """Compile the repeated layers in place, and give each a switch `compiled`.
+
+    Compiling the whole module would trace DeepSpeed's hooks too, which change with every step.
+    """
     # Or two lengths that happen to be equal in the first batch would be taken for one.
     torch.fx.experimental._config.use_duck_shape = False
     # Or Inductor guards on the number of rows, and compiles again in mid-run, while all ranks wait.
     if hasattr(torch._inductor.config.triton, "mix_order_reduction_non_strict_mode"):
         torch._inductor.config.triton.mix_order_reduction_non_strict_mode = True
     torch._dynamo.on_compile_start(note_progress)  # all graphs together could outlast the watchdog
+    # Or the variants of a layer would outnumber the default of 8, and the later ones would run eagerly.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_PER_CLASS)
     for layer in repeated_layers(module):
-        layer.forward = partial(_in_training, torch.compile(layer.forward, dynamic=True), layer.forward)
+        layer.compiled = True  # type: ignore[assignment]
+        layer.forward = partial(_forward, layer, torch.compile(layer.forward, dynamic=True), layer.forward)
 
 
-def _in_training(
-    compiled: Callable[..., Any], eager: Callable[..., Any], *arguments: Any, **options: Any
+def _forward(
+    layer: nn.Module, compiled: Callable[..., Any], eager: Callable[..., Any], *arguments: Any, **options: Any
 ) -> Any:
-    """A validation would spend longer on compiling its own graphs than on running them."""
-    return (compiled if torch.is_grad_enabled() else eager)(*arguments, **options)
+    # A validation would spend longer on compiling its own graphs than on running them.
+    return (compiled if layer.compiled and torch.is_grad_enabled() else eager)(*arguments, **options)
+
+
+@contextmanager
+def compiled_attention(layers: Sequence[Any]) -> Iterator[None]:
+    """Compile only the layers' method `attend`, for a timing. That takes far less long than whole layers."""
+    for layer in layers:
+        layer.attend = torch.compile(layer.attend, dynamic=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.attend

@@ -20,7 +20,7 @@ _START_SECONDS = 1800
 
 @contextmanager
 def joined_ranks(timeout_seconds: float = 0) -> Iterator[Ranks]:
-    """Collectives wait longer than `timeout_seconds`, so that the watchdog speaks first."""
+    """Join the process group. Collectives outwait `timeout_seconds`, so that the watchdog speaks first."""
     launch, device, accelerator = Launch.from_environment(), own_device(), deepspeed.get_accelerator()
     os.environ["LOCAL_RANK"] = str(launch.local_rank)  # DeepSpeed demands it
     if accelerator.device_name() == "cpu":
@@ -51,7 +51,7 @@ def joined_ranks(timeout_seconds: float = 0) -> Iterator[Ranks]:
 
 
 def _interface_towards_rank_0() -> str | None:
-    """Gloo would offer the address of this host's name, which is often a loopback one."""
+    """Find the interface that reaches rank 0. Gloo would take that of this host's name, often loopback."""
     if "MASTER_ADDR" not in os.environ:
         return None
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:

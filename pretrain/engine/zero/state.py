@@ -15,7 +15,10 @@ from pretrain.engine.zero.quiet_deepspeed import deepspeed
 
 
 class ZeroState:
-    """Every rank must make the same calls. Copies of whole tensors come back on the main rank only."""
+    """Reads and writes the training state that DeepSpeed's `engine` has partitioned.
+
+    Every rank must make the same calls. Copies of whole tensors come back on the main rank only.
+    """
 
     def __init__(self, engine: Any, optimizer: Optimizer, ranks: Ranks) -> None:
         self._engine, self._optimizer, self._ranks = engine, optimizer, ranks
@@ -64,7 +67,7 @@ class ZeroState:
 
     @property
     def loss_scale(self) -> LossScale | None:
-        """Only fp16 has one. Stage 0 scales through torch, and the others through DeepSpeed."""
+        """The state of fp16's loss scaling. Stage 0 scales through torch, the others through DeepSpeed."""
         if scaler := self._engine.torch_autocast_z0_gradscaler:
             return LossScale(scaler.get_scale(), scaler.state_dict()["_growth_tracker"], hysteresis=None)
         if not self._engine.fp16_enabled():
@@ -89,11 +92,11 @@ class ZeroState:
         return scaling.scale > (self._engine.optimizer.loss_scaler.min_scale if self._stage else 1)
 
     def _counting_groups(self) -> list[dict[str, Any]]:
-        """Those of apex's FusedAdam."""
+        """The parameter groups that count their own steps, as those of apex's FusedAdam do."""
         return [group for group in self._optimizer.param_groups if "step" in group]
 
     def _link_optimizer_state(self) -> None:
-        """DeepSpeed ties parameters to their state just once, when only the first group has any."""
+        """Tie parameters to their state anew. DeepSpeed does so once, when only the first group has any."""
         if self._stage in (1, 2):
             self._engine.optimizer._hp_optimizer_states_linked = False
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()

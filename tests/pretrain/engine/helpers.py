@@ -5,6 +5,7 @@ import resource
 import struct
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -15,6 +16,16 @@ from pretrain.objectives.batches import PretrainingBatches
 
 ENDLESS = ["--train.steps", 10**6, "--train.log_every", 1]
 SLOW_READ_SECONDS = 0.2
+PATHS = ["padded_heads", "flat_parameters", "cuda_graph", "filler"]
+
+
+def log_of(run, rank=0):
+    return Path(f"{run}-{rank}.log").read_text()
+
+
+def paths_of(run):
+    line = next((line for line in log_of(run).splitlines() if line.startswith("fast paths: ")), "")
+    return set(line.replace(",", "").split()[2:])
 
 
 def contents(folder):
@@ -95,6 +106,12 @@ def steps_in_wandb_file(path):
             steps.append(record.history.step.num)
         place += 7 + length
     return steps
+
+
+def lose_the_c_compiler():
+    from torch._inductor import config
+
+    config.cpp.cxx, config.force_disable_caches = ("/no/such/compiler",), True
 
 
 def lose_patience_sooner():

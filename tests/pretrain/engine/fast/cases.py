@@ -14,6 +14,7 @@ from pretrain.common.errors import CommandError
 from pretrain.engine.fast import graphs
 from pretrain.engine.fit import train
 from pretrain.engine.run.folder import Run
+from pretrain.engine.zero import step
 from pretrain.engine.zero.flat_step import FlatStep
 from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
@@ -48,7 +49,32 @@ def without_new_inputs(captured, batch):
     return True
 
 
+def another_seed_in_backward():
+    usual = triton_attention._backward
+
+    def backward(*arguments):
+        *others, seed, dropout = arguments
+        return usual(*others, None if seed is None else seed + 1000, dropout)
+
+    return patch.object(triton_attention, "_backward", backward)
+
+
+def without_a_compiler(graph, inputs):
+    raise OSError("no C compiler")
+
+
+def scaling_an_output(graph, inputs):
+    def run(*arguments):
+        first, *others = graph(*arguments)
+        return 1.1 * first, *others
+
+    return run
+
+
 FAULTS = {
+    "backward_seed": another_seed_in_backward,
+    "compiler": lambda: torch.compiler.set_stance(force_backend=without_a_compiler),
+    "backend": lambda: torch.compiler.set_stance(force_backend=scaling_an_output),
     "padded_heads": lambda: patch(
         "pretrain.model.primitives.aligned_linear", side_effect=OSError("no kernel")
     ),
@@ -98,6 +124,7 @@ if __name__ == "__main__":
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
         like_apex.install()
         graphs.record = record_on_a_cpu
+        step.compiles_layers = lambda config, **_: config.compile != "never"
         torch.compiler.set_stance(force_backend="eager")
     logging.getLogger("pretrain").setLevel(logging.INFO)
     with joined_ranks() as ranks:

@@ -39,7 +39,7 @@ class Source:
 
 
 @given(st.integers(0, 2**32))
-def test_batches_of_64_take_two_shapes_with_little_filler(seed):
+def test_batches_of_64_take_a_few_shapes_with_little_filler(seed):
     source = Source(seed)
     filled = FilledBatches(source, [64])
     batches = [filled[64 * step + np.arange(64)].values for step in range(100, 300)]
@@ -47,6 +47,14 @@ def test_batches_of_64_take_two_shapes_with_little_filler(seed):
     assert sum(len(batch) not in capacities for batch in batches) <= 1
     assert sum(batch.sum() for batch in batches) == source.lengths[6400:19200].sum()
     assert source.lengths[6400:19200].sum() / sum(map(len, batches)) > 0.87
+
+
+def test_the_fullest_of_32_ranks_has_little_more_than_its_own_rows():
+    source = Source(0)
+    filled, rng = FilledBatches(source, [64]), np.random.default_rng(0)
+    steps = rng.integers(20_000, size=(50, 32, 64))
+    fullest = np.mean([max(len(filled[batch].values) for batch in step) for step in steps])
+    assert fullest < 1.03 * source.lengths[steps].sum(2).max(1).mean()
 
 
 def test_a_batch_that_fits_no_capacity_is_left_whole():
@@ -61,6 +69,8 @@ def test_a_graph_gets_the_new_values_and_only_batches_of_its_shapes(monkeypatch)
     seen = []
     captured = graphs.Graphs(lambda batch: seen.append(batch.values.tolist()))
     captured.capture(first := Rows(torch.zeros(2)))
+    monkeypatch.delattr(graphs, "record")
+    captured.capture(first)  # is not captured again: the graph that it replaced would free what others use
     assert captured.replay(Rows(torch.tensor([1.0, 2.0]))) and not captured.replay(Rows(torch.ones(3)))
     assert seen == [[1, 2]] and not first.values.any()
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pretrain.common.environment import reserved_port
-from tests.pretrain.engine.fast.test_on_ranks import PATHS, log_of, paths_of
+from tests.pretrain.engine.helpers import PATHS, log_of, paths_of
 from tests.pretrain.engine.plain import plain_run
 from tests.support import ROOT, losses_of, metrics_of, needs_gpu, run_process, write_json
 
@@ -28,6 +28,9 @@ CASES = [
     ("stage-3", [BF16, KERNEL, "--train.zero_stage=3"]),
     ("plain-dropout", [BF16, *PLAIN, DROPOUT]),
     ("dropout", [BF16, KERNEL, DROPOUT]),
+    ("as-shipped", [BF16, KERNEL, DROPOUT, "--train.compile=always"]),
+    ("timed", [BF16, "--train.compile=gpu"]),
+    ("fp16", ["--train.precision=fp16", KERNEL, "--train.steps=20"]),
     ("resumed", [BF16, KERNEL, DROPOUT, "--train.steps=3"]),
     ("resumed", [BF16, KERNEL, DROPOUT]),
 ]
@@ -76,10 +79,16 @@ def test_each_path_passes_its_self_check_and_draws_the_cpus_curve(runs, referenc
     np.testing.assert_allclose(norms, reference[:, 1], rtol=10 * tolerance)
 
 
-@pytest.mark.parametrize("name", ["plain-dropout", "dropout"])
+@pytest.mark.parametrize("name", ["plain-dropout", "dropout", "as-shipped"])
 def test_dropout_moves_the_curve_a_little(runs, reference, name):
     assert losses_of(runs / name) != pytest.approx(losses_of(runs / "plain"), rel=3e-3)
     assert losses_of(runs / name) == pytest.approx(reference[:, 0], rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["as-shipped", "timed", "fp16"])
+def test_no_self_check_fails_with_the_compiler_or_in_fp16(runs, name):
+    assert "self-check" not in log_of(runs / name) and paths_of(runs / name) >= set(PATHS)
+    assert (", compiled" in log_of(runs / name)) == (name != "fp16")
 
 
 def test_a_resume_repeats_dropout_under_replay(runs):

@@ -9,16 +9,19 @@ from safetensors.torch import load_file
 
 from pretrain.engine.run.checkpoints import checkpoint_of, read_state
 from pretrain.engine.run.status import read_status
+from tests.pretrain.engine.helpers import PATHS, log_of, paths_of
 from tests.pretrain.engine.plain import plain_run
 from tests.support import losses_of, metrics_of, run_on_ranks, write_json
 
-PATHS = ["padded_heads", "flat_parameters", "cuda_graph", "filler"]
 FAST = [f"--train.{key}=always" for key in PATHS]
 # The kernel takes heads of 64, and runs here in Triton's interpreter.
 WIDE = ["--model.visual_width=64", "--model.visual_heads=1", "--model.co_width=64", "--model.co_heads=1"]
 WIDE += ["--model.init_scale=fan_in", "--train.steps=2"]
 KERNEL = [*WIDE, "--train.attention_kernel=always"]
 STAGES = [0, 1, 2]
+COMPILER_FAULTS = {"compiler": "no C compiler", "backend": "is wrong, by"}
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -79,20 +82,14 @@ def runs(common, shards, tmp_path_factory):
         case("ends-skipped", *FAST),
         *(case(f"broken-{key}", *FAST, fault=key) for key in PATHS),
         case("broken-attention_kernel", *FAST, *KERNEL, fault="attention_kernel"),
+        case("broken-seed", *KERNEL, "--model.dropout=0.1", "--train.steps=1", fault="backward_seed"),
+        *(case(f"broken-{fault}", *FAST, "--train.compile=gpu", fault=fault) for fault in COMPILER_FAULTS),
+        case("insists", "--train.compile=always", fault="compiler"),
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         run_on_ranks(2, Path(__file__).with_name("cases.py"), write_json(folder / "cases.json", cases))
     return folder
-
-
-def log_of(run, rank=0):
-    return Path(f"{run}-{rank}.log").read_text()
-
-
-def paths_of(run):
-    line = next((line for line in log_of(run).splitlines() if line.startswith("fast paths: ")), "")
-    return set(line.replace(",", "").split()[2:])
 
 
 def assert_curve(run, reference):
@@ -136,16 +133,43 @@ def test_the_kernel_draws_the_plain_curve_and_a_wrong_one_is_dropped(runs, commo
         ("padded_heads", "no kernel", []),
         ("flat_parameters", "the gradient of", ["cuda_graph"]),
         ("filler", "the loss", ["cuda_graph"]),
-        ("cuda_graph", "is not that of the plain path", []),
+        ("cuda_graph", "is wrong, by", []),
     ],
 )
 def test_a_path_that_is_broken_on_one_rank_is_dropped_by_all(runs, reference, key, cause, lost_with_it):
     run = runs / f"broken-{key}"
     assert paths_of(run) == set(PATHS) - {key, *lost_with_it}
-    for rank, reason in enumerate(["on another rank", cause]):
-        (warning,) = (line for line in log_of(run, rank).splitlines() if "self-check" in line)
-        assert warning.startswith(f"train.{key} ") and reason in warning
+    assert_one_warning(run, key, cause)
     assert_curve(run, reference)
+
+
+def assert_one_warning(run, key, cause):
+    for rank in (0, 1):
+        (warning,) = (line for line in log_of(run, rank).splitlines() if "self-check" in line)
+        assert warning.startswith(f"train.{key} ") and "on rank 1, " in warning and cause in warning
+
+
+@pytest.mark.parametrize(("fault", "cause"), COMPILER_FAULTS.items())
+def test_a_compiler_that_is_broken_on_one_rank_is_dropped_by_all(runs, reference, fault, cause):
+    run = runs / f"broken-{fault}"
+    assert paths_of(run) == set(PATHS) and ", compiled" not in log_of(run)
+    assert ", compiled" in log_of(runs / "compiled")
+    assert_one_warning(run, "compile", cause)
+    assert_curve(run, reference)
+
+
+def test_a_run_that_insists_on_a_broken_compiler_is_refused(runs):
+    assert_one_warning(runs / "insists", "compile", "is `always`")
+    assert not (runs / "insists/model").exists()
+
+
+def test_a_backward_kernel_with_another_dropout_seed_is_dropped(runs):
+    assert_one_warning(runs / "broken-seed", "attention_kernel", "gradient of queries with dropout")
+    assert read_status(runs / "broken-seed").state == "finished"
+
+
+def test_a_log_line_that_is_written_a_step_later_is_that_of_its_own_step(runs):
+    assert [record["step"] for record in metrics_of(runs / "validated") if "mfu" in record] == [2, 3, 4, 6]
 
 
 def test_validation_sees_the_updated_weights(runs):

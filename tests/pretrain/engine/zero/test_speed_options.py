@@ -8,9 +8,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from pretrain.common.errors import InputError
 from pretrain.engine.zero.apex import fuse_layer_norms
-from pretrain.engine.zero.layers import compiler_works
+from tests.pretrain.engine import helpers
 from tests.pretrain.engine.zero import like_apex
 from tests.support import losses_of, needs_gpu, run_process
 
@@ -57,14 +56,10 @@ def test_fused_norms_take_over_the_parameters(monkeypatch):
     assert all(before[name] is parameter for name, parameter in module.named_parameters())
 
 
-def test_without_a_c_compiler_a_run_goes_on_unless_it_insists(caplog):
-    from torch._inductor import config
-
-    with config.patch({"cpp.cxx": ("/no/such/compiler",), "force_disable_caches": True}):
-        assert not compiler_works(torch.device("cpu"), required=False)
-        with pytest.raises(InputError, match=r"train\.compile: .*compiler"):
-            compiler_works(torch.device("cpu"), required=True)
-    assert "uncompiled" in caplog.text
+@pytest.mark.slow
+def test_without_a_c_compiler_a_run_that_insists_is_refused(start, tmp_path):
+    job = start(tmp_path, "--train.compile=always", prepare=helpers.lose_the_c_compiler)
+    assert job.wait() == [2] and "train.compile is `always`" in job.err() and "C++ compiler" in job.err()
 
 
 @needs_gpu
