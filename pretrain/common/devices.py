@@ -1,8 +1,11 @@
-"""The device that this process computes on."""
+"""The device that this process computes on, and small copies to and from it that make neither side wait."""
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from pretrain.common.environment import Launch, granted_gpus
 from pretrain.common.errors import CommandError, InputError
@@ -36,6 +39,26 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def to_device(values: Sequence[Any], device: torch.device) -> Tensor:
+    """Send a few numbers as fp32. From memory that is not pinned, CUDA may first wait for the stream."""
+    on_host = torch.tensor(values, dtype=torch.float32, pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=True)
+
+
+class HostCopy:
+    """A tensor on its way to the host, behind whatever the device has still to compute."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.to("cpu", non_blocking=tensor.is_cuda)  # into pinned memory
+        self._arrival = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def receive(self) -> Tensor:
+        if self._arrival and not self._arrival.query():
+            self._arrival.synchronize()
+        self._arrival = None
+        return self._tensor
 
 
 def _unusable(problem: str) -> CommandError:

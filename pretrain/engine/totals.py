@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pretrain.common.devices import to_device
 from pretrain.engine.data.loader import MicroBatch, load_epoch
-from pretrain.engine.data.transfer import to_device
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import BatchSource, Forward, Losses, Task, Term
 

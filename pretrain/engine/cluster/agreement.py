@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import psutil  # type: ignore[import-untyped]
 
+from pretrain.common.devices import HostCopy, to_device
 from pretrain.common.errors import InputError, first_few
-from pretrain.engine.data.transfer import HostCopy, to_device
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.lease import Lease
 from pretrain.engine.run.status import STOP_FILE, State

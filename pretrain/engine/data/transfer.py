@@ -1,16 +1,15 @@
-"""Copies between the host and the device that make neither wait.
+"""A step's batches on their way from a loader worker to the device, in one reused shared buffer.
 
-A step's batches go from a loader worker to the device in one reused shared buffer. Each of their dozens of
-tensors would otherwise need its own shared memory, its own pinning and its own copy. Fresh shared memory for
-each batch would cost as much, in page faults, as building the batch. The buffers are not in /dev/shm either,
-which containers keep small.
+Each of their dozens of tensors would otherwise need its own shared memory, its own pinning and its own copy.
+Fresh shared memory for each batch would cost as much, in page faults, as building the batch. The buffers
+are not in /dev/shm either, which containers keep small.
 """
 
 import logging
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, Self
@@ -25,26 +24,6 @@ log = logging.getLogger(__name__)
 
 # Only pages that are written take memory, so there can be more buffers, and larger ones, than are needed.
 BUFFER_BYTES, BUFFERS_PER_WORKER = 2**31, 8
-
-
-def to_device(values: Sequence[Any], device: torch.device) -> Tensor:
-    """Send a few numbers as fp32. From memory that is not pinned, CUDA may first wait for the stream."""
-    on_host = torch.tensor(values, dtype=torch.float32, pin_memory=device.type == "cuda")
-    return on_host.to(device, non_blocking=True)
-
-
-class HostCopy:
-    """A tensor on its way to the host, behind whatever the device has still to compute."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor.to("cpu", non_blocking=tensor.is_cuda)  # into pinned memory
-        self._arrival = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
-
-    def receive(self) -> Tensor:
-        if self._arrival and not self._arrival.query():
-            self._arrival.synchronize()
-        self._arrival = None
-        return self._tensor
 
 
 @dataclass

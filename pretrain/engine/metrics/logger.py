@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from pretrain.common.devices import HostCopy
 from pretrain.common.errors import first_few
 from pretrain.common.files import atomic_write, sync, writing
-from pretrain.engine.data.transfer import HostCopy
 from pretrain.engine.metrics.dashboards import dashboards
 from pretrain.engine.metrics.speed import Speed, SpeedMeter
 from pretrain.engine.run.folder import METRICS_FILE, Run

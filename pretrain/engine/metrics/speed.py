@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.profiler import profile, schedule
 from tqdm import tqdm
 
+from pretrain.common.devices import to_device
 from pretrain.common.files import writing
 from pretrain.engine.config import TrainConfig
-from pretrain.engine.data.transfer import to_device
 from pretrain.engine.zero.flops import measured_peak, published_peak
 from pretrain.engine.zero.step import ZeroEngine
 

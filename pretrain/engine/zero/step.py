@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pretrain.common.devices import HostCopy
 from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.data.loader import MicroBatch
-from pretrain.engine.data.transfer import HostCopy
 from pretrain.engine.parallel import ParallelConfig, probe_precision
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Task
