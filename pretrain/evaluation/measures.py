@@ -12,8 +12,7 @@ from jsonargparse import Namespace
 from pretrain.common.accuracy import accuracy
 from pretrain.common.errors import InputError
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.totals import COUNT, loss_sums, target_counts
-from pretrain.engine.totals import figures as mean_figures
+from pretrain.engine.totals import COUNT, loss_sums, mean_metrics, target_counts
 from pretrain.evaluation.foils import read_foils, score_foils
 from pretrain.evaluation.probes import probe
 from pretrain.evaluation.retrieval import retrieve
@@ -93,7 +92,7 @@ def _losses(
     for micro_batch in epoch_with_progress(source, options.batch_size, ranks):
         totals += loss_sums(pretraining_losses, model, micro_batch, weights)
         totals[:, COUNT] += target_counts([micro_batch], weights, ranks.device)
-    figures: dict[str, Any] = mean_figures(rows := ranks.sum(totals).tolist(), weights)
+    figures: dict[str, Any] = mean_metrics(rows := ranks.sum(totals).tolist(), weights)
     choices = {"matching": 2, "region": model.extractor.class_count}
     for name, row in zip(weights, rows, strict=True):
         if (share := figures.get(key := f"{name}_accuracy")) is not None:
