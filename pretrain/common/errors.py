@@ -1,6 +1,7 @@
 """Failures that end a command with one line instead of a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -14,6 +15,13 @@ class InputError(CommandError, ValueError):
     """A file or a setting is at fault. The message names it, the place and the cause."""
 
     exit_status = 2
+
+
+def refuse_url(setting: str, value: object) -> None:
+    """Refuse a URL where only a path will do: it would be taken for a local folder, such as `s3:`."""
+    if scheme := re.match(r"[a-zA-Z][a-zA-Z0-9+]*://", str(value)):
+        advice = "; train.mirror copies a run to a bucket" * (setting == "out")
+        raise InputError(f"{setting}: must be a local path, not a URL ({scheme[0]}...){advice}")
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import RECIPE_VERSION
+from pretrain.shards.storage.location import RecipeBucket
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 _MAX_SECTION_DEPTH = 3  # YAML's aliases can nest without end
@@ -101,6 +102,8 @@ class TrainConfig:
     keep_checkpoints: PositiveInt = 2
     milestone_every: PositiveInt | None = None
     """Steps between checkpoints that are kept for good."""
+    mirror: RecipeBucket | None = None
+    """An s3:// URL that gets each checkpoint and the model. A run whose folder is gone resumes from it."""
     validate_every: PositiveInt | None = None
     """Steps between passes over the validation data, if there is any; by default an epoch."""
     patience: PositiveInt | None = None
@@ -175,7 +178,7 @@ class RunRecipe:
             *("train.activation_checkpointing", "train.offload_optimizer", "train.compile", "train.apex_*"),
             *("train.flat_parameters", "train.cuda_graph", "train.filler"),
             *("train.attention_kernel", "train.padded_heads"),
-            *("train.checkpoint_*", "train.keep_checkpoints", "train.milestone_every"),
+            *("train.checkpoint_*", "train.keep_checkpoints", "train.milestone_every", "train.mirror"),
             *("train.log_every", "train.validate_every", "train.peak_tflops", "train.wandb_project"),
             *("train.max_skipped_steps", "train.max_failed_attempts"),
             *("train.time_limit_minutes", "train.timeout_seconds"),

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 import docstring_parser
 
 from pretrain.common.commandline import Parser, as_flag_value
+from pretrain.common.errors import refuse_url
 from pretrain.common.hub import is_hub_name
 
 OPEN_SECTION = "deepspeed"  # its keys are DeepSpeed's to know
@@ -88,6 +89,7 @@ def _normalised_item(value: Any, key: Key) -> Any:
     if value == "null":
         return None
     if key.is_path and not (key.name == "init" and is_hub_name(str(value))):
+        refuse_url(key.name, value)
         return os.path.abspath(str(value))  # noqa: PTH100
     if get_origin(key.type) is Literal:
         return {str(choice): choice for choice in get_args(key.type)}.get(str(value), value)

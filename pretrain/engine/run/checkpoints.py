@@ -7,12 +7,14 @@ import logging
 import math
 import re
 import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import atomic_write, read_versioned_json, reading, write_json, writing
+from pretrain.common.files import atomic_write, read_versioned_json, reading, remove, write_json, writing
 from pretrain.engine.config import Precision
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,8 @@ RECIPE_FILE = "recipe.yaml"
 
 @dataclass(frozen=True)
 class Best:
+    """The step with the highest validation figure so far."""
+
     step: int
     value: float
     validations_since: int = 0
@@ -42,7 +46,7 @@ def out_of_patience(best: Best | None, patience: int | None) -> bool:
 
 @dataclass
 class Progress:
-    """The learning rate, the samples and every random draw of the next step follow from this."""
+    """How far a run is. The next step's learning rate, samples and random draws follow from this."""
 
     step: int = 0
     position: int = 0
@@ -57,6 +61,8 @@ class Progress:
 
 @dataclass
 class LossScale:
+    """The state of fp16's dynamic loss scaling."""
+
     scale: float
     steps_since_overflow: int
     hysteresis: int | None
@@ -72,6 +78,8 @@ class Origin:
 
 @dataclass
 class TrainingState:
+    """The content of a checkpoint's `state.json`."""
+
     format_version: int
     progress: Progress
     milestone: bool
@@ -93,18 +101,61 @@ def checkpoint_of(run: Path, step: int) -> Path:
     return run / CHECKPOINTS_FOLDER / f"step-{step:08d}"
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first."""
+    """A run's published checkpoints, oldest first."""
     folders = [path for path in run.glob(f"{CHECKPOINTS_FOLDER}/*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(folders, key=step_of)
 
 
 def read_state(checkpoint: Path) -> TrainingState:
     return read_versioned_json(checkpoint / STATE_FILE, TrainingState, FORMAT_VERSION)
 
 
+def read_states(run: Path) -> dict[int, TrainingState]:
+    """The state of each checkpoint that has a readable one, by step."""
+    states = {}
+    for checkpoint in list_checkpoints(run):
+        with suppress(InputError):
+            states[step_of(checkpoint)] = read_state(checkpoint)
+    return states
+
+
+def worth_keeping(states: Mapping[int, TrainingState], recent_count: int) -> list[int]:
+    """The steps of the milestones, of the recent checkpoints, and of the best model as of each of those."""
+    recent = sorted(states)[-recent_count:]
+    if recent and states[recent[-1]].progress.skipped_in_a_row:  # a diverged run keeps its last sound state
+        recent += [step for step in sorted(states) if not states[step].progress.skipped_in_a_row][
+            -recent_count:
+        ]
+    bests = [best.step for step in recent if (best := states[step].progress.best)]
+    return [step for step in sorted(states) if states[step].milestone or step in (*recent, *bests)]
+
+
+def prune(run: Path, recent_count: int, in_use: Collection[Path] = ()) -> None:
+    """Delete the checkpoints that are not worth keeping. One without a state stays: it may be a milestone."""
+    states = read_states(run)
+    for step in states.keys() - worth_keeping(states, recent_count):
+        if (checkpoint := checkpoint_of(run, step)) not in in_use:
+            # Renamed first, or a kill would leave half a checkpoint under a published name.
+            remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))
+
+
+def set_aside(checkpoint: Path) -> Path:
+    """Where a damaged checkpoint is kept."""
+    return checkpoint.with_name(f"damaged-{checkpoint.name}")
+
+
+def move_aside(checkpoint: Path) -> None:
+    remove(set_aside(checkpoint))
+    checkpoint.rename(set_aside(checkpoint))
+
+
 def write_state(temporary: Path, state: TrainingState) -> None:
-    """Last of all, with the checksums of the other files and of itself."""
+    """Write the state, with the checksums of the other files and of itself. Call it last of all."""
     content = asdict(state) | {"sha256": {path.name: _checksum(path) for path in sorted(temporary.iterdir())}}
     write_json(temporary / STATE_FILE, content | {"own_sha256": _checksum_of_json(content)})
 
@@ -128,14 +179,14 @@ def damage_in(checkpoint: Path, *, model_only: bool = False) -> str | None:
     return None
 
 
-def newest_checkpoint(run: Path) -> tuple[Path | None, dict[Path, str]]:
-    """The newest that is whole, if the run has any, and what is wrong with each that is newer still."""
+def newest_checkpoint(run: Path, *, may_be_damaged: bool = False) -> tuple[Path | None, dict[Path, str]]:
+    """Find the newest whole checkpoint, if the run has any, and what is wrong with each newer one."""
     damaged: dict[Path, str] = {}
     for checkpoint in reversed(list_checkpoints(run)):
         if (damage := damage_in(checkpoint)) is None:
             return checkpoint, damaged
         damaged[checkpoint] = damage
-    if damaged:
+    if damaged and not may_be_damaged:
         raise InputError(
             f"{run}: every checkpoint is damaged ({'; '.join(damaged.values())});"
             " restore one, or start again with another --out"
@@ -144,7 +195,7 @@ def newest_checkpoint(run: Path) -> tuple[Path | None, dict[Path, str]]:
 
 
 def find_checkpoint(path: Path, *, model_only: bool = False) -> Path:
-    """A checkpoint that a user has named. It must be whole."""
+    """Return a checkpoint that a user has named, or refuse it unless it is whole."""
     if not (path / STATE_FILE).exists():
         others = ", ".join(map(str, list_checkpoints(path) or list_checkpoints(path.parent.parent)))
         raise InputError(f"{path}: is not a checkpoint" + (f"; choose among {others}" if others else ""))
@@ -188,6 +239,6 @@ def _checksum(path: Path) -> str:
 
 @functools.lru_cache(maxsize=64)
 def _checksum_once(path: Path, _version: tuple[int, int, int]) -> str:
-    """A start asks several times for the same gigabytes."""
+    """Hash a file once for each version of it: a start asks several times for the same gigabytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

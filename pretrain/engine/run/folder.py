@@ -1,4 +1,4 @@
-"""A run's folder: whose it is, and where it goes on from."""
+"""Opening a run's folder: checking that it holds this run, and finding the checkpoint to resume."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -35,6 +35,7 @@ from pretrain.engine.run.checkpoints import (
     damage_in,
     find_checkpoint,
     list_checkpoints,
+    move_aside,
     newest_checkpoint,
     read_state,
 )
@@ -81,9 +82,10 @@ class Run:
         return self.progress.step + 1
 
     def fixed_settings(self) -> dict[str, Any]:
-        return self._without_free_keys(self.settings)
+        return without_free_keys(self.recipe, self.settings)
 
     def check_data(self, fingerprints: Mapping[str, str]) -> None:
+        """Refuse to resume on other data than the checkpoint was trained on."""
         saved = read_state(self.checkpoint).fingerprints if self.checkpoint else fingerprints
         for key in dict.fromkeys([*fingerprints, *saved]):
             if saved.get(key) != fingerprints.get(key):
@@ -92,11 +94,12 @@ class Run:
                 )
 
     def check_unchanged(self) -> None:
-        """Call it on taking the folder's lease: until then, another job may have been writing."""
+        """Raise if another job wrote a checkpoint since this one looked. Call it on taking the lease."""
         if list_checkpoints(self.folder) != self._published:
             raise InputError(f"{self.folder}: another job wrote a checkpoint while this one was starting")
 
     def surviving(self, best: Best | None) -> Best | None:
+        """`best`, unless its checkpoint is damaged."""
         if best and (damage := damage_in(checkpoint_of(self.folder, best.step), model_only=True)):
             log.warning("%s; the best model so far is lost, so the choice is among the later ones", damage)
             return None
@@ -107,9 +110,7 @@ class Run:
         for leftover in self.folder.glob(f"{CHECKPOINTS_FOLDER}/.step-*"):
             remove(leftover)
         for checkpoint in self._damaged:
-            aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
-            remove(aside)
-            checkpoint.rename(aside)
+            move_aside(checkpoint)
         with writing(self.folder / CONFIG_FILE), atomic_write(self.folder / CONFIG_FILE) as temporary:
             self.write_recipe(temporary)
 
@@ -127,7 +128,7 @@ class Run:
         return {key: getattr(self.recipe, key, None) for key in self.recipe.origin_keys}
 
     def _check_origins(self) -> None:
-        """A resume does not read the start model, so that may have moved or gone, but not be another."""
+        """Refuse another start model. A resume does not read it, so it may have moved or gone."""
         for key, path in self._origin_paths().items():
             before, now = self.origins.get(key), _origin(path) if path else None
             if before and now and now.sha256 == before.sha256:
@@ -167,26 +168,31 @@ class Run:
         self._check_settings(read_yaml(self.checkpoint / RECIPE_FILE) if self.checkpoint else earlier)
 
     def _check_settings(self, earlier: dict[str, Any]) -> None:
-        before, now = self._without_free_keys({"task": task_of(earlier)} | earlier), self.fixed_settings()
+        before, now = (
+            without_free_keys(self.recipe, {"task": task_of(earlier)} | earlier),
+            self.fixed_settings(),
+        )
         before = {key: value for key, value in EARLIER_VALUES.items() if key in now} | before
         # Any other key that the earlier release lacked may be at its default, which keeps the behaviour.
-        for key in [*before, *self._without_free_keys(self._dump(exclude_defaults=True))]:
+        for key in [*before, *without_free_keys(self.recipe, self._dump(exclude_defaults=True))]:
             if now.get(key) != before.get(key):
                 raise self._changed(key, before.get(key), now.get(key))
-
-    def _without_free_keys(self, settings: dict[str, Any]) -> dict[str, Any]:
-        free = self.recipe.free_keys | set(self.recipe.origin_keys)
-        return {
-            key: value
-            for key, value in with_current_keys(dict(dotted(settings))).items()
-            if not any(fnmatchcase(key, pattern) for pattern in free)
-        }
 
     def _changed(self, key: str, before: object, now: object) -> InputError:
         return InputError(
             f"{self.folder}: holds a run with {key} = {before}, not {now};"
             " resume with the same settings, or choose another --out and perhaps --branch_from"
         )
+
+
+def without_free_keys(recipe: RunRecipe, settings: dict[str, Any]) -> dict[str, Any]:
+    """The dotted settings that may not differ between the attempts of a run."""
+    free = recipe.free_keys | set(recipe.origin_keys)
+    return {
+        key: value
+        for key, value in with_current_keys(dict(dotted(settings))).items()
+        if not any(fnmatchcase(key, pattern) for pattern in free)
+    }
 
 
 def _origin(folder: Path) -> Origin:

@@ -38,14 +38,14 @@ Location = Path | Url
 
 
 def location(given: str | Location) -> Location:
-    """No complaint quotes the URL: in one that is malformed, any part may be a password."""
+    """Parse a path or a URL. No error quotes it: in one that is malformed, any part may be a password."""
     if not isinstance(given, str):
         return given
     if not (match := _SCHEME.match(given)):
         return Path(given)
     scheme = match[1].lower()
     if scheme not in SCHEMES:
-        raise InputError(f"{scheme}://...: shards are read from folders and from {', '.join(SCHEMES)} URLs")
+        raise InputError(f"{scheme}://...: expected a folder, or a URL of {', '.join(SCHEMES)}")
     if scheme == "s3":
         bucket, _, prefix = given[match.end() :].partition("/")
         if not re.fullmatch(r"[\w.-]+", bucket) or "?" in prefix:
@@ -68,11 +68,18 @@ def location(given: str | Location) -> Location:
 
 
 def location_argument(given: str | Location) -> Location:
-    """For a parser, which would quote the argument after any other kind of error."""
+    """`location` as a flag's type. A parser would quote the argument after any other kind of error."""
     try:
         return location(given)
     except InputError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def bucket_url(given: object) -> Url:
+    """A URL that can be written."""
+    if not isinstance(url := location(given) if isinstance(given, str) else given, Url) or url.scheme != "s3":
+        raise InputError("expected s3://BUCKET/FOLDER, the only kind of URL that can be written")
+    return url
 
 
 def _absolute(given: object) -> Location:
@@ -83,3 +90,4 @@ def _absolute(given: object) -> Location:
 
 
 RecipeLocation = Annotated[Location, PlainValidator(_absolute), PlainSerializer(str, return_type=str)]
+RecipeBucket = Annotated[Url, PlainValidator(bucket_url), PlainSerializer(str, return_type=str)]

@@ -52,12 +52,12 @@ class Extent(NamedTuple):
 
 
 def sizes_of(files: Sequence[Location]) -> list[int]:
-    remote = iter(_fetch("size_of", [(file,) for file in files if isinstance(file, Url)]))
+    remote = iter(fetch("size_of", [(file,) for file in files if isinstance(file, Url)]))
     return [next(remote) if isinstance(file, Url) else _local_size(file) for file in files]
 
 
 def contents_of(files: Sequence[Location]) -> list[bytes]:
-    remote = iter(_fetch("content_of", [(file,) for file in files if isinstance(file, Url)]))
+    remote = iter(fetch("content_of", [(file,) for file in files if isinstance(file, Url)]))
     contents = [next(remote) if isinstance(file, Url) else _local_content(file) for file in files]
     count_traffic(Traffic(sum(map(len, contents)), len(contents)))
     return contents
@@ -81,7 +81,7 @@ class ExtentReader:
     def read(self, extents: Sequence[Extent]) -> Iterator[bytes]:
         """Read each. A local one waits until it is asked for, so it is used while the CPU has it cached."""
         urls = [extent for extent in extents if isinstance(extent.file, Url)]
-        remote = iter(_fetch("extent_of", urls, max((extent.length for extent in urls), default=0)))
+        remote = iter(fetch("extent_of", urls, max((extent.length for extent in urls), default=0)))
         count_traffic(Traffic(sum(extent.length for extent in extents), len(extents)))
         for file, offset, length in extents:
             if isinstance(file, Url):
@@ -122,9 +122,12 @@ def _local_content(path: Path) -> bytes:
         return path.read_bytes()
 
 
-def _fetch(request: str, arguments: Sequence[tuple[Any, ...]], most_bytes: int = 0) -> list[Any]:
+def fetch(
+    request: str, arguments: Sequence[tuple[Any, ...]], most_bytes: int = 0, patience: float | None = None
+) -> list[Any]:
+    """Make the request of that name in `remote` with each of `arguments`. None moves over `most_bytes`."""
     if not arguments:
         return []
     from pretrain.shards.storage import remote  # slow to import, and most runs are local
 
-    return remote.fetch_all(getattr(remote, request), arguments, most_bytes)
+    return remote.fetch_all(getattr(remote, request), arguments, most_bytes, patience)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any, TypeVar
 
 import fsspec.asyn  # type: ignore[import-untyped]
@@ -34,6 +35,7 @@ FIRST_CONTACT_PATIENCE_SECONDS = 20.0
 
 _TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _QUIET_ATTEMPTS = 4
+_PARTS_IN_FLIGHT = 4
 _SLOWEST_BYTES_PER_SECOND = 2**18
 
 _hosts_heard: set[str] = set()
@@ -49,13 +51,18 @@ class TransientError(Exception):
 
 
 def fetch_all(
-    request: Callable[..., Awaitable[Result]], arguments: Sequence[tuple[Any, ...]], most_bytes: int = 0
+    request: Callable[..., Awaitable[Result]],
+    arguments: Sequence[tuple[Any, ...]],
+    most_bytes: int = 0,
+    patience: float | None = None,
 ) -> list[Result]:
     """Call `request` with each of `arguments`, which start with a URL. None moves over `most_bytes`."""
     for scheme in {url.scheme for url, *_ in arguments}:
         # Made here, as it cannot be from inside fsspec's event loop.
         (_s3 if scheme == "s3" else web.file_system)(os.getpid())
-    return fsspec.asyn.sync(fsspec.asyn.get_loop(), _Fetch(request, most_bytes).all, arguments)
+    return fsspec.asyn.sync(
+        fsspec.asyn.get_loop(), _Fetch(request, most_bytes, patience or PATIENCE_SECONDS).all, arguments
+    )
 
 
 async def size_of(url: Url) -> int:
@@ -78,11 +85,29 @@ async def extent_of(url: Url, offset: int, length: int) -> bytes:
     return content
 
 
+async def page_of_listing(url: Url, token: str) -> tuple[dict[str, int], str | None]:
+    """List some files under `url`, with the token for more. s3fs's `find` takes errors for emptiness."""
+    prefix, more = f"{url.path}/"[1:], {"ContinuationToken": token} if token else {}
+    page = await _s3(os.getpid())._call_s3("list_objects_v2", Bucket=url.host, Prefix=prefix, **more)
+    files = [each for each in page.get("Contents", []) if not each["Key"].endswith("/")]
+    return {each["Key"].removeprefix(prefix): each["Size"] for each in files}, page.get(
+        "NextContinuationToken"
+    )
+
+
+async def put(url: Url, path: Path) -> None:
+    await _s3(os.getpid())._put_file(str(path), str(url), max_concurrency=_PARTS_IN_FLIGHT)
+
+
+async def delete(url: Url) -> None:
+    await _s3(os.getpid())._rm_file(str(url))
+
+
 class _Fetch:
     """Makes many requests of one kind, and repeats each until it succeeds or is hopeless."""
 
-    def __init__(self, request: Callable[..., Awaitable[Any]], most_bytes: int) -> None:
-        self._request, self._warned = request, False
+    def __init__(self, request: Callable[..., Awaitable[Any]], most_bytes: int, patience: float) -> None:
+        self._request, self._patience, self._warned = request, patience, False
         self._transfer_seconds = most_bytes // _SLOWEST_BYTES_PER_SECOND
 
     async def all(self, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
@@ -131,7 +156,8 @@ class _Fetch:
 
     def _check_deadline(self, url: Url, failure: TransientError, failures: int, start: float) -> None:
         """Give up if patience has run out. Otherwise hold the host's requests for as long as it asks."""
-        patience = PATIENCE_SECONDS if url.host in _hosts_heard else FIRST_CONTACT_PATIENCE_SECONDS
+        patience = self._patience if url.host in _hosts_heard else FIRST_CONTACT_PATIENCE_SECONDS
+        patience = min(patience, self._patience)
         now = time.monotonic()
         if now - start > patience:
             raise CommandError(f"{url}: {failure}, still after {patience:.0f} s of trying")

@@ -1,0 +1,238 @@
+"""A copy of a run in a bucket, from which it resumes when its folder is gone.
+
+The copy has the folder's layout. A checkpoint's `state.json` is uploaded last and deleted first, so only a
+whole checkpoint has one.
+"""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import TypeAdapter
+
+from pretrain.common.errors import CommandError, InputError
+from pretrain.common.files import atomic_write, make_folder, read_yaml, validating, visible_entries
+from pretrain.engine.config import RunRecipe
+from pretrain.engine.run import checkpoints
+from pretrain.engine.run.checkpoints import CHECKPOINTS_FOLDER, STATE_FILE, TrainingState, checkpoint_of
+from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, without_free_keys
+from pretrain.engine.run.lease import owned
+from pretrain.engine.run.status import STATUS_FILE, STOP_FILE
+from pretrain.shards.storage.bucket import Bucket
+
+log = logging.getLogger(__name__)
+
+REQUEST_PATIENCE_SECONDS = 20.0
+RETRY_SECONDS = 15.0
+FINAL_PATIENCE_SECONDS = 240.0
+"""How long a run that has taken its last step waits for a mirror that is down."""
+
+_RECORDS = re.compile(rf"{CONFIG_FILE}|{METRICS_FILE}|wandb-id\.txt|damaged/[\w-]+\.txt")
+_CHECKPOINT_FILE = re.compile(rf"{CHECKPOINTS_FOLDER}/step-(\d+)/(\w[^/]*)")
+
+
+class _BehindError(CommandError):
+    """The mirror has a later checkpoint than the folder."""
+
+
+class Mirror:
+    """Keeps `train.mirror` up to date from a background thread. Only the main rank has one."""
+
+    def __init__(self, recipe: RunRecipe) -> None:
+        assert recipe.train.mirror
+        self._recipe, self._folder = recipe, recipe.out
+        self._bucket = Bucket(recipe.train.mirror, REQUEST_PATIENCE_SECONDS)
+        self.in_use: list[Path] = []
+        """The checkpoints that are being uploaded, which must not be deleted meanwhile."""
+        self._changed = threading.Condition()
+        self._is_due = self._is_busy = self._is_closed = self._with_model = False
+        self._failure: CommandError | None = None
+        self._asked_at = self._failed_at = 0.0
+
+    def restore(self, *, dry_run: bool = False) -> None:
+        """Fetch the mirror's newest checkpoint, unless the folder has that one or a later one."""
+        entries = [entry.name for entry in visible_entries(self._folder) if entry.name != STOP_FILE]
+        if entries and CONFIG_FILE not in entries:  # no run's folder, which `Run` refuses
+            return
+        if (listed := self._unless_down(self._list)) is None:
+            return
+        files, states = listed
+        own, _ = checkpoints.newest_checkpoint(self._folder, may_be_damaged=True)
+        later = [step for step in sorted(states) if not own or step > checkpoints.step_of(own)]
+        if later:
+            log.info("%s is at step %d, so the run goes on from there", self._bucket, later[-1])
+        if dry_run or not later:
+            return
+        with owned(self._folder):
+            for name in sorted(filter(_RECORDS.fullmatch, files)):
+                make_folder((self._folder / name).parent)
+                with atomic_write(self._folder / name) as temporary:
+                    self._bucket.download(name, files[name], temporary)
+            for step in reversed(later):
+                if (best := states[step].progress.best) and best.step in states.keys() - {step}:
+                    self._download(best.step, files)
+                if self._download(step, files):
+                    return
+        if not own:
+            raise InputError(f"{self._bucket}: every checkpoint is damaged; choose another train.mirror")
+
+    def start(self) -> None:
+        """Refuse a mirror that may not be written, and begin to upload."""
+        self._unless_down(lambda: (self._list(), self._upload([self._folder / CONFIG_FILE])))
+        self.update()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def update(self, *, with_model: bool = False) -> None:
+        """Have what is new in the folder uploaded soon. Raises only if the run should not go on from here."""
+        if isinstance(self._failure, _BehindError):
+            raise self._failure
+        with self._changed:
+            self._is_due, self._with_model, self._asked_at = True, with_model, time.monotonic()
+            self._changed.notify_all()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the last `update` is done within `seconds`. Raises once that is hopeless."""
+        with self._changed:
+            if self._changed.wait_for(lambda: not (self._is_due or self._is_busy), seconds):
+                return True
+        is_worth_waiting = self._with_model and type(self._failure) is CommandError
+        if self._failure and self._failed_at > self._asked_at + FINAL_PATIENCE_SECONDS * is_worth_waiting:
+            raise CommandError(f"{self._failure}; the same command tries the mirror again")
+        return False
+
+    def close(self) -> None:
+        """Upload how the attempt ended, if the mirror is up, and stop."""
+        with self._changed:
+            self._is_closed, is_up_to_date = (
+                True,
+                bool(self._asked_at) and not (self._is_due or self._is_busy),
+            )
+            self._changed.notify_all()
+        if is_up_to_date:
+            with suppress(CommandError):
+                self._upload([self._folder / STATUS_FILE])
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_due or self._is_closed)
+                if self._is_closed:
+                    return
+                self._is_due, self._is_busy = False, True
+            failure = None
+            try:
+                self._synchronize()
+            except (CommandError, OSError) as error:
+                failure = error if isinstance(error, CommandError) else CommandError(str(error))
+                self._failed_at = time.monotonic()
+                if not self._failure:
+                    log.warning("%s; training goes on, and the mirror is tried again", failure)
+            with self._changed:
+                self._failure, self._is_busy, self.in_use = failure, False, []
+                self._is_due |= bool(failure)
+                self._changed.notify_all()
+                if failure:
+                    self._changed.wait(RETRY_SECONDS)
+
+    def _synchronize(self) -> None:
+        with_model, (files, theirs) = self._with_model, self._list()
+        self.in_use = checkpoints.list_checkpoints(self._folder)
+        ours = checkpoints.read_states(self._folder)
+        for step in theirs:  # only where the mirror was down as this attempt began
+            if (
+                step > max(ours, default=0)
+                and not checkpoints.set_aside(checkpoint_of(self._folder, step)).exists()
+            ):
+                raise _BehindError(
+                    f"{self._bucket} is at step {step}, and the same command goes on from there"
+                )
+        new = [step for step in checkpoints.worth_keeping(ours, 1) if ours[step] != theirs.get(step)]
+        self.in_use = [checkpoint_of(self._folder, step) for step in new]
+
+        everything = (*self._folder.glob("*"), *self._folder.glob("damaged/*"))
+        records = [path for path in everything if _RECORDS.fullmatch(self._name(path))]
+        self._upload(records)  # first, so that the metrics cover every checkpoint
+        for step, checkpoint in zip(new, self.in_use, strict=True):
+            self._upload_folder(checkpoint, last=STATE_FILE)
+            theirs[step] = ours[step]
+            log.info("uploaded %s", self._bucket.url / self._name(checkpoint))
+        if with_model:
+            self._upload_folder(self._folder / MODEL_FOLDER, last="config.json")
+        self._upload([self._folder / STATUS_FILE])
+
+        kept = checkpoints.worth_keeping(theirs, self._recipe.train.keep_checkpoints)
+        old = [name for step, name in _checkpoint_files(files) if step not in kept]
+        self._bucket.delete([name for name in old if name.endswith(f"/{STATE_FILE}")])
+        self._bucket.delete(old)
+
+    def _list(self) -> tuple[dict[str, int], dict[int, TrainingState]]:
+        """The mirror's files and whole checkpoints. Raises if it holds anything but this run."""
+        files, states = self._bucket.sizes(), {}
+        if files and CONFIG_FILE not in files:
+            raise InputError(
+                f"{self._bucket}: is not empty (it holds {min(files)}); choose another train.mirror"
+            )
+        markers = {step: name for step, name in _checkpoint_files(files) if name.endswith(f"/{STATE_FILE}")}
+        for (step, name), content in zip(markers.items(), self._bucket.read(markers.values()), strict=True):
+            with suppress(InputError), validating(name):
+                states[step] = TypeAdapter(TrainingState).validate_json(content)
+        if states and (self._folder / CONFIG_FILE).exists():
+            (stored,) = self._bucket.read([markers[max(states)].replace(STATE_FILE, checkpoints.RECIPE_FILE)])
+            with suppress(yaml.YAMLError):  # damage shows when the checkpoint is fetched
+                theirs = self._identity(yaml.safe_load(stored), states)
+                ours = self._identity(
+                    read_yaml(self._folder / CONFIG_FILE), checkpoints.read_states(self._folder)
+                )
+                if key := next((key for key in ours if theirs.get(key, ours[key]) != ours[key]), None):
+                    raise InputError(
+                        f"{self._bucket}: holds a run that differs from {self._folder} in {key};"
+                        " choose another train.mirror"
+                    )
+        return files, states
+
+    def _identity(self, settings: Any, states: dict[int, TrainingState]) -> dict[str, Any]:
+        fingerprints = states[max(states)].fingerprints if states else {}
+        return without_free_keys(self._recipe, settings if isinstance(settings, dict) else {}) | fingerprints
+
+    def _download(self, step: int, files: dict[str, int]) -> bool:
+        """Fetch a checkpoint. One that is damaged is set aside, and gives False."""
+        checkpoint = checkpoint_of(self._folder, step)
+        with atomic_write(checkpoint) as temporary:
+            make_folder(temporary)
+            for name in (name for own, name in _checkpoint_files(files) if own == step):
+                self._bucket.download(name, files[name], temporary / Path(name).name)
+        if damage := checkpoints.damage_in(checkpoint):
+            log.warning("%s, as it came from %s", damage, self._bucket)
+            checkpoints.move_aside(checkpoint)
+        return not damage
+
+    def _upload_folder(self, folder: Path, last: str) -> None:
+        """Upload a flat folder, in which the file `last` marks the others as whole."""
+        self._bucket.delete([self._name(folder / last)])
+        self._upload(path for path in visible_entries(folder) if path.name != last)
+        self._upload([folder / last])
+
+    def _upload(self, paths: Iterable[Path]) -> None:
+        self._bucket.upload({self._name(path): path for path in paths if path.is_file()})
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self._folder).as_posix()
+
+    def _unless_down(self, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except InputError:
+            raise
+        except CommandError as error:
+            log.warning("%s; the run goes on without its mirror for now", error)
+            return None
+
+
+def _checkpoint_files(names: Iterable[str]) -> list[tuple[int, str]]:
+    return [(int(found[1]), name) for name in names if (found := _CHECKPOINT_FILE.fullmatch(name))]
