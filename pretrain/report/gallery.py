@@ -14,8 +14,7 @@ from pretrain.engine.run.folder import CONFIG_FILE
 from pretrain.evaluation.measures import model_for
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.recipes.schema import PretrainingData
-from pretrain.report.examples import Example, choose_examples, inline_jpeg
-from pretrain.report.guesses import Guesses, guess
+from pretrain.report.examples import Example, Guesses, choose_examples, guess, inline_jpeg
 from pretrain.report.phrases import Phrase, read_phrases
 from pretrain.report.runs import RunRecord
 from pretrain.report.samples import found_photographs
@@ -31,6 +30,8 @@ ShownPhrases = dict[int, list[tuple[Phrase, str | None]]]
 
 @dataclass
 class Gallery:
+    """A report's examples, each run's guesses for them, and notes on what is missing."""
+
     source: str = ""
     role: str = ""
     """What those shards were to a run, if they are its own."""
@@ -51,7 +52,7 @@ def gallery_of(
     count: int,
     allow_other_extractor: bool,
 ) -> Gallery:
-    """Shards that were asked for must fit. Where a run's own are gone or do not, the curves still appear."""
+    """Choose examples and run each model on them. A fault is an error only in `folders` that were given."""
     gallery = Gallery()
     try:
         shards, gallery.role = (Shards(folders), "") if folders else _own_shards(runs[0])
@@ -90,7 +91,7 @@ def phrases_of(runs: Sequence[RunRecord], photographs: Photographs | None, count
 
 
 def _own_shards(run: RunRecord) -> tuple[Shards, str]:
-    """And what they were to the run. A server is contacted only where the user names it."""
+    """Open a run's local shards, and say what they were to it. Only `--shards` may contact a server."""
     with validating(run.folder / CONFIG_FILE):
         data = TypeAdapter(PretrainingData).validate_python(run.settings.get("data"))
     folders = data.validation_shards or data.shards

@@ -42,6 +42,7 @@ def test_the_curve_depends_on_no_layout_and_no_resume(start, encoded, tmp_path):
 def test_every_step_of_tiny_replays_a_graph(encoded, text_checkpoint, tmp_path):
     flags = ["--recipe=tiny", f"--model.text_checkpoint={text_checkpoint}", "--model.text_init=none"]
     flags += [f"--data.shards={encoded}", "--train.batch_size=128", "--train.precision=bf16"]
+    flags += ["--train.log_every=50"]
     trace = null_gpu.run("pretrain", "train", *flags, f"--out={tmp_path}", ranks=2, steps=30)
     assert "flat_parameters, cuda_graph, filler\n" in trace.err and "self-check" not in trace.err
     counts = counts_of(trace)

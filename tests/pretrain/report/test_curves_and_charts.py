@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.common.errors import InputError
-from pretrain.report.charts import HEIGHT, WIDTH, Series, chart
-from pretrain.report.curves import MOST_POINTS, Curve, read_curves
+from pretrain.report.curves import HEIGHT, MOST_POINTS, WIDTH, Curve, Series, chart, read_curves
 
 
 @given(st.integers(1, 3000), st.booleans())
@@ -51,7 +50,7 @@ def test_limits(tmp_path, content, cause):
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1), st.booleans())
 def test_any_values_stay_inside_the_axes_and_in_order(values, is_loss):
     points = np.column_stack([np.arange(1, len(values) + 1), sorted(values)])
-    drawn = chart("", [Series(0, False, points)], len(values), is_share=False, is_loss=is_loss)
+    drawn = chart("", [Series(0, "training", points)], len(values), is_share=False, is_loss=is_loss)
     xs, ys = np.array(drawn.lines[0].places).T
     assert xs[-1] == WIDTH and HEIGHT >= ys[0] >= ys[-1] >= 0 and (np.diff(ys) <= 0).all()
     assert 2 <= len(drawn.y_ticks) <= 10
@@ -60,7 +59,7 @@ def test_any_values_stay_inside_the_axes_and_in_order(values, is_loss):
 @pytest.mark.parametrize(("values", "is_logarithmic"), [([2, 3, 4], False), ([0.1, 1, 10], True)])
 def test_a_value_is_drawn_at_the_height_of_its_label(values, is_logarithmic):
     drawn = chart(
-        "", [Series(0, False, np.column_stack([[1, 2, 3], values]))], 3, is_share=False, is_loss=True
+        "", [Series(0, "training", np.column_stack([[1, 2, 3], values]))], 3, is_share=False, is_loss=True
     )
     heights = {float(label): y for y, label in drawn.y_ticks}
     assert [y for _, y in drawn.lines[0].places] == [heights[value] for value in values]

@@ -13,7 +13,7 @@ from pretrain.engine.run.status import write_status
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
-from pretrain.report import guesses
+from pretrain.report import examples
 from pretrain.report.examples import choose_examples
 from pretrain.report.phrases import Phrase, write_phrases
 from tests.pretrain.sharding.inputs import jpeg, write_files
@@ -45,7 +45,8 @@ def write_run(folder, records, **settings):
 def test_a_finished_run_has_a_curve_for_each_objective_and_examples(report, pretrained, shards):
     page = report(pretrained)
     titles = re.findall(r"<figcaption><b>(.*?)</b>", page)
-    assert all(titles.count(name) == 2 for name in ("object", "attribute", "token", "region", "matching"))
+    assert all(titles.count(name) == 2 for name in ("object", "attribute", "token", "region"))
+    assert titles[:2] == ["Total loss", "Matching accuracy"] and page.index("<svg") < page.index("<details")
     assert "Samples per second" in titles and "State finished Steps logged 6" in text_of(page)
     assert page.count('class="guesses') == 8 and shards.graph(0)["text"] in text_of(page)
 
@@ -94,14 +95,14 @@ def test_a_long_run_gives_no_larger_a_page(report, tmp_path):
 
 
 def test_guesses_are_those_of_a_training_batch(pretrained, tmp_path, monkeypatch):
-    monkeypatch.setattr(guesses, "_DRAWS", 1)
+    monkeypatch.setattr(examples, "_DRAWS", 1)
     shards = make_shards(tmp_path, [["a small red circle to the left of a large blue star"]])
     model = PretrainingModel.from_pretrained(pretrained / "model")
     objectives = ObjectivesConfig(token_rate=0.5, region_rate=0.9)
     batch = PretrainingBatches(shards, model.tokenizer, model.config, objectives, seed=0)[np.arange(1)]
     predictions, spelling = model(batch.text, batch.regions), model.tokenizer.spelling
 
-    shown = guesses.guess(model, objectives, *choose_examples(shards, None, 1))
+    shown = examples.guess(model, objectives, *choose_examples(shards, None, 1))
     assert "".join(text for text, _ in shown.seen).split() == list(map(spelling, batch.text.token_ids[1:-1]))
     assert [target.truth for target in shown.tokens] == list(map(spelling, batch.token_labels))
     assert [target.truth for target in shown.regions.values()] == [
@@ -163,8 +164,23 @@ def test_runs_that_differ_only_in_their_seed_get_a_mean_and_a_range(report, tmp_
     text = text_of(page)
     assert text.count("Mean (range)") == 1 and "Mean (range) of 3 seeds: a, b, c" in text
     assert "accuracy 70.0% 71.0% 75.0% 10.0% 20.0% 72.0% (70.0% to 75.0%)" in text
-    assert "r1 1 2 6 3 4 3 (1 to 6)" in text and "<h3>Other validation figures" in page
+    assert "r1 1 2 6 3 4 3 (1 to 6)" in text and "<summary>Other validation figures" in page
     assert "Mean (range)" not in report(seeds[0], run("again", 1, 72.0))
+
+
+def test_it_opens_with_the_latest_recall_beside_the_encoder_s(report, tmp_path):
+    def record(recall):
+        figures = {"image_retrieval_r1": recall, "encoder_image_retrieval_r1": 0.8, "matching_accuracy": 0.9}
+        figures["image_retrieval_r1_chance"] = 0.005
+        return {"loss": 1} | {f"validation_{name}": value for name, value in figures.items()}
+
+    page = report(
+        write_run(tmp_path / "run", [record(0.7), record(0.85)], task="pretraining"), "--examples", 0
+    )
+    opening = text_of(page[: page.index("<svg")])
+    assert "right image for a caption 85.0% the encoder alone 80.0% · chance 0.5%" in opening
+    assert "another image's 90.0% chance 50.0% From the latest validation" in opening
+    assert page.count('<g class="run-0 baseline">') == 1 and "<details open" not in page
 
 
 def test_totals_are_compared_only_under_equal_weights(report, tmp_path):
@@ -175,7 +191,7 @@ def test_totals_are_compared_only_under_equal_weights(report, tmp_path):
     alike = [run("a", 1), run("b", 1.0, optimizer={"weight_decay": 0.1}, data={"weights": [1, 2]})]
     assert "Latest loss 2 2 Latest validation loss 3 3" in text_of(report(*alike, "--examples", 0))
     page = report(*alike, run("c", 4), "--examples", 0)
-    assert re.findall(r"<figcaption><b>(.*?)</b>", page) == ["Total of a, b", "Total of c", "token"]
+    assert re.findall(r"<figcaption><b>(.*?)</b>", page) == ["Total loss of a, b", "Total loss of c", "token"]
     assert "Latest loss" not in page and "validation loss" not in page and "totals are not compared" in page
 
 
@@ -187,6 +203,8 @@ def test_evaluations_are_shown_while_the_weights_are_the_same(report, vil_pretra
     figures, text = json.loads(done.out), text_of(report(copied_run, "--examples", 0))
     assert f"Evaluation with --shards {shards} --retrieval_images 3" in text
     assert f"image_retrieval.r1 {figures['image_retrieval']['r1']:g} " in text
+    assert f"a caption, among 3 {figures['image_retrieval']['r1']:.1%} chance " in text
+    assert f"of a caption {figures['cloze_overall']['top1']:.1%} with shuffled images" in text
     shutil.copy(copied_run / "checkpoints/step-00000003/model.safetensors", copied_run / "model")
     assert "Evaluation with" not in report(copied_run, "--examples", 0)
 
