@@ -1,15 +1,17 @@
 """That the comparisons of `python -m benchmarks.learning` are fair, and say no more than they show."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
-from benchmarks.learning import answering, pretraining, tasks
+from benchmarks.learning import answering, pretraining, tasks, vectors
 from benchmarks.learning.pretraining import ORDINARY, SCENE_GRAPHS, TEXT_ONLY
 from benchmarks.learning.runs import train_and_measure
 from benchmarks.learning.sample import QUESTION_SETS, SPLITS, Folders, write_blind_shards
-from benchmarks.learning.tables import effect, tasks_table
+from benchmarks.learning.tables import effect, tasks_table, vectors_table
 from finetune.vqa.spec import VQA
 from pretrain.corpora.records import Record
 from pretrain.objectives.masking import NO_TARGET, mask_text
@@ -48,9 +50,13 @@ def test_ordinary_masking_hides_as_many_tokens(folders, tokenizer):
     assert len(ordinary) == pytest.approx(len(ours), rel=0.05)
 
 
-def test_the_text_only_model_takes_as_many_steps_of_as_many_true_captions(folders):
+@pytest.mark.parametrize("paper", [False, True])
+def test_the_text_only_model_takes_as_many_steps_of_as_many_true_captions(folders, paper):
+    folders = replace(folders, paper=paper)
+
     def schedule(recipe):
-        true_pairs = recipe.train.batch_size * (1 - recipe.objectives.rate("matching"))
+        assert recipe.train.steps is None
+        true_pairs = recipe.train.batch_size * (1 - paper * recipe.objectives.rate("matching"))
         epochs = [*recipe.optimizer.decay_epochs, recipe.train.epochs]
         return true_pairs, [epoch / recipe.train.batch_size for epoch in epochs]
 
@@ -106,6 +112,31 @@ def test_the_table_of_tasks_leaves_empty_what_a_start_lacks():
     assert table.splitlines()[2:4] == [
         "| Image retrieval R@1 | 20.0 |  | 30.0 | +10.0, noise unknown |  |",
         "| … before fine-tuning |  |  | 10.0 |  |  |",
+    ]
+
+
+def test_the_guide_s_runs_train_on_as_many_images_as_they_say(folders, monkeypatch):
+    monkeypatch.setitem(vectors.GUIDE, "tiny-600", (60, vectors.GUIDE["tiny-600"][1]))
+    recipe = read_recipe(PRETRAINING, [*vectors.settings(folders, "tiny-600", seed=0), "--out=unused"])
+    assert recipe.data.excluded(Shards(recipe.data.shards)).tolist() == list(range(60, 200))
+
+
+def test_the_linear_map_finds_a_linear_relation():
+    generator = torch.Generator().manual_seed(0)
+    images, mixing = (torch.randn(shape, generator=generator) for shape in [(500, 12), (12, 8)])
+    texts = images @ mixing + 3
+    ((of_images, of_texts),) = vectors.canonical_maps(images, texts, ridge=1e-6, powers=[1])
+    seen, read = (images - images.mean(0)) @ of_images, (texts - texts.mean(0)) @ of_texts
+    torch.testing.assert_close(seen, read, atol=1e-2, rtol=0)
+
+
+def test_the_table_of_vectors_puts_the_encoder_first():
+    recalls = {"image_retrieval": 0.83, "text_retrieval": 0.9}
+    recalls |= {"encoder_image_retrieval": 0.8, "encoder_text_retrieval": 0.91}
+    run = {"cost": {"cpu_seconds": 90}, "test": {name: {"r1": r1} for name, r1 in recalls.items()}}
+    assert vectors_table({"ours": [run]}).splitlines()[2:] == [
+        "| the encoder alone |  | 0 | 80.0 | 91.0 |  |  |",
+        "| ours | 1 | 1.5 | 83.0 | 90.0 | +3.0, noise unknown | -1.0, noise unknown |",
     ]
 
 

@@ -59,7 +59,7 @@ def finetune(folders: Folders, questions: str, model: str, seed: int, steps: int
             figures["test_shuffled"] = _test_accuracy(folders, questions, trained, "--shuffle_images")
         return figures
 
-    return train_and_measure("finetune", flags, folders.out / questions / f"{model}-{seed}", measure)
+    return train_and_measure("finetune", flags, folders.run(questions, model, seed), measure)
 
 
 def settings(questions: str, model: str) -> list[str]:

@@ -19,7 +19,9 @@ from pretrain.shards.reader import Shards
 
 SCENE_GRAPHS, ORDINARY, TEXT_ONLY = VARIANTS = ("scene-graphs", "ordinary-masking", "text-only")
 
-RECIPE = Path(__file__).with_name("pretraining.yaml")
+POOL, POOLS = 200, 5
+
+_BATCH_SIZE = 64
 
 
 def pretrain(folders: Folders, variant: str, seed: int, steps: int | None, share: float) -> Figures:
@@ -27,23 +29,27 @@ def pretrain(folders: Folders, variant: str, seed: int, steps: int | None, share
     flags = settings(folders, variant, seed, share) + ([f"--train.steps={steps}"] if steps else [])
 
     def measure(model: Path) -> Figures:
-        # The test's pool is evaluate's default. Without pictures, there is nothing to retrieve.
-        pools = {"val": 0, "test": 0 if blind else 200}
-        return {
-            split: _evaluate(model, folders.shards(split, blind=blind), pool) for split, pool in pools.items()
-        }
+        # Without vectors each pool costs minutes, and without images there is nothing to retrieve.
+        pools = [
+            f"--retrieval_images={0 if blind else POOL}",
+            f"--retrieval_pools={1 if folders.paper else POOLS}",
+        ]
+        flags = [f"--shards={folders.shards('test', blind=blind)}", *pools, "--json"]
+        output, _ = run_module("pretrain", "evaluate", model, *flags, stderr=subprocess.DEVNULL)
+        return {"test": json.loads(output)}
 
     return train_and_measure("pretrain", flags, folders.pretraining(variant, seed), measure)
 
 
 def settings(folders: Folders, variant: str, seed: int, share: float = 1) -> list[str]:
+    recipe = Path(__file__).with_name("paper.yaml" if folders.paper else "pretraining.yaml")
     return [
-        f"--recipe={RECIPE}",
+        f"--recipe={recipe}",
         f"--model.text_checkpoint={folders.words}",
         f"--data.shards={folders.shards('train', blind=variant == TEXT_ONLY)}",
         f"--train.seed={seed}",
         *_changes(folders, variant),
-        *_length(share, batch_share=0.5 if variant == TEXT_ONLY else 1),
+        *_length(recipe, share, batch_share=0.5 if variant == TEXT_ONLY and folders.paper else 1),
     ]
 
 
@@ -54,16 +60,16 @@ def _changes(folders: Folders, variant: str) -> list[str]:
         token = ["--objectives.weights.token=4", f"--objectives.token_rate={_masked_share(folders):.4f}"]
         return no_nodes + token
     if variant == TEXT_ONLY:
-        return ["--objectives.weights.matching=0", "--objectives.weights.region=0"]
+        return [f"--objectives.weights.{name}=0" for name in ("matching", "region", "contrastive")]
     return []
 
 
-def _length(share: float, batch_share: float) -> list[str]:
-    """Half of the pairs are false and have no targets. Without them, half the batch has as many targets."""
-    recipe, scale = read_yaml(RECIPE), share * batch_share
+def _length(path: Path, share: float, batch_share: float) -> list[str]:
+    """Scale the schedule. Half of the paper's batch is false pairs, which a text-only model goes without."""
+    recipe, scale = read_yaml(path), share * batch_share
     decays = (str(epoch * scale) for epoch in recipe["optimizer"]["decay_epochs"])
     flags = [
-        f"--train.batch_size={round(recipe['train']['batch_size'] * batch_share)}",
+        f"--train.batch_size={round(_BATCH_SIZE * batch_share)}",
         f"--train.epochs={recipe['train']['epochs'] * scale}",
         *("--optimizer.decay_epochs", *decays),
     ]
@@ -72,15 +78,9 @@ def _length(share: float, batch_share: float) -> list[str]:
 
 @cache
 def _masked_share(folders: Folders) -> float:
-    """Of the training captions' tokens, by scene graphs and ordinary masking together."""
+    """The share of the training captions' tokens that scene graphs and ordinary masking hide together."""
     shards, tokenizer = Shards([folders.shards("train")]), Tokenizer.of_checkpoint(str(folders.words))
     graphs = shards.graphs_of(range(shards.caption_count))
     tokens = tokenizer.encode([graph["text"] for graph in graphs], ModelConfig.max_tokens)
     masked = mask_text(graphs, tokens, np.arange(len(graphs)), 0, ObjectivesConfig(), tokenizer)
     return float((masked.objectives != NO_TARGET).sum() / (tokens.lengths - 2).sum())
-
-
-def _evaluate(model: Path, shards: Path, pool: int) -> Figures:
-    flags = [f"--shards={shards}", f"--retrieval_images={pool}", "--json"]
-    output, _ = run_module("pretrain", "evaluate", model, *flags, stderr=subprocess.DEVNULL)
-    return json.loads(output)

@@ -1,4 +1,4 @@
-"""From the sample's files to what the runs read: shards, shards without pictures, and a small vocabulary."""
+"""From the sample's files to what the runs read: shards, shards without images, and a small vocabulary."""
 
 import shutil
 import sys
@@ -21,18 +21,31 @@ from pretrain.shards.reader import Shards
 from sgparse import Graph
 
 SPLITS = ("train", "val", "test")
+EXTRACTORS = ("dino", "siglip")
 QUESTION_SETS = ("cocoqa", "vqa")
 
-_TEXT_CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
+TEXT_CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
 _BLANK = ExtractorInfo("imported", "blank", feature_width=1, has_pooled=True)
 
 
 @dataclass(frozen=True)
 class Folders:
+    """Where the benchmark's inputs lie, and where it puts its shards and runs."""
+
     sample: Path
-    out: Path
+    root: Path
     tasks: Path = Path()
     """The data of grounding, retrieval, VCR and the foils."""
+    extractor: str = "dino"
+    paper: bool = False
+    """Whether pretraining has the paper's six objectives alone."""
+
+    @property
+    def out(self) -> Path:
+        return self.root if self.extractor == "dino" else self.root / self.extractor
+
+    def run(self, part: str, model: str, seed: int) -> Path:
+        return self.out / ("paper" if self.paper else "") / part / f"{model}-{seed}"
 
     def captions(self, split: str) -> Path:
         return self.sample / f"captions_{split}.json"
@@ -62,7 +75,7 @@ class Folders:
         return self.tasks / "compositional" / "sugarcrepe"
 
     def pretraining(self, variant: str, seed: int) -> Path:
-        return self.out / "pretraining" / f"{variant}-{seed}"
+        return self.run("pretraining", variant, seed)
 
     @property
     def regions(self) -> Path:
@@ -70,24 +83,29 @@ class Folders:
 
     @property
     def words(self) -> Path:
-        return self.out / "words"
+        return self.root / "words"
 
 
-def prepare(folders: Folders) -> None:
-    images = folders.sample / "images"
-    _shard(
-        folders.regions, f"--images={images}", "--extractor=dino", "--corpus=coco", "--images_per_shard=1000"
-    )
+def prepare(folders: Folders, *, blind: bool) -> None:
+    extraction = [
+        f"--images={folders.sample / 'images'}",
+        f"--extractor={folders.extractor}",
+        "--corpus=coco",
+    ]
     for split in SPLITS:
-        shards = folders.shards(split)
-        _shard(shards, f"--shards={folders.regions}", f"--captions={folders.captions(split)}")
-        _make(folders.shards(split, blind=True), write_blind_shards, shards)
+        if not (folders.shards(split) / MANIFEST_FILE).exists():
+            _shard(folders.regions, *extraction, "--images_per_shard=1000")
+            _shard(
+                folders.shards(split), f"--shards={folders.regions}", f"--captions={folders.captions(split)}"
+            )
+        if blind:
+            _make(folders.shards(split, blind=True), write_blind_shards, folders.shards(split))
     _make(folders.words, _write_words, folders)
 
 
 def prepare_flickr(folders: Folders, *, boxes: bool, captions: bool) -> None:
     source = folders.refs.parent
-    extraction = [f"--images={source / 'images'}", "--extractor=dino", "--corpus=flickr"]
+    extraction = [f"--images={source / 'images'}", f"--extractor={folders.extractor}", "--corpus=flickr"]
     if boxes:
         _shard(folders.flickr("boxes"), *extraction, f"--boxes={source / 'instances.json'}")
     if captions:
@@ -118,7 +136,7 @@ def _shard(out: Path, *flags: str) -> None:
 
 
 def _make(folder: Path, write: Callable[..., None], source: object) -> None:
-    """Once, and whole or not at all."""
+    """Write a folder once, and whole or not at all."""
     if not folder.exists():
         unfinished = folder.with_suffix(".unfinished")
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -149,9 +167,9 @@ def _training_texts(folders: Folders) -> Iterator[str]:
 def _write_words(folder: Path, folders: Folders) -> None:
     """MiniLM with only the word pieces of the training text: all 30,522 would make a step a third longer."""
     transformers = quiet_transformers()
-    with loading(_TEXT_CHECKPOINT):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(_TEXT_CHECKPOINT)
-        model = transformers.AutoModel.from_pretrained(_TEXT_CHECKPOINT)
+    with loading(TEXT_CHECKPOINT):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(TEXT_CHECKPOINT)
+        model = transformers.AutoModel.from_pretrained(TEXT_CHECKPOINT)
     used = {number for ids in tokenizer(list(_training_texts(folders))).input_ids for number in ids}
     used.update(tokenizer.all_special_ids)
     # With every letter, any other word can still be spelt.

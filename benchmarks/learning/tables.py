@@ -90,6 +90,25 @@ def pretraining_table(runs: Runs) -> str:
     return _table(["Test, %", *runs, *(f"Gain over {name}" for name in rivals)], rows)
 
 
+def vectors_table(runs: Runs) -> str:
+    """Each model's recall, and where the shards have an encoder's vectors, its gain over those."""
+    sides = ("image_retrieval", "text_retrieval")
+    encoder = next(
+        (seeds[0] for seeds in runs.values() if "encoder_image_retrieval" in seeds[0]["test"]), None
+    )
+    alone = [_tested(f"encoder_{side}", "r1")(encoder) for side in sides] if encoder else []
+    rows = [["the encoder alone", "", "0", *(f"{value:.1f}" for value in alone), "", ""]] if alone else []
+    for name, seeds in runs.items():
+        recalls = [list(map(_tested(side, "r1"), seeds)) for side in sides]
+        minutes = statistics.fmean(run["cost"]["cpu_seconds"] for run in seeds) / 60
+        gains = [effect(own, [theirs] * len(own)) for own, theirs in zip(recalls, alone, strict=False)]
+        rows.append([name, str(len(seeds)), f"{minutes:.1f}", *map(mean_and_range, recalls), *gains])
+    gain_titles = ["Gain, image", "Gain, text"] if alone else []
+    return _table(
+        ["Test, R@1 in %", "Seeds", "CPU-minutes", "Image retrieval", "Text retrieval", *gain_titles], rows
+    )
+
+
 def answering_table(sets: dict[str, Runs]) -> str:
     columns = []
     for runs in sets.values():
@@ -98,7 +117,7 @@ def answering_table(sets: dict[str, Runs]) -> str:
         column["… with shuffled images"] = mean_and_range(
             [run["test_shuffled"] for run in runs[SCENE_GRAPHS]]
         )
-        for name in (SCRATCH, ORDINARY):
+        for name in (name for name in (SCRATCH, ORDINARY) if name in values):
             column[f"Gain over {name}"] = effect(values[SCENE_GRAPHS], values[name])
         columns.append(column)
     return _table(["Test, %", *sets], ([title, *(each[title] for each in columns)] for title in columns[0]))

@@ -32,7 +32,7 @@ def finetune(folders: Folders, task: str, start: str, seed: int, steps: int | No
             figures["before"] = _evaluate("pretrain", pretrained, *_test_flags(folders, task))
         return {"test": figures}
 
-    return train_and_measure("finetune", flags, folders.out / task / f"{start}-{seed}", measure)
+    return train_and_measure("finetune", flags, folders.run(task, start, seed), measure)
 
 
 def settings(folders: Folders, task: str, start: str, seed: int) -> list[str]:

@@ -18,12 +18,14 @@ from pretrain.common.migrations import is_legacy_run
 from pretrain.common.rng import Stream, below
 from pretrain.model.packing import Packer
 from pretrain.model.shared_pairs import SharedPairs
+from pretrain.model.vectors import StoredEmbeddings
 from pretrain.objectives.batches import NEGATIVE_ATTEMPTS
+from pretrain.objectives.contrastive import contrastive_inputs
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
 from pretrain.shards.mixture import Mixture
 from pretrain.shards.order import Indices
-from pretrain.shards.reader import Numbers, Shards
+from pretrain.shards.reader import GraphJson, Numbers, Shards
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ class RetrievalBatch(NamedTuple):
     """For each sample: the true pair, its caption with other images, and its image with other captions."""
     present: Tensor  # [B, pairs of a sample]; false where no draw gave a pair that is really wrong
     counts: dict[str, int]
+    stored: StoredEmbeddings | None = None
+    negatives: Tensor | None = None  # [B, B], the captions that each image is contrasted with
 
     def sizes(self) -> dict[str, int]:
         return self.pairs.sizes()
@@ -53,8 +57,9 @@ class Drawn(NamedTuple):
 
 class _Sample(NamedTuple):
     images: list[Regions]
-    texts: list[str]
+    graphs: list[GraphJson]
     present: NDArray[np.bool_]
+    own_image: int
 
 
 @dataclass
@@ -68,25 +73,34 @@ class RetrievalBatches:
     random_images: int
     neighbours: Indices | None = field(default=None, repr=False)
     """[images of the shards, N]. With them, an image also meets a random caption and a neighbour's."""
+    group_size: int | None = None
+    """With it, batches also serve the contrastive loss, in groups of this many samples."""
 
     def __len__(self) -> int:
         return len(self.mixture)
 
     def __getitem__(self, positions: Indices) -> RetrievalBatch:
         samples, replaced = with_stand_ins(self._read, positions, self.seed)
-        images, texts, present = zip(*samples, strict=True)
+        images, texts, present, own_images = zip(*samples, strict=True)
         image_numbers, text_numbers = (np.arange(len(samples) * len(each[0])) for each in (images, texts))
         image_of, text_of = _pair_up(
             image_numbers.reshape(len(samples), -1), text_numbers.reshape(len(samples), -1)
         )
         inputs = self.packer.pack(
-            [text for own in texts for text in own], [one for own in images for one in own]
+            [graph["text"] for own in texts for graph in own], [one for own in images for one in own]
         )
-        return RetrievalBatch(
+        batch = RetrievalBatch(
             SharedPairs.of(*inputs, text_of.ravel(), image_of.ravel(), self.packer.grid_step),
             torch.from_numpy(np.stack(present)),
-            {"ranking": len(samples), DAMAGE_TALLY: replaced},
+            {"ranking": len(samples), "contrastive": len(samples), DAMAGE_TALLY: replaced},
         )
+        if not self.group_size:
+            return batch
+        graphs = [own[0] for own in texts]
+        stored, negatives = contrastive_inputs(
+            self.shards, own_images, [own[0] for own in images], graphs, self.group_size
+        )
+        return batch._replace(stored=stored, negatives=torch.from_numpy(negatives))
 
     def negatives_at(self, positions: Indices) -> NDArray[np.bool_]:
         """Whether each negative that is wanted there was found."""
@@ -141,9 +155,9 @@ class RetrievalBatches:
         samples: list[_Sample | None] = []
         for numbers, marks in zip(images.tolist(), present, strict=True):
             seen = [image for number in numbers if (image := regions[number])]
-            texts = [graph["text"] for _ in captions[0] if (graph := next(graphs))]
+            texts = [graph for _ in captions[0] if (graph := next(graphs))]
             whole = len(seen) + len(texts) == len(marks) + 1
-            samples.append(_Sample(seen, texts, marks) if whole else None)
+            samples.append(_Sample(seen, texts, marks, numbers[0]) if whole else None)
         return samples
 
 
@@ -160,7 +174,13 @@ def check_captioned(shards: Shards) -> None:
 
 
 def retrieval_batches(
-    shards: Shards, excluded: Numbers, *, packer: Packer, config: RankingConfig, seed: int
+    shards: Shards,
+    excluded: Numbers,
+    *,
+    packer: Packer,
+    config: RankingConfig,
+    seed: int,
+    group_size: int | None = None,
 ) -> RetrievalBatches:
     captioned = np.flatnonzero(list(map(len, shards.captions_of(range(shards.image_count)))))
     images = np.setdiff1d(captioned, np.asarray(excluded, np.int64))
@@ -170,7 +190,7 @@ def retrieval_batches(
     log.info(f"{shards}: {len(mixture):,} captions of {len(images):,} images")
     neighbours = _neighbours(shards, images, config.neighbours) if config.loss == "softmax" else None
     random_images = config.random_images or _RANDOM_IMAGES[config.loss]
-    return RetrievalBatches(shards, packer, mixture, seed, random_images, neighbours)
+    return RetrievalBatches(shards, packer, mixture, seed, random_images, neighbours, group_size)
 
 
 def _neighbours(shards: Shards, images: Indices, count: int) -> Indices:

@@ -1,6 +1,7 @@
 """ERNIE-ViL with a matching head, fine-tuned to rank."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from pretrain.model.metadata import ModelMetadata
 from pretrain.model.packing import PackedIndex
 from pretrain.model.pairs import match_odds, measure_arguments
 from pretrain.model.shared_pairs import SharedPairs
+from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_rows, mean_words
 
 
 class RetrievalModel(ScoringModel):
@@ -18,7 +20,11 @@ class RetrievalModel(ScoringModel):
     kind = "retrieval"
     lacking = "retrieval head; fine-tune it with `vil-finetune train --recipe retrieval-...`"
     matching_decoder: ScoreHead
-    vector_head = None
+
+    def __init__(self, *arguments: Any, vectors: bool = False, **settings: Any) -> None:
+        """With `vectors` it also embeds an image alone and a text alone, as a pretrained model may."""
+        super().__init__(*arguments, **settings)
+        self.vector_head = VectorHead(self.config, self.extractor) if vectors else None
 
     def match(
         self, photograph: Photograph | Sequence[Photograph], caption: str | Sequence[str]
@@ -32,12 +38,27 @@ class RetrievalModel(ScoringModel):
         # Two outputs where one would do, so that it is pretraining's head, and can start from it.
         return {"matching_decoder": ScoreHead(self.config.co_width, 2)}
 
-    def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
-        return self.parts
+    def head_settings(self) -> dict[str, Any]:
+        return super().head_settings() | ({"vectors": True} if self.vector_head else {})
 
-    def forward(self, pairs: SharedPairs) -> Tensor:
-        """The log-odds of a match, [pairs]."""
-        return self._odds(pairs.fused(self.backbone))
+    def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
+        same_encoder = earlier.extractor.vector_width == self.extractor.vector_width
+        return self.parts if same_encoder else self.parts - {"vector_head"}
+
+    def forward(
+        self, pairs: SharedPairs, stored: StoredEmbeddings | None = None
+    ) -> tuple[Tensor, Vectors | None]:
+        """The log-odds of a match, [pairs], and with `stored` the vectors of each sample's true pair."""
+        words, visual = self.backbone.encode_apart(pairs.text, pairs.regions)
+        odds = self._odds(pairs.pairing.fuse(self.backbone, words, visual).fused)
+        if not (self.vector_head and stored):
+            return odds, None
+        features = mean_rows(pairs.regions.features, pairs.regions.layout.grid)
+        texts = mean_words(self.backbone, pairs.text, words)
+        # A sample has its own image and text first, and one more pair for each further image or text.
+        samples = len(features) + len(texts) - len(odds)
+        own = (means[:: len(means) // samples] for means in (features, texts))
+        return odds, self.vector_head(*own, stored)
 
     def matching_odds(
         self, words: Tensor, visual: Tensor, text_layout: PackedIndex, visual_layout: PackedIndex

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from pretrain.engine.spec import TaskSpec
 from pretrain.model.config import Dropout
+from pretrain.objectives.config import GroupSize
 from pretrain.recipes.schema import CaptionsConfig, ModelRecipe
 
 
@@ -22,6 +23,10 @@ class RankingConfig:
     """Of the circle loss."""
     neighbours: PositiveInt = 100
     """For `softmax`: how many of an image's nearest others may lend it a caption."""
+    contrastive: NonNegativeFloat | None = None
+    """The weight of the contrastive loss, which trains the vectors. By default 1 if the start has vectors."""
+    group_size: GroupSize = 64
+    """The most captions that it compares. A micro-batch must hold such a group."""
 
 
 @dataclass(kw_only=True)

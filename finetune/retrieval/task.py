@@ -14,8 +14,12 @@ from finetune.training import fine_tuning_task
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
 from pretrain.engine.totals import evaluate
+from pretrain.evaluation.retrieval import with_recalls
+from pretrain.model.metadata import read_metadata
 from pretrain.objectives.checks import warn_of_misleading_pairs
+from pretrain.objectives.contrastive import contrastive_term, fitting_group_size
 from pretrain.recipes.start import start_model
+from pretrain.regions.types import ExtractorInfo
 from pretrain.shards.exclusion import exclusion_fingerprints
 
 _NEGATIVES_PER_GROUP = 10
@@ -28,14 +32,24 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
     for checked in filter(None, (shards, validation_shards)):
         check_captioned(checked)
     excluded = data.excluded(shards)
-    model = start_model(RetrievalModel, recipe, run, shards.extractor, head_dropout=recipe.head_dropout)
+    weight = _contrastive_weight(recipe, run, shards.extractor)
+    group_size = (
+        fitting_group_size(recipe.ranking.group_size, train, "ranking.group_size") if weight else None
+    )
+    model = start_model(
+        RetrievalModel, recipe, run, shards.extractor, head_dropout=recipe.head_dropout, vectors=bool(weight)
+    )
 
-    batches_of = partial(retrieval_batches, packer=model.packer, config=recipe.ranking, seed=train.seed)
+    batches_of = partial(
+        retrieval_batches, packer=model.packer, config=recipe.ranking, seed=train.seed, group_size=group_size
+    )
     losses = partial(ranking_losses, config=recipe.ranking)
     batches = batches_of(shards, excluded)
     warn = partial(warn_of_misleading_pairs, model.tokenizer, model.config.max_tokens)
     warn(shards, batches.negatives_at, "data.shards")
     task = fine_tuning_task(recipe, model, shards, batches, losses, ["ranking"], fixed_shapes=True)
+    if group_size:
+        task.weights, task.group_size = {**task.weights, "contrastive": weight}, group_size
     task.fingerprints |= exclusion_fingerprints(excluded)
     task.fingerprints["data.validation_shards"] = validation_shards.fingerprint if validation_shards else ""
     if validation_shards:
@@ -49,8 +63,20 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
             weights=task.weights,
             micro_batch_size=train.micro_batch_size,
             workers=train.workers,
+            group_size=task.group_size,
         )
+        if model.vector_head:  # by which it is then searched and evaluated
+            task.maximised = "image_retrieval_r1"
+            task.validate = with_recalls(task.validate, model, validation_shards, train.micro_batch_size)
     return task
+
+
+def _contrastive_weight(recipe: RetrievalRecipe, run: Run, extractor: ExtractorInfo) -> float:
+    """By default, vectors are trained wherever they exist: left alone, they would drift with the backbone."""
+    if recipe.ranking.contrastive is not None:
+        return recipe.ranking.contrastive
+    start = run.checkpoint or run.branch_point or recipe.init
+    return float(bool(read_metadata(start).head.get("vectors") if start else extractor.vector_width))
 
 
 def circle_losses(similarities: Tensor, margin: float, scale: float) -> Tensor:
@@ -64,10 +90,14 @@ def circle_losses(similarities: Tensor, margin: float, scale: float) -> Tensor:
 
 
 def ranking_losses(model: Forward, batch: RetrievalBatch, *, config: RankingConfig) -> dict[str, Term]:
-    scores = model(batch.pairs).view_as(batch.present).masked_fill(~batch.present, ABSENT)
+    odds, vectors = model(batch.pairs, batch.stored)
+    scores = odds.view_as(batch.present).masked_fill(~batch.present, ABSENT)
     if config.loss == "circle":
         losses = circle_losses(scores.sigmoid(), config.margin, config.scale)
     else:
         losses = -scores.log_softmax(1)[:, 0]
     # A tie counts against the true pair, as it does in the recalls.
-    return {"ranking": Term(losses.sum(), (scores[:, 0] > scores[:, 1:].amax(1)).sum(dtype=torch.float32))}
+    terms = {"ranking": Term(losses.sum(), (scores[:, 0] > scores[:, 1:].amax(1)).sum(dtype=torch.float32))}
+    if batch.negatives is not None:
+        terms["contrastive"] = contrastive_term(vectors, batch.negatives)
+    return terms

@@ -26,7 +26,7 @@ from pretrain.model.prompts import WrongType, checked_text, likeliest
 from pretrain.model.shared_pairs import Pairing
 from pretrain.model.stored import ModelMetadata, StoredModel
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_rows
+from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_rows, mean_words
 from pretrain.regions.types import ExtractorInfo
 
 BLANK = "[MASK]"
@@ -204,7 +204,8 @@ class PretrainingModel(StoredModel):
         vectors = None
         if self.vector_head and stored:
             features = mean_rows(regions.features, regions.layout.grid)
-            vectors = self.vector_head(features, mean_rows(words, text.layout.grid)[-len(features) :], stored)
+            unmasked = mean_words(self.backbone, text, words)[-len(features) :]
+            vectors = self.vector_head(features, unmasked, stored)
         # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.
         return Predictions(
             tokens=self._token_logits(self.token_transform(encoding.token_targets)),

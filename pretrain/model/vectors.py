@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pretrain.model.backbone import initialise
+from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
-from pretrain.model.packing import Grid, pack_regions, pack_text
+from pretrain.model.packing import Grid, TextInput, pack_regions, pack_text
 from pretrain.model.primitives import QuickDropout
 from pretrain.regions.types import ExtractorInfo, Regions
 
@@ -59,6 +59,15 @@ def mean_rows(rows: Tensor, grid: Grid) -> Tensor:
     return (cells * grid.occupied[..., None]).sum(1) / grid.occupied.sum(1, keepdim=True)
 
 
+def mean_words(backbone: ErnieVil, text: TextInput, rows: Tensor) -> Tensor:
+    """Average each text's encoded `rows`, and also its plain word embeddings: [B, 2 * text_width].
+
+    The second is a bag of words, which a small corpus trains sooner than it does the layers.
+    """
+    both = rows.float(), backbone.text_embedding.words(text.token_ids).float()
+    return mean_rows(torch.cat(both, 1), text.layout.grid)
+
+
 class Projection(nn.Module):
     """One side's linear layer: to a new vector, or to a correction of the stored one."""
 
@@ -93,21 +102,25 @@ class VectorHead(nn.Module):
         # An image's features are the same in every epoch, and so are the first thing to be memorised.
         image_dropout = min(2 * max(config.dropout, config.feature_dropout), 0.5)
         self.images = Projection(2 * extractor.feature_width, stored_width, image_dropout, config)
-        self.texts = Projection(config.text_width, stored_width, 0.0, config)
+        self.texts = Projection(2 * config.text_width, stored_width, 0.0, config)
         first_scale = _FIRST_SCALE_OF_ENCODER if stored_width else _FIRST_SCALE
         self.log_scale = nn.Parameter(torch.full((1,), math.log(first_scale)))
 
     def scale(self) -> Tensor:
         return self.log_scale.float().exp().clamp(max=_MAX_SCALE)
 
-    def of_images(self, mean_features: Tensor, stored: StoredEmbeddings) -> Tensor:
-        whole = mean_features if stored.pooled is None else stored.pooled
-        return self.images([whole, mean_features], stored.image_vectors)
+    def of_images(self, features: Tensor, stored: StoredEmbeddings) -> Tensor:
+        whole = features if stored.pooled is None else stored.pooled
+        return self.images([whole, features], stored.image_vectors)
 
-    def forward(self, mean_features: Tensor, mean_words: Tensor, stored: StoredEmbeddings) -> Vectors:
-        """Take the means of each image's features, [B, F], and of each text's rows, [B, text_width]."""
-        texts = self.texts([mean_words], stored.text_vectors)
-        return Vectors(self.of_images(mean_features, stored), texts, self.scale())
+    def of_texts(self, words: Tensor, stored: Tensor | None) -> Tensor:
+        return self.texts(words.chunk(2, 1), stored)
+
+    def forward(self, features: Tensor, words: Tensor, stored: StoredEmbeddings) -> Vectors:
+        """Embed pairs from the `mean_rows` of their images' features and the `mean_words` of their texts."""
+        return Vectors(
+            self.of_images(features, stored), self.of_texts(words, stored.text_vectors), self.scale()
+        )
 
 
 def image_vectors(model: Any, images: Sequence[Regions]) -> Tensor:
@@ -124,4 +137,5 @@ def text_vectors(model: Any, texts: Sequence[str], stored: NDArray[Any] | None =
     ids, lengths, _ = model.tokenizer.encode(texts, model.config.max_tokens)
     text, given = model.on_device((pack_text(ids, lengths), None if stored is None else torch.tensor(stored)))
     with model.evaluating():
-        return model.vector_head.texts([mean_rows(model.backbone.encode_text(text), text.layout.grid)], given)
+        words = mean_words(model.backbone, text, model.backbone.encode_text(text))
+        return model.vector_head.of_texts(words, given)

@@ -27,12 +27,11 @@ from pretrain.model.shared_pairs import Pairing
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.model.vectors import StoredEmbeddings
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
-from pretrain.objectives.contrastive import false_pairs, negatives_in_groups
+from pretrain.objectives.contrastive import contrastive_inputs, false_pairs
 from pretrain.objectives.extra import ObjectiveInputs
 from pretrain.objectives.masking import NO_TARGET, Mask, mask_regions, mask_text
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
-from pretrain.shards.format import caption_vectors
 from pretrain.shards.mixture import Mixture, ReadAhead
 from pretrain.shards.order import ONE_LANE, OrderConfig
 from pretrain.shards.reader import GraphJson, Numbers, Shards
@@ -133,8 +132,8 @@ class PretrainingBatches:
 
     def __getitem__(self, positions: Indices) -> PretrainingBatch:
         samples, replaced = with_stand_ins(self._read, positions, self.seed)
-        images, graphs = [sample.regions for sample in samples], [sample.graph for sample in samples]
-        is_true = np.array([sample.match for sample in samples])
+        _, images, graphs, own_captions, sets = zip(*samples, strict=True)
+        is_true = np.array(own_captions)
 
         # False pairs are masked like the others, or the masks would give them away. They have no targets.
         tokens = self.tokenizer.encode([graph["text"] for graph in graphs], self.model.max_tokens)
@@ -147,12 +146,15 @@ class PretrainingBatches:
         region_targets = chosen & is_true.repeat(region_counts)
         region_classes, region_values = _region_labels(images, region_targets)
 
-        ids, lengths = masked.ids, tokens.lengths
+        ids, lengths, stored, negatives = masked.ids, tokens.lengths, None, None
+        image_of = text_of = np.arange(len(samples))  # for each pair, the samples that give its two halves
         if self.group_size:
             ids, lengths = np.concatenate([ids, tokens.ids]), np.tile(lengths, 2)
+            stored, negatives = self._contrastive_inputs(samples, self.group_size)
+            false = false_pairs(negatives, np.array(sets), self.group_size, self.objectives.rate("matching"))
+            image_of, text_of = np.hstack([(image_of, text_of), false])
         text = pack_text(ids, lengths, token_targets, self.grid_step)
         regions = pack_regions(images, self.model.image_token, hidden, region_targets, self.grid_step)
-        image_of, text_of, negatives = self._pairs_of(samples)
         matches = is_true[image_of] & (image_of == text_of)
 
         extra_targets, extra_counts = {}, {}
@@ -170,7 +172,7 @@ class PretrainingBatches:
             )
             extra_targets[name], extra_counts[name] = targets_of(inputs)
 
-        batch = PretrainingBatch(
+        return PretrainingBatch(
             text=text,
             regions=regions,
             token_labels=torch.from_numpy(tokens.ids[token_targets]),
@@ -183,26 +185,20 @@ class PretrainingBatches:
                 "region": len(region_values),
                 "matching": len(matches),
                 "contrastive": 0 if negatives is None else len(negatives),
-                **self._tally([sample.shard_set for sample in samples], replaced),
+                **self._tally(sets, replaced),
                 **extra_counts,
             },
             extra_targets=extra_targets or None,
-        )
-        if negatives is None:
-            return batch
-        return batch._replace(
-            pairing=Pairing.of(text, regions, text_of, image_of, self.grid_step),
-            stored=StoredEmbeddings.of(
-                images, caption_vectors(graphs) if self.shards.extractor.vector_width else ()
-            ),
-            negatives=torch.from_numpy(negatives),
+            pairing=Pairing.of(text, regions, text_of, image_of, self.grid_step) if self.group_size else None,
+            stored=stored,
+            negatives=None if negatives is None else torch.from_numpy(negatives),
         )
 
     def negatives_at(self, positions: Indices) -> Mask:
         """Whether a false caption is found, for each position that wants one."""
         if self.group_size:
             samples, _ = with_stand_ins(self._read, positions, self.seed)
-            return self._negatives(samples, self.group_size).any(1)
+            return self._contrastive_inputs(samples, self.group_size)[1].any(1)
         return ~self.pairs_at(positions)[2][self._wants_negative(positions)]
 
     def pairs_at(self, positions: Indices) -> tuple[Indices, Indices, Mask]:
@@ -234,19 +230,11 @@ class PretrainingBatches:
             )
         ]
 
-    def _pairs_of(self, samples: Sequence[_Sample]) -> tuple[Indices, Indices, Mask | None]:
-        """For each pair, which sample gives its image and which its text; and the contrastive negatives."""
-        own = np.arange(len(samples))
-        if not self.group_size:
-            return own, own, None
-        negatives = self._negatives(samples, self.group_size)
-        sets = np.array([sample.shard_set for sample in samples])
-        images, texts = false_pairs(negatives, sets, self.group_size, self.objectives.rate("matching"))
-        return np.concatenate([own, images]), np.concatenate([own, texts]), negatives
-
-    def _negatives(self, samples: Sequence[_Sample], group_size: int) -> Mask:
-        images, texts = [sample.image for sample in samples], [sample.graph["text"] for sample in samples]
-        return negatives_in_groups(self.shards, images, texts, group_size)
+    def _contrastive_inputs(
+        self, samples: Sequence[_Sample], group_size: int
+    ) -> tuple[StoredEmbeddings, Mask]:
+        numbers, images, graphs, *_ = zip(*samples, strict=True)
+        return contrastive_inputs(self.shards, numbers, images, graphs, group_size)
 
     def _tally(self, sets: Sequence[int], replaced: int) -> dict[str, int]:
         counts = {name: sets.count(number) for number, name in enumerate(self._set_tallies)}

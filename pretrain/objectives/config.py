@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat
 
 Share = Annotated[float, Field(ge=0, le=1)]
+GroupSize = Annotated[int, Field(ge=2, le=4096)]
 
 NODE_KINDS = ("object", "attribute", "relationship")
 TEXT_OBJECTIVES = (*NODE_KINDS, "token")
@@ -42,7 +43,7 @@ class ObjectivesConfig:
     region_rate: Share = 0.15
     negative_rate: Share = 0.5
     """The share of pairs that get another image's caption."""
-    group_size: Annotated[int, Field(ge=2, le=4096)] = 64
+    group_size: GroupSize = 64
     """The most pairs that the contrastive loss compares. A micro-batch must hold such a group."""
 
     def __post_init__(self) -> None:

@@ -14,10 +14,11 @@ from pretrain.common.errors import InputError
 from pretrain.common.rng import Indices
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.task import Term
-from pretrain.model.vectors import Vectors
+from pretrain.model.vectors import StoredEmbeddings, Vectors
 from pretrain.objectives.masking import Mask
-from pretrain.shards.format import text_hash
-from pretrain.shards.reader import Numbers, Shards
+from pretrain.regions.types import Regions
+from pretrain.shards.format import caption_vectors, text_hash
+from pretrain.shards.reader import GraphJson, Numbers, Shards
 
 
 def fitting_group_size(most: int, train: TrainConfig, key: str) -> int:
@@ -41,6 +42,14 @@ def fitting_group_size(most: int, train: TrainConfig, key: str) -> int:
             f" --train.activation_checkpointing true if memory is short{smaller * (largest(micro_batch) > 1)}"
         )
     return size
+
+
+def contrastive_inputs(
+    shards: Shards, numbers: Numbers, images: Sequence[Regions], graphs: Sequence[GraphJson], group_size: int
+) -> tuple[StoredEmbeddings, Mask]:
+    """What the vector head and the loss need for a batch of true pairs. `numbers` are those of `images`."""
+    stored = StoredEmbeddings.of(images, caption_vectors(graphs) if shards.extractor.vector_width else ())
+    return stored, negatives_in_groups(shards, numbers, [graph["text"] for graph in graphs], group_size)
 
 
 def negatives_in_groups(shards: Shards, images: Numbers, texts: Sequence[str], group_size: int) -> Mask:

@@ -16,8 +16,11 @@ from finetune.retrieval.task import circle_losses
 from pretrain import PretrainingModel
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import rules_of
+from pretrain.model.config import ModelConfig
+from pretrain.model.vectors import image_vectors, text_vectors
+from pretrain.shards.format import caption_vectors
 from tests.finetune.small import small_model, task_of
-from tests.support import make_shards
+from tests.support import MICRO_MODEL, make_shards, scene_captions
 
 
 @pytest.fixture
@@ -113,7 +116,7 @@ def test_sharing_a_caption_changes_no_score_or_gradient(loss, build, shards, tok
     inputs = model.packer.pack(
         [shards.graph(c)["text"] for c, _ in pairs], [shards.regions(i) for _, i in pairs]
     )
-    plain, shared = model.matching_decoder(model.backbone(*inputs).fused).diff()[:, 0], model(batch.pairs)
+    plain, shared = model.matching_decoder(model.backbone(*inputs).fused).diff()[:, 0], model(batch.pairs)[0]
     assert_close(shared, plain)
     gradients = (
         torch.autograd.grad(scores.square().mean(), model.parameters()) for scores in (shared, plain)
@@ -156,3 +159,25 @@ def test_cut_captions_and_a_validation_without_negatives_are_warned_of(build, tm
     build("--data.validation_shards", alike, "--model.max_tokens", 6)
     cut, no_negatives = heard
     assert "captions of data.shards are cut" in cut and "validation_shards has no negatives" in no_negatives
+
+
+@pytest.mark.parametrize("loss", ["circle", "softmax"])
+def test_the_vectors_of_the_start_are_kept_and_trained(build, tokenizer, text_checkpoint, tmp_path, loss):
+    shards = make_shards(tmp_path / "shards", scene_captions(20), vector_width=6)
+    config = ModelConfig(**MICRO_MODEL, text_checkpoint=str(text_checkpoint))
+    pretrained = PretrainingModel(config, tokenizer, shards.extractor, vectors=True)
+    for parameter in pretrained.parameters():
+        parameter.data += torch.randn_like(parameter)
+    pretrained.save_pretrained(tmp_path / "start")
+    flags = ["--init", tmp_path / "start", "--ranking.loss", loss, "--train.batch_size", 6]
+    task = build(*flags, data=shards)
+    assert (task.weights, task.group_size) == ({"ranking": 1, "contrastive": 1}, 6)
+
+    batch, (images, captions, _) = task.batches[np.arange(6)], task.batches.drawn_at(np.arange(6))
+    graphs = shards.graphs_of(captions[:, 0])
+    texts = text_vectors(pretrained, [graph["text"] for graph in graphs], caption_vectors(graphs))
+    _, vectors = task.module.eval()(batch.pairs, batch.stored)
+    assert_close(vectors[:2], (image_vectors(pretrained, shards.regions_of(images[:, 0])), texts))
+    task.losses(task.module, batch)["contrastive"].loss.backward()
+    assert all(parameter.grad.any() for parameter in task.module.vector_head.parameters())
+    assert build(*flags, "--ranking.contrastive", 0, data=shards).module.vector_head is None

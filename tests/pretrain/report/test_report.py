@@ -123,7 +123,7 @@ def test_bad_input(vil_pretrain, pretrained, tmp_path):
     write_files(tmp_path, {"notes.html": "mine", "photos/x.jpg": jpeg(), "other/config.yaml": "a: 1"})
     refused(pretrained / "model", cause=f"did you mean {pretrained}?")
     refused(tmp_path / "other", cause="not the recipe of a run")
-    refused(write_run(tmp_path / "later", [], format_version=2), cause="upgrade")
+    refused(write_run(tmp_path / "later", [], format_version=99), cause="upgrade")
     refused(pretrained, out=tmp_path / "notes.html", cause="is not a report")
     refused(
         pretrained, "--shards", make_shards(tmp_path / "s", [["a"]], identity="b"), cause="shards that fit"
