@@ -3,15 +3,13 @@
 import logging
 from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 from pretrain.common.migrations import refuse
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.optimizer import Schedule, build_optimizer
-from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
-from pretrain.engine.task import Forward, Task
-from pretrain.evaluation.retrieval import validation_recalls
+from pretrain.engine.task import Task
+from pretrain.evaluation.retrieval import add_recalls_to_validation
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.checks import check_pairs
@@ -77,15 +75,8 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         negatives_at = validation.negatives_at if objectives.weights.matching else None
         check_pairs(model, run, validation_shards, negatives_at, "data.validation_shards")
         attach_validation(task, recipe, validation)
-        mean_losses: Any = task.validate
-
-        def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
-            figures = mean_losses(forward, ranks)
-            if model.vector_head:
-                figures |= validation_recalls(model, validation_shards, ranks, train.micro_batch_size)
-            return figures
-
-        task.validate = validate
+        if model.vector_head:
+            add_recalls_to_validation(task, model, validation_shards, train.micro_batch_size)
     return task
 
 

@@ -14,7 +14,7 @@ from finetune.training import fine_tuning_task
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
 from pretrain.engine.totals import evaluate
-from pretrain.evaluation.retrieval import with_recalls
+from pretrain.evaluation.retrieval import add_recalls_to_validation
 from pretrain.model.metadata import read_metadata
 from pretrain.objectives.checks import warn_of_misleading_pairs
 from pretrain.objectives.contrastive import contrastive_term, fitting_group_size
@@ -67,7 +67,7 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
         )
         if model.vector_head:  # by which it is then searched and evaluated
             task.maximised = "image_retrieval_r1"
-            task.validate = with_recalls(task.validate, model, validation_shards, train.micro_batch_size)
+            add_recalls_to_validation(task, model, validation_shards, train.micro_batch_size)
     return task
 
 

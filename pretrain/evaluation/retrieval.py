@@ -18,6 +18,7 @@ from torch import Tensor
 from pretrain.common.accuracy import accuracy, chance_of_hit, rivals
 from pretrain.common.tensors import require_finite
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.task import Forward, Task
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.packing import Indices, PackedIndex, pack_regions, pack_text, usual_grid_step
 from pretrain.model.tokenizer import Tokenizer
@@ -90,10 +91,18 @@ def retrieve(
     return {"retrieval_pool": sizes | ({"pools": len(chosen)} if pools > 1 else {}), **figures}
 
 
-def validation_recalls(model: Matcher, shards: Shards, ranks: Ranks, batch_size: int) -> dict[str, float]:
-    """R@1 among 200 by the vectors, for a run's log. Every rank does the same work, as ZeRO-3 needs."""
-    figures = retrieve(model, shards, ranks, pool=200, seed=0, batch_size=batch_size, pools=5)
-    return {f"{name}_r1": own["r1"] for name, own in figures.items() if "r1" in own}
+def add_recalls_to_validation(task: Task, model: Matcher, shards: Shards, batch_size: int) -> None:
+    """Make a task's validation also give R@1 among 200 by the vectors, with its baselines."""
+    mean_losses: Any = task.validate
+
+    def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
+        figures = mean_losses(forward, ranks)
+        # Every rank embeds the same pools, so all call the same layers, as ZeRO-3 needs.
+        found = retrieve(model, shards, ranks, pool=200, seed=0, batch_size=batch_size, pools=5)
+        figures |= {f"{name}_r1": own["r1"] for name, own in found.items() if "r1" in own}
+        return figures | {f"{name}_r1_chance": found[name]["r1_chance"] for name in _DIRECTIONS}
+
+    task.validate = validate
 
 
 def choose_pools(shards: Shards, size: int, seed: int, most: int = 1) -> list[Pool]:

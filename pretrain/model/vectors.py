@@ -24,8 +24,10 @@ VECTOR_WIDTH = 256
 """Without a pretrained encoder, whose own width is kept otherwise."""
 
 _FIRST_SCALE, _FIRST_SCALE_OF_ENCODER, _MAX_SCALE = 14, 60, 100
-# Adam's steps do not depend on the size of the gradient, so this is also a factor on the learning rate.
-_CORRECTION_SCALE = 0.01
+
+# Adam's steps do not depend on the size of a gradient, so a factor on a parameter slows its learning as much.
+_CORRECTION_RATE = 0.01
+_TEMPERATURE_RATE = 0.02  # at the full rate, it sharpens as a small corpus is learnt by heart
 
 
 class StoredEmbeddings(NamedTuple):
@@ -86,7 +88,7 @@ class Projection(nn.Module):
             return F.normalize(self._project(parts))
         assert stored is not None
         stored = F.normalize(stored.float()) * math.sqrt(stored.shape[1])  # of the same size as the parts
-        return F.normalize(stored + _CORRECTION_SCALE * self._project([*parts, stored]))
+        return F.normalize(stored + _CORRECTION_RATE * self._project([*parts, stored]))
 
     def _project(self, parts: list[Tensor]) -> Tensor:
         return self.linear(self.dropout(torch.cat(parts, 1)).to(self.linear.weight.dtype)).float()
@@ -103,11 +105,13 @@ class VectorHead(nn.Module):
         image_dropout = min(2 * max(config.dropout, config.feature_dropout), 0.5)
         self.images = Projection(2 * extractor.feature_width, stored_width, image_dropout, config)
         self.texts = Projection(2 * config.text_width, stored_width, 0.0, config)
-        first_scale = _FIRST_SCALE_OF_ENCODER if stored_width else _FIRST_SCALE
-        self.log_scale = nn.Parameter(torch.full((1,), math.log(first_scale)))
+        self.first_scale = _FIRST_SCALE_OF_ENCODER if stored_width else _FIRST_SCALE
+        self.scale_growth = nn.Parameter(torch.zeros(1))
 
     def scale(self) -> Tensor:
-        return self.log_scale.float().exp().clamp(max=_MAX_SCALE)
+        """The inverse temperature, [1]."""
+        growth = (_TEMPERATURE_RATE * self.scale_growth.float()).exp()
+        return (self.first_scale * growth).clamp(max=_MAX_SCALE)
 
     def of_images(self, features: Tensor, stored: StoredEmbeddings) -> Tensor:
         whole = features if stored.pooled is None else stored.pooled
