@@ -24,6 +24,7 @@ VECTOR_WIDTH = 256
 """Without a pretrained encoder, whose own width is kept otherwise."""
 
 _FIRST_SCALE, _FIRST_SCALE_OF_ENCODER, _MAX_SCALE = 14, 60, 100
+_MAX_DROPOUT = 0.25
 
 # Adam's steps do not depend on the size of a gradient, so a factor on a parameter slows its learning as much.
 _CORRECTION_RATE = 0.01
@@ -101,10 +102,10 @@ class VectorHead(nn.Module):
         super().__init__()
         stored_width = extractor.vector_width
         self.width = stored_width or VECTOR_WIDTH
-        # An image's features are the same in every epoch, and so are the first thing to be memorised.
-        image_dropout = min(2 * max(config.dropout, config.feature_dropout), 0.5)
-        self.images = Projection(2 * extractor.feature_width, stored_width, image_dropout, config)
-        self.texts = Projection(2 * config.text_width, stored_width, 0.0, config)
+        dropout = min(max(config.dropout, config.feature_dropout), _MAX_DROPOUT)
+        # Twice as much for an image, which comes again with each of its captions and so is memorised first.
+        self.images = Projection(2 * extractor.feature_width, stored_width, 2 * dropout, config)
+        self.texts = Projection(2 * config.text_width, stored_width, dropout, config)
         self.first_scale = _FIRST_SCALE_OF_ENCODER if stored_width else _FIRST_SCALE
         self.scale_growth = nn.Parameter(torch.zeros(1))
 
