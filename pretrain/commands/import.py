@@ -24,7 +24,7 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("--answers", type=Path, metavar="FILE", help="of a VQA head: trainval_label2ans.pkl")
     regions = parser.add_mutually_exclusive_group()
     regions.add_argument("--features_name", default="bottom-up", metavar="NAME", help="as given to `shard`")
-    regions.add_argument("--detector", type=Path, metavar="WEIGHTS", help="bottom-up's, to read photographs")
+    regions.add_argument("--detector", type=Path, metavar="WEIGHTS", help="bottom-up's, to read image files")
     parser.add_argument("--class_names", type=Path, metavar="FILE", help="of that detector")
     parser.add_argument("--attribute_names", type=Path, metavar="FILE", help="likewise")
     options = parser.parse_args(arguments)

@@ -51,7 +51,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_json(path: Path, text: str, **hooks: Callable[[Any], Any]) -> Any:
-    """For a file that may have any of several shapes. `read_json` checks for one."""
+    """Parse JSON of any shape. `read_json` checks for one."""
     try:
         return json.loads(text, **hooks)  # type: ignore[arg-type]
     except json.JSONDecodeError as error:
@@ -79,10 +79,10 @@ def read_json(path: Path, shape: type[T]) -> T:
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would let a repeated key, or a repeated section, silently replace the first."""
+    """A YAML loader that refuses a repeated key, which PyYAML would let replace the first."""
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
-        """YAML 1.1 reads 0100 in base 8 and 4:00:00 in base 60. They stay text, as they would in a flag."""
+        """Keep 0100 and 4:00:00 as text, as in a flag. YAML 1.1 would read them in bases 8 and 60."""
         if re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value):
             return node.value
         return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
@@ -136,7 +136,7 @@ def check_version(source: object, version: int, newest_version: int) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in ASCII: a number that is not finite becomes null."""
+    """Write strict JSON, in ASCII: a number that is not finite becomes null."""
     try:
         return json.dumps(value, indent=indent, allow_nan=False)
     except ValueError:
@@ -154,6 +154,7 @@ def sha256_of(path: Path) -> str:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -170,19 +171,25 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a draft path for a file or a flat folder, which becomes `path` once it is whole and on disk."""
-    temporary, previous = (path.with_name(f".{path.name}.{suffix}") for suffix in ("draft", "previous"))
+    """Yield a temporary path for a file or a flat folder, which becomes `path` once it is whole and on disk.
+
+    A folder that exists is never replaced, as it may hold a user's files. Ours move into it, the largest
+    first, so that a description such as config.json arrives after what it describes.
+    """
+    temporary = path.with_name(f".{path.name}.draft")
     remove(temporary)
     try:
         yield temporary
-        for part in [*temporary.glob("*"), temporary]:
+        parts = sorted(temporary.glob("*"), key=lambda part: -part.stat().st_size)
+        for part in [*parts, temporary]:
             sync(part)
-        if temporary.is_dir() and path.is_dir():  # a rename cannot replace a folder that holds files
-            remove(previous)
-            path.rename(previous)
-        temporary.replace(path)
-        sync(path.parent)
-        remove(previous)
+        if temporary.is_dir() and path.is_dir():
+            for part in parts:
+                shutil.move(part, path / part.name)  # the folder may be a mount
+            sync(path)
+        else:
+            temporary.replace(path)
+            sync(path.parent)
     except OSError as error:
         if error.errno not in _NO_ROOM:  # it may be about another file, which the caller was reading
             raise
@@ -192,7 +199,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """What an output folder holds already, apart from locks and drafts."""
+    """What an output folder holds already, apart from hidden files such as locks."""
     if not folder.exists():
         return []
     with reading(folder):

@@ -1,8 +1,9 @@
 """README.md of an exported model, which the Hugging Face hub shows as its model card."""
 
 import hashlib
+import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import yaml
@@ -11,6 +12,7 @@ from pretrain.common.files import atomic_write, read_json, reading, writing
 
 CARD_FILE = "README.md"
 
+_PLACE = re.compile(r"\w+://|(~\w*|\.\.?|\w:)?[/\\]")
 _USES = {
     "pretraining": "vil-pretrain embed MODEL --shards SHARDS --out vectors.npz",
     "detector": "vil-pretrain shard --extractor bottom-up --weights MODEL --images DIR --out SHARDS",
@@ -23,10 +25,10 @@ def write_card(folder: Path, sections: Mapping[str, Any] | None = None) -> None:
     with reading(path):
         if not config.exists() or (path.exists() and not _is_unedited(path.read_bytes())):
             return
-    description = read_json(config, dict[str, Any])
-    kind = description.get("kind", "stored")
+    metadata = read_json(config, dict[str, Any])
+    kind = metadata.get("kind", "stored")
     extractor = {
-        key: value for key, value in description.get("extractor", {}).items() if not key.endswith("_names")
+        key: value for key, value in metadata.get("extractor", {}).items() if not key.endswith("_names")
     }
     lines = [
         f"---\n{yaml.safe_dump({'library_name': 'scenevil', 'tags': ['vision-language', kind]})}---",
@@ -34,13 +36,27 @@ def write_card(folder: Path, sections: Mapping[str, Any] | None = None) -> None:
         "MODEL is this folder, or its name on the hub. Regions must come from the model's own extractor.",
         f"```bash\n{_USES.get(kind, 'vil-finetune evaluate MODEL --help')}\n```",
     ]
-    # As YAML, in which users' names and paths stay text.
-    for title, content in {"Extractor": extractor, **(sections or {"Model": description["model"]})}.items():
+    # As YAML, in which users' names stay text.
+    for title, content in {"Extractor": extractor, **(sections or {"Model": metadata["model"]})}.items():
         if content:
-            lines += [f"## {title}", f"```yaml\n{yaml.safe_dump(content, sort_keys=False, width=200)}```"]
+            lines += [
+                f"## {title}",
+                f"```yaml\n{yaml.safe_dump(without_paths(content), sort_keys=False, width=200)}```",
+            ]
     text = "\n\n".join([*lines, ""]).encode()
     with writing(path), atomic_write(path) as temporary:
         temporary.write_bytes(text + _signature(text))
+
+
+def without_paths(value: Any) -> Any:
+    """A JSON value with each path or URL cut to its last name, for a file that may be shared."""
+    if isinstance(value, dict):
+        return {key: without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_paths, value))
+    if isinstance(value, str) and _PLACE.match(value):
+        return PureWindowsPath(re.sub(r"^\w+://[^/]*|\?.*", "", value)).name or "remote"
+    return value
 
 
 def _signature(text: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from torch import Tensor
 from pretrain.common.errors import CommandError, InputError
 from pretrain.common.files import atomic_write, read_yaml, remove
 from pretrain.common.hub import TRAINING_IMAGES_FILE
+from pretrain.common.model_card import without_paths
 from pretrain.common.tensors import WEIGHTS_FILE, load_tensors, save_tensors
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.config import RunRecipe, dotted
@@ -73,7 +75,7 @@ def _differences(checkpoint: Path, task: Task) -> Iterator[tuple[str, object, ob
                 continue
             before, now = _described(checkpoint / path.name), _described(path)
             for key in dict.fromkeys([*before, *now]):
-                if before.get(key) != now.get(key):
+                if without_paths(before.get(key)) != without_paths(now.get(key)):
                     yield key, before.get(key), now.get(key)
 
 
@@ -205,5 +207,11 @@ def _prune(run: Path, keep: int) -> None:
     bests = [checkpoint_of(run, best.step) for path in recent if (best := states[path].progress.best)]
     for checkpoint, state in states.items():
         if not state.milestone and checkpoint not in (*recent, *bests):
+            # Whatever a user has put here is kept.
+            for stranger in {path.name for path in checkpoint.iterdir()} - {
+                *state.sha256,
+                checkpoints.STATE_FILE,
+            }:
+                os.renames(checkpoint / stranger, checkpoint.with_name(f"kept-{checkpoint.name}") / stranger)
             # Renamed first, or a kill would leave half a checkpoint under a published name.
             remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))

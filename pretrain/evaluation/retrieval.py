@@ -125,7 +125,8 @@ def recalls(pools: Sequence[Pool], scores: Iterator[Scores]) -> dict[str, dict[s
             queries[direction].append(np.stack([rivals(own, relevant), relevant.sum(1), candidates, images]))
     figures: dict[str, dict[str, Any]] = defaultdict(dict)
     for direction, parts in queries.items():
-        ahead, right, candidates, images = np.hstack(parts)
+        table = np.hstack(parts)  # a query for which every candidate is right has no score
+        ahead, right, candidates, images = table[:, table[1] < table[2]]
         for top in _TOPS:
             figures[direction] |= accuracy(
                 f"r{top}", ahead < top, chance_of_hit(right, candidates, top), images

@@ -18,7 +18,7 @@ MAX_FILES = 100_000
 
 
 def read_release(source: Path, is_wanted: Callable[[str], object]) -> dict[Path, bytes]:
-    """Every visible file. Its content is left empty unless its last name `is_wanted`."""
+    """Read every visible file. Its content is left empty unless its last name `is_wanted`."""
     files, total = {}, 0
     try:
         with reading(source):
@@ -62,7 +62,7 @@ _DTYPES: dict[bytes, np.dtype] = {
 
 
 def read_parameter(content: bytes, place: str) -> np.ndarray:
-    """A read-only view of `content`."""
+    """Decode a parameter file of Paddle's, as a read-only view of `content`."""
     start = _MESSAGE_START + int.from_bytes(content[16:_MESSAGE_START], "little")
     if not (header := _HEADER.fullmatch(content, 0, start)):
         raise InputError(f"{place}: is not a file of Paddle's with floating-point weights")

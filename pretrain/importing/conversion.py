@@ -20,6 +20,7 @@ from pretrain.model.metadata import CONFIG_FILE, FORMAT_VERSION, ModelMetadata
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.bottom_up.foreign import Shapes, check_shapes
+from pretrain.regions.catalog import without_local_paths
 from pretrain.regions.types import ExtractorInfo
 
 MAX_LAYERS = 256
@@ -31,6 +32,8 @@ _Size = Annotated[int, Field(gt=0, le=2**20)]
 
 @dataclass
 class Imported:
+    """Foreign weights under our names, with all that a stored model needs but its extractor."""
+
     config: ModelConfig
     tokenizer: Tokenizer
     weights: dict[str, Tensor]
@@ -43,7 +46,7 @@ class Imported:
         return ExtractorInfo("imported", name, width, classes, "distribution" if classes else "none")
 
     def fit_to_detector(self, detector: ExtractorInfo) -> None:
-        """A detector's regions leave out the background, which is class 0 of imported features."""
+        """Check a detector's sizes, and drop the background: class 0 of imported features, but not of its."""
         place, own = detector.settings["weights"], self.imported_features("")
         if detector.feature_width != own.feature_width:
             raise InputError(f"{place}: gives {detector.feature_width} features, not {own.feature_width}")
@@ -52,17 +55,19 @@ class Imported:
         self.weights |= {name: rows[1:] for name, rows in self.weights.items() if "region_decoder" in name}
 
     def save(self, folder: Path, extractor: ExtractorInfo) -> None:
-        description = ModelMetadata(FORMAT_VERSION, self.kind, asdict(self.config), extractor, self.head)
+        """Write the model. Nothing is known of its training images, so it gets no record of them."""
+        shared = without_local_paths(extractor)
+        metadata = ModelMetadata(FORMAT_VERSION, self.kind, asdict(self.config), shared, self.head)
         with atomic_write(folder) as temporary:
             temporary.mkdir(parents=True)
             save_tensors(temporary / WEIGHTS_FILE, self.weights)
             self.tokenizer.save(temporary)
-            write_json(temporary / CONFIG_FILE, asdict(description))
+            write_json(temporary / CONFIG_FILE, asdict(metadata))
             write_card(temporary)
 
 
 def model_config(place: object, settings: dict[str, Any], keys: dict[str, str], **others: Any) -> ModelConfig:
-    """`keys` says where a foreign config's `settings` hold each of our sizes."""
+    """Translate a foreign config. `keys` says where its `settings` hold each of our sizes."""
     with validating(place):
         sizes = TypeAdapter(dict[str, _Size]).validate_python(
             {key: settings.get(key) for key in keys.values()}
@@ -78,14 +83,14 @@ def model_config(place: object, settings: dict[str, Any], keys: dict[str, str], 
 
 
 def require_settings(place: object, rules: Iterable[tuple[str, object, object]]) -> None:
-    """Each rule is a key of a foreign config, its value, and the only one that our model can express."""
+    """Refuse what our model cannot express. A rule is a foreign key, its value, and the one value allowed."""
     for key, value, ours in rules:
         if value != ours:
             raise InputError(f"{place}: {key} is {value}, but our model can only express {ours}")
 
 
 def bert_tokenizer(vocabulary: str, place: object) -> Tokenizer:
-    """Lower-casing, from the text of a vocab.txt."""
+    """Build a lower-casing WordPiece tokenizer from the text of a vocab.txt."""
     tokens = [line.strip() for line in vocabulary.rstrip().split("\n")]  # as the official reader does
     ids = {token: number for number, token in enumerate(tokens)}
     if len(ids) < len(tokens) or not ids.keys() >= {"[UNK]", "[CLS]", "[SEP]", "[MASK]"}:
@@ -98,7 +103,7 @@ def bert_tokenizer(vocabulary: str, place: object) -> Tokenizer:
 def parameter_shapes(
     config: ModelConfig, tokenizer: Tokenizer, feature_width: int, classes: int = 0
 ) -> Shapes:
-    """With `classes`, those of the pretraining heads too."""
+    """The shapes of the backbone's parameters, and with `classes` those of the pretraining heads."""
     with torch.device("meta"):
         model = PretrainingModel(
             config, tokenizer, ExtractorInfo("", "", feature_width, classes), bool(classes)

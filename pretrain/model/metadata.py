@@ -12,6 +12,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import read_json, read_versioned_json, validating
 from pretrain.common.hub import MODEL_FILES, TRAINING_IMAGES_FILE, is_hub_name, weights_folder
 from pretrain.common.migrations import refuse
+from pretrain.common.model_card import without_paths
 from pretrain.regions.types import ExtractorInfo
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,8 @@ def inherited_config(
         inherited = replace(theirs, **{key: value for key, value in vars(config).items() if key in FREE_KEYS})
     except ValueError as error:
         raise InputError(f"{folder}: model.{error}") from error
-    changed = {key: value for key, value in asdict(inherited).items() if value != getattr(config, key)}
+    ours, stored = (without_paths(asdict(each)) for each in (config, inherited))
+    changed = {key: value for key, value in stored.items() if value != ours[key]}
     for key in (key for key in changed if f"model.{key}" in flags):
         refuse(
             f"--model.{key} {getattr(config, key)}: the run starts from {folder}, which has {changed[key]},"

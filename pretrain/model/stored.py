@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import atomic_write, write_json
-from pretrain.common.model_card import write_card
+from pretrain.common.model_card import without_paths, write_card
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
 from pretrain.model.bert import start_text_stream
 from pretrain.model.config import ModelConfig
@@ -29,6 +29,7 @@ from pretrain.model.metadata import (
 from pretrain.model.packing import Packer
 from pretrain.model.prompts import is_list, listed
 from pretrain.model.tokenizer import Tokenizer
+from pretrain.regions.catalog import without_local_paths
 from pretrain.regions.types import ExtractorInfo, check_extractor
 from pretrain.shards.training_images import TrainingImages
 
@@ -203,8 +204,8 @@ class StoredModel(nn.Module):
         metadata = ModelMetadata(
             FORMAT_VERSION,
             self.kind,
-            asdict(self.config),
-            self.extractor,
+            without_paths(asdict(self.config)),
+            without_local_paths(self.extractor),
             self.head_settings(),
             self.architecture,
         )

@@ -75,7 +75,7 @@ class ModelRecipe(TaskRecipe):
     model: ModelConfig = field(default_factory=ModelConfig)
     data: ShardsConfig
 
-    free_keys = TaskRecipe.free_keys | ShardsConfig.free_keys
+    free_keys = TaskRecipe.free_keys | ShardsConfig.free_keys | {"model.text_checkpoint"}
 
     @property
     def earlier_model(self) -> Path | None:

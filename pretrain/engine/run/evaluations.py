@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from pretrain.common.errors import CommandError
 from pretrain.common.files import read_versioned_json, sha256_of, write_json
+from pretrain.common.model_card import without_paths
 from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.engine.config import dotted
 from pretrain.engine.run.checkpoints import CHECKPOINTS_FOLDER
@@ -24,10 +26,12 @@ _WITHOUT_EFFECT = ("model", "json", "batch_size", "workers", "allow_other_extrac
 
 @dataclass
 class Evaluation:
+    """The stored figures of one `evaluate`."""
+
     format_version: int
     weights_sha256: str
     flags: str
-    """Those that decide the figures. Evaluations with equal flags can be compared."""
+    """The flags that decide the figures. Evaluations with equal flags can be compared."""
     figures: dict[str, int | float]
 
 
@@ -43,7 +47,8 @@ def record_evaluation(model: Path, options: Mapping[str, Any], figures: dict[str
     if not (run := run_of(model)):
         return
     given = {key: value for key, value in options.items() if value and key not in _WITHOUT_EFFECT}
-    flags = " ".join(f"--{key} {_spelt(value)}" for key, value in given.items())
+    given = {key: value for key, value in given.items() if (key, value) != ("precision", "fp32")}
+    flags = _without_paths(" ".join(f"--{key} {_spelt(value)}" for key, value in given.items()))
     numbers = {key: value for key, value in dotted(figures) if type(value) in (int, float)}
     evaluation = Evaluation(FORMAT_VERSION, sha256_of(model / WEIGHTS_FILE), flags, numbers)
     name = hashlib.sha256(ascii((evaluation.weights_sha256, flags)).encode()).hexdigest()[:16]
@@ -61,7 +66,16 @@ def read_evaluations(model: Path) -> dict[str, dict[str, float]]:
         return {}
     weights = sha256_of(model / WEIGHTS_FILE)
     found = (read_versioned_json(path, Evaluation, FORMAT_VERSION) for path in paths)
-    return {each.flags: each.figures for each in found if each.weights_sha256 == weights}
+    return {_without_paths(each.flags): each.figures for each in found if each.weights_sha256 == weights}
+
+
+def _without_paths(flags: str) -> str:
+    """Spell each path or URL as its last name and a short hash, which tells `a/val` from `b/val`."""
+
+    def shortened(place: re.Match[str]) -> str:
+        return f"{without_paths(place[0])}#{hashlib.sha256(ascii(place[0]).encode()).hexdigest()[:6]}"
+
+    return re.sub(r"(?<= )(/|\w+://).*?(?= /| \w+://| --|$)", shortened, flags, flags=re.DOTALL)
 
 
 def _spelt(value: object) -> str:

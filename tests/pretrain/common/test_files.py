@@ -16,12 +16,15 @@ def test_a_failed_write_leaves_the_old_content_and_no_draft(tmp_path):
     assert [entry.read_text() for entry in tmp_path.iterdir()] == ["old"]
 
 
-def test_a_folder_is_replaced_whole(tmp_path):
-    for name in ("first", "second"):
+def test_a_folder_that_exists_keeps_the_files_that_others_wrote(tmp_path):
+    for text in ("first", "second"):
         with atomic_write(tmp_path / "model") as temporary:
             temporary.mkdir()
-            (temporary / name).touch()
-    assert [path.name for path in tmp_path.rglob("*")] == ["model", "second"]
+            (temporary / "weights").write_text(text)
+        if text == "first":
+            (tmp_path / "model/.git").mkdir()
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [".git", "model", "weights"]
+    assert (tmp_path / "model/weights").read_text() == "second"
 
 
 def test_a_folder_has_one_writer_at_a_time(tmp_path):

@@ -11,7 +11,7 @@ from benchmarks.support.jobs import Job
 from finetune import VqaModel
 from pretrain import PretrainingModel
 from pretrain.common.errors import InputError
-from pretrain.common.hub import weights_folder
+from pretrain.common.hub import is_hub_name, weights_folder
 from tests.finetune.vqa.small import small_model
 from tests.servers import _wsgi_server
 from tests.support import write_questions
@@ -105,6 +105,30 @@ def test_a_name_follows_a_new_upload_and_outlasts_the_hub(mirror, published, tmp
         assert VqaModel.from_pretrained("lab/vqa").architecture == architecture
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert VqaModel.from_pretrained("lab/vqa").architecture == "mcan"
+
+
+def test_an_upload_whose_download_breaks_off_leaves_the_cached_one_in_use(
+    mirror, published, tmp_path, monkeypatch
+):
+    for architecture in ("updn", "mcan"):
+        small_model(architecture).save_pretrained(tmp_path / architecture)
+    (tmp_path / "mcan/model.safetensors").unlink()
+    (tmp_path / "updn/training_images.npz").unlink()  # as older models lack it
+    for architecture in ("updn", "mcan"):
+        published["lab/vqa"] = tmp_path / architecture
+        assert VqaModel.from_pretrained("lab/vqa").architecture == "updn"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert VqaModel.from_pretrained("lab/vqa").architecture == "updn"
+
+
+def test_a_run_s_export_typed_in_the_wrong_folder_is_not_fetched(mirror, published, pretrained, monkeypatch):
+    published["run/model"] = pretrained / "model"
+    with pytest.raises(InputError, match=r"no such folder.*hf download run/model"):
+        PretrainingModel.from_pretrained("run/model")
+    assert not mirror and is_hub_name("vqa/model")
+    weights_folder("run/model")
+    monkeypatch.setattr(constants, "ENDPOINT", "https://huggingface.co")  # only compared, and never asked
+    assert is_hub_name("run/model") and not is_hub_name("vqa/model")
 
 
 def _use_hub(settings):

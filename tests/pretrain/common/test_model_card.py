@@ -1,10 +1,13 @@
 import re
+import shutil
 
+import pytest
 import yaml
 from huggingface_hub import ModelCard
 
 from pretrain import PretrainingModel
 from pretrain.common.hub import quiet_transformers
+from pretrain.common.model_card import without_paths
 from tests.support import metrics_of
 
 
@@ -29,9 +32,33 @@ def test_an_export_has_the_evaluations_of_its_own_weights(vil_pretrain, copied_r
         vil_pretrain("export", copied_run / f"checkpoints/step-{step:08d}", "--out", tmp_path / str(step))
     earlier, last = (sections_of(tmp_path / step) for step in "36")
     [evaluation] = last["Evaluations"]
-    assert evaluation["flags"] == f"--shards {shards}" and type(evaluation["pairs"]) is int
+    assert re.fullmatch(r"--shards shards\d+#\w{6}", evaluation["flags"]) and type(evaluation["pairs"]) is int
     assert evaluation["loss"] == yaml.safe_load(done.out)["loss"]
     assert earlier["Figures"]["steps"] == 3 and "Evaluations" not in earlier
+
+
+def test_no_shared_file_names_a_folder_of_this_machine(vil_pretrain, copied_run, shards, tmp_path):
+    private = shutil.copytree(shards.folders[0], tmp_path / "private project" / "held out")
+    vil_pretrain("evaluate", copied_run / "model", "--shards", private, private, "--retrieval_images", 0)
+    model = PretrainingModel.from_pretrained(copied_run / "model", extractor_weights=private)
+    model.save_pretrained(tmp_path / "saved")
+    vil_pretrain("export", copied_run, "--out", tmp_path / "exported")
+    assert sections_of(tmp_path / "exported")["Evaluations"][0]["flags"].count("held out#") == 2
+    for folder in (
+        tmp_path / "saved",
+        tmp_path / "exported",
+        copied_run / "model",
+        copied_run / "evaluations",
+    ):
+        for file in folder.iterdir():
+            assert not re.search(rb"private project|/pytest-", file.read_bytes()), file
+
+
+@pytest.mark.parametrize(
+    "place", ["/home/me/val/", "~/val", "../me/val", r"C:\me\val", "https://me:pw@127.0.0.1/val?token=a/b"]
+)
+def test_a_place_is_shared_by_its_last_name(place):
+    assert without_paths({"shards": [place, "owner/name"]}) == {"shards": ["val", "owner/name"]}
 
 
 def test_saving_drops_figures_that_may_no_longer_hold_but_keeps_an_edited_card(copied_run):

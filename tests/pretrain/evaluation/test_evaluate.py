@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -40,7 +41,12 @@ def model(shards, tokenizer):
 
 def flat(figures):
     nested = {name: value if isinstance(value, dict) else {"": value} for name, value in figures.items()}
-    return {(name, part): value for name, parts in nested.items() for part, value in parts.items()}
+    return {
+        (name, part, side): number
+        for name, parts in nested.items()
+        for part, value in parts.items()
+        for side, number in enumerate(value if isinstance(value, list) else [value])
+    }
 
 
 def test_figures_depend_on_the_seed_but_not_on_ranks_or_batches(evaluate, pretrained, shards):
@@ -102,7 +108,7 @@ def test_matching_and_cloze_equal_a_count_by_hand(evaluate, model, shards, tmp_p
             for top in (1, 5):
                 hits = (predictions.tokens.topk(top).indices == batch.labels[:, None]).any(1)
                 expected[f"top{top}{suffix}"] = np.mean([hits[batch.probes == probe].all() for probe in own])
-        assert figures[f"cloze_{name}"] == pytest.approx(expected, abs=1e-4)
+        assert {key: figures[f"cloze_{name}"][key] for key in expected} == pytest.approx(expected, abs=1e-4)
     assert 0 < figures["cloze_overall"]["top1"] < figures["cloze_overall"]["top5"] < 1
 
 
@@ -114,7 +120,7 @@ def test_a_model_that_sees_scores_in_full_only_with_the_true_image(evaluate, mon
     words = torch.tensor([VOCABULARY.index(shape) for shape in shapes])
     forward = PretrainingModel.forward
 
-    def seeing(self, text, regions, extra_targets=None):
+    def seeing(self, text, regions, *_):
         usual, count = forward(self, text, regions), len(text.layout.grid.occupied)
         firsts = regions.features[regions.layout.output_rows[:count] + 1]
         seen = words[(firsts[:, None] == known).sum(2).argmax(1)]
@@ -125,17 +131,18 @@ def test_a_model_that_sees_scores_in_full_only_with_the_true_image(evaluate, mon
     monkeypatch.setattr(PretrainingModel, "forward", seeing)
     figures = evaluate(shards)
     assert (figures["matching_accuracy"], figures["matching_pairs"]) == (1, 8)
-    assert list(figures["cloze_object"].values()) == [4, 1, 1, 0, 0]
-    assert list(figures["cloze_attribute"].values()) == [0, None, None, None, None]
+    keys = ("nodes", "top1", "top5", "top1_shuffled", "top5_shuffled")
+    assert [figures["cloze_object"][key] for key in keys] == [4, 1, 1, 0, 0]
+    assert [figures["cloze_attribute"][key] for key in keys] == [0, None, None, None, None]
 
 
-def test_a_model_without_an_opinion_scores_exactly_half_and_retrieves_nothing(evaluate, model, tmp_path):
+def test_a_model_without_an_opinion_has_no_hit(evaluate, model, tmp_path):
     model.matching_decoder.weight.data.zero_()
     model.save_pretrained(tmp_path / "model")
     captions = [[f"a {'red ' * image}star"] for image in range(11)]
     shards = make_shards(tmp_path / "shards", [*captions, [], [], [f"a {n}" for n in range(7)]])
     figures = evaluate(shards, "--retrieval_images", 12, model=tmp_path / "model")
-    assert (figures["matching_accuracy"], figures["matching_pairs"]) == (0.5, 36)
+    assert (figures["matching_accuracy"], figures["matching_pairs"]) == (0, 36)
     assert figures["retrieval_pool"] == {"images": 12, "captions": 16}
     assert not any(
         figures[f"{side}_retrieval"][f"r{top}"] for side in ("image", "text") for top in (1, 5, 10)
@@ -146,7 +153,52 @@ def test_captions_that_read_alike_are_no_negatives(evaluate, tmp_path):
     figures = evaluate(make_shards(tmp_path, [["a red star"], ["A red star."]]))
     assert (figures["matching_accuracy"], figures["matching_pairs"]) == (None, 0)
     assert figures["cloze_object"]["nodes"] == 2 and figures["cloze_object"]["top1_shuffled"] is None
-    assert figures["image_retrieval"]["r1"] == figures["text_retrieval"]["r1"] == 1
+    assert figures["image_retrieval"]["r1"] == figures["text_retrieval"]["r1"] is None
+
+
+def test_every_accuracy_has_its_chance_level_and_an_interval_around_it(evaluate, shards, tokenizer):
+    figures = evaluate(shards, "--retrieval_images", 20)
+    shares = {
+        (section, name): (own[name], own[f"{name}_chance"], own[f"{name}_interval"])
+        for section, own in [("", figures), *figures.items()]
+        for name in (own if isinstance(own, dict) else ())
+        if re.fullmatch(r"\w+_accuracy|r\d+|top\d(_shuffled)?", name)
+    }
+    assert len(shares) == 6 + 4 * 4 + 2 * 3
+    assert all(low <= value <= high and 0 < chance < 1 for value, chance, (low, high) in shares.values())
+    assert shares["", "matching_accuracy"][1] == 0.5
+    assert shares["cloze_object", "top5"][1] == pytest.approx(5 / tokenizer.size, abs=1e-4)
+
+
+def test_a_head_that_was_never_trained_is_not_used(evaluate, vil_pretrain, pretrained, shards, tmp_path):
+    model = PretrainingModel.from_pretrained(pretrained / "model")
+    for layer in (model.matching_decoder, model.backbone.text_pooler):  # as a weight of 0 leaves them
+        layer.bias.data.zero_()
+    model.save_pretrained(folder := tmp_path / "model")
+    figures = evaluate(shards, model=folder)
+    assert figures["matching_accuracy"] is None and figures["cloze_overall"]["top1"] is not None
+    assert not {"matching_loss", "image_retrieval"} & figures.keys()
+    (table := tmp_path / "pairs.csv").write_text("image,caption\n0,a star\n")
+    for command, out in (("match", "a.csv"), ("embed", "a.npz")):
+        flags = ["--captions", table, "--shards", shards, "--out", tmp_path / out]
+        vil_pretrain(command, folder, *flags).refused("was never trained")
+    vil_pretrain("search", folder, "a star", "--shards", shards).refused("was never trained")
+    with pytest.raises(InputError, match="matching_decoder was never trained"):
+        model.match(shards.regions(0), "a star")
+
+
+def test_figures_are_computed_in_fp32_unless_bf16_is_asked_for(evaluate, shards, monkeypatch):
+    seen, forward = set(), PretrainingModel.forward
+
+    def noting(self, *inputs):
+        seen.add(torch.is_autocast_enabled(self.token_bias.device.type))
+        return forward(self, *inputs)
+
+    monkeypatch.setattr(PretrainingModel, "forward", noting)
+    exact = evaluate(shards, "--retrieval_images", 0)
+    assert seen == {False}
+    quick = evaluate(shards, "--retrieval_images", 0, "--precision", "bf16")
+    assert True in seen and quick["loss"] == pytest.approx(exact["loss"], rel=0.02)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -165,11 +217,12 @@ def test_shared_work_gives_the_scores_of_plain_passes(model, shards, device):
     torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)
 
 
-@given(st.integers(0, 2**32 - 1), st.integers(1, 15))
+@given(st.integers(0, 2**32 - 1), st.integers(2, 15))
 def test_recall_is_that_of_a_sorted_list(seed, columns):
     rng = np.random.default_rng(seed)
     scores, relevant = rng.integers(0, 9, (6, columns)).astype(float), rng.random((6, columns)) < 0.1
-    relevant[np.arange(6), rng.integers(0, columns, 6)] = True
+    relevant[np.arange(6), right := rng.integers(0, columns, 6)] = True
+    relevant[np.arange(6), right - 1] = False
     ranked = [
         [hit for _, hit in sorted(zip(*row, strict=True))] for row in zip(-scores, relevant, strict=True)
     ]

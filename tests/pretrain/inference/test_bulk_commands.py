@@ -93,7 +93,7 @@ def test_rows_without_a_result_are_empty_and_counted(run, album, damaged, tmp_pa
     expected = pytest.approx(album.model.match(album.regions["p0.png"], "a"), abs=1e-4)
     assert scores == [expected, None, None, None, None, expected] and extracted == [1]
     causes = {"empty_texts": 1, "missing_images": 2, "unreadable_images": 1}
-    assert counts == {"rows": 6, "rows_without_result": 4, **causes}
+    assert counts == {"rows": 6, "rows_without_result": 4, "cut_texts": 0, **causes}
 
     run("embed", "--images", damaged, "--captions", table, "--out", tmp_path / "v.npz")
     vectors = np.load(tmp_path / "v.npz")

@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from pretrain.common.errors import InputError
+from pretrain.common.migrations import rules_of
 from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.records import Record
 from pretrain.shards.exclusion import excluded_images
@@ -104,15 +105,76 @@ def test_other_names(dropped, name, expected):
 def test_row_numbers_of_downloads_count_only_for_a_list_of_nothing_else(tmp_path, file_of):
     records = [Record(str(row), str(row), url=f"http://photos.invalid/{row}.jpg") for row in range(9)]
     shards = make_shards(tmp_path / "sbu", [[]] * 9, records=records)
-    assert excluded_images(shards, [file_of([3, 8, 391895])]).tolist() == []
+    with pytest.raises(InputError, match="excludes nothing"):
+        excluded_images(shards, [file_of([3, 8, 391895])])
     assert excluded_images(shards, [file_of([3, 8])]).tolist() == [3, 8]
 
 
-def test_the_log_has_the_counts_and_the_doubts(dropped, messages):
+def test_the_log_has_the_counts_and_the_names_without_an_image(dropped, messages):
     dropped("73")
     assert "vg: data.exclude drops 1 of 3 images" in messages() and "WARNING" not in messages()
-    assert dropped("2375") == []
-    assert "excludes nothing" in messages() and "taken for COCO ids" in messages()
+    dropped("73\nabsent.jpg")
+    assert "1 of its 2 names match no image" in messages()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("absent.jpg\n999", "excludes nothing: 999, absent.jpg"),
+        ("2375", "may be COCO ids or the ids of .*vg"),
+    ],
+)
+def test_a_list_that_cannot_work_is_refused_unless_the_run_is_older_or_the_user_insists(
+    sets, file_of, content, message
+):
+    with pytest.raises(InputError, match=f"list: .*{message}"):
+        excluded_images(sets, [file_of(content)])
+    assert not len(excluded_images(sets, [file_of(content)], allow_overlap=True))
+    with rules_of(1):
+        assert not len(excluded_images(sets, [file_of(content)]))
+
+
+def test_a_number_of_two_kinds_is_refused_unless_coco_itself_is_there(sets, file_of):
+    with pytest.raises(InputError, match="may be COCO ids"):
+        excluded_images(Shards([sets.folders[1]]), [file_of("42")])
+    assert excluded_images(
+        Shards([sets.folders[1]]), [file_of("COCO_val2014_000000000042.jpg")]
+    ).tolist() == [2]
+
+
+@pytest.mark.parametrize("with_coco", [False, True])
+@pytest.mark.parametrize("content", ["3\n42\n73", "COCO_val2014_000000000073.jpg"])
+def test_cocos_images_cannot_be_kept_out_of_visual_genome_without_its_coco_ids(
+    sets, tmp_path, file_of, content, with_coco
+):
+    make_shards(tmp_path / "vg", [[]] * 3, records=[Record(str(n), f"{n}.jpg") for n in (1, 3, 2375429)])
+    shards = Shards([tmp_path / "vg", *sets.folders[:with_coco]])
+    with pytest.raises(InputError, match=r"vg has no COCO ids.*image_data\.json"):
+        excluded_images(shards, [file_of(content)])
+    assert excluded_images(shards, [file_of("2375429")]).tolist() == [2]
+
+
+def test_cocos_names_of_2017_are_found_by_their_numbers(tmp_path, file_of):
+    shards = make_shards(
+        tmp_path / "a", [[]] * 2, records=[Record(f"{n:012d}", f"{n:012d}.jpg") for n in (9, 42)]
+    )
+    assert excluded_images(shards, [file_of("42")]).tolist() == [1]
+
+
+def test_copies_go_too_by_bytes_and_coco_id_but_not_from_an_older_run(tmp_path, file_of):
+    records = [
+        Record("a", "a.jpg", digest=1),
+        Record("b", "b.jpg", digest=1, coco_id=5),
+        Record("c", "c.jpg", digest=2, coco_id=5),
+        Record("d", "d.jpg", digest=3),
+    ]
+    shards = make_shards(tmp_path / "all", [[]] * 4, records=records)
+    assert excluded_images(shards, [file_of("a.jpg")]).tolist() == [0, 1, 2]
+    make_shards(tmp_path / "test", [[]], records=[Record("other", "other.png", digest=3)])
+    assert excluded_images(shards, [tmp_path / "test"]).tolist() == [3]
+    with rules_of(1):
+        assert excluded_images(shards, [file_of("a.jpg")]).tolist() == [0]
+        assert excluded_images(shards, [file_of("b.jpg")]).tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
