@@ -222,3 +222,49 @@ def test_bad_input(vil_pretrain, album, table, damaged, tmp_path, shards):
     diverged.save_pretrained(tmp_path / "diverged")
     match(*own, model=tmp_path / "diverged").refused("not finite")
     assert not (tmp_path / "s.csv").exists()
+
+
+def test_texts_that_are_cut_are_counted_and_a_single_one_is_said_so(vil_pretrain, album, tmp_path):
+    long = "a red star " * 12
+    table = write_csv(
+        tmp_path / "t.csv", ["image", "caption"], [("p0.png", text) for text in (long, "a", long)]
+    )
+    flags = ["--shards", album.shards, "--captions", table, "--out", tmp_path / "s.csv", "--json"]
+    done = vil_pretrain("match", album.folder / "model", *flags)
+    assert json.loads(done.out)["cut_texts"] == 2 and "2 texts are cut at 36 tokens" in done.err
+    assert (
+        "cut at 36 tokens"
+        in vil_pretrain("search", album.folder / "model", long, "--shards", album.shards).err
+    )
+    assert [album.model.report_cut(["a " * words]) for words in (34, 35)] == [0, 1]
+
+
+def test_one_long_caption_does_not_widen_the_others_and_is_still_whole(run, album, tmp_path):
+    rows = [("p0.png", "a star")] * 99 + [("p1.png", long := "a big star " * 499 + "star")]
+    table = write_csv(tmp_path / "t.csv", ["image", "caption"], rows)
+    run("embed", "--shards", album.shards, "--captions", table, "--out", tmp_path / "v.npz")
+    arrays = np.load(tmp_path / "v.npz")
+    assert arrays["caption"].tolist() == ["a star"] * 99 + [long[:256]] and arrays["caption.99"] == long
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl"])
+def test_match_reads_its_own_table_back_with_the_same_values(run, album, tmp_path, suffix):
+    texts = [
+        "=a star",
+        "'-a star",
+        '"a" star',
+        'a "star',
+        "a\tstar, a; star",
+        "a\nstar",
+        "@é",
+        "-5",
+        "007",
+        "nan",
+    ]
+    rows = [(f"+{number}", "p0.png", text) for number, text in enumerate(texts)]
+    source = write_csv(tmp_path / "t.csv", ["-note", "image", "caption"], rows)
+    for out in (tmp_path / f"first{suffix}", tmp_path / "second.jsonl"):
+        run("match", "--shards", album.shards, "--captions", source, "--out", source := out)
+    again = [json.loads(line) for line in source.read_text().splitlines()]
+    assert [(row["-note"], row["image"], row["caption"]) for row in again] == rows
+    assert [float(row["match"]) for row in again] == [row["predicted_match"] for row in again]

@@ -1,43 +1,50 @@
 import numpy as np
 import pytest
 
-from pretrain.model.config import ModelConfig
-from pretrain.objectives import checks
+from pretrain.common.commandline import Parser
+from pretrain.common.errors import InputError
+from pretrain.engine.run.folder import Run
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
+from pretrain.recipes.reader import read_request
+from pretrain.recipes.schema import PRETRAINING
 from pretrain.shards.reader import Shards
 from tests.support import make_shards
 
 
 @pytest.fixture
-def warnings_of(tokenizer, monkeypatch):
-    def warnings_of(shards, max_tokens=36):
-        heard = []
-        monkeypatch.setattr(checks.log, "warning", heard.append)
-        batches = PretrainingBatches(
-            shards, tokenizer, ModelConfig(max_tokens=max_tokens), ObjectivesConfig(), 0
-        )
-        checks.warn_of_misleading_pairs(
-            tokenizer, max_tokens, shards, batches.negatives_at, "data.validation_shards"
-        )
-        return heard
+def build(recipe, tmp_path):
+    def build(shards, *flags, recipe=recipe):
+        arguments = [f"--recipe={recipe}", f"--data.shards={shards}", f"--out={tmp_path}/run", *flags]
+        request = read_request(PRETRAINING, arguments, Parser("train"))
+        run = Run(request.resolved_recipe(), request.by_hand)
+        return PRETRAINING.build_task(run.recipe, run)
 
-    return warnings_of
+    return build
 
 
-def test_many_cut_captions_are_warned_of_with_their_share(warnings_of, tmp_path):
-    shards = make_shards(tmp_path, [["a star"], ["a circle"], ["a red star"], ["a small red star"]])
-    assert warnings_of(shards, max_tokens=6) == []
-    [warning] = warnings_of(shards, max_tokens=5)
-    assert "25% of the captions of data.validation_shards are cut at model.max_tokens = 5" in warning
+def test_many_cut_captions_are_refused_unless_the_limit_was_given_by_hand(build, recipe, tmp_path):
+    shards = make_shards(tmp_path / "shards", [["a star"], ["a circle"], ["a red star"], ["a star " * 18]])
+    with pytest.raises(
+        InputError, match=r"25% of the captions of data\.shards are cut .*max_tokens 38 to keep"
+    ):
+        build(shards)
+    (own := tmp_path / "own.yaml").write_text(f"extends: {recipe}\nmodel: {{max_tokens: 36}}")
+    assert build(shards, "--model.max_tokens=36").batches and build(shards, recipe=own).batches
 
 
-def test_shards_without_negatives_are_warned_of(warnings_of, tmp_path):
-    [warning] = warnings_of(make_shards(tmp_path, [["a star"], ["A star."], ["a star"]]))
-    assert "data.validation_shards has no negatives" in warning
+def test_matching_without_negatives_is_refused(build, shards, tmp_path):
+    alike = make_shards(tmp_path / "alike", [["a star"], ["A star."], ["a star"]], seed=1)
+    with pytest.raises(InputError, match=r"data\.shards has no negatives"):
+        build(alike)
+    with pytest.raises(InputError, match=r"data\.validation_shards has no negatives"):
+        build(shards, f"--data.validation_shards={alike}")
+    with pytest.raises(InputError, match="negative_rate is 0"):
+        build(shards, "--objectives.negative_rate=0")
+    assert build(alike, "--objectives.weights.matching=0").weights["matching"] == 0
 
 
-def test_a_negative_is_never_a_caption_of_a_photograph_with_the_same_bytes(vil_pretrain, tmp_path):
+def test_a_negative_is_never_a_caption_of_an_image_with_the_same_bytes(vil_pretrain, tmp_path):
     (tmp_path / "features").mkdir()
     contents = np.array([0, 1, 0, 2, 0, 1])
     for image, content in enumerate(contents):
