@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain import PretrainingModel
+from pretrain.common.accuracy import interval
 from pretrain.common.errors import InputError
 from pretrain.common.rng import derange
 from pretrain.corpora.records import Record
-from pretrain.evaluation.foils import interval, read_foils
+from pretrain.evaluation.foils import read_foils
 from tests.pretrain.sharding.inputs import write_files
 from tests.support import make_shards, shared
 
