@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError
 
 from pretrain.common.errors import InputError, first_line
@@ -46,7 +47,7 @@ def _cached_folder(name: str, files: Sequence[str]) -> Path | None:
     """The latest cached upload that has `files`. The newest may lack some, if its download broke off."""
     if not _could_be_on_hub(name):
         return None
-    repository = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     needed = [file for file in files if file != TRAINING_IMAGES_FILE]
     whole = [
         path for path in repository.glob("snapshots/*") if all((path / file).exists() for file in needed)
@@ -64,7 +65,7 @@ def is_hub_name(name: str | Path) -> bool:
     path = Path(name)
     if len(path.parts) != 2 or path.parent.exists() or str(name).startswith("."):
         return False
-    is_own_hub = huggingface_hub.constants.ENDPOINT != "https://huggingface.co"
+    is_own_hub = constants.ENDPOINT != "https://huggingface.co"
     is_like_a_run = path.name == "model" and (not is_own_hub or str(path).lower().startswith("run"))
     return not is_like_a_run or is_cached(str(name), *MODEL_FILES)
 

@@ -24,11 +24,13 @@ FORMAT_VERSION = 1
 # After one rank has ended, the watchdog ends the others. This is for one that is frozen.
 _STRAGGLER_SECONDS = 90
 _AS_RANK = 'export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS; exec "$@"'
-# srun would take these for wishes of its own. They are what sbatch was asked for, not what Slurm granted.
+# srun would take these for wishes of its own. They are what sbatch was asked for, not what Slurm granted,
+# or the binding of the `srun --pty` shell that it was called from.
 _INHERITED = (
     *("SLURM_CPUS_PER_GPU", "SLURM_CPUS_PER_TASK", "SLURM_EXPORT_ENV", "SLURM_GPUS", "SLURM_GPUS_PER_NODE"),
     *("SLURM_GPUS_PER_SOCKET", "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_NTASKS_PER_GPU"),
-    *("SLURM_TRES_BIND", "SLURM_TRES_PER_TASK"),
+    *("SLURM_TRES_BIND", "SLURM_TRES_PER_TASK", "SLURM_HINT"),
+    *(f"SLURM_{kind}_BIND{part}" for kind in ("CPU", "MEM") for part in ("", "_LIST", "_TYPE", "_VERBOSE")),
 )
 # A busy controller often fails to answer.
 _RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60)

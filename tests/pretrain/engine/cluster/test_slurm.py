@@ -14,6 +14,7 @@ COMMANDS = {
 }
 JOB = {"JOB_ID": "7", "JOB_NUM_NODES": "2", "GPUS_ON_NODE": "8", "CPUS_ON_NODE": "48"}
 ASKED_FOR = {"GPUS_PER_NODE": "4", "GPUS_PER_TASK": "1", "CPUS_PER_GPU": "6", "EXPORT_ENV": "NONE"}
+ASKED_FOR |= {"CPU_BIND": "quiet,mask_cpu:0xF00", "CPU_BIND_LIST": "0xF00", "MEM_BIND": "mask_mem:0x2"}
 
 
 @pytest.fixture

@@ -22,8 +22,10 @@ def steps_kept(run):
 def test_the_last_few_and_the_milestones_are_kept(train, tmp_path):
     train(tmp_path, "--train.checkpoint_every", 1, "--train.milestone_every", 2, "--train.steps", 7)
     assert steps_kept(tmp_path) == [2, 4, 6, 7]
+    (checkpoint_of(tmp_path, 7) / "notes.txt").write_text("mine")
     train(tmp_path, "--train.checkpoint_every", 1, "--train.keep_checkpoints", 1, "--train.steps", 9)
     assert steps_kept(tmp_path) == [2, 4, 6, 9]
+    assert (tmp_path / "checkpoints/kept-step-00000007/notes.txt").read_text() == "mine"
 
 
 def test_the_clock_also_calls_for_checkpoints(start, tmp_path):
