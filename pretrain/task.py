@@ -51,7 +51,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         extra={name: partial(head.targets, head.settings) for name, head in heads.items()},
         group_size=group_size,
     )
-    batches = batches_of(shards, weights=data.weights, excluded_images=captions.excluded)
+    batches = batches_of(shards, weights=data.weights, excluded_images=captions.excluded, order=data.order)
     _log_mix(batches, train)
     check_pairs(
         model, run, shards, batches.negatives_at if objectives.weights.matching else None, "data.shards"
@@ -83,6 +83,10 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
 def _log_mix(batches: PretrainingBatches, train: TrainConfig) -> None:
     """Log how often each set is repeated, which a heavy weight raises far above the run's epochs."""
     mixture, folders = batches.mixture, batches.shards.folders
+    if mixture.lanes.count > 1:
+        log.info(
+            "the order has %d lanes, of blocks of %d pairs", mixture.lanes.count, mixture.lanes.block_pairs
+        )
     if len(folders) > 1:
         drawn = train.steps * train.batch_size if train.steps else (train.epochs or 0) * len(mixture)
         for folder, pairs, share in zip(folders, mixture.pairs_per_set, mixture.shares, strict=True):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pretrain.common import plugins
@@ -30,9 +31,9 @@ def train(tasks: TaskSpec | plugins.Table, about: str, program: str, arguments: 
     """torch and DeepSpeed take seconds to import, so each waits until the input before it is known good."""
     request = read_request(tasks, arguments, _parser(program, about))
     recipe, mode, (tool, _, command) = request.recipe, request.options, program.rpartition(" ")
-    if (mode.gpus or mode.nodes) and not mode.dry_run:
+    if (mode.gpus or mode.nodes or mode.gpu_name) and not mode.dry_run:
         raise InputError(
-            "--gpus and --nodes are for --dry-run; a real run has the ranks that its launcher starts"
+            "--gpus, --nodes and --gpu_name are for --dry-run; a real run has its launcher's ranks"
         )
     if recipe.train.wandb_project and not importlib.util.find_spec("wandb"):
         raise InputError("train.wandb_project needs the wandb extra: pip install '.[wandb]' in the checkout")
@@ -45,11 +46,13 @@ def train(tasks: TaskSpec | plugins.Table, about: str, program: str, arguments: 
 
         if Launch.from_environment().rank == 0:
             gpus = mode.gpus or mode.nodes or 1
-            dry_run(_open_run(request), request.spec.build_task, gpus=gpus, nodes=mode.nodes)
+            dry_run(_open_run(request), request.spec.build_task, gpus, mode.nodes, mode.gpu_name)
     elif mode.srun:
         own = [argument for argument in arguments if argument != "--srun"]
         run_job(recipe, [sys.executable, "-u", "-m", tool.removeprefix("vil-"), command, *own])
-    elif exit_status := _train(tool, request):
+    elif exit_status := _train(
+        tool, request, lambda: read_request(tasks, arguments, _parser(program, about))
+    ):
         sys.exit(exit_status)
 
 
@@ -59,12 +62,13 @@ def _parser(program: str, about: str) -> Parser:
         "--dry-run",
         "--dry_run",
         action="store_true",
-        help="Only check the files, and print the recipe, the batch arithmetic and the memory needed.",
+        help="Only check the files, and print the recipe, the batch arithmetic, and what the run will need.",
     )
     parser.add_argument("--gpus", type=positive_int, metavar="N", help="For --dry-run: in all; by default 1.")
     parser.add_argument(
         "--nodes", type=positive_int, metavar="N", help="For --dry-run; by default 1 per 8 GPUs."
     )
+    parser.add_argument("--gpu_name", metavar="NAME", help="For --dry-run, such as A100; by default H100.")
     parser.add_argument(
         "--profile", action="store_true", help="Write a trace of three steps on rank 0 to RUN/trace.json.gz."
     )
@@ -80,10 +84,18 @@ def _open_run(request: Request) -> "Run":
     return Run(request.resolved_recipe(), request.by_hand)
 
 
-def _train(program: str, request: Request) -> int:
+def _train(program: str, request: Request, read_again: Callable[[], Request]) -> int:
     from pretrain.engine.cluster.watchdog import watched
 
-    with watched(program, request.recipe.train.timeout_seconds):
+    with watched(program, request.recipe.train.timeout_seconds) as barrier:
+        if request.recipe.train.mirror:
+            from pretrain.engine.run.mirror import Mirror
+
+            barrier()  # or a late rank would take the lease of the download for another job's
+            if Launch.from_environment().rank == 0:
+                Mirror(request.recipe).restore()
+            barrier()
+            request = read_again()  # a checkpoint has a say in the recipe
         run = _open_run(request)
         task = request.spec.build_task(run.recipe, run)
         run.check_data(task.fingerprints)

@@ -12,13 +12,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.metadata import distributions
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jsonargparse
 from tqdm import tqdm
 
 from pretrain.common.environment import Launch, let_idle_threads_sleep
-from pretrain.common.errors import CommandError, InputError, did_you_mean
+from pretrain.common.errors import CommandError, InputError, did_you_mean, refuse_url
 from pretrain.common.files import to_json
 from sgparse.safe_text import printable
 
@@ -102,7 +103,16 @@ class Parser(jsonargparse.ArgumentParser):
                 warn_if_replaced(flag, split_flag(before)[1][:count], values[:count])
             merged.append(group)
             earlier[flag] = group
-        return super().parse_args([argument for group in merged for argument in group])
+        options = super().parse_args([argument for group in merged for argument in group])
+        words = [*positionals, *(word for group in groups for word in split_flag(group)[1])]
+        urls = {Path(word): word for word in words if "://" in word}
+        for name, value in vars(options).items():
+            for path in value if isinstance(value, list) else [value]:
+                if isinstance(path, Path) and path in urls:
+                    refuse_url(
+                        f"--{name}" if f"--{name}" in self._option_string_actions else name, urls[path]
+                    )
+        return options
 
     def run(self, function: str, arguments: Sequence[str]) -> None:
         """Call `module:function` with the parsed flags. Only then is it imported, so --help stays quick."""

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.common.files import atomic_write, read_yaml, remove
+from pretrain.common.files import atomic_write, read_yaml
 from pretrain.common.hub import TRAINING_IMAGES_FILE
 from pretrain.common.model_card import without_paths
 from pretrain.common.tensors import WEIGHTS_FILE, load_tensors, save_tensors
@@ -33,6 +32,7 @@ from pretrain.engine.run.checkpoints import (
 )
 from pretrain.engine.run.folder import Run
 from pretrain.engine.run.lease import Lease
+from pretrain.engine.run.mirror import Mirror
 from pretrain.engine.run.status import write_status
 from pretrain.engine.task import Task
 from pretrain.engine.zero.step import ZeroEngine
@@ -108,7 +108,8 @@ class Saver:
     Training pauses only to copy the state into the main rank's memory. All ranks make the same calls.
     """
 
-    def __init__(self, run: Run, engine: ZeroEngine, claim: Lease) -> None:
+    def __init__(self, run: Run, engine: ZeroEngine, claim: Lease, mirror: Mirror) -> None:
+        self._mirror = mirror
         self._run, self._engine, self._claim = run, engine, claim
         self._config, self._ranks = run.recipe.train, engine.ranks
         self._writer = ThreadPoolExecutor(1)
@@ -192,26 +193,5 @@ class Saver:
         write_status(folder, "running", step)
         log.info("saved %s", checkpoint)
         if not summary.progress.skipped_in_a_row:  # or a diverged run would push out its last sound state
-            _prune(folder, self._config.keep_checkpoints)
-
-
-def _prune(run: Path, keep: int) -> None:
-    states = {}
-    for checkpoint in checkpoints.list_checkpoints(run):
-        try:
-            states[checkpoint] = checkpoints.read_state(checkpoint)
-        except InputError:  # it may have been a milestone, and it is no fallback
-            continue
-    recent = list(states)[-keep:]
-    # A resume may fall back on any of the recent ones, and then needs what was best at that time.
-    bests = [checkpoint_of(run, best.step) for path in recent if (best := states[path].progress.best)]
-    for checkpoint, state in states.items():
-        if not state.milestone and checkpoint not in (*recent, *bests):
-            # Whatever a user has put here is kept.
-            for stranger in {path.name for path in checkpoint.iterdir()} - {
-                *state.sha256,
-                checkpoints.STATE_FILE,
-            }:
-                os.renames(checkpoint / stranger, checkpoint.with_name(f"kept-{checkpoint.name}") / stranger)
-            # Renamed first, or a kill would leave half a checkpoint under a published name.
-            remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))
+            checkpoints.prune(folder, self._config.keep_checkpoints, self._mirror.in_use)
+        self._mirror.update()

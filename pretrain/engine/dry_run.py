@@ -1,11 +1,14 @@
-"""What a run will need, found out before it waits in a queue."""
+"""The dry run: what a run will need in time, storage and memory, found out before it waits in a queue."""
 
 import copy
+import json
 import math
 import os
 import shutil
+import statistics
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +17,43 @@ import torch
 import yaml
 
 from pretrain.common.errors import InputError
-from pretrain.engine.data.loader import PREFETCHED_STEPS
+from pretrain.engine.data.loader import PREFETCHED_STEPS, Locality
 from pretrain.engine.fit import check_task_fits
 from pretrain.engine.parallel import MOST_DEFAULT_WORKERS, ParallelConfig
-from pretrain.engine.run.folder import Run
+from pretrain.engine.run.folder import METRICS_FILE, Run
+from pretrain.engine.run.mirror import Mirror
 from pretrain.engine.task import Task
 from pretrain.engine.zero.config import deepspeed_config
 from pretrain.engine.zero.fast_paths import obstacle_to_flat_step
+from pretrain.engine.zero.flops import FlopCount, peak_of
 from pretrain.engine.zero.memory import activation_bytes, batch_bytes, state_bytes
+from pretrain.shards.storage.reading import Traffic, total_traffic
 
 SHARED_MEMORY = Path("/dev/shm")
 
-_USUAL_GPUS_PER_NODE = 8
-_PROBED_SAMPLES = 8
+_USUAL_GPU, _USUAL_GPUS_PER_NODE = "H100", 8
+_PROBED_SAMPLES, _PROBED_STEPS = 8, 128
+# A line through the two estimates in docs/performance.md: the kernels, their launches, the optimizer's step.
+_SHARE_OF_PEAK, _SECONDS_PER_PASS, _SECONDS_PER_PARAMETER = 0.46, 4.5e-3, 19e-12
 _LOCK_BYTES_PER_WORKER = 2**16  # its queues' locks are all that a worker keeps in /dev/shm
 
 
-def dry_run(run: Run, build_task: Callable[[Any, Run], Task], *, gpus: int, nodes: int | None) -> None:
+def dry_run(
+    run: Run, build_task: Callable[[Any, Run], Task], gpus: int, nodes: int | None, gpu_name: str | None
+) -> None:
+    """Refuse whatever the run would, and print its recipe and its plan as YAML."""
+    if gpu_name and not (run.recipe.train.peak_tflops or peak_of(gpu_name)):
+        raise InputError(
+            f"--gpu_name {gpu_name}: is not a GPU that is known here; give --train.peak_tflops too"
+        )
+    if run.recipe.train.mirror:
+        Mirror(run.recipe).restore(dry_run=True)
     with tempfile.TemporaryDirectory() as folder:
         elsewhere = copy.copy(run)
         elsewhere.folder = Path(folder)  # a task may keep notes in its run's folder
         task = build_task(run.recipe, elsewhere)
         check_task_fits(task, run)
-        plan = _plan(task, run, gpus, nodes or math.ceil(gpus / _USUAL_GPUS_PER_NODE))
+        plan = _plan(task, run, gpus, nodes or math.ceil(gpus / _USUAL_GPUS_PER_NODE), gpu_name)
     print(yaml.safe_dump({"recipe": run.settings, **plan}, sort_keys=False), end="")
 
     shared, disk = plan["shared_memory_per_node_gib"], plan["disk_gib"]
@@ -52,7 +69,7 @@ def dry_run(run: Run, build_task: Callable[[Any, Run], Task], *, gpus: int, node
         )
 
 
-def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
+def _plan(task: Task, run: Run, gpus: int, nodes: int, gpu_name: str | None) -> dict[str, Any]:
     recipe, config = run.recipe, run.recipe.train
     layout = ParallelConfig.of(config, gpus, on_gpu=True, best_precision="bf16", group_size=task.group_size)
     parameters = sum(parameter.numel() for parameter in task.module.parameters())
@@ -64,7 +81,12 @@ def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
     step_bytes = layout.accumulation * batch_bytes(task.batches[positions])
     probed = positions[:_PROBED_SAMPLES]
     torch.manual_seed(config.seed)
-    activations = activation_bytes(task, task.batches[probed], layout, config.activation_checkpointing)
+    before = total_traffic()  # the indexes are open by now
+    probe, read = task.batches[probed], total_traffic(before)
+    with FlopCount() as flops:
+        activations = activation_bytes(task, probe, layout, config.activation_checkpointing)
+    sample_flops = (3 + config.activation_checkpointing) * flops.forward / len(probed)
+    rate, basis = _samples_per_second(run, layout, gpus, gpu_name, sample_flops, parameters)
     flat = config.flat_parameters != "never" and not obstacle_to_flat_step(
         task, config, layout, nodes, micro_batch, tuned_by_hand=bool(recipe.deepspeed)
     )
@@ -96,6 +118,12 @@ def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
             "largest_micro_batch": micro_batch,
             "idle_gpus": layout.micro_batches[:gpus].count(0),
         },
+        "time": {
+            "hours": _rounded((steps - run.progress.step) * config.batch_size / rate / 3600),
+            "samples_per_second": _rounded(rate),
+            "basis": basis,
+        },
+        "storage": _storage(task, layout, gpus, nodes, rate, read, rate / len(probed)),
         "memory_per_gpu_gib": {key: _gib(size) for key, size in memory.items()}
         | {"total": _gib(sum(memory.values()))},
         # Each prefetched step lies in a shared buffer, and again in pinned memory.
@@ -104,6 +132,65 @@ def _plan(task: Task, run: Run, gpus: int, nodes: int) -> dict[str, Any]:
             node_workers * _LOCK_BYTES_PER_WORKER, SHARED_MEMORY, "free_here"
         ),
         "disk_gib": _room(_disk_bytes(task, run, parameters, steps), _writable_ancestor(run.folder), "free"),
+    }
+
+
+def _samples_per_second(
+    run: Run, layout: ParallelConfig, gpus: int, gpu_name: str | None, sample_flops: float, parameters: int
+) -> tuple[float, str]:
+    """The run's speed, and where that figure comes from."""
+    if not gpu_name and (rates := _measured_rates(run.folder / METRICS_FILE, gpus)):
+        return statistics.median(rates), f"measured by this run on {gpus} GPUs"
+    peak = run.recipe.train.peak_tflops or peak_of(gpu_name or _USUAL_GPU) or math.nan
+    arithmetic = sum(layout.micro_batches[::gpus]) * sample_flops / (_SHARE_OF_PEAK * peak * 1e12)
+    seconds = arithmetic + layout.accumulation * _SECONDS_PER_PASS + parameters * _SECONDS_PER_PARAMETER
+    basis = (
+        f"an estimate for {gpus} x {gpu_name or _USUAL_GPU} that no GPU has measured; storage must keep up"
+    )
+    return run.recipe.train.batch_size / seconds, basis
+
+
+def _measured_rates(metrics_file: Path, gpus: int) -> list[float]:
+    rates = []
+    with suppress(OSError), metrics_file.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError):
+                if b'"gpus"' in line and (record := json.loads(line))["gpus"] == gpus:
+                    rates.append(record["samples_per_second"])
+    return rates
+
+
+def _storage(
+    task: Task,
+    layout: ParallelConfig,
+    gpus: int,
+    nodes: int,
+    rate: float,
+    probe: Traffic,
+    probes_per_second: float,
+) -> dict[str, Any]:
+    """What all nodes together ask of the shards' storage at `rate`, and what each needs of its cache."""
+    read = {
+        "gb_per_second": _rounded(probes_per_second * (probe.fetched_bytes + probe.hit_bytes) / 1e9),
+        "requests_per_second": _rounded(probes_per_second * (probe.requests + probe.hits)),
+    }
+    locality: Locality | None = getattr(task.batches, "locality", None)
+    if not locality or (limit := locality.cache_limit) is None:
+        return read
+    steps = np.arange(_PROBED_STEPS * sum(layout.micro_batches)).reshape(_PROBED_STEPS, -1)
+    steps = np.stack([step if (by_lane := locality.by_lane(step)) is None else by_lane for step in steps])
+    rank_ends = np.cumsum([sum(layout.micro_batches[rank::gpus]) for rank in range(gpus)])
+    node_ends = [ends[-1] for ends in np.array_split(rank_ends, min(nodes, gpus))]
+    needs = [locality.footprint(part.ravel()) for part in np.split(steps, node_ends, axis=1) if part.size]
+    return {
+        "gb_per_second": _rounded(rate * sum(need.bytes_per_sample for need in needs) / 1e9),
+        "requests_per_second": _rounded(rate * sum(need.requests_per_sample for need in needs)),
+        "cache_per_node_gb": {
+            "needed": _rounded(max(need.window_bytes for need in needs) / 1e9),
+            "to_fetch_nothing_twice": _rounded(max(need.share_bytes for need in needs) / 1e9),
+            "limit_here": _rounded(limit / 1e9),
+        },
+        "without_a_cache": read,
     }
 
 
@@ -129,4 +216,8 @@ def _room(needed: float, folder: Path, label: str) -> dict[str, Any]:
 
 
 def _gib(size: float) -> float:
-    return float(f"{size / 2**30:.3g}")
+    return _rounded(size / 2**30)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 
-from pretrain.common.errors import InputError
+from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.checkpointing import Saver, check_branch_fits, load_branch_weights, restore_optimizer
 from pretrain.engine.cluster.agreement import StopCheck, Stopped, check_same_folder, check_same_view
 from pretrain.engine.cluster.signals import noting_signals
@@ -14,9 +14,10 @@ from pretrain.engine.metrics.logger import MetricsLogger
 from pretrain.engine.metrics.speed import traced
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.checkpoints import out_of_patience, read_state
-from pretrain.engine.run.export import finish_run
+from pretrain.engine.run.export import export_run, mark_finished
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
 from pretrain.engine.run.lease import Lease, owned
+from pretrain.engine.run.mirror import Mirror
 from pretrain.engine.run.status import write_status
 from pretrain.engine.task import Task
 from pretrain.engine.trainer import Trainer
@@ -52,12 +53,16 @@ def train(task: Task, run: Run, ranks: Ranks, *, profile: bool = False) -> Path:
         lease = ranks.on_main(lambda: ownership.enter_context(owned(run.folder)))
         check_same_folder(lease, config.timeout_seconds, ranks)
         ranks.on_main(run.check_unchanged)
+        mirror = ownership.enter_context(closing(Mirror(run.recipe)))
         if run.first_step <= last_step and not out_of_patience(run.progress.best, config.patience):
-            _take_steps(task, run, lease, signals, ranks, profile=profile and ranks.is_main)
+            _take_steps(task, run, lease, mirror, signals, ranks, profile=profile and ranks.is_main)
         else:
             log.info("%s has already taken its %d steps", run.folder, run.progress.step)
             ranks.on_main(run.tidy)
-        ranks.on_main(lambda: finish_run(run))
+            ranks.on_main(mirror.start)
+        ranks.on_main(lambda: export_run(run))
+        _upload(mirror, ranks, with_model=True)
+        ranks.on_main(lambda: mark_finished(run.folder))
     return run.folder / MODEL_FOLDER
 
 
@@ -93,7 +98,14 @@ def _what_was_read(task: Task, run: Run) -> dict[str, object]:
 
 
 def _take_steps(
-    task: Task, run: Run, lease: Lease, signals: Collection[int], ranks: Ranks, *, profile: bool
+    task: Task,
+    run: Run,
+    lease: Lease,
+    mirror: Mirror,
+    signals: Collection[int],
+    ranks: Ranks,
+    *,
+    profile: bool,
 ) -> None:
     """Build the engine from the checkpoint, if there is one, and run the training loop."""
     recipe = run.recipe
@@ -104,9 +116,10 @@ def _take_steps(
     restore_optimizer(run, engine)
     task.module.register_forward_pre_hook(note_progress)
     ranks.on_main(run.tidy)
+    ranks.on_main(mirror.start)
     _log_plan(engine, run)
 
-    with Saver(run, engine, lease) as saver, MetricsLogger(run, engine, lease) as metrics:
+    with Saver(run, engine, lease, mirror) as saver, MetricsLogger(run, engine, lease) as metrics:
         ranks.on_main(lambda: write_status(run.folder, "running", saver.published_step))
         if run.branch_point:  # the other run may soon delete it
             saver.save(run.progress)
@@ -114,7 +127,19 @@ def _take_steps(
         trainer = Trainer(run, engine, saver, metrics, stop_check)
         steps = trainer.last_step - run.progress.step
         with traced(run.folder, steps) if profile else nullcontext(lambda: None) as after_step:
-            trainer.train(after_step)
+            try:
+                trainer.train(after_step)
+            except Stopped:  # perhaps for a spot machine's end, which takes the folder with it
+                with suppress(CommandError):  # the mirror has warned of it
+                    _upload(mirror, ranks)
+                raise
+
+
+def _upload(mirror: Mirror, ranks: Ranks, *, with_model: bool = False) -> None:
+    """Bring the mirror up to date. The ranks wait in short turns, as one long collective would time out."""
+    ranks.on_main(lambda: mirror.update(with_model=with_model))
+    while not ranks.on_main(lambda: mirror.wait(seconds=1)):
+        note_progress()
 
 
 def _log_plan(engine: ZeroEngine, run: Run) -> None:

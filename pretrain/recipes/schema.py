@@ -1,16 +1,17 @@
 """Every key of a pretraining recipe."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, make_dataclass, replace
 from keyword import iskeyword
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from pretrain.common import plugins
 from pretrain.common.environment import Launch
-from pretrain.common.errors import InputError
+from pretrain.common.errors import InputError, refuse_url
 from pretrain.corpora.columns import TableOptions
 from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.engine.spec import TaskRecipe, TaskSpec
@@ -19,9 +20,10 @@ from pretrain.model.metadata import inherited_config
 from pretrain.objectives.config import ObjectivesConfig, Weights
 from pretrain.shards.damage import DAMAGED_FOLDER, SkipAllowance
 from pretrain.shards.exclusion import excluded_images
-from pretrain.shards.order import Indices
+from pretrain.shards.order import WINDOW_PAIRS, Indices, OrderConfig
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
+from pretrain.shards.storage.cache import ShardCache
 from pretrain.shards.storage.location import Location, RecipeLocation
 
 EXTRA_OBJECTIVES = "extra_objectives"
@@ -42,11 +44,16 @@ class ShardsConfig:
     """How many images that fail their checksum the whole run may skip."""
     allow_other_extractor: bool = False
     """Accept shards from another extractor than the one that the model of `init` was trained on."""
+    cache: str = "auto"
+    """A folder on each node's own disk, for copies of any shards. `auto` caches only URLs, in the temporary
+    folder, and `none` nothing. $VARIABLES are expanded on each node."""
+    cache_gb: PositiveFloat | None = None
+    """The most that the cache may hold. By default half of the free space on its disk."""
     encoding: str = "utf-8"
     """The text encoding of the tables and lists."""
 
     free_keys: ClassVar[frozenset[str]] = frozenset(
-        {"data.shards", "data.exclude", "data.max_damaged_images", "data.encoding"}
+        {"data.shards", "data.exclude", "data.max_damaged_images", "data.encoding", "data.cache*"}
     )
     """May differ on a resume. A task compares the fingerprints of the first two instead."""
 
@@ -58,12 +65,28 @@ class ShardsConfig:
         """The numbers of the images that `exclude` names, and of their copies."""
         return excluded_images(shards, self.exclude, TableOptions.of(self), allow_overlap=self.allow_overlap)
 
+    def _new_cache(self) -> ShardCache | None:
+        refuse_url("data.cache", self.cache)
+        parent = (
+            None if self.cache == "auto" else Path(os.path.expandvars(self.cache)).expanduser().absolute()
+        )
+        limit = None if self.cache_gb is None else int(self.cache_gb * 1e9)
+        return None if self.cache == "none" else ShardCache(parent, limit)
+
     def _open(self, folders: Sequence[Location], run: Path, like: Shards | None = None) -> Shards:
         limit = self.max_damaged_images
         # All ranks see one remote store, and it would throttle them if each asked after every shard.
         launch = Launch.from_environment()
         share = slice(launch.rank, None, launch.count)
-        return Shards(folders, like, SkipAllowance(limit, run / DAMAGED_FOLDER) if limit else None, share)
+        allowance = SkipAllowance(limit, run / DAMAGED_FOLDER) if limit else None
+        return Shards(
+            folders,
+            like,
+            allowance,
+            share,
+            self._new_cache(),
+            allow_other_extractor=self.allow_other_extractor,
+        )
 
 
 @dataclass(kw_only=True)
@@ -104,6 +127,16 @@ class PretrainingData(CaptionsConfig):
 
     weights: list[PositiveFloat] = field(default_factory=list)
     """For each shard set, its part of the pairs that are trained on. By default, its size."""
+    lanes: Literal["auto", 1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024] = "auto"
+    """A node reads only the blocks of its own lanes. `auto` is one for every 65,536 pairs, up to 128."""
+    block_pairs: PositiveInt | None = None
+    """Consecutive pairs that stay together in a lane. By default 512, or 4,096 with one lane."""
+    window_pairs: PositiveInt = WINDOW_PAIRS
+    """Pairs of each set that are shuffled together, in all lanes. A node's cache holds its part of two."""
+
+    @property
+    def order(self) -> OrderConfig:
+        return OrderConfig(None if self.lanes == "auto" else self.lanes, self.block_pairs, self.window_pairs)
 
     def __post_init__(self) -> None:
         if self.weights and len(self.weights) != len(self.shards):

@@ -4,6 +4,7 @@ In each lane the sets take turns as evenly as their weights allow, so that every
 only a long run. Each set goes through its own epochs at its own pace, in its own `PairOrder`.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 from pretrain.common.errors import InputError
 from pretrain.shards.order import ONE_LANE, Indices, Lanes, OrderConfig, PairOrder
 from pretrain.shards.reader import Numbers, Shards
+from pretrain.shards.storage.cache import REQUEST_BYTES, Footprint
 
 _WEIGHT_RESOLUTION = 10**9
 _SEED_STRIDE = 2**32
@@ -60,7 +62,7 @@ class Mixture:
 
         self.lanes, self.window_pairs = Lanes(len(self), order), order.window_pairs
         lane_sizes = np.diff(turns_before(np.cumsum([0, *self.lanes.sizes]), self.pairs_per_set))
-        self._orders = [
+        self.orders = [
             PairOrder(
                 sum(sizes), seed + number * _SEED_STRIDE, self.lanes.block_pairs, order.window_pairs, sizes
             )
@@ -99,7 +101,7 @@ class Mixture:
         positions, lanes = map(np.ravel, np.meshgrid(positions, lanes))
         all_turns = self._turns_of_sets(self.lanes.turns_near(positions, lanes), lanes)
         blocks = []
-        for first, order, turns in zip(self._firsts, self._orders, all_turns, strict=False):
+        for first, order, turns in zip(self._firsts, self.orders, all_turns, strict=False):
             starts = order.blocks_near(turns, lanes)
             blocks.append(
                 first + np.minimum(starts[:, None] + [0, order.block_pairs - 1], order.pair_count - 1)
@@ -110,11 +112,11 @@ class Mixture:
         self, positions: Indices
     ) -> Iterator[tuple[Indices | slice, int, PairOrder, Indices, Indices]]:
         lanes, turns = self.lanes.locate(positions)
-        if len(self._orders) == 1:
-            yield slice(None), 0, self._orders[0], turns, lanes
+        if len(self.orders) == 1:
+            yield slice(None), 0, self.orders[0], turns, lanes
             return
         before, after = self._turns_of_sets(turns, lanes), self._turns_of_sets(turns + 1, lanes)
-        for number, order in enumerate(self._orders):
+        for number, order in enumerate(self.orders):
             if len(places := np.flatnonzero(after[number] > before[number])):
                 yield places, self._firsts[number], order, before[number, places], lanes[places]
 
@@ -137,6 +139,30 @@ class ReadAhead:
         self._covered = range(0)
         if shards.cache:
             shards.cache.fetches_on_miss = False
+
+    @property
+    def cache_limit(self) -> int | None:
+        """What the cache may hold on this machine. None if the shards are read without it."""
+        return self._shards.cache.limit() if self._shards.cache else None
+
+    def footprint(self, positions: Indices) -> Footprint:
+        """Work out what a node needs that trains on the lanes of `positions`."""
+        mixture, total = self._mixture, np.zeros(4)
+        lane_share = len(np.unique(mixture.lanes.of(positions))) / mixture.lanes.count
+        for stored, order, weight in zip(self._shards.sets, mixture.orders, mixture.shares, strict=True):
+            pair_bytes = sum(shard.about.tar_bytes for shard in stored) / order.pair_count
+            share = pair_bytes * order.pair_count * (lane_share if order.is_dealt else 1)
+            # The rotation of a set that is not dealt spreads a window over twice its blocks.
+            windows = min(1, (2 if order.is_dealt else 4) * mixture.window_pairs / order.pair_count)
+            block_bytes = pair_bytes * order.block_pairs
+            fetched = weight * share / order.pair_count
+            total += (
+                share,
+                windows * share,
+                fetched,
+                fetched * math.ceil(block_bytes / REQUEST_BYTES) / block_bytes,
+            )
+        return Footprint(*total.tolist())
 
     def by_lane(self, positions: Indices) -> Indices | None:
         """Sort a step's positions by lane. None where there is only one."""

@@ -3,6 +3,7 @@
 Collectives cannot carry such news, so threads pass it through the key-value store that the ranks met at.
 """
 
+import itertools
 import os
 import signal
 import socket
@@ -11,7 +12,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import NamedTuple, NoReturn
@@ -44,13 +45,24 @@ class _Verdict(NamedTuple):
 
 
 @contextmanager
-def watched(program: str, timeout_seconds: int) -> Iterator[None]:
-    """Run a block under the watchdog. Among ranks, an error ends the process, as an exit would wait."""
+def watched(program: str, timeout_seconds: int) -> Iterator[Callable[[], None]]:
+    """Run a block under the watchdog. Among ranks, an error ends the process, as an exit would wait.
+
+    Yields a barrier, for use before the ranks have a process group.
+    """
     rank, count, *_ = Launch.from_environment()
     store = _meet(rank, count, timeout_seconds) if count > 1 else dist.HashStore()
     watchdog = _Watchdog(program, store, rank, count, timeout_seconds)
+    passed = itertools.count(1)
+
+    def barrier() -> None:
+        everyone, arrived = count * next(passed), store.add("barrier", 1)
+        while arrived < everyone:  # a blocking wait would hold up the heartbeat on this connection
+            time.sleep(_TICK_SECONDS)
+            arrived = store.add("barrier", 0)
+
     try:
-        yield
+        yield barrier
     except Exception as error:
         if count > 1:
             watchdog.fail(error)

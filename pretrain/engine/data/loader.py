@@ -21,6 +21,7 @@ from pretrain.engine.data.transfer import DeviceCopy, PackedBatch, SharedBuffers
 from pretrain.engine.parallel import micro_batch_sizes, worker_count
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import BatchSource
+from pretrain.shards.storage.cache import Footprint
 
 PREFETCHED_STEPS = 2
 """By each worker."""
@@ -29,6 +30,13 @@ _STEPS_BEFORE_PREFETCH = 2  # training cannot begin without these, so they wait 
 
 class Locality(Protocol):
     """What a source may offer as its `locality`, if its samples lie in blocks that are dealt to lanes."""
+
+    @property
+    def cache_limit(self) -> int | None:
+        """What the cache may hold on this machine. None if there is no cache."""
+
+    def footprint(self, positions: Indices) -> Footprint:
+        """Work out what a node needs that trains on the lanes of `positions`."""
 
     def by_lane(self, positions: Indices) -> Indices | None:
         """Sort a step so that a node's part needs the fewest blocks. None if that makes no difference."""

@@ -46,7 +46,7 @@ class FilledBatches:
     """
 
     def __init__(self, source: BatchSource, sample_counts: Collection[int]) -> None:
-        self._source = source
+        self._source, self.locality = source, getattr(source, "locality", None)
         self.capacities: dict[int, list[Sizes]] = {}
         """By the number of samples in a micro-batch."""
         self.examples: dict[int, list[NDArray[np.int64]]] = {}

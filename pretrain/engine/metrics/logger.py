@@ -113,7 +113,8 @@ class MetricsLogger:
         for record in records:
             self._tallies.add(record)
         last = records[-1]
-        last |= speed._asdict() | {f"validation_{key}": value for key, value in (validation or {}).items()}
+        last |= {key: value for key, value in speed._asdict().items() if value is not None}
+        last |= {f"validation_{key}": value for key, value in (validation or {}).items()}
 
         self._lease.check()
         means = mean_metrics(totals.sum(0).tolist(), task.weights, task.tallies)

@@ -20,6 +20,7 @@ from pretrain.common.files import writing
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.zero.flops import measured_peak, published_peak
 from pretrain.engine.zero.step import ZeroEngine
+from pretrain.shards.storage.reading import Traffic, total_traffic
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,11 @@ class Speed(NamedTuple):
     peak_memory_gib: float
     """What torch has reserved on the fullest GPU, or on a CPU the memory of the largest rank."""
     seconds_left: float
+    fetched_bytes: int
+    """What all ranks read from the shards' own storage."""
+    cache_hit_rate: float | None
+    """The share of the reads that the nodes' caches served. None without a cache."""
+    gpus: int
 
     def __str__(self) -> str:
         end = datetime.now() + timedelta(seconds=min(self.seconds_left, 1e10))
@@ -62,6 +68,7 @@ class SpeedMeter:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         self._since, self._waited = time.perf_counter(), 0.0
+        self._traffic = total_traffic()
         self._is_warm, self._warm_seconds, self._warm_steps = False, 0.0, 0
 
     def add_wait(self, seconds: float) -> None:
@@ -70,6 +77,8 @@ class SpeedMeter:
     def end_interval(self) -> tuple[float, Tensor]:
         """Return its seconds, and a table to sum over the ranks, which is zero but for this rank's row."""
         own = [self._waited, _peak_memory(self._ranks.device) / 2**30, self._engine.forward_flops / 1e12]
+        before, self._traffic = self._traffic, total_traffic()
+        own += [now - then for now, then in zip(self._traffic, before, strict=True)]
         table = [own if rank == self._ranks.rank else [0.0] * len(own) for rank in range(self._ranks.count)]
         now = time.perf_counter()
         seconds, self._since, self._waited = now - self._since, now, 0.0
@@ -77,7 +86,8 @@ class SpeedMeter:
 
     def of(self, table: Tensor, seconds: float, steps: int, steps_left: int) -> Speed:
         """The speed over an interval, from the sum of its tables. Call it once for each, in their order."""
-        waits, memories, teraflops = table.view(self._ranks.count, -1).T.tolist()
+        waits, memories, teraflops, *counts = table.view(self._ranks.count, -1).T.tolist()
+        traffic = Traffic(*(round(sum(each)) for each in counts))
         if self._is_warm:  # the first interval holds the start-up
             self._warm_seconds, self._warm_steps = self._warm_seconds + seconds, self._warm_steps + steps
         usual_step = self._warm_seconds / self._warm_steps if self._is_warm else seconds / steps
@@ -90,6 +100,9 @@ class SpeedMeter:
             data_wait=min(1.0, max(waits) / seconds),
             peak_memory_gib=max(memories),
             seconds_left=usual_step * steps_left,
+            fetched_bytes=traffic.fetched_bytes,
+            cache_hit_rate=traffic.hits / reads if (reads := traffic.hits + traffic.misses) else None,
+            gpus=self._ranks.count * (self._ranks.device.type == "cuda"),
         )
 
 

@@ -14,6 +14,7 @@ from pretrain.engine.run.checkpoints import (
     find_checkpoint,
     list_checkpoints,
     read_state,
+    step_of,
 )
 from pretrain.engine.run.evaluations import read_evaluations, run_of
 from pretrain.engine.run.folder import METRICS_FILE, MODEL_FOLDER, Run
@@ -61,8 +62,8 @@ def _logged(checkpoint: Path, step: int) -> dict[str, Any]:
     return {}
 
 
-def finish_run(run: Run) -> None:
-    """Export the model and record the end. For a run that had finished, only missing files are written."""
+def export_run(run: Run) -> None:
+    """Export the model. For a run that had finished, only missing files are written."""
     last = list_checkpoints(run.folder)[-1]
     progress, status = read_state(last).progress, read_status(run.folder)
     if progress.skipped_in_a_row:  # the last update may have ruined the weights
@@ -78,5 +79,8 @@ def finish_run(run: Run) -> None:
     export_model(chosen, run.folder / MODEL_FOLDER, overwrite=not had_finished)
     if not (had_finished and (run.folder / MODEL_FOLDER / CARD_FILE).exists()):
         write_card(run.folder / MODEL_FOLDER, card_sections(chosen))
-    write_status(run.folder, "finished", progress.step)
-    (run.folder / STOP_FILE).unlink(missing_ok=True)
+
+
+def mark_finished(folder: Path) -> None:
+    write_status(folder, "finished", step_of(list_checkpoints(folder)[-1]))
+    (folder / STOP_FILE).unlink(missing_ok=True)

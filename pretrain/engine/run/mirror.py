@@ -42,18 +42,21 @@ class _BehindError(CommandError):
 
 
 class Mirror:
-    """Keeps `train.mirror` up to date from a background thread. Only the main rank has one."""
+    """Keeps `train.mirror`, if the recipe has one, up to date from a background thread of the main rank."""
 
     def __init__(self, recipe: RunRecipe) -> None:
-        assert recipe.train.mirror
         self._recipe, self._folder = recipe, recipe.out
-        self._bucket = Bucket(recipe.train.mirror, REQUEST_PATIENCE_SECONDS)
         self.in_use: list[Path] = []
         """The checkpoints that are being uploaded, which must not be deleted meanwhile."""
         self._changed = threading.Condition()
-        self._is_due = self._is_busy = self._is_closed = self._with_model = False
+        self._is_due = self._is_busy = self._is_open = self._with_model = False
         self._failure: CommandError | None = None
         self._asked_at = self._failed_at = 0.0
+
+    @property
+    def _bucket(self) -> Bucket:
+        assert self._recipe.train.mirror
+        return Bucket(self._recipe.train.mirror, REQUEST_PATIENCE_SECONDS)
 
     def restore(self, *, dry_run: bool = False) -> None:
         """Fetch the mirror's newest checkpoint, unless the folder has that one or a later one."""
@@ -84,16 +87,17 @@ class Mirror:
 
     def start(self) -> None:
         """Refuse a mirror that may not be written, and begin to upload."""
-        self._unless_down(lambda: (self._list(), self._upload([self._folder / CONFIG_FILE])))
-        self.update()
-        threading.Thread(target=self._work, daemon=True).start()
+        if self._recipe.train.mirror:
+            self._unless_down(lambda: (self._list(), self._upload([self._folder / CONFIG_FILE])))
+            self._is_open = self._is_due = True
+            threading.Thread(target=self._work, daemon=True).start()
 
     def update(self, *, with_model: bool = False) -> None:
         """Have what is new in the folder uploaded soon. Raises only if the run should not go on from here."""
         if isinstance(self._failure, _BehindError):
             raise self._failure
         with self._changed:
-            self._is_due, self._with_model, self._asked_at = True, with_model, time.monotonic()
+            self._is_due, self._with_model, self._asked_at = self._is_open, with_model, time.monotonic()
             self._changed.notify_all()
 
     def wait(self, seconds: float) -> bool:
@@ -109,10 +113,7 @@ class Mirror:
     def close(self) -> None:
         """Upload how the attempt ended, if the mirror is up, and stop."""
         with self._changed:
-            self._is_closed, is_up_to_date = (
-                True,
-                bool(self._asked_at) and not (self._is_due or self._is_busy),
-            )
+            self._is_open, is_up_to_date = False, self._is_open and not (self._is_due or self._is_busy)
             self._changed.notify_all()
         if is_up_to_date:
             with suppress(CommandError):
@@ -121,8 +122,8 @@ class Mirror:
     def _work(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._is_due or self._is_closed)
-                if self._is_closed:
+                self._changed.wait_for(lambda: self._is_due or not self._is_open)
+                if not self._is_open:
                     return
                 self._is_due, self._is_busy = False, True
             failure = None

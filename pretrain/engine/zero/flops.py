@@ -63,8 +63,11 @@ def published_peak(device: torch.device, precision: Precision) -> float | None:
     """The data sheet's TFLOP/s, or None for an unknown GPU and for a MIG slice, which is only part of one."""
     if device.type != "cuda" or precision == "fp32":
         return None
-    name = torch.cuda.get_device_name(device)
-    known = (peak for model, peak in _PEAKS.items() if re.search(rf"\b{model}\b", name))
+    return peak_of(torch.cuda.get_device_name(device))
+
+
+def peak_of(name: str) -> float | None:
+    known = (peak for model, peak in _PEAKS.items() if re.search(rf"\b{model}\b", name, re.IGNORECASE))
     return None if "MIG" in name else next(known, None)
 
 

@@ -59,6 +59,18 @@ class Sample(NamedTuple):
     crc32: int
 
 
+class Footprint(NamedTuple):
+    """What one node needs of the shards."""
+
+    share_bytes: float
+    """All that it ever reads. With a cache of this size it fetches nothing twice."""
+    window_bytes: float
+    """The windows that it reads and fetches at one time, which is the least that its cache should hold."""
+    bytes_per_sample: float
+    """What it fetches for each sample of the whole stream, while its cache does not have its share."""
+    requests_per_sample: float
+
+
 Reader = Callable[[Sequence[Sample]], list[bytes | None]]
 """Gives None for a sample that is damaged."""
 

@@ -2,12 +2,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from pretrain.engine.run.export import finish_run
+from pretrain.engine.run.export import export_run, mark_finished
 from pretrain.engine.run.status import write_status
 
 
 def finish(folder):
-    finish_run(SimpleNamespace(folder=folder, surviving=lambda best: best))
+    export_run(SimpleNamespace(folder=folder, surviving=lambda best: best))
+    mark_finished(folder)
 
 
 def state_of(folder):

@@ -18,7 +18,7 @@ from pretrain.shards.reader import Shards
 from pretrain.shards.storage import remote, web
 from pretrain.shards.storage.location import location
 from tests import servers
-from tests.support import damage_image, losses_of, run_forked
+from tests.support import damage_image, losses_of, metrics_of, run_forked
 
 LOGIN = f"Basic {base64.b64encode(b'me:hunter2').decode()}"
 SECRETS = ("hunter2", "t0ken", "dummy-secret", "dummy-key-id")
@@ -81,16 +81,31 @@ def assert_no_secret(text):
     assert [secret for secret in SECRETS if secret in text] == []
 
 
-def test_the_curve_is_the_local_one_through_faults(store, recipe, pretrained, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("store", "cached"), [("http", False), ("s3", False), ("http", True)], indirect=["store"]
+)
+def test_the_curve_is_the_local_one_through_faults(store, cached, recipe, pretrained, tmp_path):
     store.proxy.spoil_some(every=4)
-    flags = ["--recipe", recipe, "--data.shards", store.url(), "--train.workers", 2, "--out", tmp_path]
-    done = run_forked("train", *flags, prepare=servers.hurry)
+    flags = [
+        "--recipe",
+        recipe,
+        "--data.shards",
+        store.url(),
+        "--train.workers",
+        2,
+        "--out",
+        tmp_path / "run",
+    ]
+    done = run_forked("train", *flags, "--data.cache", tmp_path if cached else "none", prepare=servers.hurry)
     assert done.status == 0, done.err
-    assert losses_of(tmp_path) == pytest.approx(losses_of(pretrained), abs=1e-5)
+    assert losses_of(tmp_path / "run") == pytest.approx(losses_of(pretrained), abs=1e-5)
     assert all(store.proxy.injected[fault] for fault in servers.PASSING_FAULTS)
+    last = metrics_of(tmp_path / "run")[-1]
+    assert last["fetched_bytes"] > 0 and (last.get("cache_hit_rate", 0) > 0.5) == cached
     written = [path.read_bytes().decode("latin-1") for path in tmp_path.rglob("*") if path.is_file()]
     assert_no_secret("".join([done.out, done.err, *written]))
-    assert str(location(store.url())) in (tmp_path / "config.yaml").read_text()
+    assert str(location(store.url())) in (tmp_path / "run/config.yaml").read_text()
 
 
 def test_the_reads_of_a_batch_are_in_flight_together(store, shards):
