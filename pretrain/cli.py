@@ -15,7 +15,9 @@ COMMANDS = {
     "export": "copy the model out of any checkpoint",
     "evaluate": "measure losses, matching, the cloze test and retrieval on other shards",
     "match": "score a table of images and captions",
-    "search": "rank photographs for a sentence",
+    "index": "write a vector for each image, for search and classify",
+    "search": "rank images for a sentence, or by their likeness to an image",
+    "classify": "give each image one of your labels",
     "embed": "write the fused vector of each pair of an image and a caption",
     "report": "write one HTML page of runs: their curves, their speed and examples",
 }
@@ -24,6 +26,8 @@ COMMANDS = {
 def _find(command: str, _arguments: list[str]) -> Main:
     if command in ("match", "embed"):
         return pkgutil.resolve_name(f"pretrain.commands.bulk:{command}")
+    if command in ("index", "search", "classify"):
+        return pkgutil.resolve_name(f"pretrain.commands.search:{command}")
     return pkgutil.resolve_name(f"pretrain.commands.{command.replace('-', '_')}:main")
 
 

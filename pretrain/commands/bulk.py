@@ -26,7 +26,7 @@ def check_usage(options: Namespace, suffixes: tuple[str, ...], table: Path | Non
 
 
 def match(program: str, arguments: list[str]) -> None:
-    """Score a table of images and captions, and write its rows with the probability of a match."""
+    """Score a table of images and captions: add the probability of a match, and the vectors' similarity."""
     _measure_pairs(Parser(program, match.__doc__), arguments, matching=True)
 
 
@@ -61,11 +61,13 @@ def _measure_pairs(parser: Parser, arguments: list[str], *, matching: bool) -> N
         work = PairTable.of_shards(images)
     with running(model, options.precision) as ranks:
         measure = match_probabilities if matching else fused_vectors
-        counts = work.measure(model, measure, images, ranks, options.batch_size)
+        similarity = matching and model.has_vectors
+        counts = work.measure(model, measure, images, ranks, options.batch_size, similarity=similarity)
         if not ranks.is_main:
             return
         if matching:
-            work.write(options.out, ["match"], lambda result: [float(f"{result.item():.7g}")])
+            columns = ["match", "similarity"] if similarity else ["match"]
+            work.write(options.out, columns, lambda result: [float(f"{value:.7g}") for value in result])
         else:
             work.write_vectors(options.out, model.config.co_width)
         print_result(counts, options.json)

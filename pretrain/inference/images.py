@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from jsonargparse import Namespace
 from PIL import Image
@@ -13,6 +15,7 @@ from pretrain.model.lazy_extractor import LazyExtractor, readable
 from pretrain.model.stored import StoredModel, check_model_fits
 from pretrain.regions.types import Regions
 from pretrain.sharding.photographs import ImageFolder, decode_item, listed_items
+from pretrain.sharding.sources import digest_of
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -26,12 +29,12 @@ class ImageFolderRegions:
     def __init__(self, folder: ImageFolder, extractor: LazyExtractor) -> None:
         with listed_items(folder) as items:
             self._items = list(items)
-        self._folder, self._extractor, self.image_count = folder, extractor, len(self._items)
+        self.folder, self._extractor, self.image_count = folder.folder, extractor, len(self._items)
         if not self._items:
             raise InputError(f"{folder}: holds no images")
 
     def __str__(self) -> str:
-        return str(self._folder)
+        return str(self.folder)
 
     def records(self) -> Iterator[Record]:
         return (Record(image_id(item.name), item.name, coco_id=coco_id_in(item.name)) for item in self._items)
@@ -42,6 +45,17 @@ class ImageFolderRegions:
     def regions_of(self, images: Sequence[int]) -> list[Regions]:
         """Raise if an image cannot be read."""
         return list(map(readable, self.regions_or_errors(images)))
+
+    def files(self) -> Iterator[Path]:
+        return (Path(item.file) for item in self._items)
+
+    def digests_of(self, images: Sequence[int]) -> list[int]:
+        """Hash each file's bytes, as shards do. One that cannot be read gives 0."""
+        digests = [0] * len(images)
+        for place, image in enumerate(images):
+            with suppress(InputError):  # it is named and counted when it is extracted
+                digests[place] = digest_of(self._items[image].content())
+        return digests
 
     def _decoded(self, image: int) -> Image.Image:
         return decode_item(self._items[image], self._items[image].content())

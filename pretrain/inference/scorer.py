@@ -1,5 +1,7 @@
-"""What `match`, `search` and `embed` need of a stored model, whichever task it was trained for."""
+"""What the commands over many images need of a stored model, whichever task it was trained for."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -8,19 +10,22 @@ from torch import nn
 from pretrain.common.errors import InputError
 from pretrain.model.backbone import ErnieVil
 from pretrain.model.config import ModelConfig
-from pretrain.model.metadata import ERNIE_VIL, ModelMetadata
+from pretrain.model.embedder import SIGLIP, Embedder, Siglip
+from pretrain.model.metadata import CONFIG_FILE, ERNIE_VIL, ModelMetadata
 from pretrain.model.pretraining import NO_HEADS
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.model.vectors import VectorHead
+from pretrain.regions.types import ExtractorInfo
+from pretrain.shards.catalog import manifest_at
+from pretrain.shards.storage.location import Location
 
 
-class Scorer(StoredModel):
+class Scorer(StoredModel, Embedder):
     """The backbone of any ERNIE-ViL model, with its matching head and its vector head if it has them."""
 
     is_partial = True
     stored_kind: str
-    vector_head: VectorHead | None
 
     @classmethod
     def from_metadata(cls, name: object, folder: Path, metadata: ModelMetadata, parts: set[str]) -> Self:
@@ -35,6 +40,10 @@ class Scorer(StoredModel):
             model.matching_decoder = nn.Linear(config.co_width, 2)
         return model
 
+    @property
+    def has_matching_head(self) -> bool:
+        return "matching_decoder" in self.parts and self.is_trained("matching_decoder")
+
     def require_trained(self, layer: str) -> None:
         if layer == "matching_decoder" and layer not in self.parts:
             other = (
@@ -44,3 +53,22 @@ class Scorer(StoredModel):
                 f"{self.sight.owner}: {NO_HEADS if self.stored_kind == 'pretraining' else other}"
             )
         super().require_trained(layer)
+
+
+def load_embedder(
+    name: Path, weights: str | None, shards: Sequence[Location] | None, of_index: ExtractorInfo | None
+) -> Scorer | Siglip:
+    """Load a stored model, or `siglip`: the dual encoder of `weights`, else of the index or the shards."""
+    if str(name) != SIGLIP or (name / CONFIG_FILE).exists():
+        return Scorer.from_pretrained(name, extractor_weights=weights)
+    encoder = manifest_at(shards[0]).extractor if shards else of_index
+    if shards and encoder and not encoder.vector_width:
+        raise InputError(f"{shards[0]}: holds no vectors; give --images, or shards of --extractor {SIGLIP}")
+    if encoder and not weights:
+        return Siglip(encoder)  # its towers load only if they are needed
+    model = Siglip.from_pretrained(weights)
+    if encoder and model.extractor.is_same(encoder):  # the grid of the shards is then no mismatch
+        model.extractor = replace(
+            encoder, settings=encoder.settings | {"weights": model.extractor.settings["weights"]}
+        )
+    return model

@@ -29,7 +29,7 @@ from pretrain.inference.outputs import Arrays, write_arrays, write_table
 from pretrain.model.packing import Indices
 from pretrain.model.pairs import Measure, measure_batches
 from pretrain.model.stored import StoredModel
-from pretrain.regions.types import Regions
+from pretrain.regions.types import Regions, cosines
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver, Name
 
@@ -55,6 +55,13 @@ class Entry(NamedTuple):
     text: str
     cells: dict[str, Any]
     """What to give back with the result."""
+
+
+class _Pair(NamedTuple):
+    row: int
+    image: int
+    text: str
+    regions: Regions
 
 
 class PairTable:
@@ -124,10 +131,12 @@ class PairTable:
         replace: Callable[[Indices], Indices] | None = None,
         *,
         strict: bool = False,
+        similarity: bool = False,
     ) -> dict[str, int]:
         """Give the main rank every result, and count the rows that get none, or if `strict` refuse them.
 
-        Call it while `running`. `replace` gives other images.
+        Call it while `running`. `replace` gives other images. `similarity` appends the cosine of the model's
+        vectors to each result.
         """
         numbers = np.array(self._names) if self._numbered else self._find(images, missing_ok=not strict)
         names = np.flatnonzero(numbers >= 0)
@@ -135,7 +144,7 @@ class PairTable:
         is_own = np.isin(shown, np.array_split(np.unique(shown), ranks.count)[ranks.rank])
         own, unreadable = zip(names[is_own].tolist(), shown[is_own].tolist(), strict=True), []
 
-        def pairs() -> Iterator[tuple[int, str, Regions]]:
+        def pairs() -> Iterator[tuple[_Pair, str, Regions]]:
             wanted = [
                 image for (image,) in self._db.execute(f"SELECT DISTINCT image {_OWN_PAIRS} ORDER BY image")
             ]
@@ -145,11 +154,16 @@ class PairTable:
                 if regions is None:
                     unreadable.append(image)
                 else:
-                    yield from ((row, text, regions) for _, row, text in group)
+                    yield from ((_Pair(row, image, text, regions), text, regions) for _, row, text in group)
 
         self._db.executemany("INSERT INTO own_images VALUES (?, ?)", own)
-        for rows, results in measure_batches(model.to(ranks.device), measure, pairs(), batch_size):
-            self._store(zip(rows, (result.tobytes() for result in results.numpy()), strict=True))
+        for batch, results in measure_batches(model.to(ranks.device), measure, pairs(), batch_size):
+            values = (
+                np.column_stack([results, _similarities(model, images, batch)])
+                if similarity
+                else results.numpy()
+            )
+            self._store((pair.row, value.tobytes()) for pair, value in zip(batch, values, strict=True))
         self._gather(ranks)
         if not (measured := ranks.gather(self._count("FROM results"))[0]):
             raise InputError(f"{self._source}: no row has both a text and an image that can be read")
@@ -222,6 +236,13 @@ class PairTable:
         while any(pieces := ranks.gather(own.fetchmany(_SENT_TOGETHER))):
             if ranks.is_main:
                 self._store(result for piece in pieces for result in piece)
+
+
+def _similarities(model: Any, images: Images, pairs: Sequence[_Pair]) -> Result:
+    """Compare each pair's vectors. A caption that the shards hold spares the encoder's text tower."""
+    _, numbers, texts, regions = zip(*pairs, strict=True)
+    stored = images.caption_vectors_of(sorted(set(numbers))) if isinstance(images, Shards) else None
+    return cosines(model.vectors_of_regions(regions), model.vectors_of_texts(texts, stored))
 
 
 def _plain(value: object) -> object:

@@ -16,7 +16,7 @@ from pretrain.corpora.layouts.coco_boxes import lies_within
 from pretrain.model.prompts import WrongType
 from pretrain.regions.catalog import check_can_extract, extractor_of_model
 from pretrain.regions.images import in_rgb, load_image
-from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.regions.types import ExtractorInfo, Regions, Vector
 
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
@@ -39,6 +39,8 @@ class LazyExtractor:
 
     info: ExtractorInfo
     owner: str = "this model"
+    loaded: "Extractor | None" = None
+    """The extractor, if the caller has built it already."""
     _latest: tuple[Image.Image, Regions] | None = None
 
     @cached_property
@@ -50,7 +52,10 @@ class LazyExtractor:
     def _for_given_boxes(self) -> "Extractor":
         """The same one, without the warning to a model that expects such boxes."""
         check_can_extract(self.owner, self.info, with_boxes=True)
-        return extractor_of_model(self.owner, self.info, {})
+        return self.loaded or extractor_of_model(self.owner, self.info, {})
+
+    def embed_texts(self, texts: Sequence[str]) -> Iterator[Vector]:
+        return self._for_given_boxes.embed_texts(texts)
 
     def regions(self, photograph: Photograph) -> Regions:
         given = checked_photograph(photograph, "photograph")

@@ -18,6 +18,7 @@ from pretrain.common.files import validating
 from pretrain.model import pairs
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
+from pretrain.model.embedder import Embedder
 from pretrain.model.lazy_extractor import Photograph, Photographs
 from pretrain.model.packing import PackedIndex, RegionInput, TextInput, pack_regions, pack_text
 from pretrain.model.pairs import Batch, Outputs, Pair, measure_arguments, odds_of, padded
@@ -52,7 +53,7 @@ def _transform(width: int, config: ModelConfig) -> nn.Sequential:
     return nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width, config.norm_epsilon))
 
 
-class PretrainingModel(StoredModel):
+class PretrainingModel(StoredModel, Embedder):
     """The two-stream Transformer with heads that predict tokens, regions and whether a caption matches.
 
     Without `heads`, as ERNIE-ViL's weights were released, it is only the backbone.

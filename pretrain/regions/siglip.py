@@ -1,5 +1,6 @@
 """The extractor for dual encoders such as SigLIP and CLIP, which also embed whole images and texts."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from pretrain.regions.encoders import Encoded, TransformersEncoder, weights_file
 from pretrain.regions.grid import DEFAULT_GRID, EncoderExtractor
 from pretrain.regions.types import Vector
 
+log = logging.getLogger(__name__)
+
 DEFAULT_WEIGHTS = "google/siglip-base-patch16-224"
 
 
@@ -28,6 +31,7 @@ class DualEncoder(TransformersEncoder):
         self.logit_scale = float(getattr(self.network, "logit_scale", torch.zeros(())).detach().exp())
         self.tokenizer = self._load_tokenizer()
         self.crops = bool(getattr(self.processor, "do_center_crop", False))
+        self._has_warned_of_length = False
         self._is_siglip = self.network.config.model_type == "siglip"
         if self._is_siglip:
             # Only the last position is pooled. Its result is broadcast over the others, which nothing reads.
@@ -79,6 +83,9 @@ class DualEncoder(TransformersEncoder):
         longest = min(
             self.network.config.text_config.max_position_embeddings, self.tokenizer.model_max_length
         )
+        if not self._has_warned_of_length and len(self.tokenizer(max(texts, key=len)).input_ids) > longest:
+            self._has_warned_of_length = True
+            log.warning(f"{self.name} reads only the first {longest} tokens of a text, and some have more")
         # SigLIP was trained on lower-case text, padded to its full length, without an attention mask.
         inputs = self.tokenizer(
             [text.lower() for text in texts] if self._is_siglip else list(texts),

@@ -102,8 +102,8 @@ _COLUMNS, _SIDE, _SHEET_MARGIN, _LINE = 5, 256, 8, 28
 _NAME_SHOWN = 20
 
 
-def draw_contact_sheet(path: Path, sentence: str, hits: Sequence[tuple[Record, float]], folder: Path) -> None:
-    """A photograph that `folder` lacks is a grey square."""
+def draw_contact_sheet(path: Path, sentence: str, hits: Sequence[tuple[Record, str]], folder: Path) -> None:
+    """Draw the images that a search found, with their scores. One that `folder` lacks is a grey square."""
     width, height = _SIDE + _SHEET_MARGIN, _SIDE + _LINE + _SHEET_MARGIN
     size = _COLUMNS * width + _SHEET_MARGIN, math.ceil(len(hits) / _COLUMNS) * height + _LINE + _SHEET_MARGIN
     sheet = Image.new("RGB", size, "white")
@@ -113,13 +113,13 @@ def draw_contact_sheet(path: Path, sentence: str, hits: Sequence[tuple[Record, f
     )
     found = found_photographs((record for record, _ in hits), ImageFolder(folder, any_name=True))
     tiles = {place: ImageOps.pad(photograph, (_SIDE, _SIDE), color="white") for place, _, photograph in found}
-    for place, (hit, match) in enumerate(hits):
+    for place, (hit, score) in enumerate(hits):
         left, top = (
             place % _COLUMNS * width + _SHEET_MARGIN,
             place // _COLUMNS * height + _LINE + _SHEET_MARGIN,
         )
         sheet.paste(tiles.get(place, "lightgrey"), (left, top, left + _SIDE, top + _SIDE))
         name = hit.name if len(hit.name) <= _NAME_SHOWN else f"...{hit.name[-_NAME_SHOWN:]}"
-        canvas.text((left, top + _SIDE + 4), drawable(f"{match:.1%}  {name}"), "black", font)
+        canvas.text((left, top + _SIDE + 4), drawable(f"{score}  {name}"), "black", font)
     with writing(path), atomic_write(path) as temporary:
         sheet.save(temporary, Image.registered_extensions()[path.suffix.lower()])

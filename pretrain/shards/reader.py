@@ -6,6 +6,7 @@ import tarfile
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ from zlib_ng import zlib_ng
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
-from pretrain.regions.types import ExtractorInfo, Regions, check_sets_match
+from pretrain.regions.types import ExtractorInfo, Regions, Vector, check_sets_match
 from pretrain.shards.catalog import StoredShard, check_present, indexes_of, manifest_at, shards_at
 from pretrain.shards.damage import Damage, SkipAllowance, bad_checksum
+from pretrain.shards.format import caption_vectors
 from pretrain.shards.order import Indices
 from pretrain.shards.storage.cache import Sample, ShardCache, Tar, cache_names
 from pretrain.shards.storage.location import Location, Url, location
@@ -173,6 +175,14 @@ class Shards:
             extents.append((shard.tar, start, sum(shard.captions.item(last)[:2])))
         if self.cache:
             self.cache.plan(extents)
+
+    def caption_vectors_of(self, images: Numbers) -> dict[str, Vector]:
+        """Read whichever vectors these images' captions have, by their text. Damaged ones are left out."""
+        vectors = {}
+        for captions in self.captions_of(images) if self.extractor.vector_width else []:
+            with suppress(InputError):
+                vectors |= {graph["text"]: caption_vectors([graph])[0] for graph in self.graphs_of(captions)}
+        return vectors
 
     def images_of(self, captions: Numbers) -> list[int]:
         return [
