@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from finetune.scoring import ScoreHead, ScoringModel
+from pretrain.model.embedder import Embedder
 from pretrain.model.lazy_extractor import Photograph
 from pretrain.model.metadata import ModelMetadata
 from pretrain.model.packing import PackedIndex
@@ -14,7 +15,7 @@ from pretrain.model.shared_pairs import SharedPairs
 from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_rows, mean_words
 
 
-class RetrievalModel(ScoringModel):
+class RetrievalModel(ScoringModel, Embedder):
     """A model that scores how well a caption describes a photograph."""
 
     kind = "retrieval"
