@@ -9,6 +9,8 @@ import pytest
 from PIL import Image
 
 from pretrain import PretrainingModel
+from pretrain.regions.siglip import SiglipExtractor
+from tests.dual_encoders import write_dual_encoder
 from tests.support import ROOT
 
 
@@ -34,20 +36,41 @@ def folder(album, tmp_path, monkeypatch):
         Image.open(album.photos / f"p{number}.png").save(name)
 
 
+@pytest.fixture
+def small_siglip(tmp_path, monkeypatch):
+    weights = str(write_dual_encoder(tmp_path / "dual-encoder"))
+    monkeypatch.setattr(SiglipExtractor.__init__, "__defaults__", (weights, None, 4))
+
+
+@pytest.fixture
+def follow(vil_pretrain, vil_finetune):
+    def follow(page, holding):
+        for line in "".join(blocks_of(page, "bash", holding)).splitlines():
+            program, *arguments = shlex.split(line)
+            further = ["--workers", 1] if arguments[0] == "shard" else []
+            done = {"vil-pretrain": vil_pretrain, "vil-finetune": vil_finetune}[program](*arguments, *further)
+            assert done.status == 0, done.err
+
+    return follow
+
+
 @pytest.mark.parametrize(
     ("page", "tables"), [("README.md", ["scores"]), ("docs/inference.md", ["scores", "answers"])]
 )
-def test_the_commands(vil_pretrain, vil_finetune, album, tmp_path, page, tables):
-    for line in "".join(blocks_of(page, "bash", "vil-pretrain search")).splitlines():
-        program, *arguments = shlex.split(line)
-        further = ["--workers", 1] if arguments[0] == "shard" else []
-        done = {"vil-pretrain": vil_pretrain, "vil-finetune": vil_finetune}[program](*arguments, *further)
-        assert done.status == 0, done.err
-        if arguments[0] == "search":
-            scores = {name: album.model.match(own, arguments[2]) for name, own in album.regions.items()}
-            assert done.out.split()[1::2] == sorted(scores, key=scores.get, reverse=True)
-    assert Image.open("best.png").width > 1000
+def test_the_commands_over_pairs(follow, tmp_path, page, tables):
+    follow(page, "vil-pretrain match")
     assert all(len((tmp_path / f"{name}.csv").read_text().splitlines()) == 11 for name in tables)
+
+
+def test_the_commands_of_search(follow, small_siglip, tmp_path):
+    shutil.copy("cat.jpg", "photos")
+    for page in ("README.md", "docs/search.md"):
+        follow(page, "vil-pretrain classify")
+        assert Image.open("best.png").width > 1000
+        assert len((tmp_path / "labels.csv").read_text().splitlines()) == 7
+        (tmp_path / "labels.csv").unlink()
+    exec("".join(blocks_of("docs/search.md", "python")), names := {})
+    assert names["best"] in range(6)
 
 
 def test_the_loop_in_the_readme():
@@ -56,9 +79,10 @@ def test_the_loop_in_the_readme():
     assert names["model"].backbone.region_embedding.features.weight.grad.any()
 
 
-def test_the_page_on_python(album):
+def test_the_page_on_python(album, small_siglip):
     exec("".join(blocks_of("docs/python.md", "python")), names := {})
     assert len(set(names["scores"])) == 2 and names["vectors"].shape == (2, album.model.config.co_width)
+    assert names["similarities"].shape == (2, 2)
     before, after = (
         model.embed(names["regions"], "a")
         for model in (album.model, PretrainingModel.from_pretrained("tuned"))
