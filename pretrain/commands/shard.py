@@ -1,4 +1,4 @@
-"""Turn photographs, ready-made region features or older shards, with or without captions, into shards."""
+"""Turn images, ready-made region features or older shards, with or without captions, into shards."""
 
 import argparse
 import json
@@ -35,7 +35,7 @@ from pretrain.sharding.features import Features
 from pretrain.sharding.finished import FinishedShards
 from pretrain.sharding.job import ShardingJob, Unmerged
 from pretrain.sharding.photographs import Extraction, photographs_at
-from pretrain.sharding.sources import Source
+from pretrain.sharding.sources import Source, expand
 from pretrain.sharding.workspace import Part, Workspace
 from pretrain.shards.format import Manifest
 from pretrain.shards.storage.location import location_argument
@@ -45,7 +45,7 @@ from sgparse.workers import Workers
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
 
-_CAPTION_SETTINGS = ("format", "split", "image_name")
+_CAPTION_SETTINGS = ("format", "image_name")
 _EXTRACTOR_SETTINGS = ("weights", "image_size", "min_boxes", "max_boxes")
 
 
@@ -58,7 +58,7 @@ def _share(text: str | float) -> float:
 def _parser(program: str) -> Parser:
     parser = Parser(program, __doc__)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--images", type=Path, metavar="DIR", help="a folder of photographs, at any depth")
+    source.add_argument("--images", type=Path, metavar="DIR", help="a folder of images, at any depth")
     source.add_argument(
         "--webdataset",
         "--parquet",
@@ -77,6 +77,12 @@ def _parser(program: str) -> Parser:
     )
     parser.add_argument("--captions", type=Path, nargs="+", metavar="FILE", help="in any known layout")
     add_table_flags(parser, "image", "caption")
+    parser.add_argument(
+        "--split",
+        nargs="+",
+        metavar="NAME",
+        help="or `all`; of a captioned corpus, by default those for training",
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="new, empty or to be resumed")
     parser.add_argument(
         "--corpus", metavar="NAME", help="the corpus's name; by default that of --shards or --out"
@@ -87,13 +93,17 @@ def _parser(program: str) -> Parser:
     )
     parser.add_argument("--workers", type=positive_int, metavar="N", help="by default one per core")
     parser.add_argument(
-        "--max_damaged", type=_share, default=MAX_DAMAGED_SHARE, metavar="SHARE", help="of the input"
+        "--max_damaged",
+        type=_share,
+        default=MAX_DAMAGED_SHARE,
+        metavar="SHARE",
+        help="of the input that may be missing or unreadable; of downloads, at least half may be missing",
     )
     parser.add_argument(
         "--max_identical",
         type=positive_int,
         metavar="N",
-        help="leave out each picture that more than N images share, such as a dead link's placeholder",
+        help="leave out each image that has more than N copies; by default downloads with more than 3",
     )
     parser.add_argument(
         "--min_similarity",
@@ -105,9 +115,6 @@ def _parser(program: str) -> Parser:
 
     captions = parser.add_argument_group("with --captions")
     captions.add_argument("--format", choices=list(LAYOUTS), help="by default told from the file")
-    captions.add_argument(
-        "--split", nargs="+", metavar="NAME", help="for Karpathy's, train and restval by default"
-    )
     captions.add_argument(
         "--image_name", metavar="RULE", help="how a URL's download is named: '{row0}_{crc32}'"
     )
@@ -142,13 +149,13 @@ def _parser(program: str) -> Parser:
 def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
     parser = _parser(program)
     options = parser.parse_args(arguments)
-    has_photographs = options.images or options.webdataset
+    has_images = options.images or options.webdataset
     parquet = options.webdataset or (options.images and options.images.is_file())
     for names, is_allowed, rule in (
         (_CAPTION_SETTINGS, options.captions, "goes only with --captions"),
         (
             ("like", "boxes", "extractor", "extractor_setting", "image_size", "min_boxes", "max_boxes"),
-            has_photographs,
+            has_images,
             "goes only with --images or --webdataset",
         ),
         (("weights",), not options.features, "goes only with --images, --webdataset or --shards"),
@@ -157,6 +164,7 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
             options.captions or parquet,
             "goes only with --captions or Parquet",
         ),
+        (("split",), options.captions or not options.shards, "with --shards goes only with --captions"),
         (("features_name",), options.features, "goes only with --features"),
         (NAME_SETTINGS, not options.shards, "does not go with --shards"),
         (("extractor", "image_size", *NAME_SETTINGS), not options.like, "is set by --like"),
@@ -168,6 +176,10 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
     if not part or not 1 <= int(part[1]) <= int(part[2]):
         parser.error(f"--part {options.part} is not one of 1/N to N/N")
     codec_of(options.encoding)
+    if options.captions and options.webdataset and not (options.format or options.image_name):
+        archives = {path.resolve() for path in expand(options.webdataset)}
+        if archives == {path.resolve() for path in options.captions}:  # each row has its own image
+            options.captions = None
     if options.image_name:
         check_image_name(options.image_name)
     return options, Part(int(part[1]), int(part[2]))
@@ -179,15 +191,16 @@ def main(program: str, arguments: list[str]) -> None:
     if launch.rank:  # it must still name the images that it skips
         logging.getLogger("pretrain").setLevel(logging.WARNING)
     own_part = Part((part.number - 1) * launch.count + launch.rank + 1, part.total * launch.count)
-    workspace, account = Workspace(options.out, own_part), ReadStats(options.max_damaged)
-    records = _records(options, account) if options.captions else None
+    workspace, stats = Workspace(options.out, own_part), ReadStats(options.max_damaged)
+    records = _records(options, stats) if options.captions else None
     boxes = read_boxes(options.boxes, options.encoding) if options.boxes else None
     source = _source(options)
     default_corpus = source.corpus if isinstance(source, FinishedShards) else options.out.resolve().name
     corpus = options.corpus or default_corpus
-    rest = options.images_per_shard, boxes, options.max_identical, options.min_similarity
+    splits = [name for names in options.split or [] for name in re.split("[,+]", names)]
+    rest = options.images_per_shard, boxes, options.max_identical, options.min_similarity, splits
     with Workers(options.workers or launch.cores()) as workers:
-        job = ShardingJob(source, workspace, workers, account, corpus, *rest)
+        job = ShardingJob(source, workspace, workers, stats, corpus, *rest)
         try:
             outcome = job.run(records)
         except BrokenExecutor as error:
@@ -199,11 +212,10 @@ def main(program: str, arguments: list[str]) -> None:
         print_result(_report(outcome), options.json)
 
 
-def _records(options: Namespace, account: ReadStats) -> Iterator[Record]:
+def _records(options: Namespace, stats: ReadStats) -> Iterator[Record]:
     columns = TableOptions.of(options).chosen
-    splits = [name for names in options.split or [] for name in re.split("[,+]", names)]
     files = [
-        CaptionFile(path, options.encoding, splits, options.image_name or "", columns, account=account)
+        CaptionFile(path, options.encoding, options.image_name or "", columns, stats=stats)
         for path in dict.fromkeys(options.captions)
     ]
     return read_captions(files, options.format)
@@ -213,8 +225,8 @@ def _source(options: Namespace) -> Source:
     if options.shards:
         return FinishedShards(options.shards, options.weights)
     own_captions = None if options.captions else TableOptions.of(options)
-    if photographs := photographs_at(options.images, options.webdataset, own_captions):
-        return Extraction(photographs, _builder(options))
+    if images := photographs_at(options.images, options.webdataset, own_captions):
+        return Extraction(images, _builder(options))
     names = [read_names(options[name]) if options[name] else [] for name in NAME_SETTINGS]
     return Features(options.features, options.features_name or "bottom-up", *names)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.common.errors import InputError
+from pretrain.common.migrations import is_legacy_run
 from pretrain.corpora.columns import COLUMNS, TableOptions, columns_for
 from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number
 from pretrain.corpora.rows import Roles, Row
@@ -64,7 +65,7 @@ def _names_in_table(path: Path, roles: Roles) -> _SplitsAndNames:
         if "ref_id" in row.cells and "sentences" in row.cells:
             yield from _names_in_entries(path, [row.cells], roles)
         else:
-            yield row.split, _plain_name([row["image"]], row.place)
+            yield "" if is_legacy_run() else row.split, _plain_name([row["image"]], row.place)
 
 
 def _names_in_entries(path: Path, entries: list[Any], roles: Roles) -> _SplitsAndNames:
@@ -75,7 +76,13 @@ def _names_in_entries(path: Path, entries: list[Any], roles: Roles) -> _SplitsAn
         names = roles.names_in([key for key in keys if cells.get(key) is not None])
         if (name := (row := Row(place, cells, names)).identifier("image")) is None:
             raise InputError(f"{place}: names no image in any of {', '.join(roles.columns['image'])}")
-        yield row.split, str(name)
+        yield _split_of(row), str(name)
+
+
+def _split_of(row: Row) -> str:
+    if is_legacy_run():  # it spared only the training images of Karpathy's files and of refs
+        return "train" if "sentences" in row.cells and row.cells.get("split") in ("train", "restval") else ""
+    return row.split
 
 
 def _names_in_text(path: Path, roles: Roles) -> _SplitsAndNames:

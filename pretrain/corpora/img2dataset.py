@@ -1,21 +1,23 @@
 """Samples as img2dataset leaves them, in tars or in folders: an image, its caption and a JSON note."""
 
 import json
+import posixpath
 import re
 import tarfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import reading
-from pretrain.corpora.records import IMAGE_SUFFIXES
+from pretrain.corpora.records import IMAGE_SUFFIXES, without_secrets
 
 T = TypeVar("T")
 
 MAX_NOTE_BYTES = 2**22
 _CAPTION_SUFFIXES = (".txt", ".text", ".caption")
+NOTE_SUFFIXES = (".json", *_CAPTION_SUFFIXES)
 _IMAGE = "image"
 
 # EXIF's values 2 to 8, as the exifread package spells them.
@@ -29,22 +31,35 @@ _ORIENTATIONS = {
     "Rotated 90 CCW": 8,
 }
 _YOLO_LABELS = re.compile(r"\d+(?:\s+-?\d[\d.e-]*){4,}")  # also kept in a .txt beside each image
+_WRAPPED = re.compile(r"(?<![.!?\s]) *\r?\n(?=[a-z])")
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
 class Note(NamedTuple):
+    """What the files beside an image say about it."""
+
     url: str
     captions: list[str]
     changes: tuple[tuple[int, int] | None, int]
-    """The original size, and the EXIF orientation, which re-encoding drops without turning the picture."""
+    """The original size, and the EXIF orientation, which re-encoding drops without turning the image."""
+    split: str
 
 
 Sample = tuple[str, int, int, Note]
 """An image's name, its offset and length in a tar, and its note."""
 
 
+class TarContent(NamedTuple):
+    samples: list[Sample]
+    broken_at: int | None
+    """The byte at which the tar breaks off, if it does."""
+    suffixes: list[str]
+    other_files: int
+    """How many members are neither an image nor its note."""
+
+
 def _json_object(content: Any) -> dict[str, Any]:
-    """Any program may have put a JSON file beside an image, so one of another shape is no fault."""
+    """The object, or an empty one: any program may have put a JSON file of another shape beside an image."""
     try:
         value = json.loads(content)
     except (ValueError, TypeError, RecursionError):
@@ -58,11 +73,12 @@ def note_of(about: Mapping[str, Any]) -> Note:
     is_size = all(isinstance(side, int) and 0 < side < 2**31 for side in size)
     orientation = _ORIENTATIONS.get(str(_json_object(about.get("exif")).get("Image Orientation")), 1)
     texts = [text for text in (caption if isinstance(caption, list) else [caption]) if isinstance(text, str)]
-    return Note(url.strip() if isinstance(url, str) else "", texts, (size if is_size else None, orientation))
+    url, split = (value.strip() if isinstance(value, str) else "" for value in (url, about.get("split")))
+    return Note(without_secrets(url), texts, (size if is_size else None, orientation), split.casefold())
 
 
 def failed_downloads(tar: Path) -> int:
-    """They leave no trace in the tar, only in the statistics beside it."""
+    """How many downloads failed. They leave no trace in the tar, only in the statistics beside it."""
     path = tar.with_name(f"{tar.stem}_stats.json")
     with reading(path):
         stats = _json_object(path.read_bytes()) if path.is_file() else {}
@@ -70,14 +86,19 @@ def failed_downloads(tar: Path) -> int:
     return count - successes if isinstance(count, int) and isinstance(successes, int) else 0
 
 
-def samples_among(files: Iterable[tuple[str, T]]) -> list[tuple[T, dict[str, T]]]:
-    """Each image among some named files, and those that go with it by their suffixes, such as `.txt`."""
+def samples_among(
+    files: Iterable[tuple[str, T]], other_images: Container[str] = ()
+) -> list[tuple[T, dict[str, T]]]:
+    """Each image among some named files, and those that go with it by their suffixes, such as `.txt`.
+
+    `other_images` are the files that are images though their suffix does not say so.
+    """
     groups: list[tuple[str, dict[str, T]]] = []
     latest: dict[str, dict[str, T]] = {}
     for name, file in files:
         # Cut at the last dot, unlike webdataset, so that an id may hold others.
-        key, _, suffix = name.rpartition(".")
-        kind = _IMAGE if f".{suffix.lower()}" in IMAGE_SUFFIXES else f".{suffix.lower()}"
+        key, suffix = posixpath.splitext(name)
+        kind = _IMAGE if suffix.lower() in IMAGE_SUFFIXES or name in other_images else suffix.lower()
         if key not in latest or kind in latest[key]:
             groups.append((key, {}))
             latest[key] = groups[-1][1]
@@ -90,7 +111,11 @@ def samples_among(files: Iterable[tuple[str, T]]) -> list[tuple[T, dict[str, T]]
     for key, group in groups:
         if _IMAGE not in group and len(owners := images[start := _before_first_dot(key)]) == 1:
             owners[0] |= {f"-{key.removeprefix(start)}{kind}": file for kind, file in group.items()}
-    return [(group.pop(_IMAGE), group) for _, group in groups if _IMAGE in group]
+    return [
+        (group[_IMAGE], {kind: file for kind, file in group.items() if kind.endswith(NOTE_SUFFIXES)})
+        for _, group in groups
+        if _IMAGE in group
+    ]
 
 
 def _before_first_dot(key: str) -> str:
@@ -99,7 +124,7 @@ def _before_first_dot(key: str) -> str:
 
 
 def read_note(files: Mapping[str, T], read: Callable[[T], tuple[str, bytes]], encoding: str | None) -> Note:
-    """From the files that go with an image. `read` gives one's place and bytes; captions need `encoding`."""
+    """Read the files that go with an image. `read` gives one's place and bytes; captions need `encoding`."""
     notes = (_json_object(read(file)[1]) for kind, file in files.items() if kind.endswith(".json"))
     note, texts = note_of(next(notes, {})), {}
     for kind, file in files.items():
@@ -110,12 +135,20 @@ def read_note(files: Mapping[str, T], read: Callable[[T], tuple[str, bytes]], en
             except UnicodeError as error:
                 raise InputError(f"{place} is not {encoding.upper()}; name its --encoding") from error
     texts = {kind: text for kind, text in texts.items() if not _YOLO_LABELS.fullmatch(text)}
-    own = [texts[kind] for kind in _CAPTION_SUFFIXES if kind in texts]
-    return note._replace(captions=own or list(texts.values()) or note.captions)
+    own = [texts[kind] for kind in _CAPTION_SUFFIXES if kind in texts] or list(texts.values())
+    if not note.url:  # a download has one caption, which may hold line breaks
+        own = [line for text in own for line in ([text] if text in note.captions else _captions_in(text))]
+    return note._replace(captions=own or note.captions)
 
 
-def read_tar(path: Path, encoding: str | None) -> tuple[list[Sample], int | None, list[str]]:
-    """Where each whole sample's image lies; the byte at which the tar breaks off, if it does; its suffixes.
+def _captions_in(text: str) -> list[str]:
+    """A caption for each line. A sentence that starts with a capital may go on in lower case on the next."""
+    text = _WRAPPED.sub(" ", text) if text[:1].isupper() else text
+    return [line.strip() for line in re.split(r"[\r\n]+", text) if line.strip()] or [""]
+
+
+def read_tar(path: Path, encoding: str | None) -> TarContent:
+    """List a tar's whole samples.
 
     Captions are read only if given their `encoding`. Nothing is extracted: a name only ever serves as an id.
     """
@@ -143,7 +176,10 @@ def read_tar(path: Path, encoding: str | None) -> tuple[list[Sample], int | None
             (image.name.removeprefix("./"), image.offset_data, image.size, read_note(rest, read, encoding))
             for image, rest in groups
         ]
-    return samples, None if is_whole else end, sorted({Path(name).suffix for name, _ in members})
+    others = len(members) - sum(1 + len(rest) for _, rest in groups) if is_whole else 0
+    return TarContent(
+        samples, None if is_whole else end, sorted({Path(n).suffix for n, _ in members}), others
+    )
 
 
 def _members(file: Any, size: int) -> Iterator[tuple[tarfile.TarInfo, int]]:

@@ -1,12 +1,14 @@
 """The record that every caption reader yields, the rules for image ids, and the counts of what was read."""
 
+import hashlib
 import logging
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-from pretrain.common.errors import InputError
+from pretrain.common.errors import InputError, first_few
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +18,7 @@ IMAGE_SUFFIXES = frozenset(
     | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"}
 )
 MAX_DAMAGED_SHARE = 0.05
+MAX_DEAD_LINKS_SHARE = 0.5
 # A share says little about a handful of files.
 ALWAYS_TOLERATED = 3
 
@@ -24,6 +27,9 @@ _TWELVE_DIGITS = re.compile(r"(?:.*/)?(?:COCO_[a-z]+\d{4}_)?(\d{12})", re.ASCII 
 _NAMES_COCO = re.compile(
     r"(?<![a-z])(?:ms)?coco(?![a-z])|(?:train|val|test|unlabeled)201[457]/", re.IGNORECASE
 )
+_SECRETS = re.compile(r"(?<=://)[^/?#]*@|(?:[?#]|;\w+=).*", re.DOTALL)
+_ABSOLUTE = re.compile(r"(?:~|file:|[a-z]:)?[/\\]", re.IGNORECASE)
+_HASHED = re.compile("#sha256=[0-9a-f]{16}")
 _SAVED_AS_FLOAT = re.compile(r"(\d+)\.0+", re.ASCII)
 
 
@@ -41,8 +47,8 @@ class Record:
     """The file and the line or entry that it was read from, for messages."""
     digest: int = field(default=0, compare=False)
     """Of the image's bytes, for a record of shards; 0 if they are unknown."""
-    of_other_split: bool = False
-    """It is only counted."""
+    split: str = field(default="", compare=False)
+    """By its column, its file's name or its folder; empty if none names one."""
     neighbour: str = field(default="", compare=False)
     """The file that it would name if rows were numbered from 1 instead of 0, or the reverse."""
 
@@ -54,12 +60,25 @@ class Record:
     @classmethod
     def named(cls, name: str, captions: list[str], place: str, identifier: str = "") -> Self:
         """The record of a file whose name is as a user spelt it."""
+        name, identifier = without_secrets(name), without_secrets(identifier)
         return cls(image_id(identifier or name), clean_name(name), captions, coco_id_in(name), place=place)
+
+
+def without_secrets(url: str) -> str:
+    """A URL without its login and query, but with a hash of the whole to join by. Other text is unchanged."""
+    if "://" not in url or (public := _SECRETS.sub("", url)) == url or _HASHED.fullmatch(url, len(public)):
+        return url
+    return f"{public}#sha256={hashlib.sha256(url.encode(errors='replace')).hexdigest()[:16]}"
 
 
 def without_image_suffix(name: str) -> str:
     stem, dot, suffix = name.rpartition(".")
     return stem if dot + suffix.lower() in IMAGE_SUFFIXES else name
+
+
+def is_absolute(name: str) -> bool:
+    """Whether a name is a whole path on some machine, Windows included."""
+    return bool(_ABSOLUTE.match(name))
 
 
 def whole_number(text: str) -> str:
@@ -108,10 +127,21 @@ class ReadStats:
         log.warning("skipped %s", message)
         self.skipped[cause] += 1
 
-    def check_damage(self, source: object, cause: str, total: int) -> None:
-        damaged = self.skipped[cause]
-        if damaged > (self.max_damaged and max(self.max_damaged * total, ALWAYS_TOLERATED)):
+    def check_damage(self, source: object, cause: str, total: int, examples: Sequence[str] = ()) -> None:
+        """Refuse the input if too many of its `total` entries were skipped for this cause."""
+        if excess := too_many(self.skipped[cause], total, self.max_damaged):
+            listed = f" ({first_few(examples)})" if examples else ""
             raise InputError(
-                f"{source}: {damaged:,} {cause.replace('_', ' ')} among {total:,} are more than"
-                f" {100 * self.max_damaged:g}%; mend them, or allow a larger share with --max_damaged"
+                f"{source}: {self.skipped[cause]:,} {cause.replace('_', ' ')} {excess}{listed};"
+                " mend them, or allow a larger share with --max_damaged"
             )
+
+    def of_downloads(self) -> "ReadStats":
+        """The same counts under the limit for a list of URLs, in which dead links are normal."""
+        return replace(self, max_damaged=self.max_damaged and max(self.max_damaged, MAX_DEAD_LINKS_SHARE))
+
+
+def too_many(count: int, total: int, share: float) -> str:
+    """Words for a count that is over this share of the total, and more than a handful; otherwise empty."""
+    tolerated = share and max(share * total, min(ALWAYS_TOLERATED, (total + 1) // 2))
+    return f"among {total:,} are more than {100 * share:g}%" if count > tolerated else ""

@@ -5,14 +5,17 @@ A split is a name in lower case. It is empty where nothing names one.
 
 import logging
 import os
+import pickle
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path, PurePath
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from pretrain.common.errors import InputError, first_few
+from pretrain.corpora.records import is_absolute
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +61,12 @@ def split_of_folder(folder: str) -> str:
         if (words := set(_words(part)) - _FILLERS) and words <= _SPLIT_WORDS:
             return _split_among(sorted(words))
     return ""
+
+
+def split_of_image(name: str) -> str:
+    """The split of an image by the folders in its name. Those of an absolute path only next to the image."""
+    folder = name.replace("\\", "/").rpartition("/")[0]
+    return split_of_folder("/".join(folder.split("/")[-2:]) if is_absolute(name) else folder)
 
 
 def splits_of_files(paths: Sequence[Path]) -> list[str]:
@@ -118,11 +127,11 @@ def select_splits(
     counts = Counter(map(split_of, items))
     chosen = choose_splits(counts, wanted, source, flag)
     if not wanted:
-        log_other_splits(counts, chosen, source, flag)
+        _log_other_splits(counts, chosen, source, flag)
     return [item for item in items if split_of(item) in chosen]
 
 
-def log_other_splits(counts: Counter[str], chosen: Collection[str], source: object, flag: str) -> None:
+def _log_other_splits(counts: Counter[str], chosen: Collection[str], source: object, flag: str) -> None:
     if others := [f"{count:,} of {split}" for split, count in sorted(counts.items()) if split not in chosen]:
         log.info("%s: left out %s; %s chooses other splits", source, first_few(others, 10), flag)
 
@@ -130,3 +139,35 @@ def log_other_splits(counts: Counter[str], chosen: Collection[str], source: obje
 def held_out_splits(present: Collection[str]) -> set[str]:
     """The splits that a list of images keeps out of training: those not for training, or else all."""
     return {split for split in present if not is_training(split)} or set(present)
+
+
+class SplitFilter(Generic[T]):
+    """`select_splits` for a stream of any length. What may not be chosen waits in a temporary file."""
+
+    def __init__(self, wanted: Collection[str], split_of: Callable[[T], str]) -> None:
+        self.wanted, self.split_of = {split.strip().casefold() for split in wanted}, split_of
+        self.counts = Counter[str]()
+
+    def sort(
+        self, items: Iterable[T], source: object, take_all: Callable[[], bool]
+    ) -> Iterator[tuple[T, bool]]:
+        """Yield each item, and whether it is chosen. `take_all` is asked at the end, and may choose all."""
+        with tempfile.TemporaryFile() as waiting:
+            count = 0
+            for item in items:
+                self.counts[split := self.split_of(item)] += 1
+                if {ALL, split} & self.wanted if self.wanted else not split or is_training(split):
+                    yield item, True
+                else:
+                    pickle.dump(item, waiting)
+                    count += 1
+            chosen = choose_splits(self.counts, [ALL] if take_all() else self.wanted, source)
+            if not self.wanted:
+                _log_other_splits(self.counts, chosen, source, "--split")
+            waiting.seek(0)
+            for item in (pickle.load(waiting) for _ in range(count)):
+                yield item, self.split_of(item) in chosen
+
+    @property
+    def saw_splits(self) -> bool:
+        return bool(self.counts.keys() - {"", BLANK})

@@ -14,6 +14,7 @@ import ijson  # type: ignore[import-untyped]
 
 from pretrain.common.errors import InputError, first_line
 from pretrain.corpora.columns import KEY, Columns, TableOptions
+from pretrain.corpora.records import without_secrets
 from pretrain.corpora.rows import MissingColumns, Roles, Row
 from pretrain.corpora.text import head_of, json_events, opened, read_lines, read_list, start_of
 from sgparse.tables import (
@@ -108,7 +109,10 @@ def _entries_of_object(path: Path, roles: Roles) -> Iterator[tuple[str, Any]]:
     with json_events(path, encoding) as events:
         if home:
             for key, entry in ijson.kvitems(events, ""):
-                yield f"{path}: {key}", entry | {KEY: key} if isinstance(entry, dict) else entry
+                yield (
+                    f"{path}: {without_secrets(key)}",
+                    entry | {KEY: key} if isinstance(entry, dict) else entry,
+                )
         else:
             yield from ((str(path), entry) for entry in ijson.items(events, ""))
 

@@ -4,6 +4,7 @@ import io
 import warnings
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pi_heif  # type: ignore[import-untyped]
@@ -47,10 +48,10 @@ def _formats() -> list[str]:
     return [name for name in Image.ID if name not in _UNREAD_FORMATS]
 
 
-def is_image_file(path: Path) -> bool:
+def is_image(file: Path | BinaryIO) -> bool:
     """Whether the file begins like an image, whatever its name."""
     try:
-        with Image.open(path, formats=_formats()):
+        with Image.open(file, formats=_formats()):
             return True
     except Image.DecompressionBombError:
         return True

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pretrain.common.errors import CommandError, InputError
 from pretrain.corpora.records import ReadStats
+from pretrain.corpora.splits import split_of_image, splits_of_files
 from pretrain.corpora.text import GZIP_START, refuse_unread_format, start_of
 from pretrain.regions import tsv
 from pretrain.regions.importers import FeatureRow, describe_import, read_npz
@@ -22,14 +23,16 @@ from pretrain.sharding.sources import (
 )
 from sgparse.workers import Workers
 
-STRETCH_BYTES = 2**28
+CHUNK_BYTES = 2**28
 _ROWS_PER_BATCH = 32
 _TSV_NAME = re.compile(r".*\.tsv(\.\d+)?", re.IGNORECASE)
 _NPZ_NAME = re.compile(r"(.*)\.npz", re.IGNORECASE)
 
 
 class Features:
-    holds_photographs = False
+    """A source that imports feature files."""
+
+    holds_images = False
 
     def __init__(
         self, patterns: Sequence[str], name: str, class_names: list[str], attribute_names: list[str]
@@ -58,18 +61,16 @@ class Features:
     def extractor_info(self) -> ExtractorInfo:
         return self.info
 
-    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
-        stretches = [
+    def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
+        chunks = [
             FileChunk(path, start)
             for path in self.tables
-            for start in range(0, path.stat().st_size, STRETCH_BYTES)
+            for start in range(0, path.stat().st_size, CHUNK_BYTES)
         ]
-        first_line = 1
-        for stretch, lines in zip(
-            stretches, scanner.scan(partial(_scan, STRETCH_BYTES), stretches), strict=True
-        ):
-            first_line = first_line if stretch.start else 1
-            yield from _items_of_lines(stretch.path, lines, first_line)
+        first_line, splits = 1, dict(zip(self.tables, splits_of_files(self.tables), strict=True))
+        for chunk, lines in zip(chunks, scanner.scan(partial(_scan, CHUNK_BYTES), chunks), strict=True):
+            first_line = first_line if chunk.start else 1
+            yield from _items_of_lines(chunk.path, lines, first_line, splits[chunk.path])
             first_line += len(lines)
         yield from self._items_of_archives()
 
@@ -78,24 +79,27 @@ class Features:
 
     def _first_items(self) -> Iterator[Item]:
         for path in self.tables:
-            yield from _items_of_lines(path, tsv.scan_lines(path, 0, STRETCH_BYTES), 1)
+            yield from _items_of_lines(path, tsv.scan_lines(path, 0, CHUNK_BYTES), 1)
         yield from self._items_of_archives()
 
     def _items_of_archives(self) -> Iterator[Item]:
-        for path in self.paths:
+        for path, split in zip(self.paths, splits_of_files(self.paths), strict=True):
             folder, files = (path, all_files_under(path)) if path.is_dir() else (path.parent, [path.name])
             for match in filter(None, map(_NPZ_NAME.fullmatch, files)):
-                yield Item(match[1], str(folder / match[0]), str(folder / match[0]))
+                file = str(folder / match[0])  # its own name is an image's, and names no split
+                yield Item(match[1], file, file, split=(path.is_dir() and split) or split_of_image(match[1]))
 
 
-def _scan(length: int, stretch: FileChunk) -> list[tsv.Line]:
-    return list(tsv.scan_lines(stretch.path, stretch.start, stretch.start + length))
+def _scan(length: int, chunk: FileChunk) -> list[tsv.Line]:
+    return list(tsv.scan_lines(chunk.path, chunk.start, chunk.start + length))
 
 
-def _items_of_lines(path: Path, lines: Iterable[tsv.Line], first_line: int) -> Iterator[Item]:
+def _items_of_lines(
+    path: Path, lines: Iterable[tsv.Line], first_line: int, split: str = ""
+) -> Iterator[Item]:
     for number, (name, offset, length) in enumerate(lines, first_line):
         if name is not None:
-            yield Item(name, f"{path}: line {number}", str(path), offset, length)
+            yield Item(name, f"{path}: line {number}", str(path), offset, length, split=split)
 
 
 def _read(item: Item) -> FeatureRow | InputError:

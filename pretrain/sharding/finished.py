@@ -10,7 +10,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.records import ReadStats, Record
+from pretrain.corpora.records import ReadStats, Record, without_secrets
+from pretrain.corpora.splits import split_of_image
 from pretrain.regions.catalog import extractor_of_model
 from pretrain.regions.types import ExtractorInfo, Vector
 from pretrain.sharding.sources import ExtractedRegions, Item, Scanner
@@ -31,7 +32,7 @@ class FinishedShards:
             raise InputError(f"{folder}: a new corpus is written from a local folder; copy it here first")
         self.folder, self.shards = folder, Shards([folder])
         self.corpus = self.shards.manifests[0].corpus
-        self.holds_photographs = self.shards.extractor.name != "imported"
+        self.holds_images = self.shards.extractor.name != "imported"
         moved = {"weights": weights} if weights else {}
         self._extractor = cache(partial(extractor_of_model, folder, self.shards.extractor, moved))
 
@@ -41,18 +42,18 @@ class FinishedShards:
     def extractor_info(self) -> ExtractorInfo:
         return self.shards.extractor
 
-    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
+    def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
         return (item for _, item in self._images())
 
-    def samples(self, account: ReadStats) -> Iterator[tuple[Record, Item]]:
+    def samples(self, stats: ReadStats) -> Iterator[tuple[Record, Item]]:
         """Each image with the captions that it has here."""
         for image, (record, item) in enumerate(self._images()):
-            account.read["images"] += 1
+            stats.read["images"] += 1
             try:
                 graphs = self.shards.graphs_of(*self.shards.captions_of([image]))
             except InputError as error:
-                account.skip("damaged_captions", error)
-                account.check_damage(self, "damaged_captions", self.shards.image_count)
+                stats.skip("damaged_captions", error)
+                stats.check_damage(self, "damaged_captions", self.shards.image_count)
             else:
                 yield replace(record, captions=[graph["text"] for graph in graphs]), item
 
@@ -76,16 +77,27 @@ class FinishedShards:
 
     def _images(self) -> Iterator[tuple[Record, Item]]:
         fingerprint = self.shards.fingerprint[:16]  # so that a resume notices other regions
-        urls = (url for shard in self.shards.sets[0] for url in _urls_in(shard))
+        urls = (without_secrets(url) for shard in self.shards.sets[0] for url in _urls_in(shard))
         for image, (record, url) in enumerate(zip(self.shards.records(), urls, strict=True)):
             name, details = record.name, (image, record.digest, fingerprint)
             # Without a file: `Shards` does the reading, and checks it.
-            item = Item(name, f"{self}: image {name}", file="", url=url, details=details)
+            item = Item(
+                name,
+                f"{self}: image {name}",
+                "",
+                0,
+                None,
+                url,
+                (),
+                details,
+                split_of_image(name),
+                record.digest,
+            )
             yield replace(record, url=url, place=item.place), item
 
 
 def _urls_in(shard: StoredShard) -> list[str]:
-    """The one thing that the index lacks."""
+    """The samples' URLs, which are the one thing that the index lacks."""
     try:
         with tarfile.open(str(shard.tar), "r:") as archive:
             notes = (archive.extractfile(member) for member in archive if _NOTE.fullmatch(member.name))

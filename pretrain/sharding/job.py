@@ -1,10 +1,12 @@
 """The sharding job: plan the whole corpus, write this part's missing shards, and merge if it is the last."""
 
 import logging
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice, pairwise
 from typing import cast
 
@@ -13,21 +15,23 @@ from tqdm import tqdm
 import sgparse
 from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
-from pretrain.corpora.records import ReadStats, Record, coco_id_in
-from pretrain.regions.catalog import FILE_SETTINGS
+from pretrain.corpora.names import parts_of
+from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats, Record, coco_id_in, image_id, is_absolute
+from pretrain.regions.catalog import FILE_SETTINGS, without_local_paths
 from pretrain.regions.types import ExtractorInfo, Regions, Vector, cosines
 from pretrain.sharding.finished import FinishedShards
-from pretrain.sharding.identical import drop_identical, find_identical
 from pretrain.sharding.joining import (
+    drop_placeholders,
     join_boxes,
     join_captions,
     take_every_item,
     take_samples,
     warn_unless_captioned,
 )
+from pretrain.sharding.photographs import Extraction
 from pretrain.sharding.plan import Entry, Plan
-from pretrain.sharding.sources import Scanner, Source, VectorSource, digest_of
-from pretrain.sharding.workspace import ShardRecord, Workspace
+from pretrain.sharding.sources import Item, Scanner, Source, VectorSource, digest_of, progress
+from pretrain.sharding.workspace import ShardRecord, Workspace, find_identical
 from pretrain.shards.format import Job, Manifest, version_for
 from pretrain.shards.writer import COUNTED, StoredGraph, StoredSample, shard_name, write_shard
 from sgparse.workers import Workers
@@ -35,7 +39,6 @@ from sgparse.workers import Workers
 log = logging.getLogger(__name__)
 
 _CAPTIONS_PER_BATCH = 256
-_MANY_IDENTICAL = 3
 
 
 @dataclass
@@ -49,26 +52,30 @@ class Unmerged:
 
 @dataclass
 class ShardingJob:
+    """One part's work of turning a source and its captions into shards."""
+
     source: Source
     workspace: Workspace
     workers: Workers
-    account: ReadStats
+    stats: ReadStats
     """Of planning, which every part repeats. Each shard has its own."""
     corpus: str
     images_per_shard: int
     boxes: Iterable[tuple[Record, GivenBoxes]] | None = None
     """In place of detection."""
     max_identical: int | None = None
-    """A picture that more images share is taken for a placeholder."""
+    """Bytes that more images share are taken for a placeholder."""
     min_similarity: float | None = None
     """A caption whose vector has a lower cosine with its image's is taken for false."""
+    splits: Sequence[str] = ()
+    """By default those for training."""
 
     def run(self, records: Iterable[Record] | None) -> Manifest | Unmerged:
-        """Without `records`, every image of the source is taken."""
+        """Write the images that `records` name, or without those every image of the source."""
         with closing(Plan()) as plan:
             self._fill(plan, records)
             job = Job(
-                version_for(self._extractor()), self.workspace.part.total, self._settings(), plan.sha256()
+                version_for(self._extractor), self.workspace.part.total, self._settings(), plan.sha256()
             )
             shards = self._cut(len(plan))
             with self.workspace.claimed(job):
@@ -76,44 +83,46 @@ class ShardingJob:
                     log.info("%s: is finished already", self.workspace.folder)
                     return manifest
                 log.info("planned %s images in %d shards", f"{len(plan):,}", len(shards))
-                receipts = self._write_part(plan, shards)
+                written = self._write_part(plan, shards)
                 with self.workspace.exclusive():
                     self.workspace.finish_part()
                     if missing := job.missing_parts(self.workspace.folder):
-                        return Unmerged(*_totals(receipts), missing)
+                        return Unmerged(*_totals(written), missing)
                     return self._merge(job, shards)
 
     @property
     def _damage(self) -> str:
-        return "unreadable_images" if self.source.holds_photographs else "bad_rows"
+        return "unreadable_images" if self.source.holds_images else "bad_rows"
 
     def _fill(self, plan: Plan, records: Iterable[Record] | None) -> None:
         part = self.workspace.part
         scanner = Scanner(self.workspace.work, self.workers, (part.number - 1) / part.total)
-        items = self.source.items(scanner, self.account)
+        items = self.source.items(scanner, self.stats)
         if records is not None:
-            join_captions(plan, records, self.source, items, self.account)
+            join_captions(plan, records, self.source, items, self.stats, self.splits)
         elif isinstance(self.source, FinishedShards):
-            take_samples(plan, self.source.samples(self.account), self.account)
+            take_samples(plan, self.source.samples(self.stats), self.stats)
         else:
-            take_every_item(plan, self.source, items, self.account)
+            take_every_item(plan, self.source, items, self.stats, self.splits)
         if self.boxes:
-            join_boxes(plan, self.boxes, self.source, self.account)
-        if self.max_identical:
-            dropped = drop_identical(plan, self.source, self.max_identical, self.workers)
-            self.account.skipped["placeholder_images"] += dropped
-        warn_unless_captioned(plan, self.source, self.account)
-        if self.min_similarity is not None and not self.account.read["captions"]:
+            join_boxes(plan, self.boxes, self.source, self.stats)
+            cast(Extraction, self.source).study_boxes(item for _, item in plan.linked_items())
+        if self.max_identical or self.source.holds_images or plan.has_captions():
+            dropped = drop_placeholders(plan, self.source, self.max_identical, self.workers)
+            self.stats.skipped["placeholder_images"] += dropped
+        warn_unless_captioned(plan, self.source, self.stats)
+        if self.min_similarity is not None and not self.stats.read["captions"]:
             raise InputError(f"{self.source}: has no captions for --min_similarity to judge; give --captions")
         plan.settle_ids()
         plan.shuffle()
 
+    @cached_property
     def _extractor(self) -> ExtractorInfo:
-        info = self.source.extractor_info()
+        info = without_local_paths(self.source.extractor_info())
         return replace(info, given_boxes=True) if self.boxes else info
 
     def _settings(self) -> dict[str, object]:
-        info = self._extractor()
+        info = self._extractor
         if self.min_similarity is not None and not info.vector_width:
             raise InputError(f"--min_similarity needs the vectors of --extractor siglip, and {info} has none")
         return {
@@ -129,7 +138,7 @@ class ShardingJob:
         }
 
     def _cut(self, images: int) -> dict[str, range]:
-        """Shards of equal size, and equally many for each part."""
+        """The positions of each shard's images. Shards are of equal size, and equally many for each part."""
         parts = self.workspace.part.total
         count = min(images, -(-images // (self.images_per_shard * parts)) * parts)
         borders = pairwise(images * number // count for number in range(count + 1))
@@ -138,61 +147,60 @@ class ShardingJob:
     def _write_part(self, plan: Plan, shards: dict[str, range]) -> list[ShardRecord]:
         part = self.workspace.part
         own = list(shards)[part.number - 1 :: part.total]
-        receipts = {name: receipt for name in own if (receipt := self.workspace.receipt(name))}
-        if receipts:
-            log.info("resuming: %d of %d shards are written already", len(receipts), len(own))
-        total, done = (sum(len(shards[name]) for name in names) for names in (own, receipts))
-        account = ReadStats(self.account.max_damaged, skipped=_totals(receipts.values())[1])
-        with tqdm(total=total, initial=done, unit="image", disable=None) as progress:
-            for name in (name for name in own if name not in receipts):
-                before, counts = account.skipped.copy(), Counter[str]()
+        written = {name: record for name in own if (record := self.workspace.record_of(name))}
+        if written:
+            log.info("resuming: %d of %d shards are written already", len(written), len(own))
+        total, done = (sum(len(shards[name]) for name in names) for names in (own, written))
+        stats = ReadStats(self.stats.max_damaged, skipped=_totals(written.values())[1])
+        with progress("images", total=total, done=done) as bar:
+            for name in (name for name in own if name not in written):
+                before, counts = stats.skipped.copy(), Counter[str]()
                 entries = list(plan.entries(shards[name]))
-                samples = self._samples(entries, account, total, progress)
+                samples = self._samples(entries, stats, total, bar)
                 shard = write_shard(self.workspace.folder, name, samples, shards[name].start, counts)
-                receipts[name] = ShardRecord(
-                    version_for(self._extractor()), shard, counts, account.skipped - before
+                written[name] = ShardRecord(
+                    version_for(self._extractor), shard, counts, stats.skipped - before
                 )
-                self.workspace.write_receipt(receipts[name])
-                if progress.disable:  # a batch job's log gets lines instead of a bar
-                    log.info("wrote %s: %d of %d shards", name, len(receipts), len(own))
-        return list(receipts.values())
+                self.workspace.write_record(written[name])
+                if not sys.stderr.isatty():  # where no bar shows it
+                    log.info("wrote %s: %d of %d shards", name, len(written), len(own))
+        return list(written.values())
 
     def _samples(
-        self, entries: list[Entry], account: ReadStats, total: int, progress: tqdm
+        self, entries: list[Entry], stats: ReadStats, total: int, bar: tqdm
     ) -> Iterator[StoredSample]:
         captions = [text for entry in entries for text in entry.record.captions]
         graphs = self.workers.map(_parse, captions, _CAPTIONS_PER_BATCH)
         first_items = [entry.items[0] for entry in entries]
-        if self._extractor().vector_width:
+        if self._extractor.vector_width:
             vectors = cast(VectorSource, self.source).embed_captions(first_items, captions)
         else:
             vectors = iter(())
         results = self.source.regions(first_items, self.workers)
-        for (record, items), found in zip(entries, results, strict=True):
+        for (record, items), result in zip(entries, results, strict=True):
             own_graphs = list(islice(graphs, len(record.captions)))
             own_vectors = list(islice(vectors, len(record.captions)))
-            progress.update()
+            bar.update()
             item, spares = items[0], items[1:]
-            while isinstance(found, InputError):
-                account.skip(self._damage, found)
-                account.check_damage(self.source, self._damage, total)
+            while isinstance(result, InputError):
+                stats.skip(self._damage, result)
+                stats.check_damage(self.source, self._damage, total)
                 if not spares:
                     break
                 item = spares.pop(0)
-                [found] = self.source.regions([item], self.workers)
+                [result] = self.source.regions([item], self.workers)
             else:
-                account.skipped["duplicates"] += len(spares)
-                record.file = record.file or (item.name if self.source.holds_photographs else "")
-                record.coco_id = record.coco_id or coco_id_in(item.name)
+                stats.skipped["duplicates"] += len(spares)
+                _complete_names(record, item, self.source.holds_images)
                 if own_vectors:
-                    own_graphs = self._similar_captions(found.regions, own_graphs, own_vectors, account)
+                    own_graphs = self._similar_captions(result.regions, own_graphs, own_vectors, stats)
                     if not own_graphs:
-                        account.skipped["images_without_similar_caption"] += 1
+                        stats.skipped["images_without_similar_caption"] += 1
                         continue
-                yield StoredSample(record, found.regions, own_graphs, found.digest)
+                yield StoredSample(record, result.regions, own_graphs, result.digest)
 
     def _similar_captions(
-        self, image: Regions, graphs: list[StoredGraph], vectors: list[Vector], account: ReadStats
+        self, image: Regions, graphs: list[StoredGraph], vectors: list[Vector], stats: ReadStats
     ) -> list[StoredGraph]:
         """Give an image's captions their vectors. Those below `min_similarity` are left out and counted."""
         kept = [
@@ -200,60 +208,68 @@ class ShardingJob:
             for graph, vector in zip(graphs, vectors, strict=True)
             if self.min_similarity is None or cosines(image.vector, vector) >= self.min_similarity
         ]
-        account.skipped["dissimilar_captions"] += len(graphs) - len(kept)
+        stats.skipped["dissimilar_captions"] += len(graphs) - len(kept)
         return kept
 
     def _merge(self, job: Job, shards: dict[str, range]) -> Manifest:
-        receipts = self.workspace.all_receipts(list(shards))
-        counts, skipped = _totals(receipts)
-        account = self.account
-        account.skipped.update(skipped)
+        written = self.workspace.all_records(list(shards))
+        counts, skipped = _totals(written)
+        stats = self.stats
+        stats.skipped.update(skipped)
         if not counts["images"] and skipped["dissimilar_captions"]:
             raise InputError(
                 f"{self.source}: --min_similarity {self.min_similarity} leaves none of its captions;"
                 " `vil-pretrain inspect` shows the similarities of shards made without it"
             )
         if not counts["images"]:
-            raise InputError(
-                f"{self.source}: none of its {account.skipped[self._damage]} images could be read"
-            )
-        account.check_damage(self.source, self._damage, sum(map(len, shards.values())))
+            raise InputError(f"{self.source}: none of its {stats.skipped[self._damage]} images could be read")
+        stats.check_damage(self.source, self._damage, sum(map(len, shards.values())))
         kinds = ("empty", "overlong", "rejected", "dissimilar")
-        dropped = sum(account.skipped[f"{kind}_captions"] for kind in kinds)
-        account.skipped["captions_of_skipped_images"] = (
-            account.read["captions"] - dropped - counts["captions"]
-        )
-        written = [receipt.shard for receipt in receipts if receipt.shard.images]
-        identical_images, most_identical = find_identical(self.workspace.folder, written)
-        if most_identical and (largest := most_identical[0]).count > (self.max_identical or _MANY_IDENTICAL):
-            log.warning(
-                f"{largest.count:,} images are the same picture as {largest.examples[0]}; if it is a"
-                " placeholder, --max_identical leaves such pictures out"
-            )
+        dropped = sum(stats.skipped[f"{kind}_captions"] for kind in kinds)
+        stats.skipped["captions_of_skipped_images"] = stats.read["captions"] - dropped - counts["captions"]
+        filled = [record.shard for record in written if record.shard.images]
+        identical_images, most_identical = find_identical(self.workspace.folder, filled)
+        share = None if stats.max_damaged == MAX_DAMAGED_SHARE else stats.max_damaged
+        flags = {
+            "split": list(self.splits) or None,
+            "max_damaged": share,
+            "max_identical": self.max_identical,
+        }
         manifest = Manifest(
             format_version=job.format_version,
             corpus=self.corpus,
-            extractor=self._extractor(),
+            extractor=self._extractor,
             parser_version=sgparse.PARSER_VERSION,
             counts=dict(counts),
-            skipped=dict(sorted((+account.skipped).items())),
-            shards=written,
-            read=dict(sorted(account.read.items())),
+            skipped=dict(sorted((+stats.skipped).items())),
+            shards=filled,
+            read=dict(sorted(stats.read.items())),
             identical_images=identical_images,
             most_identical=most_identical,
             job=job,
+            flags={name: value for name, value in flags.items() if value is not None},
         )
-        self.workspace.publish(manifest, [receipt.shard for receipt in receipts if not receipt.shard.images])
+        self.workspace.publish(manifest, [record.shard for record in written if not record.shard.images])
         return manifest
+
+
+def _complete_names(record: Record, item: Item, is_file: bool) -> None:
+    """Fill in what only the item knows, and cut an absolute path down to the part that names the image."""
+    if is_absolute(record.file):
+        relative = "/".join(record.file.split("/")[-len(parts_of(item.name)) :]).lstrip("/")
+        record.id = image_id(relative) if is_absolute(record.id) else record.id
+        record.file = relative
+    record.file = record.file or (item.name if is_file else "")
+    record.coco_id = record.coco_id or coco_id_in(item.name)
 
 
 def _parse(captions: Sequence[str]) -> list[StoredGraph]:
     return list(map(StoredGraph.of, sgparse.parse_many(captions)))
 
 
-def _totals(receipts: Iterable[ShardRecord]) -> tuple[Counter[str], Counter[str]]:
+def _totals(written: Iterable[ShardRecord]) -> tuple[Counter[str], Counter[str]]:
     counts, skipped = Counter(dict.fromkeys(COUNTED, 0)), Counter[str]()
-    for receipt in receipts:
-        counts.update(receipt.counts)
-        skipped.update(receipt.skipped)
+    for record in written:
+        counts.update(record.counts)
+        skipped.update(record.skipped)
     return counts, skipped

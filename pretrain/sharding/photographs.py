@@ -1,22 +1,33 @@
-"""Sources whose regions we extract: a folder of photographs, webdataset tars, and Parquet files."""
+"""Sources whose regions we extract: a folder of images, webdataset tars, and Parquet files."""
 
+import json
+import logging
+import posixpath
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from PIL import Image
 
-from pretrain.common.errors import InputError
+from pretrain.common.errors import InputError, first_few
+from pretrain.common.files import atomic_write
 from pretrain.corpora import img2dataset
-from pretrain.corpora.columns import TableOptions
-from pretrain.corpora.records import IMAGE_SUFFIXES, ReadStats
+from pretrain.corpora.columns import COLUMNS, TableOptions, positions_of
+from pretrain.corpora.layouts.caption_file import CONVERSATION_COLUMNS, captions_of
+from pretrain.corpora.layouts.coco_boxes import Size, ignores_exif
+from pretrain.corpora.records import IMAGE_SUFFIXES, ReadStats, clean_name, without_secrets
+from pretrain.corpora.rows import Roles
+from pretrain.corpora.splits import split_of_image, splits_of_files
+from pretrain.corpora.tables import image_columns, rows_and_images
 from pretrain.corpora.text import refuse_unread_format
-from pretrain.regions.images import decode_image, read_bytes
+from pretrain.regions.images import ORIENTATION, decode_image, is_image, read_bytes, upright_size
 from pretrain.regions.types import ExtractorInfo, Vector
-from pretrain.sharding.parquet_images import ParquetImages
 from pretrain.sharding.sources import (
     ExtractedRegions,
     FileChunk,
@@ -32,23 +43,33 @@ from sgparse.workers import Workers, usable_cores
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
 
+log = logging.getLogger(__name__)
 
 # Downloaders name images after URLs, with any suffix or none, and leave these among them.
 _OTHER_SUFFIXES = frozenset(
     {".csv", ".json", ".jsonl", ".npz", ".parquet", ".tar", ".tsv", ".txt", ".xml", ".zip"}
 )
 _NOTES_PER_BATCH = 2048
+_JPEG_HEADER_BYTES = 2**17
+_PARQUET_COLUMNS = {
+    "name": [name for name in COLUMNS["image"] if "url" not in name],
+    "id": ("image_id", "img_id", "key"),
+    "caption": (*COLUMNS["caption"], *CONVERSATION_COLUMNS),
+    "split": COLUMNS["split"],
+}
 
 
 class Photographs(Protocol):
-    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]: ...
+    """Image files that can be listed."""
+
+    def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]: ...
 
 
 @contextmanager
 def listed_items(source: Photographs) -> Iterator[Iterator[Item]]:
-    """Outside a job, where no damage is too much. Those unpacked from Parquet last only for the block."""
-    with tempfile.TemporaryDirectory() as findings, Workers(usable_cores()) as workers:
-        yield source.items(Scanner(Path(findings), workers), ReadStats(max_damaged=1))
+    """List images outside a job, where no damage is too much. Those from Parquet last only for the block."""
+    with tempfile.TemporaryDirectory() as folder, Workers(usable_cores()) as workers:
+        yield source.items(Scanner(Path(folder), workers), ReadStats(max_damaged=1))
 
 
 def decode_item(item: Item, content: bytes) -> Image.Image:
@@ -56,23 +77,38 @@ def decode_item(item: Item, content: bytes) -> Image.Image:
 
 
 class Extraction:
-    holds_photographs = True
+    """A source that runs an extractor on images."""
 
-    def __init__(self, photographs: Photographs, build_extractor: Callable[[], "Extractor"]) -> None:
-        self.photographs = photographs
+    holds_images = True
+
+    def __init__(self, images: Photographs, build_extractor: Callable[[], "Extractor"]) -> None:
+        self.images = images
+        self._ignores_exif: bool | None = None
         self._extractor = cache(build_extractor)  # late, so that bad input does not wait for the network
 
     def __str__(self) -> str:
-        return str(self.photographs)
+        return str(self.images)
 
-    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
-        return self.photographs.items(scanner, account)
+    def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
+        return self.images.items(scanner, stats)
 
     def extractor_info(self) -> ExtractorInfo:
         return self._extractor().info
 
     def embed_captions(self, items: Sequence[Item], captions: Sequence[str]) -> Iterator[Vector]:
         return self._extractor().embed_texts(captions)
+
+    def study_boxes(self, items: Iterable[Item]) -> None:
+        """Learn from the images that lie on their side whether the given boxes were drawn ignoring EXIF."""
+
+        def sizes() -> Iterator[tuple[Size, Size, int]]:
+            for item in items:
+                if item.boxes and item.boxes.width:
+                    with suppress(Exception):  # it is no JPEG, or is counted when its shard is written
+                        header = read_bytes(Path(item.file), item.offset, _JPEG_HEADER_BYTES)
+                        yield item.boxes[:2], *upright_size(header)
+
+        self._ignores_exif = ignores_exif(sizes())
 
     def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
         digests = {}
@@ -82,10 +118,10 @@ class Extraction:
             content = item.content()
             digests[number] = digest_of(content)
             image = decode_item(item, content)
-            if item.boxes and image.width == item.boxes.height != item.boxes.width == image.height:
-                raise InputError(f"{item.place}: its boxes were drawn on it lying on its side")
             if item.boxes:  # in place: boxes in pixels become shares only now, before the extractor uses them
-                boxes[number][:] = item.boxes.shares_of(image.size, item.place)
+                boxes[number][:] = item.boxes.shares_of(
+                    image.size, item.place, image.info[ORIENTATION], self._ignores_exif
+                )
             return image
 
         boxes = [list(item.boxes.corners) for item in items if item.boxes]
@@ -95,6 +131,8 @@ class Extraction:
 
 
 class ImageFolder:
+    """The images under a folder, with the captions and notes beside them."""
+
     def __init__(self, folder: Path, any_name: bool, encoding: str | None = None) -> None:
         """With `any_name`, a file needs no image's suffix, as the captions will tell which ones count.
 
@@ -108,21 +146,35 @@ class ImageFolder:
     def __str__(self) -> str:
         return str(self.folder)
 
-    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
+    def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
         read_notes, no_note = partial(_read_notes, self.folder, self.encoding), img2dataset.note_of({})
+        others = Counter[str]()
         for files in files_under(self.folder):
-            account.suffixes.update(PurePosixPath(name).suffix for name in files)
-            samples = img2dataset.samples_among(zip(files, files, strict=True))
-            noted = {image: others for image, others in samples if others}
-            found = scanner.workers.map(read_notes, list(noted.values()), _NOTES_PER_BATCH)
-            notes = dict(zip(noted, found, strict=True))
-            for name in filter(self._is_image, files):
-                file = str(self.folder / name)
-                yield Item(name, file, file, 0, None, *notes.get(name, no_note))
+            suffixes = {name: posixpath.splitext(name)[1] for name in files}
+            stats.suffixes.update(suffixes.values())
+            images = dict.fromkeys(name for name in files if self._is_image(name, suffixes[name].lower()))
+            samples = img2dataset.samples_among(
+                zip(files, files, strict=True), () if self.any_name else images
+            )
+            noted = {image: beside for image, beside in samples if beside}
+            notes = dict(
+                zip(noted, scanner.workers.map(read_notes, [*noted.values()], _NOTES_PER_BATCH), strict=True)
+            )
+            used = {*images, *(name for beside in noted.values() for name in beside.values())}
+            others.update(suffixes[name] or "no suffix" for name in files if name not in used)
+            for name in images:
+                file, note = str(self.folder / name), notes.get(name, no_note)
+                yield Item(name, file, file, 0, None, *note[:-1], note.split or split_of_image(name))
+        if others:
+            stats.skipped["other_files"] += others.total()
+            listed = first_few([f"{count:,} {suffix}" for suffix, count in others.most_common()])
+            log.info("%s: left out files that are no images in a known format: %s", self, listed)
 
-    def _is_image(self, name: str) -> bool:
-        suffix = PurePosixPath(name).suffix.lower()
-        return suffix not in _OTHER_SUFFIXES if self.any_name else suffix in IMAGE_SUFFIXES
+    def _is_image(self, name: str, suffix: str) -> bool:
+        if suffix in _OTHER_SUFFIXES or suffix in img2dataset.NOTE_SUFFIXES:
+            return False
+        path = self.folder / name
+        return self.any_name or suffix in IMAGE_SUFFIXES or (path.is_file() and is_image(path))
 
 
 def _read_notes(folder: Path, encoding: str | None, samples: Sequence[dict[str, str]]) -> list[Any]:
@@ -133,6 +185,8 @@ def _read_notes(folder: Path, encoding: str | None, samples: Sequence[dict[str, 
 
 
 class Webdataset:
+    """The images in webdataset tars, with the captions and notes beside them."""
+
     def __init__(self, label: str, tars: Sequence[Path], encoding: str | None) -> None:
         """`encoding` is that of the captions inside. Without one, they are not read."""
         self.label, self.tars, self.encoding = label, tars, encoding
@@ -140,30 +194,33 @@ class Webdataset:
     def __str__(self) -> str:
         return self.label
 
-    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]:
-        stretches = [FileChunk(tar) for tar in self.tars]
-        findings = scanner.scan(partial(_scan_tar, self.encoding), stretches, f"captions in {self.encoding}")
-        for tar, (samples, broken_at, suffixes) in zip(self.tars, findings, strict=True):
-            account.suffixes.update(suffixes)
-            account.read["tars"] += 1
+    def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
+        chunks = [FileChunk(tar) for tar in self.tars]
+        results = scanner.scan(partial(_scan_tar, self.encoding), chunks, f"captions in {self.encoding}")
+        for tar, split, content in zip(self.tars, splits_of_files(self.tars), results, strict=True):
+            samples, broken_at, suffixes, other_files = content
+            stats.skipped["other_files"] += other_files
+            stats.suffixes.update(suffixes)
+            stats.read["tars"] += 1
             if broken_at is not None:
                 message = f"the rest of {tar}: it is cut short or damaged at byte {broken_at:,}"
-                account.skip("truncated_tars", f"{message}, after {len(samples):,} whole samples")
+                stats.skip("truncated_tars", f"{message}, after {len(samples):,} whole samples")
             if self.encoding and (failed := img2dataset.failed_downloads(tar)):  # or the captions tell
-                account.skipped["missing_images"] += failed
+                stats.skipped["missing_images"] += failed
             for name, offset, length, note in samples:
-                yield Item(name, f"{tar}: {name}", str(tar), offset, length, *note)
-        account.check_damage(self, "truncated_tars", len(self.tars))
+                own_split = note[-1] or split or split_of_image(name)
+                yield Item(name, f"{tar}: {name}", str(tar), offset, length, *note[:-1], own_split)
+        stats.check_damage(self, "truncated_tars", len(self.tars))
 
 
-def _scan_tar(encoding: str | None, stretch: FileChunk) -> object:
-    return img2dataset.read_tar(stretch.path, encoding)
+def _scan_tar(encoding: str | None, chunk: FileChunk) -> object:
+    return img2dataset.read_tar(chunk.path, encoding)
 
 
 def photographs_at(
     folder: Path | None, patterns: Sequence[str] | None, captions: TableOptions | None = None
 ) -> Photographs | None:
-    """A folder, or tars or Parquet files. Their own captions are read only if `captions` says how."""
+    """The images in a folder, in tars or in Parquet. Their own captions are read if `captions` says how."""
     encoding = captions.encoding if captions else None
     if folder and folder.suffix.lower() != ".parquet":
         return ImageFolder(folder, any_name=not captions, encoding=encoding)
@@ -186,3 +243,67 @@ def _archives_at(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     return [path / name for name in all_files_under(path) if name.lower().endswith((".tar", ".parquet"))]
+
+
+@dataclass
+class ParquetImages:
+    """The images inside Parquet files, as the Hugging Face hub and img2dataset store them.
+
+    Parquet is read in order, but shards are written in shuffled order. So each file's images are first
+    unpacked into one plain file in the job's folder, each after a line of JSON that describes it.
+    """
+
+    label: str
+    files: Sequence[Path]
+    captions: TableOptions | None
+    """Without them, the captions inside are not read."""
+
+    def __str__(self) -> str:
+        return self.label
+
+    def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
+        unpack = partial(_unpack, scanner.folder, self.captions)
+        names = scanner.scan(unpack, list(map(FileChunk, self.files)), repr(self.captions))
+        for path, split, unpacked in zip(self.files, splits_of_files(self.files), names, strict=True):
+            with (scanner.folder / unpacked).open("rb") as file:
+                for number, line in enumerate(iter(file.readline, b""), 1):
+                    name, length, *rest = json.loads(line)
+                    if length:
+                        item = Item(name, f"{path}: row {number}", file.name, file.tell(), length, *rest)
+                        yield item._replace(split=item.split or split or split_of_image(name))
+                    elif self.captions:  # otherwise the captions tell
+                        stats.skipped["missing_images"] += 1
+                    file.seek(length, 1)
+
+
+def _unpack(folder: Path, captions: TableOptions | None, chunk: FileChunk) -> str:
+    chosen = captions.chosen if captions else {}
+    column = _image_column(chunk.path, chosen.get("image", ()))
+    columns = _PARQUET_COLUMNS | {"own name": [column]} | ({} if captions else {"caption": ()})
+    roles = Roles(columns, TableOptions(chosen=chosen), optional=columns, lists=["caption"])
+    with (
+        atomic_write(unpacked := folder / f"images-{uuid.uuid4().hex}") as temporary,
+        temporary.open("wb") as file,
+    ):
+        for row, image in rows_and_images(chunk.path, roles, column):
+            note = img2dataset.note_of(row.cells)._replace(
+                captions=captions_of(row, ReadStats()), split=row.split
+            )
+            digest = digest_of(image := image or b"")
+            name = row.get("name") or row.get("own name") or row.get("id") or f"{digest:016x}"
+            file.write(
+                json.dumps([clean_name(without_secrets(name)), len(image), *note, digest]).encode() + b"\n"
+            )
+            file.write(image)
+    return unpacked.name
+
+
+def _image_column(path: Path, chosen: Sequence[str]) -> str:
+    columns = image_columns(path)
+    if not columns:
+        raise InputError(f"{path}: has no images inside; give it as --captions, with --images or --features")
+    if len(chosen) < 2 and (positions := positions_of(columns, chosen or ["image", "jpg"], numbered=False)):
+        return columns[positions[0]]
+    if chosen or len(columns) > 1:
+        raise InputError(f"{path}: has images in {', '.join(columns)}; choose one with --image_column")
+    return columns[0]

@@ -40,15 +40,28 @@ _ITEM_INDEXES = """
     CREATE INDEX IF NOT EXISTS items_by_digits ON items (digits) WHERE digits IS NOT NULL;
     CREATE INDEX IF NOT EXISTS items_by_url ON items (url) WHERE url != '';
 """
+_IDENTICAL = """
+    WITH images AS (SELECT record, number, digest FROM links JOIN items ON number = links.item WHERE digest),
+        identical AS (SELECT * FROM images WHERE digest IN
+            (SELECT digest FROM images GROUP BY digest HAVING count(DISTINCT record) > ?))
+"""
+_DOWNLOADED = """
+    record IN (SELECT number FROM records WHERE url != '')
+        OR number IN (SELECT number FROM items WHERE url != '')
+"""
 
 
 class Entry(NamedTuple):
+    """A planned image."""
+
     record: Record
     items: list[Item]
     """The first that can be read is used."""
 
 
 class Plan:
+    """The records of a corpus, the items of its source, and the links that say which item is whose image."""
+
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
         self._db.executescript(_SCHEMA)
@@ -61,10 +74,8 @@ class Plan:
         return self._value("SELECT count(DISTINCT record) FROM links")
 
     def add_record(self, record: Record) -> int:
-        """Records of one id and file become one. Returns its number."""
+        """Add a record, and return its number. Records of one id and file become one."""
         identifier, file, url = map(without_surrogates, (record.id, record.file, record.url))
-        if record.of_other_split:
-            return self._insert("other_splits VALUES (?, ?, ?, ?)", (identifier, file, record.coco_id, url))
         query = "SELECT number, file, url FROM records WHERE id = ? ORDER BY file != ? LIMIT 1"
         known = self._db.execute(query, [identifier, file]).fetchone()
         if known and url != known[2]:  # one name for two URLs: nobody can tell whose download it is
@@ -83,6 +94,10 @@ class Plan:
             ((number, without_surrogates(text)) for text in record.captions),
         )
         return number
+
+    def add_record_of_other_split(self, record: Record) -> None:
+        names = map(without_surrogates, (record.id, record.file, record.url))
+        self._insert("other_splits (id, file, url, coco_id) VALUES (?, ?, ?, ?)", (*names, record.coco_id))
 
     def add_item(self, item: Item) -> int:
         name = without_surrogates(item.name)
@@ -107,14 +122,15 @@ class Plan:
     def set_digest(self, item: int, digest: int) -> None:
         self._db.execute("UPDATE items SET digest = ? WHERE number = ?", [digest >> 1, item])
 
-    def unlink_identical(self, limit: int) -> None:
-        """Drop each image whose bytes more than `limit` images share."""
-        query = """
-            WITH images AS (SELECT record, digest FROM links JOIN items ON number = links.item WHERE digest)
-            DELETE FROM links WHERE record IN (SELECT record FROM images WHERE digest IN
-                (SELECT digest FROM images GROUP BY digest HAVING count(DISTINCT record) > ?))
-        """
-        self._db.execute(query, [limit])
+    def identical_items(self, limit: int) -> Iterator[tuple[int, Item]]:
+        """The items whose digest more than `limit` images share."""
+        for (number,) in self._db.execute(f"{_IDENTICAL} SELECT number FROM identical", [limit]).fetchall():
+            yield from self._items("number = ?", number).items()
+
+    def unlink_identical(self, limit: int, *, only_downloads: bool) -> None:
+        """Drop the images whose digest more than `limit` share."""
+        records = f"SELECT record FROM identical WHERE {_DOWNLOADED if only_downloads else 'true'}"
+        self._db.execute(f"{_IDENTICAL} DELETE FROM links WHERE record IN ({records})", [limit])
 
     def set_boxes(self, item: int, boxes: GivenBoxes) -> None:
         self._db.execute("UPDATE items SET boxes = ? WHERE number = ?", [json.dumps(boxes), item])
@@ -137,7 +153,7 @@ class Plan:
         return bool(self._value(f"SELECT EXISTS (SELECT 1 FROM captions WHERE record IN ({owners}))"))
 
     def record_like(self, item: Item) -> Record | None:
-        """That of an earlier item with the same URL, or with the same name and bytes."""
+        """The record of an earlier item with the same URL, or with the same name and bytes."""
         query = "SELECT min(number) FROM items WHERE digest != 0 AND digest = ? AND name = ?"
         twin = item.digest and self.owner_of(
             self._value(query, item.digest >> 1, without_surrogates(item.name))
@@ -152,7 +168,7 @@ class Plan:
         return (number, record) if (record := self._record("number = ?", number)) else None
 
     def linked_items(self) -> Iterator[tuple[int, Item]]:
-        """One for each image."""
+        """The first item of each image."""
         for (number,) in self._db.execute("SELECT min(item) FROM links GROUP BY record ORDER BY 1"):
             yield from self._items("number = ?", number).items()
 
@@ -160,18 +176,18 @@ class Plan:
         return self._items("url = ? AND url != ''", url)
 
     def items_numbered(self, digits: int | None) -> dict[int, Item]:
-        """Whose names are this number in twelve digits, as COCO's are."""
+        """The items whose names are this number in twelve digits, as COCO's are."""
         return self._items("digits = ?", digits)
 
     def items_named(self, name: str) -> dict[int, Item]:
-        """By the rule of `corpora.names`."""
+        """The items that a name may mean, by the rule of `corpora.names`."""
         shorter, *longer = keys_to_search(name := without_surrogates(name))
-        found = self._items("path >= ? AND path < ?", *longer)
+        items = self._items("path >= ? AND path < ?", *longer)
         for key, folder in zip(shorter, longer[0].split("/")[1:], strict=False):
             if folder not in self._folders:  # if that folder is here, the file beside it is another
-                found |= self._items("path = ?", key)
+                items |= self._items("path = ?", key)
         return {
-            number: found[number] for number in closest(name, {n: item.name for n, item in found.items()})
+            number: items[number] for number in closest(name, {n: item.name for n, item in items.items()})
         }
 
     def unlinked_items(self) -> int:
@@ -196,7 +212,7 @@ class Plan:
             raise InputError("id {} names both {} and {}".format(*twice))
 
     def shuffle(self) -> None:
-        """By a hash of the id: the order depends neither on that of the input nor on the parts."""
+        """Order the images by a hash of their ids, so that neither the input's order nor the parts matter."""
         self._db.create_function("digest", 1, lambda text: digest_of(text.encode()) >> 1, deterministic=True)
         self._db.executescript("""
             UPDATE captions SET record = (SELECT owner FROM merged WHERE merged.record = captions.record)
@@ -221,7 +237,7 @@ class Plan:
             )
 
     def sha256(self) -> str:
-        """Of all names and captions and of a few images' bytes, but not of where the files are kept."""
+        """Hash all names and captions and a few images' bytes, but not where the files are kept."""
         digest = hashlib.sha256()
         for position, (record, items) in enumerate(self.entries(range(len(self)))):
             extents = [(item.name, item.offset, item.length, item.details, item.boxes) for item in items]

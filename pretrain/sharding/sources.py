@@ -6,9 +6,11 @@ shard at a time, in shuffled order. So a shard can be written, or written again,
 
 import hashlib
 import json
+import logging
 import os
+import sys
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from glob import glob
@@ -28,6 +30,10 @@ from pretrain.regions.types import ExtractorInfo, Regions, Vector
 from pretrain.shards.format import FORMAT_VERSION
 from sgparse.workers import Workers
 
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LOGS = 30
+
 
 class Item(NamedTuple):
     """Where one image, or its features, can be read."""
@@ -42,6 +48,7 @@ class Item(NamedTuple):
     captions: Sequence[str] = ()
     details: Any = None
     """Whatever else the source wants back, as JSON."""
+    split: str = ""
     digest: int = 0
     """Of its bytes, where the source knows it without reading them again."""
     boxes: GivenBoxes | None = None
@@ -51,8 +58,25 @@ class Item(NamedTuple):
 
 
 class ExtractedRegions(NamedTuple):
+    """An image's regions, and the digest of the bytes that they came from."""
+
     regions: Regions
     digest: int
+
+
+class _LogWriter:
+    def write(self, text: str) -> None:
+        if text.strip():
+            log.info(text.strip())
+
+
+def progress(what: str, items: Iterable[Any] | None = None, total: int | None = None, done: int = 0) -> tqdm:
+    """A progress bar on a terminal. A batch job's log gets a line twice a minute instead."""
+    if sys.stderr.isatty():
+        return tqdm(items, what, total, leave=False, initial=done)
+    line = "{desc}: {n:,} of {total:,}, {remaining} left" if total else "{desc}: {n:,}"
+    timing = {"mininterval": SECONDS_BETWEEN_LOGS, "delay": SECONDS_BETWEEN_LOGS, "miniters": 1}
+    return tqdm(items, what, total, False, _LogWriter(), initial=done, bar_format=line, position=0, **timing)
 
 
 def digest_of(content: bytes) -> int:
@@ -68,7 +92,7 @@ class FileChunk(NamedTuple):
 
 @dataclass
 class Scanner:
-    """Scans large files once: the findings are kept for a second attempt, and for the other parts."""
+    """Scans large files once. The results are kept for a second attempt, and for the other parts."""
 
     folder: Path
     workers: Workers
@@ -76,20 +100,20 @@ class Scanner:
     """Parts that run together begin at different places, and so share the work without waiting."""
 
     def scan(
-        self, read: Callable[[FileChunk], Any], stretches: Sequence[FileChunk], settings: str = ""
+        self, read: Callable[[FileChunk], Any], chunks: Sequence[FileChunk], settings: str = ""
     ) -> Iterator[Any]:
-        """What `read` returns for each stretch, after a trip through JSON."""
-        tasks = [(stretch, self._findings_path(stretch, settings)) for stretch in stretches]
+        """What `read` returns for each chunk, after a trip through JSON."""
+        tasks = [(chunk, self._result_path(chunk, settings)) for chunk in chunks]
         first = int(self.head_start * len(tasks))
         with reading(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
         done = self.workers.map(partial(_scan, read), tasks[first:] + tasks[:first], 1)
-        for _ in tqdm(done, "scanning", len(tasks), leave=False, disable=None):
+        for _ in progress("scanning", done, len(tasks)):
             pass
-        return (json.loads(findings.read_bytes()) for _, findings in tasks)
+        return (json.loads(path.read_bytes()) for _, path in tasks)
 
-    def _findings_path(self, stretch: FileChunk, settings: str) -> Path:
-        path, start = stretch
+    def _result_path(self, chunk: FileChunk, settings: str) -> Path:
+        path, start = chunk
         with reading(path):
             status = path.stat()
         key = (FORMAT_VERSION, path.resolve(), start, status.st_size, status.st_mtime_ns, settings)
@@ -97,20 +121,22 @@ class Scanner:
 
 
 def _scan(read: Callable[[FileChunk], Any], tasks: Sequence[tuple[FileChunk, Path]]) -> list[Path]:
-    for stretch, findings in tasks:
-        if not findings.exists():
-            # Under a name of its own first, since another part may be at the same stretch.
-            with atomic_write(own := findings.with_suffix(f".{uuid.uuid4().hex}")) as temporary:
-                temporary.write_text(json.dumps(read(stretch)), encoding="utf-8")
-            own.replace(findings)
-    return [findings for _, findings in tasks]
+    for chunk, path in tasks:
+        if not path.exists():
+            # Under a name of its own first, since another part may be at the same chunk.
+            with atomic_write(own := path.with_suffix(f".{uuid.uuid4().hex}")) as temporary:
+                temporary.write_text(json.dumps(read(chunk)), encoding="utf-8")
+            own.replace(path)
+    return [path for _, path in tasks]
 
 
 class Source(Protocol):
-    holds_photographs: bool
+    """Where a job gets its regions from."""
+
+    holds_images: bool
     """If so, items are named like image files. Features may also be named by a bare id."""
 
-    def items(self, scanner: Scanner, account: ReadStats) -> Iterator[Item]: ...
+    def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]: ...
 
     def extractor_info(self) -> ExtractorInfo: ...
 

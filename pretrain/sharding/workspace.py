@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import filelock
+import numpy as np
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import (
@@ -25,6 +26,7 @@ from pretrain.shards.format import (
     JOB_FILE,
     MANIFEST_FILE,
     WORK_FOLDER,
+    IdenticalImages,
     Job,
     Manifest,
     Shard,
@@ -36,10 +38,13 @@ from pretrain.shards.format import (
 )
 from pretrain.shards.writer import check_empty
 
+_GROUPS_LISTED, _EXAMPLES_LISTED = 10, 5
 _SHARD_FILE = re.compile(r"shard-\d+\.(tar|index\.npz)")
 
 
 class Part(NamedTuple):
+    """One of several processes that share a job, from 1."""
+
     number: int = 1
     total: int = 1
 
@@ -49,7 +54,7 @@ class Part(NamedTuple):
 
 @dataclass
 class ShardRecord:
-    """Written after a shard's tar and index, with its share of the counts."""
+    """The proof that a shard's tar and index were written, with its share of the counts."""
 
     format_version: int
     shard: Shard
@@ -58,8 +63,10 @@ class ShardRecord:
 
 
 class Workspace:
+    """The output folder, as one part of a job sees it."""
+
     def __init__(self, folder: Path, part: Part) -> None:
-        """Refuses a folder that is not for this job to write in, and creates nothing."""
+        """Refuse a folder that is not for this job to write in. Creates nothing."""
         self.folder, self.part, self.work = folder, part, folder / WORK_FOLDER
         # Listed first: a part that starts at the same moment writes the job's file before any shard.
         entries = visible_entries(folder)
@@ -102,38 +109,36 @@ class Workspace:
                 f"{self.folder}: holds a job that was begun with {_difference(earlier, job)};"
                 " repeat its command, or choose another --out"
             )
-        # Or another part could merge, and clear the receipts, while we are looking at them.
+        # Or another part could merge, and clear the records, while we are looking at them.
         part_path(self.folder, self.part.number).unlink(missing_ok=True)
 
-    def receipt(self, name: str) -> ShardRecord | None:
-        """None unless the shard is there as it was written."""
+    def record_of(self, name: str) -> ShardRecord | None:
+        """A shard's record, if the shard is there as it was written."""
         path = self.work / f"{name}.json"
         tar, index = tar_path(self.folder, name), index_path(self.folder, name)
         if not (path.exists() and tar.exists() and index.exists()):
             return None
-        receipt = read_versioned_json(path, ShardRecord, FORMAT_VERSION)
-        is_whole = tar.stat().st_size == receipt.shard.tar_bytes
-        return receipt if is_whole and sha256_of(index) == receipt.shard.index_sha256 else None
+        record = read_versioned_json(path, ShardRecord, FORMAT_VERSION)
+        is_whole = tar.stat().st_size == record.shard.tar_bytes
+        return record if is_whole and sha256_of(index) == record.shard.index_sha256 else None
 
-    def write_receipt(self, receipt: ShardRecord) -> None:
-        write_json(
-            self.work / f"{receipt.shard.name}.json", {**vars(receipt), "shard": asdict(receipt.shard)}
-        )
+    def write_record(self, record: ShardRecord) -> None:
+        write_json(self.work / f"{record.shard.name}.json", {**vars(record), "shard": asdict(record.shard)})
 
     def finish_part(self) -> None:
         part_path(self.folder, self.part.number).touch()
 
-    def all_receipts(self, names: Sequence[str]) -> list[ShardRecord]:
-        receipts = []
+    def all_records(self, names: Sequence[str]) -> list[ShardRecord]:
+        records = []
         for number, name in enumerate(names):
-            if not (receipt := self.receipt(name)):
+            if not (record := self.record_of(name)):
                 owner = Part(1 + number % self.part.total, self.part.total)
                 part_path(self.folder, owner.number).unlink(missing_ok=True)
                 raise InputError(
                     f"{tar_path(self.folder, name)}: is missing or damaged; run --part {owner} again"
                 )
-            receipts.append(receipt)
-        return receipts
+            records.append(record)
+        return records
 
     def publish(self, manifest: Manifest, empty: Sequence[Shard]) -> None:
         write_json(self.folder / MANIFEST_FILE, asdict(manifest))
@@ -149,3 +154,24 @@ def _difference(earlier: Job, job: Job) -> str:
         if earlier.settings.get(key) != job.settings.get(key):
             return f"{key} {earlier.settings.get(key)}, not {job.settings.get(key)}"
     return "other images or captions, or other boxes"
+
+
+def find_identical(folder: Path, shards: Sequence[Shard]) -> tuple[int, list[IdenticalImages]]:
+    """How many images have the bytes of another, and the largest groups of them."""
+
+    def column(shard: Shard, name: str) -> np.ndarray:
+        with np.load(index_path(folder, shard.name)) as index:
+            return index[name]
+
+    digests = [column(shard, "digests") for shard in shards]
+    values, counts = np.unique(np.concatenate(digests), return_counts=True)
+    values, counts = values[counts > 1], counts[counts > 1]
+    groups = []
+    for group in np.argsort(-counts, kind="stable")[:_GROUPS_LISTED]:
+        examples: list[str] = []
+        for shard, own in zip(shards, digests, strict=True):
+            if len(examples) < _EXAMPLES_LISTED and values[group] in own:
+                files, ids = (column(shard, name)[own == values[group]] for name in ("files", "ids"))
+                examples += np.where(files == "", ids, files).tolist()
+        groups.append(IdenticalImages(int(counts[group]), examples[:_EXAMPLES_LISTED]))
+    return int(counts.sum()), groups

@@ -83,6 +83,8 @@ class Manifest:
     """How many images have the same bytes as another."""
     most_identical: list[IdenticalImages] = field(default_factory=list)
     job: Job | None = None
+    flags: dict[str, Any] = field(default_factory=dict)
+    """Those given that decide what is left out: `split`, `max_damaged` and `max_identical`."""
 
 
 def version_for(extractor: ExtractorInfo) -> int:

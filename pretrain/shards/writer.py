@@ -15,7 +15,7 @@ import safetensors.numpy
 import sgparse
 from pretrain.common.errors import InputError
 from pretrain.common.files import atomic_write, require_empty, sha256_of
-from pretrain.corpora.records import Record
+from pretrain.corpora.records import Record, without_secrets
 from pretrain.regions.types import Regions, Vector
 from pretrain.shards.format import (
     CAPTION_ENTRY,
@@ -82,9 +82,8 @@ def write_shard(
             # A running number, because webdataset would cut an id at its first dot.
             key = f"{first_key + len(records):09d}"
             about = {"id": record.id, "file": record.file, "coco_id": record.coco_id}
-            _add_member(
-                tar, f"{key}.json", json.dumps(about | {"url": record.url} if record.url else about).encode()
-            )
+            about |= {"url": without_secrets(record.url)} if record.url else {}
+            _add_member(tar, f"{key}.json", json.dumps(about).encode())
             images.append((*_add_regions(tar, key, regions), len(captions), len(graphs)))
             for graph, extent in zip(graphs, _add_captions(tar, key, graphs), strict=True):
                 captions.append((*extent, len(records), graph.text_hash))

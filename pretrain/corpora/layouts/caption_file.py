@@ -3,7 +3,7 @@
 import hashlib
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from string import Formatter
@@ -13,7 +13,7 @@ import ijson  # type: ignore[import-untyped]
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import COLUMNS, KEY, Columns, TableOptions
-from pretrain.corpora.records import ReadStats, Record, coco_id_at, image_id
+from pretrain.corpora.records import ReadStats, Record, coco_id_at, image_id, without_secrets
 from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.tables import rows_with
 from pretrain.corpora.text import json_events
@@ -47,68 +47,71 @@ def check_image_name(rule: str) -> None:
 
 @dataclass(frozen=True)
 class CaptionFile:
+    """A file of captions, and how to read it."""
+
     path: Path
     encoding: str = "utf-8"
-    splits: Sequence[str] = ()
     image_name: str = ""
     """How the download of a URL was named, such as `{row0}_{crc32}`."""
     columns: Columns = field(default_factory=dict)
     """Of a table, those that the user chose."""
     companion: Path | None = None
     """The second file of a layout that has one, if the user named it."""
-    account: ReadStats = field(default_factory=ReadStats)
+    stats: ReadStats = field(default_factory=ReadStats)
 
     def record_of_url(self, place: str, url: str, row: int, captions: list[str]) -> Record:
+        """The record of the image that was downloaded from `url`, in this row from 0."""
+        public = without_secrets(url)
         if self.image_name:
             fields = _name_fields(url, row)
             name = self.image_name.format_map(fields)
             other = self.image_name.format_map(fields | {"row0": row + 1, "row1": row})
             neighbour = "" if other == name else other
-            return Record(image_id(name), name, captions, coco_id_at(url), url, place, neighbour=neighbour)
+            return Record(image_id(name), name, captions, coco_id_at(url), public, place, neighbour=neighbour)
         digest = hashlib.sha256(url.encode(errors="replace")).hexdigest()
-        return Record(digest[:16], "", captions, coco_id_at(url), url, place)
+        return Record(digest[:16], "", captions, coco_id_at(url), public, place)
 
 
 def roles_of(file: CaptionFile) -> Roles:
-    columns = _COLUMNS | {"id": ("image_id",)} | ({"split": COLUMNS["split"]} if file.splits else {})
-    return Roles(columns, TableOptions(file.encoding, file.columns), optional=["id"], lists=["caption"])
+    columns = _COLUMNS | {"id": ("image_id",), "split": COLUMNS["split"]}
+    return Roles(
+        columns, TableOptions(file.encoding, file.columns), optional=["id", "split"], lists=["caption"]
+    )
 
 
 def read_own_table(file: CaptionFile) -> Iterator[Record]:
-    roles, wanted, seen = roles_of(file), {split.casefold() for split in file.splits}, set()
-    for number, row in enumerate(rows_with(file.path, roles)):
-        seen.add(split := (row.get("split") or "").casefold())
+    """Read a table with columns for the image and the caption."""
+    for number, row in enumerate(rows_with(file.path, roles_of(file))):
         if row.is_short or not row["image"]:
             fault = "lacks a cell" if row.is_short else "names no image"
-            file.account.skip("bad_lines", f"{row.place}: {fault}")
+            file.stats.skip("bad_lines", f"{row.place}: {fault}")
             continue
-        captions = captions_of(row, file.account)
+        captions = captions_of(row, file.stats)
         if URL.match(row["image"]):
             record = file.record_of_url(row.place, row["image"], number, captions)
         else:
             record = Record.named(row["image"], captions, row.place, row.get("id") or "")
-        if wanted and split not in wanted:
-            file.account.skipped["rows_of_other_splits"] += 1
-            record.of_other_split = True
+        record.split = row.split
         yield record
-    if absent := wanted - seen:
-        raise InputError(f"{file.path}: no row is of the split {min(absent)}")
 
 
-def captions_of(row: Row, account: ReadStats) -> list[str]:
+def captions_of(row: Row, stats: ReadStats) -> list[str]:
     """A row's captions, also from a conversation. A longer one answers questions, and is left out."""
     turns = cell if isinstance(cell := row.raw("caption"), list) else []
     if not turns or not all(isinstance(turn, dict) and isinstance(turn.get("value"), str) for turn in turns):
         return row.texts("caption")
     replies = [turn["value"].strip() for turn in turns if turn.get("from") in ("gpt", "assistant")]
-    account.skipped["longer_conversations"] += len(replies) > 1
+    stats.skipped["longer_conversations"] += len(replies) > 1
     return replies if len(replies) == 1 else []
 
 
 def read_json_object(file: CaptionFile) -> Iterator[Record]:
+    """Read a JSON object that gives each image's name its captions."""
     with json_events(file.path, file.encoding) as events:
         for number, (name, value) in enumerate(ijson.kvitems(events, "")):
-            row = Row(f"{file.path}: {name}", {"its caption": value}, {"caption": ["its caption"]})
+            row = Row(
+                f"{file.path}: {without_secrets(name)}", {"its caption": value}, {"caption": ["its caption"]}
+            )
             if URL.match(name):
                 yield file.record_of_url(row.place, name, number, row.texts("caption"))
             else:

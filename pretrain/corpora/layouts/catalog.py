@@ -8,6 +8,7 @@ from pretrain.common.errors import InputError
 from pretrain.corpora.layouts import published
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile, read_json_object, read_own_table, roles_of
 from pretrain.corpora.records import Record
+from pretrain.corpora.splits import split_of_image, splits_of_files
 from pretrain.corpora.tables import MissingColumns, is_json, is_parquet
 from pretrain.corpora.text import head_of, json_events
 from sgparse.tables import DELIMITERS, BadLine, cells_of, find_header
@@ -49,7 +50,7 @@ def layout_of(file: CaptionFile) -> str:
         return "urls"
     if layout := _headless_layout(lines[:1]):
         return layout
-    fit = roles_of(replace(file, splits=())).fit
+    fit = roles_of(file).fit
     try:
         if find_header(enumerate(head.split("\n"), 1), fit):
             return "table"
@@ -70,7 +71,7 @@ def _headless_layout(lines: list[str]) -> str | None:
 
 
 def _json_layout(file: CaptionFile) -> str:
-    """Reads no further than the first entry of the first list that tells."""
+    """Tell a JSON file's layout, reading no further than the first entry of the first list that shows it."""
     keys, objects, texts = set(), 0, 0
     with json_events(file.path, file.encoding) as events:
         for prefix, event, _ in events:
@@ -90,7 +91,7 @@ def _json_layout(file: CaptionFile) -> str:
 
 
 def read_captions(files: Sequence[CaptionFile], layout: str | None = None) -> Iterator[Record]:
-    """The layouts are told at once, so that a wrong file is refused before any long work."""
+    """The records of these files. Their layouts are told at once, to refuse a wrong file before long work."""
     layouts = [layout or layout_of(file) for file in files]
     if len(files) == 2:
         for main, other in ((0, 1), (1, 0)):
@@ -101,8 +102,6 @@ def read_captions(files: Sequence[CaptionFile], layout: str | None = None) -> It
             raise InputError(
                 f"{file.path}: holds no captions; give --captions this file and the one that does"
             )
-        if file.splits and name != "karpathy" and LAYOUTS[name] is not read_own_table:
-            raise InputError(f"{file.path}: --split does not apply to the layout {name}")
     return _checked(files, layouts)
 
 
@@ -115,7 +114,9 @@ def _records(file: CaptionFile, layout: str) -> Iterator[Record]:
 
 def _checked(files: Sequence[CaptionFile], layouts: Sequence[str]) -> Iterator[Record]:
     captions = 0
-    for file, layout in zip(files, layouts, strict=True):
+    for file, layout, split in zip(
+        files, layouts, splits_of_files([file.path for file in files]), strict=True
+    ):
         before = captions
         for record in _records(file, layout):
             if any(len(caption) > sgparse.MAX_CHARACTERS for caption in record.captions):
@@ -125,9 +126,10 @@ def _checked(files: Sequence[CaptionFile], layouts: Sequence[str]) -> Iterator[R
             if file.image_name and not record.url:
                 raise InputError(f"{record.place}: --image_name is for URLs, but this names its image itself")
             captions += sum(bool(caption.strip()) for caption in record.captions)
+            record.split = record.split or split or split_of_image(record.file)
             yield record
         if captions == before:
             raise InputError(
                 f"{file.path}: holds no captions in the layout {layout}; --format takes {', '.join(LAYOUTS)}"
             )
-        file.account.check_damage(file.path, "bad_lines", captions + file.account.skipped["bad_lines"])
+        file.stats.check_damage(file.path, "bad_lines", captions + file.stats.skipped["bad_lines"])

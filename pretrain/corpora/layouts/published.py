@@ -1,6 +1,5 @@
 """Readers for the caption files of public corpora: COCO, Karpathy, CC, SBU, Visual Genome and Flickr."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +10,8 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveInt
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
-from pretrain.corpora.records import Record, clean_name, coco_id_at, coco_id_in, image_id
+from pretrain.corpora.records import Record, clean_name, coco_id_at, coco_id_in, image_id, without_secrets
+from pretrain.corpora.splits import BLANK
 from pretrain.corpora.tables import read_headless
 from pretrain.corpora.text import read_lines, read_list
 
@@ -24,7 +24,9 @@ class CocoImage:
 
     def record(self, place: str) -> Record:
         coco_id = coco_id_in(self.file_name) or coco_id_at(self.coco_url or "")
-        return Record(image_id(self.id), clean_name(self.file_name), coco_id=coco_id, place=place)
+        return Record(
+            image_id(self.id), clean_name(without_secrets(self.file_name)), [], coco_id, place=place
+        )
 
 
 @dataclass(slots=True)
@@ -38,22 +40,18 @@ class _Annotation:
 def read_coco(file: CaptionFile) -> Iterator[Record]:
     files = {}
     for place, image in read_list(file.path, file.encoding, "images", CocoImage):
-        files[image_id(image.id)] = clean_name(image.file_name)
-        yield image.record(place)
+        record = image.record(place)
+        files[record.id] = record.file
+        yield record
     for place, annotation in read_list(file.path, file.encoding, "annotations", _Annotation):
         owner = image_id(annotation.image_id)
         if owner not in files:
             raise InputError(f"{place}: image_id {annotation.image_id} is not among the images")
         if annotation.is_precanned or annotation.is_rejected:
-            file.account.read["captions"] += 1
-            file.account.skipped["rejected_captions"] += 1
+            file.stats.read["captions"] += 1
+            file.stats.skipped["rejected_captions"] += 1
         else:
             yield Record(owner, files[owner], [annotation.caption], place=place)
-
-
-log = logging.getLogger(__name__)
-
-TRAINING_SPLITS = ("train", "restval")
 
 
 @dataclass(slots=True)
@@ -71,18 +69,12 @@ class _KarpathyImage:
 
 
 def read_karpathy(file: CaptionFile) -> Iterator[Record]:
-    wanted, seen = set(file.splits or TRAINING_SPLITS), set()
     for place, image in read_list(file.path, file.encoding, "images", _KarpathyImage):
-        seen.add(image.split)
         coco_id = image.cocoid or coco_id_in(image.filename)
         name = f"{image.filepath}/{image.filename}" if image.filepath else image.filename
         captions = [sentence.raw for sentence in image.sentences]
-        identifier, is_other = image_id(coco_id or image.filename), image.split not in wanted
-        yield Record(identifier, clean_name(name), captions, coco_id, place=place, of_other_split=is_other)
-    if seen and not (seen & wanted and seen >= set(file.splits)):
-        raise InputError(f"{file.path}: its splits are {', '.join(sorted(seen))}; choose some with --split")
-    if not file.splits and seen - wanted:
-        log.info("%s: left out %s; --split chooses others", file.path, " and ".join(sorted(seen - wanted)))
+        identifier, split = image_id(coco_id or image.filename), image.split.casefold() or BLANK
+        yield Record(identifier, clean_name(name), captions, coco_id, place=place, split=split)
 
 
 def is_conceptual_row(cells: list[str]) -> bool:
@@ -99,14 +91,14 @@ def read_conceptual(file: CaptionFile) -> Iterator[Record]:
         elif "{row" in file.image_name:
             raise InputError(f"{place}: is not a caption and a URL, so the rows' numbers are in doubt")
         else:
-            file.account.skip("bad_lines", f"{place}: is not a caption and a URL")
+            file.stats.skip("bad_lines", f"{place}: is not a caption and a URL")
 
 
 def urls_beside(captions: Path) -> Path | None:
-    """`..._urls.txt` for `..._captions.txt`."""
-    before, found, after = captions.name.rpartition("captions")
+    """The `..._urls.txt` beside a `..._captions.txt`, if there is one."""
+    before, word, after = captions.name.rpartition("captions")
     urls = captions.with_name(f"{before}urls{after}")
-    return urls if found and urls.is_file() else None
+    return urls if word and urls.is_file() else None
 
 
 def read_sbu_json(file: CaptionFile) -> Iterator[Record]:
@@ -160,21 +152,17 @@ class _GenomeImage(BaseModel):
 
 
 def read_visual_genome(file: CaptionFile) -> Iterator[Record]:
-    image_data = file.companion or file.path.with_name("image_data.json")
-    coco_ids = None
-    if image_data.exists():
-        coco_ids = {key: image.coco_id for key, image in read_image_data(image_data, file.encoding).items()}
-    else:
-        log.warning(
-            "%s is missing, so COCO ids stay unknown, and --data.exclude will not find COCO's evaluation"
-            " images in these shards; put it there, or add it to --captions",
-            image_data,
+    if not (path := file.companion or file.path.with_name("image_data.json")).exists():
+        raise InputError(
+            f"{path}: is missing, and without its COCO ids data.exclude cannot find COCO's evaluation images"
+            " in Visual Genome; put it there, or add it to --captions"
         )
+    images = read_image_data(path, file.encoding)
     for place, image in read_list(file.path, file.encoding, "", _GenomeImage):
-        if coco_ids is not None and image.id not in coco_ids:
-            raise InputError(f"{place}: image {image.id} is not in {image_data}")
+        if image.id not in images:
+            raise InputError(f"{place}: image {image.id} is not in {path}")
         captions = [region.phrase for region in image.regions]
-        yield Record(str(image.id), f"{image.id}.jpg", captions, (coco_ids or {}).get(image.id), place=place)
+        yield Record(str(image.id), f"{image.id}.jpg", captions, images[image.id].coco_id, place=place)
 
 
 _NUMBERED_NAME = re.compile(r"([^\t]+)#\d+")
@@ -190,4 +178,4 @@ def read_flickr(file: CaptionFile) -> Iterator[Record]:
         if cells:
             yield Record.named(cells[0].rpartition("#")[0], [cells[1]], place)
         else:
-            file.account.skip("bad_lines", f"{place}: is not name.jpg#0 and a caption")
+            file.stats.skip("bad_lines", f"{place}: is not name.jpg#0 and a caption")

@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import logging
 import zlib
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.layouts.catalog import layout_of, read_captions
-from pretrain.corpora.records import Record
+from pretrain.corpora.records import Record, without_secrets
 from tests.support import shared
 
 NAME = "COCO_val2014_000000000042.jpg"
@@ -29,7 +28,7 @@ def read(*paths, layout=None, **settings):
     """With the records of one id made one, as the sharding job does."""
     merged = {}
     for record in read_captions([CaptionFile(path, **settings) for path in paths], layout):
-        if not record.of_other_split and (first := merged.setdefault(record.id, record)) is not record:
+        if (first := merged.setdefault(record.id, record)) is not record:
             first.captions += record.captions
     return list(merged.values())
 
@@ -76,7 +75,7 @@ def test_each_layout_is_recognised_also_as_windows_saves_it(saved, layout, conte
 )
 def test_lists_of_urls_keep_their_captions_as_typed(saved, form, caption):
     [record] = read(saved(form.format(c=caption, u=URL)))
-    assert (record.url, record.file, record.captions) == (URL, "", [caption])
+    assert (record.url, record.file, record.captions) == (without_secrets(URL), "", [caption])
 
 
 @pytest.mark.parametrize(
@@ -110,7 +109,7 @@ def test_a_file_without_a_header_survives_a_spreadsheet(saved, delimiter, quotin
 def test_a_stray_line_is_counted_unless_rows_are_numbered(saved):
     file = CaptionFile(saved(f"A title\na dog\t{URL}\n"))
     assert [record.captions for record in read_captions([file])] == [["a dog"]]
-    assert file.account.skipped == {"bad_lines": 1}
+    assert file.stats.skipped == {"bad_lines": 1}
     with pytest.raises(InputError, match=r"line 1: .* numbers are in doubt"):
         read(file.path, image_name="{row0}")
     with pytest.raises(InputError, match="4 bad lines among 5"):
@@ -121,6 +120,7 @@ def test_sbus_two_files_pair_up_by_line(saved):
     urls = saved(f"{URL}1\n{URL}2\n{URL}3\n", "SBU_urls.txt")
     captions = saved("a dog, asleep\n\na cat\n\n", "SBU_captions.txt")
     expected = [(f"{URL}1", ["a dog, asleep"]), (f"{URL}2", [""]), (f"{URL}3", ["a cat"])]
+    expected = [(without_secrets(url), texts) for url, texts in expected]
     for paths in ([captions], [urls, captions], [saved(captions.read_text(), "other.txt"), urls]):
         assert [(record.url, record.captions) for record in read(*paths)] == expected
     with pytest.raises(InputError, match=r"SBU_urls.txt: line 3: has no caption"):
@@ -129,25 +129,20 @@ def test_sbus_two_files_pair_up_by_line(saved):
         read(urls)
 
 
-def test_karpathys_evaluation_splits_are_taken_only_when_named(saved):
-    path = saved(KARPATHY)
-    assert [(record.id, record.captions) for record in read(path)] == [
-        ("101", ["A restval."]),
-        ("103", ["A train."]),
-    ]
-    assert read(path, splits=["test"]) == [
-        Record("100", "val2014/COCO_val2014_000000000100.jpg", ["A test."], 100)
-    ]
-    with pytest.raises(InputError, match="its splits are restval, test, train, val"):
-        read(path, splits=["train", "dev"])
+def test_karpathys_images_have_their_splits(saved):
+    records = read(saved(KARPATHY))
+    assert [record.split for record in records] == ["test", "restval", "val", "train"]
+    assert records[0] == Record("100", "val2014/COCO_val2014_000000000100.jpg", ["A test."], 100)
 
 
 def test_a_table_may_have_other_columns_and_splits(saved):
     path = saved("Bild,Text2,split\na.jpg,x,train\nb.jpg,y,Val\n")
     with pytest.raises(InputError, match="it has Bild, Text2, split; name yours with --image_column"):
         read(path, columns={"image": [], "caption": []})
-    assert read(path, columns={"image": ["bild"], "caption": ["Text2"]}, splits=["val"]) == [
-        Record("b", "b.jpg", ["y"])
+    records = read(path, columns={"image": ["bild"], "caption": ["Text2"]})
+    assert [(each.file, each.captions, each.split) for each in records] == [
+        ("a.jpg", ["x"], "train"),
+        ("b.jpg", ["y"], "val"),
     ]
 
 
@@ -159,11 +154,10 @@ def test_a_table_may_have_other_columns_and_splits(saved):
         ({"image_id": 7, "regions": [{"region_id": 1, "phrase": "a dog"}]}, "image_id"),
     ],
 )
-def test_visual_genomes_versions_give_the_coco_id(saved, entry, key, caplog, monkeypatch):
+def test_visual_genomes_versions_give_the_coco_id(saved, entry, key):
     regions = saved([entry])
-    monkeypatch.setattr(logging.getLogger("pretrain"), "propagate", True)
-    assert read(regions) == [Record("7", "7.jpg", ["a dog"])]
-    assert "image_data.json is missing" in caplog.text
+    with pytest.raises(InputError, match=r"image_data\.json: is missing"):
+        read(regions)
     image_data = [{key: 7, "url": URL, "coco_id": 42, "flickr_id": None}]
     expected = [Record("7", "7.jpg", ["a dog"], coco_id=42)]
     assert read(saved(image_data, "elsewhere.json"), regions) == expected
@@ -181,7 +175,7 @@ def test_rejected_captions_and_longer_conversations_are_counted_and_left_out(sav
     ):
         file = CaptionFile(saved(content))
         assert [text for record in read_captions([file]) for text in record.captions] == ["kept"]
-        assert file.account.skipped == skipped
+        assert file.stats.skipped == skipped
 
 
 def test_a_named_layout_wins(saved):

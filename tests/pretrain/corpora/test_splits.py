@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from pretrain.common.errors import InputError
+from pretrain.common.migrations import rules_of
 from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.splits import BLANK, choose_splits, select_splits, split_of_folder, splits_of_files
 
@@ -75,3 +76,9 @@ def test_only_a_folder_that_is_named_for_a_split_is_one():
 def test_an_exclusion_list_with_several_splits_spares_its_training_rows(tmp_path, text):
     (path := tmp_path / "list").write_text(text)
     assert read_image_list(path) == {"b.jpg", "c.jpg"}
+
+
+def test_a_run_of_release_0_1_keeps_excluding_a_tables_training_rows(tmp_path):
+    (path := tmp_path / "list.csv").write_text("image,split\na.jpg,train\nb.jpg,val\n")
+    with rules_of(1):
+        assert read_image_list(path) == {"a.jpg", "b.jpg"}

@@ -57,7 +57,7 @@ def test_stretches_of_any_length_find_each_line_once(tmp_path_factory, lines, le
 
 
 def test_bad_rows_are_named_skipped_and_counted(shard, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "STRETCH_BYTES", 500)
+    monkeypatch.setattr(features, "CHUNK_BYTES", 500)
     rows = [row(1)[:-9], row(1), row(2, features=FEATURES * 1e6), "", row(3), row(3), "4\tjunk", row(5)]
     outcome = shard(rows, "--workers", 1)
     assert stored(tmp_path / "out").keys() == {"1", "3", "5"}

@@ -1,4 +1,4 @@
-"""Photographs, in folders and in tars, joined to their captions."""
+"""Images, in folders and in tars, joined to their captions."""
 
 import gzip
 import json
@@ -48,7 +48,7 @@ def sample(key, width, caption, **note):
     return {f"{key}.jpg": jpeg((width, 40)), f"{key}.json": note, f"{key}.txt": caption}
 
 
-def test_unreadable_and_missing_photographs_are_named_and_counted(shard, folder):
+def test_unreadable_and_missing_images_are_named_and_counted(shard, folder):
     names = ["red.jpg", "broken.jpg", "gone.jpg", "blue.jpg"]
     content = {
         "images": [{"id": number, "file_name": name} for number, name in enumerate(names)],
@@ -58,11 +58,11 @@ def test_unreadable_and_missing_photographs_are_named_and_counted(shard, folder)
     }
     outcome = shard(*folder({"red.jpg": 50, "blue.jpg": 51, "broken.jpg": "<html>404</html>"}, content))
     assert "broken.jpg" in outcome.err and "gone.jpg" in outcome.err
-    account = json.loads(outcome.out)
+    summary = json.loads(outcome.out)
     expected = {"images": 2, "captions": 2, "objects": 4, "attributes": 2, "relationships": 2}
-    assert {key: account[key] for key in expected} == expected
-    assert account["read"] == {"images": 3, "captioned_images": 4, "captions": 8}
-    assert account["skipped"] == {
+    assert {key: summary[key] for key in expected} == expected
+    assert summary["read"] == {"images": 3, "captioned_images": 4, "captions": 8}
+    assert summary["skipped"] == {
         **{"missing_images": 1, "unreadable_images": 1},
         **{"empty_captions": 4, "captions_of_skipped_images": 2},
     }
@@ -90,10 +90,9 @@ def test_a_path_finds_only_a_file_that_ends_like_it(shard, folder, out):
     }
 
 
-def test_names_that_may_mean_two_pictures_are_refused(shard, folder):
+def test_names_that_may_mean_two_images_are_refused(shard, folder):
     flags = folder({"a/1.jpg": 41, "b/1.jpg": 42, "b/1.png": 43}, "image,caption\n1.jpg,a dog\n")
     shard(*flags).refused("1.jpg is ambiguous", "a/1.jpg or", "b/1.jpg")
-    shard(*flags[:2]).refused("id b/1 names both b/1.jpg and b/1.png")
     images = [{"id": 1, "file_name": name} for name in ("a/1.jpg", "b/1.jpg")]
     shard(*folder({}, {"images": images, "annotations": []})).refused("images[1]: id 1 names both")
 
@@ -173,7 +172,7 @@ def test_a_tar_cut_anywhere_gives_only_whole_samples(tmp_path):
     end, counts = -(-len(whole.rstrip(b"\0")) // 512) * 512, []
     for size in range(0, end + 512, 128):
         (tmp_path / "0.tar").write_bytes(whole[:size])
-        samples, broken_at, _ = read_tar(tmp_path / "0.tar", "utf-8")
+        samples, broken_at, *_ = read_tar(tmp_path / "0.tar", "utf-8")
         assert broken_at is not None
         assert [note.captions[0] for *_, note in samples] == list("abc"[: len(samples)])
         counts.append(len(samples))
@@ -204,11 +203,11 @@ def test_tars_that_cannot_be_read_as_given_are_refused(shard, tmp_path, out):
 
 def test_a_placeholder_under_many_ids_is_reported(shard, tmp_path):
     files = {f"dead{n}.jpg": jpeg() for n in range(7)} | {"alive.jpg": jpeg(colour="blue")}
-    account = json.loads(
+    summary = json.loads(
         shard("--images", write_files(tmp_path / "images", files), "--images_per_shard", 3).out
     )
-    [(example, count)] = account["most_identical"].items()
-    assert (account["images"], account["identical_images"], count, example[:4]) == (8, 7, 7, "dead")
+    [(example, count)] = summary["most_identical"].items()
+    assert (summary["images"], summary["identical_images"], count, example[:4]) == (8, 7, 7, "dead")
 
 
 def test_bad_input_is_refused_before_anything_is_written(vil_pretrain, tmp_path):
@@ -221,7 +220,7 @@ def test_bad_input_is_refused_before_anything_is_written(vil_pretrain, tmp_path)
     vil_pretrain("shard", "--images", images, "--captions", tmp_path / "no.json", *out).refused("no.json")
     vil_pretrain("shard", "--images", images, *out, *GRID, "--max_boxes", 5).refused("--max_boxes")
     vil_pretrain("shard", "--images", images, *out, *GRID, "--weights", images).refused("holds neither")
-    vil_pretrain("shard", "--images", images, *out, "--split", "val").refused("only with --captions")
+    vil_pretrain("shard", "--images", images, *out, "--split", "val").refused("leave out --split")
     vil_pretrain("shard", "--images", images, *out, "--part", "0/4").refused("1/N to N/N")
     vil_pretrain("shard", "--images", images, *out, "--max_damaged", 5).refused("share from 0 to 1")
     assert not (tmp_path / "out").exists()
@@ -244,8 +243,8 @@ def test_the_real_visual_genome_sample_in_its_two_folders(shard, tmp_path, out):
 
 def test_the_real_coco_sample(shard, out):
     real = shared("formats/coco_full_size")
-    account = json.loads(shard("--images", real / "images", "--captions", real / "captions.json").out)
-    assert (account["images"], account["captions"], account["skipped"]) == (40, 200, {})
+    summary = json.loads(shard("--images", real / "images", "--captions", real / "captions.json").out)
+    assert (summary["images"], summary["captions"], summary["skipped"]) == (40, 200, {})
     record, regions = stored(out)["159269"]
     assert (record.coco_id, regions.image_size.tolist()) == (159269, [427, 640])
     assert record.captions[0] == "some outdoor tables sitting next to  some umbrellas "

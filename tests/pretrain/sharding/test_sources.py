@@ -10,6 +10,8 @@ import pytest
 from pretrain.shards.reader import Shards
 from tests.pretrain.sharding.inputs import GRID, captions_by_width, jpeg, row, stored, write_files, write_tar
 
+OTHER_SPLITS = ("images_of_other_splits", "rows_of_other_splits")
+
 
 @pytest.fixture
 def out(tmp_path):
@@ -63,10 +65,9 @@ def test_parquet_as_the_hub_stores_it(shard, tmp_path, out):
 
     write("train-00000-of-00002.parquet", [40, 41, 40, None], [["a", "b"], ["c"], ["d"], ["lost"]])
     write("train-00001-of-00002.parquet", [42], [["another 0.jpg"]])
-    held_out = write("test-00000-of-00001.parquet", [43], [["held out"]])
-    shard("--parquet", tmp_path / "data").refused("test and train", "train-*")
-    outcome = shard("--parquet", held_out.with_name("train-*"))
-    assert json.loads(outcome.out)["skipped"] == {"missing_images": 1, "duplicates": 1}
+    write("test-00000-of-00001.parquet", [43], [["held out"]])
+    skipped = json.loads(shard("--parquet", tmp_path / "data").out)["skipped"]
+    assert skipped == {"missing_images": 1, "duplicates": 1} | dict.fromkeys(OTHER_SPLITS, 1)
     assert captions_by_width(out) == {40: ["a", "b", "d"], 41: ["c"], 42: ["another 0.jpg"]}
     assert not list(out.rglob("images-*"))
 
@@ -80,10 +81,10 @@ def test_the_columns_of_parquet_may_be_chosen(shard, tmp_path, out):
 
 
 def test_one_parquet_file_gives_the_images_of_one_of_its_splits(shard, tmp_path, out):
-    images = [{"bytes": photo(width), "path": f"{width}.jpg"} for width in (40, 41)]
+    images = [{"bytes": photo(width), "path": None} for width in (40, 41)]
     file = write_parquet(tmp_path / "all.parquet", image=images, text=["a", "b"], split=["test", "train"])
     skipped = json.loads(shard("--parquet", file, "--captions", file, "--split", "train").out)["skipped"]
-    assert skipped == {"images_of_other_splits": 1, "rows_of_other_splits": 1}
+    assert skipped == dict.fromkeys(OTHER_SPLITS, 1)
     assert captions_by_width(out) == {41: ["b"]}
 
 
@@ -111,6 +112,9 @@ def test_a_background_line_does_not_shift_the_class_names(shard, tmp_path, out):
     shard("--features", tmp_path / "rows.tsv", "--class_names", tmp_path / "names.json").refused("JSON")
     write_files(tmp_path, {"names.csv": f"name\n{names}"})
     shard("--features", tmp_path / "rows.tsv", "--class_names", tmp_path / "names.csv").refused("first line")
+    for first in ("Background", "name"):
+        doubtful = write_files(tmp_path, {"doubtful": names.replace("__background__", first)}) / "doubtful"
+        shard("--features", tmp_path / "rows.tsv", "--class_names", doubtful).refused(first, "__background__")
     shard("--features", tmp_path / "rows.tsv", "--class_names", tmp_path / "names.txt")
     shards = Shards([out])
     found = np.take(shards.extractor.class_names, shards.regions(0).class_ids[:, 0])
