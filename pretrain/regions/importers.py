@@ -42,6 +42,8 @@ def read_names(path: Path) -> list[str]:
     names = [line.strip() for line in read_lines(path, "utf-8") if line.strip()]
     if names and names[0].startswith(("[", "{")):
         raise InputError(f"{path}: looks like JSON; give one name a line")
+    if any("__background__" in name for name in names[1:]):
+        raise InputError(f"{path}: __background__ is index 0, so it may only be the first line")
     if names and re.search(r"__.*__|_background_", names[0]):
         del names[0]
     elif names and names[0].casefold() in _DOUBTFUL_FIRST_LINES:
@@ -49,8 +51,6 @@ def read_names(path: Path) -> list[str]:
             f"{path}: line 1: {names[0]!r} may be index 0 or a header, which would shift every name;"
             f" write {BACKGROUND} in its place, or on a line above it if it is a real name"
         )
-    if any("__background__" in name for name in names):
-        raise InputError(f"{path}: __background__ is index 0, so it may only be the first line")
     if not names:
         raise InputError(f"{path}: lists no names")
     return names
