@@ -5,6 +5,7 @@ import resource
 import tempfile
 import time
 from dataclasses import asdict
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from pretrain.shards.format import (
 )
 
 SHARD_IMAGES, GROWTH = 5000, 10
+Sets = dict[str, tuple[float, str]]
+
 SETS = {
     "web": (0.75, "{folder:05d}/{number:09d}"),
     "photos": (0.22, "photos/album{folder}/IMG_{number:07d}"),
@@ -60,13 +63,16 @@ def write_indexes(folder: Path, pattern: str, numbers: np.ndarray, digests: np.n
     write_json(folder / MANIFEST_FILE, asdict(manifest))
 
 
-def write_corpus(work: Path, images: int) -> int:
+def write_corpus(work: Path, images: int, sets: Sets) -> int:
     """Write the sets, a list and validation shards of renamed copies. Returns how many images must go."""
     rng, listed, copies = np.random.default_rng(0), list[str](), []
-    for name, (share, pattern) in SETS.items():
+    for name, (share, pattern) in sets.items():
         numbers, held = 1 + rng.permutation(round(share * images)), round(HELD_OUT * share * images)
         write_indexes(
-            work / name, pattern, numbers, digests := rng.integers(1, 2**63, len(numbers), np.uint64)
+            work / f"train-{name}",
+            pattern,
+            numbers,
+            digests := rng.integers(1, 2**63, len(numbers), np.uint64),
         )
         listed += (f"{pattern.format(folder=n // 10_000, number=n)}.jpg" for n in numbers[:held].tolist())
         copies.append(digests[len(digests) - held :])
@@ -84,7 +90,7 @@ def time_checks(work: Path) -> dict[str, Any]:
     from pretrain.shards.training_images import TrainingImages
 
     flags = [f"--data.exclude={work}/list.txt", f"--data.validation_shards={work}/validation"]
-    flags += ["--recipe=base", f"--out={work}/run", "--data.shards", *(str(work / name) for name in SETS)]
+    flags += ["--recipe=base", f"--out={work}/run", "--data.shards", *map(str, sorted(work.glob("train-*")))]
     run = Run(read_recipe(PRETRAINING, flags))
     before, start = _peak_megabytes(), time.process_time()
     data = open_captions(run.recipe, run)  # type: ignore[arg-type]
@@ -104,10 +110,14 @@ def _peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
-def measure(images: int) -> dict[str, Any]:
+def measure(images: int, sets: Sets, rounds: int) -> dict[str, Any]:
+    """The figures of the median round."""
     with tempfile.TemporaryDirectory() as work:
-        expected = write_corpus(Path(work), images)
-        figures = json.loads(run_module("benchmarks.leaks", "--corpus", work, "--json")[0])
+        expected = write_corpus(Path(work), images, sets)
+        runs = [
+            json.loads(run_module("benchmarks.leaks", "--corpus", work, "--json")[0]) for _ in range(rounds)
+        ]
+    figures = sorted(runs, key=itemgetter("cpu_seconds"))[rounds // 2]
     if figures["dropped"] != expected:
         raise AssertionError(f"{figures['dropped']} images were dropped, not {expected}")
     return figures
@@ -116,13 +126,16 @@ def measure(images: int) -> dict[str, Any]:
 def main() -> None:
     parser = Parser("python -m benchmarks.leaks", __doc__)
     parser.add_argument("--images", type=positive_int, default=4_000_000, metavar="N")
+    parser.add_argument("--only", choices=list(SETS), help="name all images as this set does")
+    parser.add_argument("--rounds", type=positive_int, default=3, metavar="N")
     parser.add_argument("--corpus", type=Path, metavar="DIR", help="time only this one, which is written")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.corpus:
         print_result(time_checks(options.corpus), options.json)
         return
-    tenth, whole = measure(options.images // GROWTH), measure(options.images)
+    sets = {options.only: (1.0, SETS[options.only][1])} if options.only else SETS
+    tenth, whole = (measure(options.images // part, sets, options.rounds) for part in (GROWTH, 1))
     growth = round(whole["cpu_seconds"] / tenth["cpu_seconds"], 1)
     print_result({"a_tenth": tenth, "all": whole, "time_for_tenfold": growth}, options.json)
 

@@ -153,8 +153,8 @@ def _with_intervals(figures: Mapping[str, Any]) -> dict[str, Any]:
     shown = {name: "unknown" if value is None else value for name, value in figures.items()}
     for name in [name for name in figures if {f"{name}_interval", f"{name}_chance"} <= figures.keys()]:
         bounds, chance = shown.pop(f"{name}_interval"), shown.pop(f"{name}_chance")
-        if figures[name] is None or figures[f"{name}_chance"] == 1 == figures[name]:
-            shown[name] = "no score: nothing to choose among"
+        if figures[name] is None or figures[name] == chance == 1:  # there was nothing to choose among
+            shown[name] = "no score"
         else:
             value, low, high, chance = (
                 round(number, 4) or number for number in (figures[name], *bounds, chance)

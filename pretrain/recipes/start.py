@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pretrain.common.environment import Launch
 from pretrain.common.errors import InputError
@@ -46,10 +46,9 @@ class CaptionData(NamedTuple):
     fingerprints: dict[str, str]
 
     @property
-    def trained_images(self) -> Indices:
-        trained = self.resolver.captioned()
-        trained[self.excluded] = False
-        return np.flatnonzero(trained)
+    def trained_images(self) -> NDArray[np.bool_]:
+        """Whether each image is trained on."""
+        return self.resolver.captioned() & ~self.resolver.mask_of(self.excluded)
 
 
 def open_captions(recipe: ModelRecipe, run: Run) -> CaptionData:

@@ -118,8 +118,7 @@ class ImageResolver:
 
     def copies_of(self, images: ArrayLike, other: "ImageResolver | None" = None) -> Indices:
         """The sorted numbers of all images here that are the same as `images`, which may be `other`'s."""
-        found = np.zeros(self.image_count, bool)
-        found[np.asarray([] if other else images, np.int64)] = True
+        found = self.mask_of([] if other else images)
         keys, owners = (other or self).keys_of(images)
         sources = np.full(len(keys), -1) if other else self._sets_of(owners)
         while len(keys):
@@ -129,7 +128,7 @@ class ImageResolver:
                 for block in blocks:
                     new[block.first :][block.rows[wanted.holds(block.keys)]] = True
             # A copy's bytes and COCO id lead further. Its name does not: `a/dog` is no `b/dog`.
-            keys = self.keys_of(np.flatnonzero(new & ~found))[0]
+            keys = self.keys_of(new & ~found)[0]
             found, keys = found | new, keys[keys & 3 <= COCO_ID]
             sources = np.full(len(keys), -1)
         return np.flatnonzero(found)
@@ -155,10 +154,15 @@ class ImageResolver:
             np.minimum.at(labels, owners, least)
         return labels[np.asarray(images, np.int64)]
 
+    def mask_of(self, images: ArrayLike) -> NDArray[np.bool_]:
+        """Whether each image is among `images`, which are numbers, or such a mask already."""
+        mask, images = np.zeros(self.image_count, bool), np.asarray(images)
+        mask[images if images.dtype == bool else images.astype(np.int64)] = True
+        return mask
+
     def keys_of(self, images: ArrayLike) -> tuple[Keys, Indices]:
         """The keys of these images, and the image of each key."""
-        chosen = np.zeros(self.image_count, bool)
-        chosen[np.asarray(images, np.int64)] = True
+        chosen = self.mask_of(images)
         keys, owners = [np.empty(0, np.uint64)], [np.empty(0, np.int64)]
         for block in self.keys if chosen.any() else ():
             own = chosen[block.first :][block.rows]

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 _KEY_MASK = 2**48 - 1  # among 4 million images, about one stranger in 10 million is taken for seen
-_PARTS, _BUCKETS_PER_PART = 8, 2**13
+_PARTS, _BUCKETS_PER_PART = 32, 2**11
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,7 @@ class TrainingImages:
 
     def with_images(self, resolver: ImageResolver, images: ArrayLike) -> Self:
         """This record with these images added. It works in parts, to spare memory."""
-        chosen = np.zeros(resolver.image_count, bool)
-        chosen[np.asarray(images, np.int64)] = True
-        counts = np.zeros_like(self.counts)
+        chosen, counts = resolver.mask_of(images), np.zeros_like(self.counts)
         low_bits = np.empty(len(self.low_bits) + sum(len(block.keys) for block in resolver.keys), np.uint32)
         for part in range(_PARTS):
             pieces = [self._keys_in(part)]
@@ -106,4 +104,4 @@ class TrainingImages:
 
 
 def _part_of(keys: Keys) -> Keys:
-    return keys >> 45 & _PARTS - 1
+    return keys >> 43 & _PARTS - 1

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import math
+import os
 import re
 import shutil
 from collections.abc import Collection, Mapping
@@ -140,6 +141,9 @@ def prune(run: Path, recent_count: int, in_use: Collection[Path] = ()) -> None:
     states = read_states(run)
     for step in states.keys() - worth_keeping(states, recent_count):
         if (checkpoint := checkpoint_of(run, step)) not in in_use:
+            ours = {*states[step].sha256, STATE_FILE}
+            for path in [path for path in checkpoint.iterdir() if path.name not in ours]:  # a user's files
+                os.renames(path, checkpoint.with_name(f"kept-{checkpoint.name}") / path.name)
             # Renamed first, or a kill would leave half a checkpoint under a published name.
             remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))
 
@@ -150,8 +154,10 @@ def set_aside(checkpoint: Path) -> Path:
 
 
 def move_aside(checkpoint: Path) -> None:
-    remove(set_aside(checkpoint))
-    checkpoint.rename(set_aside(checkpoint))
+    """Rename a damaged checkpoint. One from an earlier mishap stays too, under a further name."""
+    if (aside := set_aside(checkpoint)).exists():
+        move_aside(aside)
+    checkpoint.rename(aside)
 
 
 def write_state(temporary: Path, state: TrainingState) -> None:

@@ -22,14 +22,17 @@ from pretrain.engine.run.status import STOP_FILE, read_status, write_status
 
 
 def card_sections(checkpoint: Path) -> dict[str, Any]:
-    recipe, progress = read_yaml(checkpoint / RECIPE_FILE), read_state(checkpoint).progress
-    data = {key: value for key, value in recipe.get("data", {}).items() if value}
+    """What a model card says of a checkpoint's run. `write_card` cuts each path to its last name."""
+    recipe, state = read_yaml(checkpoint / RECIPE_FILE), read_state(checkpoint)
+    recipe["train"].pop("mirror", None)  # a bucket's name is private too
+    data = {key: value for key, value in recipe.get("data", {}).items() if value and key != "cache"}
+    data["fingerprints"] = {key: own[:16] for key, own in state.fingerprints.items() if own}
     if "shards" in data:
         data["shards"] = list(map(_shard_set, data["shards"]))
     figures = {
-        "steps": progress.step,
-        "samples_seen": progress.position,
-        **_logged(checkpoint, progress.step),
+        "steps": state.progress.step,
+        "samples_seen": state.progress.position,
+        **_logged(checkpoint, state.progress.step),
     }
     return {
         "Figures": figures,
@@ -42,8 +45,8 @@ def card_sections(checkpoint: Path) -> dict[str, Any]:
 def _shard_set(place: str) -> dict[str, Any]:
     with suppress(InputError, KeyError):  # they may be remote, or gone
         manifest = read_json(Path(place) / "manifest.json", dict[str, Any])
-        return {"place": place, "corpus": manifest["corpus"], **manifest["counts"]}
-    return {"place": place}
+        return {"name": place, "corpus": manifest["corpus"], **manifest["counts"]}
+    return {"name": place}
 
 
 def _logged(checkpoint: Path, step: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ def test_an_accuracy_comes_with_chance_and_wilsons_interval(capsys):
     assert capsys.readouterr().out.splitlines() == [
         "images                  30",
         "recall                  r1 81.0  (95% interval 72.2212 to 87.4852; chance 25.0)",
-        "empty                   no score: nothing to choose among",
+        "empty                   no score",
     ]
 
 

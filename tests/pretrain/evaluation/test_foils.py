@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,8 +13,9 @@ from pretrain.common.errors import InputError
 from pretrain.common.rng import derange
 from pretrain.corpora.records import Record
 from pretrain.evaluation.foils import read_foils
+from pretrain.model.config import ModelConfig
 from tests.pretrain.sharding.inputs import write_files
-from tests.support import make_shards, shared
+from tests.support import MICRO_MODEL, make_shards, shared
 
 TEXTS = ["a red star", "a blue circle", "the small square", "a large triangle", "a star"]
 
@@ -28,7 +30,10 @@ def crepe(image, caption, foil):
     return {"filename": f"{image:012d}.jpg", "caption": caption, "negative_caption": foil}
 
 
-def test_the_three_benchmarks_against_single_calls(vil_pretrain, pretrained, two_images, tmp_path):
+def test_the_three_benchmarks_against_single_calls(vil_pretrain, tokenizer, two_images, tmp_path):
+    torch.manual_seed(0)  # untrained, its scores lie far apart
+    model = PretrainingModel(ModelConfig(**MICRO_MODEL, init_scale="fan_in"), tokenizer, two_images.extractor)
+    model.save_pretrained(tmp_path / "model")
     asked = [(image, caption, foil) for image in (724, 785) for caption in TEXTS[:3] for foil in TEXTS[3:]]
     valse = [
         {"image_file": f"{image:012d}.jpg", "caption": caption, "foil": foil, "mturk": {"caption": n % 4}}
@@ -42,14 +47,14 @@ def test_the_three_benchmarks_against_single_calls(vil_pretrain, pretrained, two
     }
     flags = [
         "evaluate",
-        pretrained / "model",
+        tmp_path / "model",
         "--shards",
         two_images,
         "--foils",
-        write_files(tmp_path, files),
+        write_files(tmp_path / "foils", files),
     ]
     done = vil_pretrain(*flags, "--json", "--batch_size", 5)
-    found, model = json.loads(done.out)["foils"], PretrainingModel.from_pretrained(pretrained / "model")
+    found = json.loads(done.out)["foils"]
     assert "1 of its images are not in" in done.err
 
     for suffix, shown in [("", {724: 0, 785: 1}), ("_shuffled", {724: 1, 785: 0})]:

@@ -9,6 +9,7 @@ from PIL import Image
 
 from benchmarks.support.jobs import Job
 from pretrain import PretrainingModel
+from pretrain.inference.outputs import write_table
 from tests.finetune.vqa.small import small_model
 from tests.support import damage_image, write_json
 
@@ -262,7 +263,7 @@ def test_match_reads_its_own_table_back_with_the_same_values(run, album, tmp_pat
         "nan",
     ]
     rows = [(f"+{number}", "p0.png", text) for number, text in enumerate(texts)]
-    source = write_csv(tmp_path / "t.csv", ["-note", "image", "caption"], rows)
+    write_table(source := tmp_path / "t.jsonl", ["-note", "image", "caption"], rows)
     for out in (tmp_path / f"first{suffix}", tmp_path / "second.jsonl"):
         run("match", "--shards", album.shards, "--captions", source, "--out", source := out)
     again = [json.loads(line) for line in source.read_text().splitlines()]

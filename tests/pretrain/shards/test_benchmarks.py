@@ -1,8 +1,12 @@
 import torch
 
-from benchmarks import seek
+from benchmarks import leaks, seek
 from pretrain.engine.ranks import Ranks
 from pretrain.objectives.batches import PretrainingBatches
+
+
+def test_the_benchmark_of_the_leak_checks_drops_the_images_that_it_held_out(tmp_path):
+    assert leaks.write_corpus(tmp_path, 10_000, leaks.SETS) == leaks.time_checks(tmp_path)["dropped"] == 200
 
 
 def test_the_last_rank_resumes_in_a_simulated_corpus(tmp_path, monkeypatch):
