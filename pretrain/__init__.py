@@ -1,7 +1,8 @@
 """Pretraining of a two-stream vision-language Transformer. docs/python.md describes these names."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from pretrain.common.plugins import lazy_exports
 
 if TYPE_CHECKING:
     from pretrain.inference.dataset import ShardDataset
@@ -19,10 +20,4 @@ _MODULES = {
     "ShardDataset": "inference.dataset",
     "Siglip": "model.embedder",
 }
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that commands without a model do not wait for torch.
-    if name in _MODULES:
-        return getattr(importlib.import_module(f"pretrain.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(__name__, _MODULES)

@@ -7,7 +7,7 @@ from pretrain.common.commandline import Main, dispatch
 
 COMMANDS = {
     "scenes": "draw a corpus of shapes, with captions and questions",
-    "shard": "turn photographs, features or older shards, and their captions, into shards",
+    "shard": "turn images, features or older shards, and their captions, into shards",
     "inspect": "count what shards hold",
     "train": "pretrain a model, or resume",
     "train-detector": "train the bottom-up detector, or resume",
@@ -21,14 +21,18 @@ COMMANDS = {
     "embed": "write the fused vector of each pair of an image and a caption",
     "report": "write one HTML page of runs: their curves, their speed and examples",
 }
+_FUNCTIONS = {
+    "train-detector": "train:train_detector",
+    "import": "models:import_",
+    "export": "models:export",
+    **{command: f"bulk:{command}" for command in ("match", "embed")},
+    **{command: f"search:{command}" for command in ("index", "search", "classify")},
+}
+"""Any other command is the function `main` of the module of its name."""
 
 
 def _find(command: str, _arguments: list[str]) -> Main:
-    if command in ("match", "embed"):
-        return pkgutil.resolve_name(f"pretrain.commands.bulk:{command}")
-    if command in ("index", "search", "classify"):
-        return pkgutil.resolve_name(f"pretrain.commands.search:{command}")
-    return pkgutil.resolve_name(f"pretrain.commands.{command.replace('-', '_')}:main")
+    return pkgutil.resolve_name(f"pretrain.commands.{_FUNCTIONS.get(command, f'{command}:main')}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -27,8 +27,19 @@ def main(program: str, arguments: list[str]) -> None:
     train(PRETRAINING, "Pretrain a model.", program, arguments)
 
 
+def train_detector(program: str, arguments: list[str]) -> None:
+    from pretrain.detector.spec import DETECTOR
+
+    train(
+        DETECTOR,
+        "Train the bottom-up detector on Visual Genome's objects and attributes.",
+        program,
+        arguments,
+    )
+
+
 def train(tasks: TaskSpec | plugins.Table, about: str, program: str, arguments: list[str]) -> None:
-    """torch and DeepSpeed take seconds to import, so each waits until the input before it is known good."""
+    """Read the recipe, and train. torch and DeepSpeed are slow to import, so each waits for good input."""
     request = read_request(tasks, arguments, _parser(program, about))
     recipe, mode, (tool, _, command) = request.recipe, request.options, program.rpartition(" ")
     if (mode.gpus or mode.nodes or mode.gpu_name) and not mode.dry_run:

@@ -3,7 +3,7 @@
 import logging
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -33,8 +33,19 @@ def load(what: str, name: str, table: Table, source: object = None) -> Any:
         raise CommandError(f"the {what} {name!r} cannot be imported from {table[name]}: {error}") from error
 
 
+def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
+    """A package's `__getattr__`, which imports each name from its module on first use, as torch is slow."""
+
+    def find(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(f"{package}.{modules[name]}:{name}")
+
+    return find
+
+
 def _share_log_with(package: str) -> None:
-    """So that a plug-in's lines show like our own, and on the main rank only."""
+    """Make a plug-in's log lines show like our own, and on the main rank only."""
     ours, theirs = logging.getLogger("pretrain"), logging.getLogger(package)
     if ours.handlers and not theirs.handlers:
         theirs.handlers, theirs.propagate = ours.handlers, False

@@ -1,4 +1,4 @@
-"""A photograph as a model's training shards would have held it."""
+"""Extracting an image's regions as a model's training shards would have held them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence

@@ -20,7 +20,7 @@ BATCH_SIZE = 64
 
 Key = TypeVar("Key")
 Measure = Callable[[Any, TextInput, RegionInput], Tensor]
-"""From a model and a batch on its device to a row, or a number, for each pair."""
+"""A function of a model and a batch on its device, which gives a row or a number for each pair."""
 
 
 class Pair(NamedTuple):
@@ -64,7 +64,7 @@ def collate(packer: Packer, pairs: Sequence[Pair]) -> Batch:
 
 
 def padded(rows: Tensor, output_grid: Grid) -> tuple[Tensor, Tensor]:
-    """The targets' `rows` as [B, L, D], and their mask. Column 0 of the grid is the pooled row's."""
+    """Pad the targets' `rows` to [B, L, D], with a mask. Column 0 of the grid is the pooled row's."""
     mask = output_grid.occupied[:, 1:]
     return rows.new_zeros(*mask.shape, rows.shape[1]).masked_scatter(mask[..., None], rows), mask
 
@@ -74,7 +74,7 @@ def fused_vectors(model: Any, text: TextInput, regions: RegionInput) -> Tensor:
 
 
 def match_odds(model: Any, text: TextInput, regions: RegionInput) -> Tensor:
-    """Log-odds, which still rank pairs whose probabilities all round to 1."""
+    """The log-odds of a match, which still rank pairs whose probabilities all round to 1."""
     return odds_of(model.matching_decoder, fused_vectors(model, text, regions))
 
 
@@ -91,7 +91,7 @@ def odds_of(matching_decoder: nn.Linear, fused: Tensor) -> Tensor:
 def measure_batches(
     model: StoredModel, measure: Measure, pairs: Iterable[tuple[Key, str, Regions]], batch_size: int
 ) -> Iterator[tuple[tuple[Key, ...], Tensor]]:
-    """The keys of each batch with their results, on the CPU. A GPU works while the next batch is packed."""
+    """Yield each batch's keys and results, on the CPU. A GPU works while the next batch is packed."""
     remaining, running = iter(pairs), None
     while batch := list(islice(remaining, batch_size)):
         keys, texts, images = zip(*batch, strict=True)
@@ -109,7 +109,7 @@ def measure_arguments(
 ) -> tuple[list[Tensor], bool]:
     """The result for each pair that a method's arguments stand for, and whether either was a list.
 
-    Two lists pair off, and a single photograph or text goes with every item of the other.
+    Two lists pair off, and a single image or text goes with every item of the other.
     """
     photographs = listed(photograph, "photograph", checked_photograph)
     texts = listed(text, role, checked_text)

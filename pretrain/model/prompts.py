@@ -1,4 +1,4 @@
-"""The two ends of asking a model from Python: the arguments that go in, and the guesses."""
+"""Checking the arguments of a model's Python methods, and ranking its guesses."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -23,7 +23,7 @@ class WrongType(InputError, TypeError):
 
 
 def is_list(argument: object) -> bool:
-    """Whether it holds items in an order, as a tuple, a generator or a column of pandas does too."""
+    """Whether `argument` holds items in an order, as a tuple, a generator or a column of pandas does too."""
     return isinstance(argument, Iterable) and not isinstance(argument, str | bytes | Mapping | Set)
 
 

@@ -1,4 +1,4 @@
-"""Turn Baidu's ERNIE-ViL, as released or fine-tuned, or VOLTA's ViLBERT into a model of ours."""
+"""`import` and `export`, which each write a model's folder."""
 
 import logging
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from pretrain.common.commandline import Parser
 from pretrain.common.files import reading, require_empty
 from pretrain.corpora.answer_lists import read_answers
+from pretrain.engine.run.checkpoints import export_model, find_checkpoint, list_checkpoints
 from pretrain.regions.catalog import NAME_SETTINGS, build_extractor
 
 log = logging.getLogger(__name__)
@@ -14,8 +15,28 @@ _HEADS = ("vqa", "retrieval", "grounding", "vcr", "none")
 _PYTORCH_STARTS = (b"PK\x03\x04", b"\x80")  # a zip archive, or before PyTorch 1.6 a pickle
 
 
-def main(program: str, arguments: list[str]) -> None:
-    parser = Parser(program, __doc__)
+def export(program: str, arguments: list[str]) -> None:
+    """Copy the model out of a checkpoint, once its checksums hold, and write its model card."""
+    parser = Parser(program, export.__doc__)
+    parser.add_argument("checkpoint", type=Path, help="RUN/checkpoints/step-N, or RUN for its newest")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    options = parser.parse_args(arguments)
+
+    from pretrain.common.model_card import write_card
+    from pretrain.engine.run.export import card_sections
+
+    checkpoint = find_checkpoint(
+        [options.checkpoint, *list_checkpoints(options.checkpoint)][-1], model_only=True
+    )
+    require_empty(options.out)
+    export_model(checkpoint, options.out.resolve())
+    write_card(options.out, card_sections(checkpoint))
+    print(options.out)
+
+
+def import_(program: str, arguments: list[str]) -> None:
+    """Turn Baidu's ERNIE-ViL, as released or fine-tuned, or VOLTA's ViLBERT into a model of ours."""
+    parser = Parser(program, import_.__doc__)
     parser.add_argument("source", type=Path, help="an archive, its folder, a folder step_N, or VOLTA's file")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--config", type=Path, metavar="FILE", help="its JSON, if the source holds none")
