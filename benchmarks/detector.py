@@ -22,7 +22,7 @@ from pretrain.common.commandline import print_result
 from pretrain.common.files import write_json
 from pretrain.corpora.scenes import SIDE, Thing, captions_of, draw_scene, random_scene
 from pretrain.detector.batches import DetectorBatches
-from pretrain.detector.examples import examples_of, photographs_in
+from pretrain.detector.examples import examples_of, find_images
 from pretrain.detector.validation import validate
 from pretrain.detector.visual_genome import read_visual_genome
 from pretrain.engine.ranks import Ranks
@@ -88,7 +88,8 @@ def _run(*arguments: object) -> float:
 
 def _scores(model: Path, scenes: Path) -> dict[str, float]:
     (detector, names), ranks = load_stored(model), Ranks.alone()
-    examples = examples_of(read_visual_genome(scenes), photographs_in(scenes), names)
+    images = list(read_visual_genome(scenes))
+    examples = examples_of(images, find_images(scenes, images), names)
     batches = DetectorBatches(examples, detector.config.image_size, detector.attribute_count)
     return validate(detector.to(ranks.device), ranks, batches=batches, micro_batch_size=8)
 

@@ -54,12 +54,12 @@ def main(program: str, arguments: list[str]) -> None:
 
     from pretrain.objectives import survey
     from pretrain.report.samples import draw_samples
-    from pretrain.sharding.photographs import photographs_at
+    from pretrain.sharding.images import image_files_at
 
     verified = {"verified_bytes": _verify(options.shards)} if options.verify else {}
-    shards = Shards(options.shards)
+    shards = Shards(options.shards, allow_other_extractor=True)
     result = _contents(shards) | verified | (survey.region_figures(shards) if shards.image_count else {})
-    if photographs := photographs_at(options.images, options.webdataset):
+    if photographs := image_files_at(options.images, options.webdataset):
         paths = draw_samples(shards, photographs, options.pictures, options.samples)
         result["pictures"] = len(paths)
     examples = []

@@ -19,10 +19,10 @@ def main(program: str, arguments: list[str]) -> None:
     from pretrain.report.gallery import Gallery, gallery_of, phrases_of
     from pretrain.report.page import check_destination, write_page
     from pretrain.report.runs import read_runs
-    from pretrain.sharding.photographs import photographs_at
+    from pretrain.sharding.images import image_files_at
 
     check_destination(options.out)
-    photographs = photographs_at(options.images, options.webdataset)
+    photographs = image_files_at(options.images, options.webdataset)
     runs = read_runs(options.runs)
     gallery = Gallery()
     if (pretrained := [run for run in runs if run.kind == "Pretraining"]) and options.examples:

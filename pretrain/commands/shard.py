@@ -33,8 +33,8 @@ from pretrain.regions.catalog import (
 from pretrain.regions.importers import read_names
 from pretrain.sharding.features import Features
 from pretrain.sharding.finished import FinishedShards
+from pretrain.sharding.images import Extraction, image_files_at
 from pretrain.sharding.job import ShardingJob, Unmerged
-from pretrain.sharding.photographs import Extraction, photographs_at
 from pretrain.sharding.sources import Source, expand
 from pretrain.sharding.workspace import Part, Workspace
 from pretrain.shards.format import Manifest
@@ -225,7 +225,7 @@ def _source(options: Namespace) -> Source:
     if options.shards:
         return FinishedShards(options.shards, options.weights)
     own_captions = None if options.captions else TableOptions.of(options)
-    if images := photographs_at(options.images, options.webdataset, own_captions):
+    if images := image_files_at(options.images, options.webdataset, own_captions):
         return Extraction(images, _builder(options))
     names = [read_names(options[name]) if options[name] else [] for name in NAME_SETTINGS]
     return Features(options.features, options.features_name or "bottom-up", *names)

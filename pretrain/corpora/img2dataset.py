@@ -50,6 +50,8 @@ Sample = tuple[str, int, int, Note]
 
 
 class TarContent(NamedTuple):
+    """What a scan of one tar shows."""
+
     samples: list[Sample]
     broken_at: int | None
     """The byte at which the tar breaks off, if it does."""

@@ -82,7 +82,7 @@ def is_absolute(name: str) -> bool:
 
 
 def whole_number(text: str) -> str:
-    """`7` for the `7.0` that pandas or a spreadsheet made of it."""
+    """Undo the `7.0` that pandas or a spreadsheet makes of `7`."""
     return match[1] if (match := _SAVED_AS_FLOAT.fullmatch(text)) else text
 
 

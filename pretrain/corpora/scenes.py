@@ -35,6 +35,8 @@ _SUPERSAMPLING = 2
 
 @dataclass(frozen=True)
 class Thing:
+    """A coloured shape in a generated scene."""
+
     shape: str
     colour: str
     size: str
@@ -43,12 +45,12 @@ class Thing:
     radius: float
 
     def offsets_to(self, other: "Thing") -> dict[str, float]:
-        """By how many pixels each relation holds."""
+        """The number of pixels by which each relation holds."""
         right, down = self.x - other.x, self.y - other.y
         return {"to the left of": -right, "to the right of": right, "above": -down, "below": down}
 
     def relations_to(self, other: "Thing") -> list[str]:
-        """Only those that anyone would agree on."""
+        """The relations that anyone would agree on."""
         return [relation for relation, offset in self.offsets_to(other).items() if offset > _CLEAR_OFFSET]
 
 
@@ -90,6 +92,8 @@ def draw_scene(things: list[Thing], rng: random.Random) -> Image.Image:
 
 
 class SceneQuestion(NamedTuple):
+    """A question about a generated scene, with its answer."""
+
     text: str
     answer: str
     question_type: str
@@ -106,7 +110,7 @@ def captions_of(things: list[Thing], rng: random.Random) -> list[str]:
 
 
 def questions_of(things: list[Thing], rng: random.Random) -> list[SceneQuestion]:
-    """Each has one right answer, which takes the image to find."""
+    """Questions about a scene. Each has one right answer, which takes the image to find."""
     questions = [SceneQuestion("How many shapes are there?", str(len(things)), "how many", "number")]
     for thing in things:
         questions += [

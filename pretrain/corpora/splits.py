@@ -142,7 +142,7 @@ def held_out_splits(present: Collection[str]) -> set[str]:
 
 
 class SplitFilter(Generic[T]):
-    """`select_splits` for a stream of any length. What may not be chosen waits in a temporary file."""
+    """Applies the rule to a stream of any length. What may not be chosen waits in a temporary file."""
 
     def __init__(self, wanted: Collection[str], split_of: Callable[[T], str]) -> None:
         self.wanted, self.split_of = {split.strip().casefold() for split in wanted}, split_of

@@ -164,7 +164,7 @@ def _delimited_rows(path: Path, roles: Roles) -> Iterator[Row]:
 
 
 def _cell_text(cell: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running the text as a formula."""
+    """A cell without the apostrophe that keeps a spreadsheet from running the text as a formula."""
     return (cell[1:] if cell.startswith("'") and _ESCAPED_FORMULA.match(cell) else cell).strip()
 
 
@@ -184,7 +184,7 @@ def _unique_names(header: Header, roles: Roles) -> list[str]:
     for role, (name, *_) in roles.names_in(header.cells).items():
         if counts[plain(name)] > 1 and role not in roles.lists:
             raise BadLine(header.number, f"two columns are named {name}")
-    for name in header.cells:
+    for name in map(_cell_text, header.cells):
         names.append(f"{name}.{earlier[name]}" if earlier[name] else name)
         earlier[name] += 1
     return names

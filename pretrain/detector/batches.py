@@ -1,4 +1,4 @@
-"""Batches of resized photographs, with their true objects."""
+"""Batches of resized images, with their true objects."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,20 +10,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.common.rng import Stream, below, hash_keys, permute
+from pretrain.corpora.layouts.coco_boxes import upright_boxes
 from pretrain.detector.examples import Example
 from pretrain.regions.bottom_up.network import PIXEL_MEAN, PIXEL_STD, resized
-from pretrain.regions.images import load_image
+from pretrain.regions.images import ORIENTATION, load_image
 
 LOSSES = ("anchor", "anchor_box", "class", "box", "attribute")
 
 
 class ImageSize(NamedTuple):
+    """An image's size in pixels, before padding."""
+
     width: int
     height: int
 
 
 class Truth(NamedTuple):
-    """N objects."""
+    """The N true objects of one or more images."""
 
     boxes: Tensor  # [N, 4], in the resized image's pixels
     classes: Tensor  # [N]
@@ -31,6 +34,8 @@ class Truth(NamedTuple):
 
 
 class DetectorBatch(NamedTuple):
+    """B padded images, with their true objects."""
+
     pixels: Tensor  # [B, H, W, 3], uint8, padded below and on the right
     sizes: list[ImageSize]
     objects: Truth
@@ -50,6 +55,8 @@ class DetectorBatch(NamedTuple):
 
 @dataclass
 class DetectorBatches:
+    """Makes the batch for some positions of the stream of examples."""
+
     examples: Sequence[Example]
     image_size: int
     attribute_count: int
@@ -82,8 +89,12 @@ class DetectorBatches:
 
     def _load(self, number: int, flip: bool) -> tuple[NDArray[np.uint8], Truth]:
         example = self.examples[number]
-        image = resized(load_image(example.file), self.image_size)
-        pixels, boxes = np.asarray(image), torch.tensor(example.boxes)
+        image, boxes = load_image(example.file), torch.tensor(example.boxes)
+        if example.drawn_size and (orientation := image.info[ORIENTATION]) != 1:
+            sizes = example.drawn_size, image.size
+            # Where the sizes do not tell, the boxes are taken to be in the stored pixels.
+            boxes = torch.tensor(upright_boxes(boxes.tolist(), *sizes, orientation, str(example.file), True))
+        pixels = np.asarray(image := resized(image, self.image_size))
         if flip:
             pixels, boxes[:, [0, 2]] = pixels[:, ::-1], 1 - boxes[:, [2, 0]]
         attributes = torch.zeros(len(boxes), self.attribute_count, dtype=torch.bool)

@@ -11,14 +11,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.common.errors import InputError, first_few
+from pretrain.common.errors import InputError
+from pretrain.common.migrations import is_legacy_run, refuse
 from pretrain.common.rng import hold_out
-from pretrain.corpora.image_lists import read_image_list
-from pretrain.corpora.records import IMAGE_SUFFIXES, image_id, twelve_digits_in
+from pretrain.corpora.columns import TableOptions
+from pretrain.corpora.records import IMAGE_SUFFIXES, Record, too_many
 from pretrain.detector.spec import DetectorData
 from pretrain.detector.visual_genome import AnnotatedImage, plain_name, read_visual_genome
 from pretrain.regions.importers import Names, read_names
-from pretrain.sharding.sources import files_under
+from pretrain.sharding.sources import all_files_under
+from pretrain.shards.exclusion import excluded_images
+from pretrain.shards.resolver import ImageResolver
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +33,13 @@ class Example(NamedTuple):
     boxes: NDArray[np.float32]  # [N, 4], in [0, 1]
     classes: NDArray[np.int32]  # [N]
     attributes: NDArray[np.int32]  # [pairs, 2]: an object and one of its attributes
+    drawn_size: tuple[int, int] | None
+    """Of the image that the boxes were drawn on. Without it they do not follow its EXIF turn."""
 
 
 class Splits(NamedTuple):
+    """A run's examples, and the names that their numbers stand for."""
+
     training: list[Example]
     validation: list[Example]
     names: Names
@@ -40,26 +47,21 @@ class Splits(NamedTuple):
     @property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((len(self.training), self.names)).encode())
-        for file, *arrays in (*self.training, *self.validation):
+        for file, *arrays, _ in (*self.training, *self.validation):
             digest.update(b"".join([file.stem.encode(), *(array.tobytes() for array in arrays)]))
         return digest.hexdigest()
 
 
 def read_splits(data: DetectorData) -> Splits:
-    files = photographs_in(data.images)
-    exclusions = {
-        file: {str(twelve_digits_in(name) or image_id(name)) for name in read_image_list(file, data.encoding)}
-        for file in data.exclude
-    }
+    """Read the annotations, leave out COCO's evaluation images, and hold some of the others out."""
     given = Names(*(read_names(file) if file else [] for file in (data.class_names, data.attribute_names)))
-
-    images = _without_coco(list(read_visual_genome(data.annotations)), exclusions)
-    if missing := [image.id for image in images if str(image.id) not in files]:
-        log.warning(f"{data.images}: lacks {len(missing):,} of {len(images):,} images: {first_few(missing)}")
-    found = [image for image in images if str(image.id) in files]
-    training, validation = (
-        [found[row] for row in rows] for rows in hold_out([image.id for image in found], data.hold_out)
-    )
+    images = _without_coco(list(read_visual_genome(data.annotations)), data)
+    files = find_images(data.images, images, data.max_damaged)
+    images = [image for image in images if image.id in files]
+    # Two entries of one COCO image fall on the same side.
+    firsts = {} if is_legacy_run() else {each.coco_id: each.id for each in images if each.coco_id}
+    groups = [firsts.get(image.coco_id or 0, image.id) for image in images]
+    training, validation = ([images[row] for row in rows] for rows in hold_out(groups, data.hold_out))
     names = Names(
         given.classes or _commonest((image.names for image in training), data.max_classes),
         given.attributes
@@ -77,13 +79,25 @@ def read_splits(data: DetectorData) -> Splits:
     return splits
 
 
-def photographs_in(folder: Path) -> dict[str, Path]:
-    paths = map(PurePosixPath, chain.from_iterable(files_under(folder)))
-    return {path.stem: folder / path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES}
+def find_images(folder: Path, images: Sequence[AnnotatedImage], max_missing: float = 0) -> dict[int, Path]:
+    """The file of each image, by its id. It is an error if more than `max_missing` of them have none."""
+    paths = [
+        path for path in map(PurePosixPath, all_files_under(folder)) if path.suffix.lower() in IMAGE_SUFFIXES
+    ]
+    if is_legacy_run():  # it took the last of several files of one name
+        paths = list({path.stem: path for path in paths}.values())
+    resolver = ImageResolver([Record(path.stem, str(path)) for path in paths], folder)
+    numbers = resolver.find([image.id for image in images], "objects.json", missing_ok=True)
+    files = {
+        image.id: folder / paths[number] for image, number in zip(images, numbers, strict=True) if number >= 0
+    }
+    if excess := too_many(missing := len(images) - len(files), len(images), max_missing):
+        refuse(f"{folder}: {missing:,} missing images {excess}; add them, or raise data.max_damaged")
+    return files
 
 
-def examples_of(images: Iterable[AnnotatedImage], files: dict[str, Path], names: Names) -> list[Example]:
-    """Objects and attributes outside `names` are dropped, and so are the images that this leaves empty."""
+def examples_of(images: Iterable[AnnotatedImage], files: dict[int, Path], names: Names) -> list[Example]:
+    """Number the images' objects and attributes. Those outside `names` go, and so do emptied images."""
     classes, attributes = map(_numbers_of, names)
     examples = []
     for image in images:
@@ -95,16 +109,13 @@ def examples_of(images: Iterable[AnnotatedImage], files: dict[str, Path], names:
                 if name in attributes
             ]
             numbers = np.array([classes[image.names[row]] for row in rows], np.int32)
-            examples.append(
-                Example(
-                    files[str(image.id)], image.boxes[rows], numbers, np.array(pairs, np.int32).reshape(-1, 2)
-                )
-            )
+            arrays = image.boxes[rows], numbers, np.array(pairs, np.int32).reshape(-1, 2)
+            examples.append(Example(files[image.id], *arrays, None if is_legacy_run() else image.size))
     return examples
 
 
 def _numbers_of(names: Sequence[str]) -> dict[str, int]:
-    """A name that was counted may hold a comma of its own, and then is no synonym of a commoner one."""
+    """The number of each name and synonym. A whole name with a comma wins over another's synonym."""
     synonyms = {plain_name(part): number for number, name in enumerate(names) for part in name.split(",")}
     return synonyms | {plain_name(name): number for number, name in enumerate(names)}
 
@@ -113,20 +124,19 @@ def _commonest(groups: Iterable[Iterable[str]], count: int) -> list[str]:
     return [name for name, _ in Counter(filter(None, chain.from_iterable(groups))).most_common(count)]
 
 
-def _without_coco(images: list[AnnotatedImage], exclusions: dict[Path, set[str]]) -> list[AnnotatedImage]:
-    coco_ids = {str(image.coco_id) for image in images if image.coco_id is not None}
-    for file, listed in exclusions.items():
-        if listed.isdisjoint(coco_ids):
-            log.warning(
-                "%s: none of its images is a coco_id in image_data.json, so it excludes nothing", file
-            )
-    excluded = set().union(*exclusions.values()) if exclusions else coco_ids
-    kept = [image for image in images if str(image.coco_id) not in excluded]
-    if exclusions:
-        log.info(f"data.exclude drops {len(images) - len(kept):,} of {len(images):,} images")
+def _without_coco(images: list[AnnotatedImage], data: DetectorData) -> list[AnnotatedImage]:
+    """Leave out the COCO images that `data.exclude` names, or without any list all of them."""
+    coco_ids = sorted({image.coco_id for image in images if image.coco_id is not None})
+    excluded = set(coco_ids)
+    if data.exclude:
+        records = [Record(str(number), f"{number}.jpg", coco_id=number) for number in coco_ids]
+        resolver = ImageResolver(records, "the COCO ids of image_data.json")
+        options = TableOptions(data.encoding)
+        rows = excluded_images(resolver, data.exclude, options, allow_overlap=data.allow_overlap)
+        excluded = {coco_ids[row] for row in rows}
     elif coco_ids:
-        log.warning(
-            f"leaving out all {len(images) - len(kept):,} COCO images; name those that you will evaluate on"
+        log.info(
+            f"leaving out all {len(coco_ids):,} COCO images; name those that you will evaluate on"
             " with --data.exclude, to train on the others"
         )
-    return kept
+    return [image for image in images if image.coco_id not in excluded]

@@ -22,6 +22,8 @@ _POSITIVE_REGION_IOU = 0.5
 
 @dataclass
 class DetectorLosses:
+    """Computes Faster R-CNN's four losses and that of the attributes."""
+
     config: LossConfig
     class_count: int
 

@@ -12,16 +12,22 @@ from pretrain.regions.bottom_up.config import DetectorConfig
 
 @dataclass(kw_only=True)
 class DetectorData:
+    """The images and annotations to train on."""
+
     annotations: Path
     """The folder with Visual Genome's image_data.json, objects.json and attributes.json."""
     images: Path
-    """A folder with the photographs at any depth, each named after its image_id."""
+    """A folder with the images at any depth, each named after its image_id."""
     exclude: list[Path] = field(default_factory=list)
     """Lists of the COCO images that you will evaluate on. Without any, every COCO image is left out."""
+    allow_overlap: bool = False
+    """Accept a list that matches none of the images."""
     encoding: str = "utf-8"
-    """That of those lists."""
+    """The encoding of those lists."""
     hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.05
     """The share of the images to validate on. The model with the best mAP is kept."""
+    max_damaged: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """The share of the annotated images that may be missing."""
     class_names: Path | None = None
     """One class a line, with commas between synonyms. By default the commonest names in training."""
     attribute_names: Path | None = None
@@ -35,6 +41,8 @@ class DetectorData:
 
 @dataclass
 class LossConfig:
+    """How the losses sample their boxes, and how they are weighted."""
+
     anchors: PositiveInt = 256
     """Sampled from each image, at most half of them on objects."""
     regions: PositiveInt = 64
@@ -48,6 +56,8 @@ class LossConfig:
 
 @dataclass(kw_only=True)
 class DetectorRecipe(TaskRecipe):
+    """The settings of a run of `train-detector`."""
+
     model: DetectorConfig = field(default_factory=DetectorConfig)
     backbone: str | None = None
     """A timm ResNet to start from, by hub name or folder. Its stem and first stage stay fixed."""
@@ -56,7 +66,7 @@ class DetectorRecipe(TaskRecipe):
 
     free_keys = TaskRecipe.free_keys | {
         *("data.annotations", "data.images", "data.exclude", "data.class_names", "data.attribute_names"),
-        "data.encoding",
+        *("data.encoding", "data.allow_overlap", "data.max_damaged"),
     }
 
     def __post_init__(self) -> None:

@@ -22,17 +22,20 @@ from pretrain.regions.bottom_up.network import Detector
 from pretrain.regions.bottom_up.stored import load_weights, save_config
 from pretrain.regions.importers import Names
 
+log = logging.getLogger(__name__)
+
 
 def take_classifier(detector: Detector, name: str) -> None:
+    """Start the detector's ResNet from the timm classifier `name`."""
     with loading(name):
         stored = without_counters(load_tensors(weights_folder(name) / WEIGHTS_FILE))
     tensors = {key: tensor for key, tensor in stored.items() if not key.startswith("fc.")}
     places = {"backbone.stem": Place("conv1", "bn1")}
     for ours, _ in detector.named_modules():
-        if found := re.fullmatch(r"\w+\.res(\d)\.(\d+)\.(?:conv(\d)|shortcut)", ours):
-            block = f"layer{int(found[1]) - 1}.{found[2]}"
+        if match := re.fullmatch(r"\w+\.res(\d)\.(\d+)\.(?:conv(\d)|shortcut)", ours):
+            block = f"layer{int(match[1]) - 1}.{match[2]}"
             layer, norm = (
-                (f"conv{found[3]}", f"bn{found[3]}") if found[3] else ("downsample.0", "downsample.1")
+                (f"conv{match[3]}", f"bn{match[3]}") if match[3] else ("downsample.0", "downsample.1")
             )
             places[ours] = Place(f"{block}.{layer}", f"{block}.{norm}")
     check_shapes(name, "model.blocks and model.width", tensors, shapes_at(detector, places))
@@ -40,15 +43,12 @@ def take_classifier(detector: Detector, name: str) -> None:
 
 
 def fix_first_stage(detector: Detector) -> None:
-    """Its parameters become buffers, as the engine trains every parameter."""
+    """Freeze the stem and the first stage. Their parameters become buffers, which the engine leaves alone."""
     layers: list[nn.Module] = [detector.backbone.stem, *detector.backbone.res2.modules()]
     for layer in layers:
         for name, parameter in list(layer.named_parameters(recurse=False)):
             delattr(layer, name)
             layer.register_buffer(name, parameter.detach())
-
-
-log = logging.getLogger(__name__)
 
 
 def detector_task(recipe: DetectorRecipe, run: Run) -> Task:

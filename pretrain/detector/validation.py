@@ -43,7 +43,7 @@ class Scored(NamedTuple):
     truth: NDArray[np.float32]
     detections: NDArray[np.float32]
     attributes: int
-    attributes_found: int
+    attributes_detections: int
 
 
 @torch.no_grad()
@@ -57,9 +57,9 @@ def validate(
 ) -> dict[str, float]:
     own: dict[int, Scored] = {}
     for batch, counted in load_epoch(batches, micro_batch_size, ranks, workers):
-        found = map(detections_of, model(batch.normalised(), batch.sizes).images(), batch.sizes)
+        detections = map(detections_of, model(batch.normalised(), batch.sizes).images(), batch.sizes)
         if counted:
-            own.update(zip(batch.keys, map(scored, found, batch.truths()), strict=True))
+            own.update(zip(batch.keys, map(scored, detections, batch.truths()), strict=True))
     # In an order of their own, or tied scores would make the figure depend on the ranks.
     return figures([image for _, image in sorted(chain(*(part.items() for part in ranks.gather(own))))])
 
@@ -75,14 +75,14 @@ def detections_of(image: Detected, size: Size) -> Detections:
     return Detections(boxes[kept], classes[kept], scores[kept], predicted.attribute_logits[rows[kept], :-1])
 
 
-def scored(found: Detections, truth: Truth) -> Scored:
+def scored(detections: Detections, truth: Truth) -> Scored:
     """An object with k attributes gets the k best guesses of its likeliest detection, if it has one."""
-    is_detected, likeliest = (box_iou(truth.boxes, found.boxes) >= _MATCH_IOU).max(1)
-    places = found.attribute_logits[likeliest].argsort(1, descending=True).argsort(1)
+    is_detected, likeliest = (box_iou(truth.boxes, detections.boxes) >= _MATCH_IOU).max(1)
+    places = detections.attribute_logits[likeliest].argsort(1, descending=True).argsort(1)
     guessed = (places < truth.attributes.sum(1, keepdim=True)) & is_detected[:, None]
     return Scored(
         _rows(truth.classes, torch.ones_like(truth.classes), truth.boxes),
-        _rows(found.classes, found.scores, found.boxes),
+        _rows(detections.classes, detections.scores, detections.boxes),
         int(truth.attributes.sum()),
         int((guessed & truth.attributes).sum()),
     )
@@ -98,7 +98,7 @@ def figures(images: list[Scored]) -> dict[str, float]:
     attributes = sum(image.attributes for image in images)
     return {
         "map": float(np.mean(precisions)),
-        "attribute_accuracy": sum(image.attributes_found for image in images) / max(1, attributes),
+        "attribute_accuracy": sum(image.attributes_detections for image in images) / max(1, attributes),
     }
 
 

@@ -46,8 +46,11 @@ class _Attributes(_Entry):
 
 
 class AnnotatedImage(NamedTuple):
+    """An image with the names and attributes of its N objects."""
+
     id: int
     coco_id: int | None
+    size: tuple[int, int]
     boxes: NDArray[np.float32]  # [N, 4], as shares of the image's sides, so that resized copies fit too
     names: list[str]
     attributes: list[tuple[str, ...]]
@@ -69,7 +72,7 @@ def read_visual_genome(folder: Path) -> Iterator[AnnotatedImage]:
 
 
 def plain_name(name: str) -> str:
-    """Interned, as millions of objects share a few names."""
+    """The name in lower case. It is interned, as millions of objects share a few names."""
     return sys.intern(" ".join(name.lower().split()))
 
 
@@ -85,7 +88,7 @@ def _entries(path: Path, shape: type[Entry]) -> Iterator[tuple[str, Entry]]:
 def _annotated(
     image: ImageData, objects: list[_Object], attributes: dict[int, tuple[str, ...]]
 ) -> AnnotatedImage:
-    """Without the objects that have no name, or less than a pixel inside the image."""
+    """Join an image to its objects, but for those with no name, or less than a pixel inside it."""
     if not (image.width and image.height):
         raise InputError(f"image_data.json: image {image.id} has no width or height")
     sides = (image.width, image.height) * 2
@@ -97,6 +100,7 @@ def _annotated(
     return AnnotatedImage(
         image.id,
         image.coco_id,
+        (image.width, image.height),
         (boxes[rows] / sides).astype(np.float32),
         [plain_name(each.names[0]) for each in kept],
         [sum((attributes.get(id_, ()) for id_ in (each.id, *each.merged_object_ids)), ()) for each in kept],

@@ -14,7 +14,7 @@ from pretrain.corpora.records import Record, coco_id_in, image_id
 from pretrain.model.lazy_extractor import LazyExtractor, readable
 from pretrain.model.stored import StoredModel, check_model_fits
 from pretrain.regions.types import Regions
-from pretrain.sharding.photographs import ImageFolder, decode_item, listed_items
+from pretrain.sharding.images import ImageFolder, decode_item, listed_items
 from pretrain.sharding.sources import digest_of
 from pretrain.shards.reader import Shards
 
@@ -68,7 +68,7 @@ def images_for(model: StoredModel, options: Namespace, *, any_name: bool = True)
     """Open the images of --shards, or else of --images, where `any_name` is as for `ImageFolder`."""
     if not options.shards:
         return ImageFolderRegions(ImageFolder(options.images, any_name), model.sight)
-    shards = Shards(options.shards)
+    shards = Shards(options.shards, allow_other_extractor=options.allow_other_extractor)
     check_model_fits(model, shards.extractor, options.allow_other_extractor)
     return shards
 

@@ -37,6 +37,8 @@ class _Detections(NamedTuple):
 
 
 class DetrExtractor(Extractor):
+    """Extracts DETR's most confident boxes, with features from its backbone."""
+
     def __init__(
         self,
         weights: str = "facebook/detr-resnet-50",

@@ -11,6 +11,8 @@ from sgparse.safe_text import printable
 
 
 class Outline(NamedTuple):
+    """A box to draw, in pixels."""
+
     box: list[float]
     label: str
     colour: str
@@ -22,17 +24,17 @@ def font_of_size(size: int) -> ImageFont.FreeTypeFont:
 
 
 def drawable(text: str) -> str:
-    """`text` with each accent joined to its letter, as Pillow may not place a separate one."""
+    """The text with each accent joined to its letter, as Pillow may not place a separate one."""
     return unicodedata.normalize("NFC", printable(text))
 
 
-def draw_outlines(picture: Image.Image, outlines: Iterable[Outline]) -> None:
-    """In place. Later ones cover earlier ones."""
-    line = max(1, min(picture.size) // 200)
-    canvas, font = ImageDraw.Draw(picture), font_of_size(8 + 3 * line)
+def draw_outlines(image: Image.Image, outlines: Iterable[Outline]) -> None:
+    """Draw labelled boxes on the image itself. Later ones cover earlier ones."""
+    line = max(1, min(image.size) // 200)
+    canvas, font = ImageDraw.Draw(image), font_of_size(8 + 3 * line)
     for box, text, colour in outlines:
         label = drawable(text)
         (left, right), (top, bottom) = sorted(box[::2]), sorted(box[1::2])
         canvas.rectangle((left, top, right, bottom), outline=colour, width=line)
-        start = max(0, min(left + 2 * line, picture.width - canvas.textlength(label, font) - line))
+        start = max(0, min(left + 2 * line, image.width - canvas.textlength(label, font) - line))
         canvas.text((start, top + line), label, colour, font, stroke_width=2, stroke_fill="black")

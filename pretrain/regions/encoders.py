@@ -23,6 +23,8 @@ _OLDER_WEIGHTS_FILE = "pytorch_model.bin"  # both libraries read it as tensors a
 
 
 class Preprocessing(NamedTuple):
+    """How an encoder wants its images resized and normalised."""
+
     size: int
     resampling: Image.Resampling
     mean: Sequence[float]
@@ -30,6 +32,8 @@ class Preprocessing(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """An encoder's output for B images."""
+
     maps: Tensor  # [B, D, H, W]
     class_tokens: Tensor | None = None  # [B, D]
     vectors: Tensor | None = None  # [B, V], of a dual encoder
@@ -67,6 +71,8 @@ class Encoder(ABC):
 
 
 class TimmEncoder(Encoder):
+    """A vision model of timm."""
+
     def __init__(self, name: str, weights_file: Path, image_size: int | None) -> None:
         import timm
         from timm.data import ImageNetInfo, infer_imagenet_subset
@@ -115,6 +121,8 @@ class TimmEncoder(Encoder):
 
 
 class TransformersEncoder(Encoder):
+    """A vision model of transformers, or the vision tower of one."""
+
     def __init__(self, name: str, weights_file: Path) -> None:
         super().__init__(name, weights_file)
         network, report = quiet_transformers().AutoModel.from_pretrained(

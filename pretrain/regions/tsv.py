@@ -43,6 +43,8 @@ _ARRAYS = {
 
 
 class Line(NamedTuple):
+    """Where a row lies in its file."""
+
     name: str | None
     """None if the line is empty."""
     offset: int

@@ -19,7 +19,7 @@ from pretrain.objectives.config import NODE_KINDS, TEXT_OBJECTIVES, ObjectivesCo
 from pretrain.objectives.masking import NO_TARGET, TOKEN, MaskedText, mask_regions, mask_text
 from pretrain.regions.types import Regions
 from pretrain.report.samples import first_synonym, photographs_of
-from pretrain.sharding.photographs import Photographs
+from pretrain.sharding.images import ImageFiles
 from pretrain.shards.reader import GraphJson, Shards
 
 _LONG_SIDE = 560
@@ -72,7 +72,7 @@ class Example(NamedTuple):
         ]
 
 
-def choose_examples(shards: Shards, photographs: Photographs | None, count: int) -> list[Example]:
+def choose_examples(shards: Shards, photographs: ImageFiles | None, count: int) -> list[Example]:
     """The first images that have a caption. Shards are shuffled, so that is a fair choice."""
     examples = list(islice(_examples(shards, photographs), count))
     if not examples:
@@ -80,7 +80,7 @@ def choose_examples(shards: Shards, photographs: Photographs | None, count: int)
     return examples
 
 
-def _examples(shards: Shards, photographs: Photographs | None) -> Iterator[Example]:
+def _examples(shards: Shards, photographs: ImageFiles | None) -> Iterator[Example]:
     unseen = ((image, record, None) for image, record in enumerate(shards.records()))
     for image, record, photograph in photographs_of(shards, photographs) if photographs else unseen:
         if captions := shards.captions_of([image])[0]:

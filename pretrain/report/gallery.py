@@ -18,7 +18,7 @@ from pretrain.report.examples import Example, Guesses, choose_examples, guess, i
 from pretrain.report.phrases import Phrase, read_phrases
 from pretrain.report.runs import RunRecord
 from pretrain.report.samples import found_photographs
-from pretrain.sharding.photographs import Photographs
+from pretrain.sharding.images import ImageFiles
 from pretrain.shards.reader import Shards
 from pretrain.shards.storage.location import Location
 
@@ -48,7 +48,7 @@ class Gallery:
 def gallery_of(
     runs: Sequence[RunRecord],
     folders: Sequence[Location] | None,
-    photographs: Photographs | None,
+    photographs: ImageFiles | None,
     count: int,
     allow_other_extractor: bool,
 ) -> Gallery:
@@ -82,7 +82,7 @@ def gallery_of(
     return gallery
 
 
-def phrases_of(runs: Sequence[RunRecord], photographs: Photographs | None, count: int) -> ShownPhrases:
+def phrases_of(runs: Sequence[RunRecord], photographs: ImageFiles | None, count: int) -> ShownPhrases:
     found = {run.number: own for run in runs if (own := read_phrases(run.folder, count))}
     records = [Record(phrase.image) for own in found.values() for phrase in own]
     pictures = found_photographs(records, photographs) if records and photographs else []

@@ -14,8 +14,8 @@ from pretrain.common.files import atomic_write, make_folder, writing
 from pretrain.corpora.records import Record
 from pretrain.regions.drawing import Outline, draw_outlines, drawable, font_of_size
 from pretrain.regions.types import ExtractorInfo, Regions
+from pretrain.sharding.images import ImageFiles, ImageFolder, decode_item, listed_items
 from pretrain.sharding.joining import items_of
-from pretrain.sharding.photographs import ImageFolder, Photographs, decode_item, listed_items
 from pretrain.sharding.plan import Plan
 from pretrain.sharding.sources import digest_of
 from pretrain.shards.reader import Shards
@@ -26,7 +26,7 @@ _CAPTIONS_SHOWN = 5
 _FONT_SIZE, _MARGIN = 16, 8
 
 
-def draw_samples(shards: Shards, source: Photographs, folder: Path, count: int) -> list[Path]:
+def draw_samples(shards: Shards, source: ImageFiles, folder: Path, count: int) -> list[Path]:
     """The first samples whose photographs `source` has. Shards are shuffled, so that is a fair choice."""
     paths = []
     for image, record, photograph in islice(photographs_of(shards, source), count):
@@ -42,7 +42,7 @@ def draw_samples(shards: Shards, source: Photographs, folder: Path, count: int) 
 
 
 def found_photographs(
-    records: Iterable[Record], source: Photographs, *, by_digest: bool = False
+    records: Iterable[Record], source: ImageFiles, *, by_digest: bool = False
 ) -> Iterator[tuple[int, Record, Image.Image]]:
     """Each record whose photograph is there, with its place among them. `by_digest` checks those in tars."""
     with closing(Plan()) as plan, listed_items(source) as items:
@@ -51,7 +51,7 @@ def found_photographs(
         plan.index_items()
         for place, record in enumerate(records):
             with suppress(InputError):  # an ambiguous or unreadable one gives way to the next
-                for item in items_of(plan, record, are_photographs=True).values():
+                for item in items_of(plan, record, are_images=True).values():
                     content = item.content()
                     # Every download numbers its keys from 0, so in a tar a name proves nothing.
                     if item.length is None or not by_digest or digest_of(content) == record.digest:
@@ -59,7 +59,7 @@ def found_photographs(
                         break
 
 
-def photographs_of(shards: Shards, source: Photographs) -> Iterator[tuple[int, Record, Image.Image]]:
+def photographs_of(shards: Shards, source: ImageFiles) -> Iterator[tuple[int, Record, Image.Image]]:
     return found_photographs(shards.records(), source, by_digest=shards.extractor.name != "imported")
 
 

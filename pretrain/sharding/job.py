@@ -20,6 +20,7 @@ from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats, Record, coco_
 from pretrain.regions.catalog import FILE_SETTINGS, without_local_paths
 from pretrain.regions.types import ExtractorInfo, Regions, Vector, cosines
 from pretrain.sharding.finished import FinishedShards
+from pretrain.sharding.images import Extraction
 from pretrain.sharding.joining import (
     drop_placeholders,
     join_boxes,
@@ -28,7 +29,6 @@ from pretrain.sharding.joining import (
     take_samples,
     warn_unless_captioned,
 )
-from pretrain.sharding.photographs import Extraction
 from pretrain.sharding.plan import Entry, Plan
 from pretrain.sharding.sources import Item, Scanner, Source, VectorSource, digest_of, progress
 from pretrain.sharding.workspace import ShardRecord, Workspace, find_identical

@@ -182,7 +182,7 @@ def join_boxes(
     plan.index_items()
     planned = len(plan)
     for record, boxes in progress("reading boxes", listed):
-        for number, item in items_of(plan, record, are_photographs=True).items():
+        for number, item in items_of(plan, record, are_images=True).items():
             if item.boxes:
                 raise InputError(f"{record.place}: {item.place} is listed for a second time")
             plan.set_boxes(number, boxes)
@@ -282,7 +282,7 @@ def _add_record(plan: Plan, record: Record, stats: ReadStats) -> int:
     return plan.add_record(record)
 
 
-def items_of(plan: Plan, record: Record, are_photographs: bool) -> dict[int, Item]:
+def items_of(plan: Plan, record: Record, are_images: bool) -> dict[int, Item]:
     """The items that are a record's image. The closest match wins: by URL, path, COCO id or bare id."""
     if record.url and not record.file:
         return plan.items_at(record.url) or plan.items_numbered(record.coco_id)
@@ -294,7 +294,7 @@ def items_of(plan: Plan, record: Record, are_photographs: bool) -> dict[int, Ite
         for number, item in plan.items_numbered(digits).items()
         if record.coco_id or same_image(name, item.name)
     }
-    if not are_photographs:
+    if not are_images:
         bare = str(twelve_digits_in(name) or image_id(name))  # the number of a COCO file
         items = items or _items_called(plan, bare)
         by_id = _items_called(plan, record.id) if record.id not in (bare, image_id(name)) else {}
@@ -317,13 +317,13 @@ def _ambiguous(record: Record, items: dict[int, Item]) -> InputError:
     return InputError(f"image {record.file or record.id} is ambiguous: it may be {' or '.join(names[:2])}")
 
 
-def _claim(plan: Plan, number: int, record: Record, items: dict[int, Item], are_photographs: bool) -> bool:
+def _claim(plan: Plan, number: int, record: Record, items: dict[int, Item], are_images: bool) -> bool:
     """Link a record to its items. False if it only spells the name of an earlier one in another way."""
     first, item = next(iter(items.items()))
     # The longer of two names tells more images apart.
     names = [record.file]
     if record.file and ends_alike(record.file, item.name):
-        names.insert(0 if are_photographs else 1, item.name)
+        names.insert(0 if are_images else 1, item.name)
     owner, other = plan.owner_of(first) or (number, None)
     if other:
         if not (

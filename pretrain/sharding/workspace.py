@@ -39,6 +39,7 @@ from pretrain.shards.format import (
 from pretrain.shards.writer import check_empty
 
 _GROUPS_LISTED, _EXAMPLES_LISTED = 10, 5
+_WORK_FILE = re.compile(r"job\.json|(?:part|scan|shard|images)-[0-9a-f]+")
 _SHARD_FILE = re.compile(r"shard-\d+\.(tar|index\.npz)")
 
 
@@ -73,6 +74,9 @@ class Workspace:
         job = read_job(folder) or ((manifest := self.manifest()) and manifest.job)
         if entries and not (job and (self.manifest() or all(_SHARD_FILE.fullmatch(e.name) for e in entries))):
             check_empty(folder)
+        for path in sorted(self.work.glob("[!.]*")):  # the folder is deleted when the job ends
+            if not _WORK_FILE.match(path.name):
+                raise InputError(f"{path}: was not written by `shard`; move it, or choose another --out")
 
     def manifest(self) -> Manifest | None:
         return read_manifest(self.folder) if (self.folder / MANIFEST_FILE).exists() else None

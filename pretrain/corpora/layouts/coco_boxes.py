@@ -61,6 +61,8 @@ class GivenBoxes(NamedTuple):
 
 @dataclass(slots=True, kw_only=True)
 class SizedImage(CocoImage):
+    """An entry of an instances.json's `images`."""
+
     width: PositiveInt
     height: PositiveInt
 
@@ -78,6 +80,8 @@ class _Annotation:
 
 
 class Instance(NamedTuple):
+    """An annotated box, in its image's pixels."""
+
     place: str
     id: int | str | None
     image: SizedImage

@@ -18,6 +18,8 @@ from pretrain.corpora.text import read_lines, read_list
 
 @dataclass(slots=True)
 class CocoImage:
+    """An entry of a COCO file's `images`."""
+
     id: int | str
     file_name: str = ""
     coco_url: str | None = None

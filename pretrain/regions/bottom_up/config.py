@@ -7,6 +7,8 @@ from pydantic import PositiveFloat, PositiveInt
 
 @dataclass
 class DetectorConfig:
+    """The sizes of the detector's ResNet, anchors and proposals."""
+
     blocks: list[PositiveInt] = field(default_factory=lambda: [3, 4, 23, 3])
     """In each of the ResNet's four stages. ResNet-50 has 3 4 6 3."""
     width: PositiveInt = 64

@@ -56,6 +56,8 @@ _BOXES_AT_ONCE = {"cpu": 32, "cuda": 320}
 
 
 class BottomUpExtractor(Extractor):
+    """Extracts regions with the bottom-up detector, by the paper's rule."""
+
     mean, std = PIXEL_MEAN, (PIXEL_STD,) * 3
 
     def __init__(

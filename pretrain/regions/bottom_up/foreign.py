@@ -92,8 +92,10 @@ def check_shapes(source: object, what: str, tensors: Mapping[str, Tensor], wante
             if name in wanted and tensor.shape != wanted[name]
         ],
     }
-    if found := [f"{len(names)} {fault} ({first_few(names, 3)})" for fault, names in faults.items() if names]:
-        raise InputError(f"{source}: its tensors do not fit {what}: {'; '.join(found)}")
+    if listed := [
+        f"{len(names)} {fault} ({first_few(names, 3)})" for fault, names in faults.items() if names
+    ]:
+        raise InputError(f"{source}: its tensors do not fit {what}: {'; '.join(listed)}")
 
 
 def shapes_at(model: nn.Module, places: Mapping[str, Place]) -> dict[str, tuple[int, ...]]:
@@ -126,7 +128,7 @@ def take_weights(model: nn.Module, places: Mapping[str, Place], tensors: Mapping
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """From a .pkl of arrays or a PyTorch file, without running any code that it names."""
+    """Read a .pkl of arrays or a PyTorch file, without running any code that it names."""
     with reading(path), path.open("rb") as file:
         try:
             if path.suffix.lower() == ".pkl":

@@ -22,7 +22,7 @@ OFFSET_UNITS = (0.1, 0.1, 0.2, 0.2)
 
 
 class Predictions(NamedTuple):
-    """In fp32."""
+    """The head's output for R boxes, in fp32."""
 
     features: Tensor  # [R, D]
     class_logits: Tensor  # [R, C + 1]
@@ -31,7 +31,7 @@ class Predictions(NamedTuple):
 
 
 class Detected(NamedTuple):
-    """Of one image."""
+    """The detector's output for one image."""
 
     anchors: Anchors
     boxes: Tensor
@@ -39,6 +39,8 @@ class Detected(NamedTuple):
 
 
 class Output(NamedTuple):
+    """The detector's output for a batch, with the R boxes of all images end to end."""
+
     anchors: AnchorMaps
     boxes: Tensor  # [R, 4]
     box_counts: list[int]
@@ -54,6 +56,8 @@ Sampler = Callable[[list[Anchors]], tuple[list[Tensor], Tensor]]
 
 
 class RegionHead(nn.Module):
+    """Pools each box and predicts its class, its offsets and its attributes."""
+
     def __init__(self, config: DetectorConfig, class_count: int, attribute_count: int) -> None:
         super().__init__()
         width, self.pool_size = config.feature_width, config.pool_size
@@ -85,6 +89,8 @@ class RegionHead(nn.Module):
 
 
 class Detector(nn.Module):
+    """A Faster R-CNN with an attribute head."""
+
     def __init__(self, config: DetectorConfig, class_count: int, attribute_count: int) -> None:
         super().__init__()
         self.config, self.class_count, self.attribute_count = config, class_count, attribute_count
@@ -104,7 +110,7 @@ class Detector(nn.Module):
         return Output(anchors, torch.cat(boxes), [len(each) for each in boxes], predictions)
 
     def feature_maps(self, pixels: Tensor, sizes: Sequence[Size]) -> tuple[Tensor, Tensor]:
-        """`pixels` are normalised, [B, 3, H, W], with each image in the top left corner."""
+        """Run the backbone on normalised pixels, [B, 3, H, W], with each image in the top left corner."""
         inside = torch.zeros_like(pixels[:, :1], dtype=torch.bool)
         for image, (width, height) in zip(inside, sizes, strict=True):
             image[:, :height, :width] = True

@@ -49,7 +49,7 @@ class Anchors(NamedTuple):
 
 
 class AnchorMaps(NamedTuple):
-    """Of B images, with K anchors in each cell."""
+    """The scores and offsets of B images' anchors, with K anchors in each cell."""
 
     boxes: Tensor  # [H, W, K, 4]
     logits: Tensor  # [B, H, W, K]
@@ -64,6 +64,8 @@ class AnchorMaps(NamedTuple):
 
 
 class Proposer(nn.Module):
+    """The region proposal network, which scores and shifts anchors."""
+
     def __init__(self, config: DetectorConfig) -> None:
         super().__init__()
         halves = [

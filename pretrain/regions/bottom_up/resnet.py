@@ -35,6 +35,8 @@ class FoldedConv(nn.Conv2d):
 
 
 class Bottleneck(nn.Module):
+    """A ResNet block of three convolutions."""
+
     def __init__(self, inputs: int, width: int, strides: tuple[int, int], dilation: int) -> None:
         """`strides` are those of the first two convolutions."""
         super().__init__()

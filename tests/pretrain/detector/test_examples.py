@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+from PIL import Image
 
 from pretrain.common.errors import InputError
+from pretrain.common.migrations import rules_of
 from pretrain.detector.batches import DetectorBatches
 from pretrain.detector.examples import read_splits
 from pretrain.detector.spec import DetectorData
@@ -74,6 +76,34 @@ def test_coco_s_evaluation_images_are_left_out(scenes, tmp_path):
     questions = write_json(tmp_path / "questions.json", {"questions": [{"image_id": 6}]})
     training, validation, _ = splits_of(scenes, hold_out=0.25, exclude=[karpathy, questions])
     assert ids_of(training + validation) == [0, 2, 4, 5, 6, 7, 8, 9] and len(validation) == 2
+
+
+@pytest.mark.parametrize("coco_id", [None, 3])
+def test_a_list_that_excludes_nothing_is_refused(scenes, tmp_path, coco_id):
+    edit_json(scenes / "image_data.json", lambda images: images[0].update(coco_id=coco_id))
+    (wrong := tmp_path / "wrong.txt").write_text("5.jpg\n77\n")
+    with pytest.raises(InputError, match=r"wrong\.txt: .*excludes nothing"):
+        splits_of(scenes, exclude=[wrong])
+    with rules_of(1):
+        assert len(splits_of(scenes, exclude=[wrong]).training) == 10
+
+
+def test_many_missing_images_are_refused(scenes):
+    for path in sorted(scenes.glob("images/*"))[:4]:
+        path.unlink()
+    with pytest.raises(InputError, match=r"4 missing images among 10 .*data\.max_damaged"):
+        splits_of(scenes)
+    assert len(splits_of(scenes, max_damaged=0.4).training) == 6
+
+
+def test_boxes_follow_an_exif_turn(scenes):
+    [example, *_] = splits_of(scenes).training
+    plain = DetectorBatches([example], 96, 7)[np.arange(1)]
+    (exif := Image.Exif())[0x0112] = 3
+    Image.open(example.file).copy().save(example.file, exif=exif)
+    turned = DetectorBatches([example], 96, 7)[np.arange(1)]
+    expected = np.tile(plain.sizes[0], 2) - plain.objects.boxes[:, [2, 3, 0, 1]].numpy()
+    assert turned.objects.boxes.numpy() == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -224,6 +224,8 @@ def test_bad_input_is_refused_before_anything_is_written(vil_pretrain, tmp_path)
     vil_pretrain("shard", "--images", images, *out, "--part", "0/4").refused("1/N to N/N")
     vil_pretrain("shard", "--images", images, *out, "--max_damaged", 5).refused("share from 0 to 1")
     assert not (tmp_path / "out").exists()
+    write_files(tmp_path, {"out/.job/mine.txt": ""})
+    vil_pretrain("shard", "--images", images, *out).refused("mine.txt", "not written by")
 
 
 def test_the_real_visual_genome_sample_in_its_two_folders(shard, tmp_path, out):

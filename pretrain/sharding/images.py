@@ -59,14 +59,14 @@ _PARQUET_COLUMNS = {
 }
 
 
-class Photographs(Protocol):
+class ImageFiles(Protocol):
     """Image files that can be listed."""
 
     def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]: ...
 
 
 @contextmanager
-def listed_items(source: Photographs) -> Iterator[Iterator[Item]]:
+def listed_items(source: ImageFiles) -> Iterator[Iterator[Item]]:
     """List images outside a job, where no damage is too much. Those from Parquet last only for the block."""
     with tempfile.TemporaryDirectory() as folder, Workers(usable_cores()) as workers:
         yield source.items(Scanner(Path(folder), workers), ReadStats(max_damaged=1))
@@ -81,7 +81,7 @@ class Extraction:
 
     holds_images = True
 
-    def __init__(self, images: Photographs, build_extractor: Callable[[], "Extractor"]) -> None:
+    def __init__(self, images: ImageFiles, build_extractor: Callable[[], "Extractor"]) -> None:
         self.images = images
         self._ignores_exif: bool | None = None
         self._extractor = cache(build_extractor)  # late, so that bad input does not wait for the network
@@ -217,9 +217,9 @@ def _scan_tar(encoding: str | None, chunk: FileChunk) -> object:
     return img2dataset.read_tar(chunk.path, encoding)
 
 
-def photographs_at(
+def image_files_at(
     folder: Path | None, patterns: Sequence[str] | None, captions: TableOptions | None = None
-) -> Photographs | None:
+) -> ImageFiles | None:
     """The images in a folder, in tars or in Parquet. Their own captions are read if `captions` says how."""
     encoding = captions.encoding if captions else None
     if folder and folder.suffix.lower() != ".parquet":
