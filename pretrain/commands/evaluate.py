@@ -47,7 +47,7 @@ def main(program: str, arguments: list[str]) -> None:
     from pretrain.inference.loop import running
     from pretrain.shards.reader import Shards
 
-    shards = Shards(options.shards)
+    shards = Shards(options.shards, allow_other_extractor=options.allow_other_extractor)
     with running(precision=options.precision) as ranks:
         exact = (measure_foils if options.foils else measure_pretraining)(shards, ranks, options)
         if not ranks.is_main:
