@@ -9,13 +9,14 @@ demo: .venv/runnable
 test: lint
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
 
-# The first line fails without a usable GPU, where the tests would all skip.
+# The first line fails without a usable GPU, where the tests would all skip. The benchmark runs even if a test fails.
 gpu-test: export DS_ACCELERATOR = cuda
 gpu-test: export HF_HUB_OFFLINE = 1
 gpu-test: .venv/installed
 	.venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no usable GPU")'
-	.venv/bin/pytest -m gpu
-	.venv/bin/python -m benchmarks.step --sweep 64 512 --json
+	rm -f build/gpu-tests.xml
+	.venv/bin/pytest -m gpu --junitxml build/gpu-tests.xml; status=$$?; \
+		.venv/bin/python -m benchmarks.gpu --test_report build/gpu-tests.xml && exit $$status
 
 # As root, with Debian's iproute2, openssh-server, pdsh, slurm-wlm and munge. It starts its own daemons.
 cluster-test: .venv/installed

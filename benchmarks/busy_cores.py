@@ -47,9 +47,9 @@ def rates_of_a_turn(process: subprocess.Popen, run: Path, steps: int) -> list[fl
 
 
 def measure(folder: Path, recipe: str, turns: int, spins: int) -> dict[str, float]:
-    corpus.random_shards(folder / "shards", 256, 10, 36)
-    flags = [f"--recipe={recipe}", f"--data.shards={folder / 'shards'}", "--model.text_init=none"]
-    flags += [f"--model.text_checkpoint={corpus.text_checkpoint(folder / 'text')}"]
+    flags = corpus.training_flags(
+        recipe, corpus.random_shards(folder / "shards", 256, 10, 36), folder / "text"
+    )
     flags += ["--train.steps=100000", "--train.log_every=1"]
     with ExitStack() as processes:
         runs = {}

@@ -1,17 +1,13 @@
 """Time a training step of the packed model, of the padded reference and of a large product, in turns."""
 
-import gc
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from operator import truediv
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
 from benchmarks.support import corpus
@@ -19,24 +15,18 @@ from benchmarks.support.measuring import spread
 from benchmarks.support.sides import MAX_REGIONS, Side, seconds_of
 from benchmarks.support.useful_flops import useful_flops
 from pretrain.common.commandline import Parser, positive_int, print_result
-from pretrain.common.errors import CommandError
 from pretrain.engine.parallel import DTYPES
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.zero.flops import published_peak
 from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.recipes.schema import PretrainingRecipe
-from pretrain.shards.reader import Shards
 
 MIN_REGIONS, IMAGES = 10, 1024
-PLAIN = dict.fromkeys(["compile", "flat_parameters", "attention_kernel", "padded_heads"], "never")
-GPU_SWEEP = (16, 32, 64, 128, 256, 512)
-SWEEP_DEADLINE_SECONDS = 500  # the last row and the wait for data then fit in ten minutes
 
 
 @dataclass
 class Turns:
-    """One entry for each batch."""
+    """The measurements of a comparison, with one entry for each batch."""
 
     seconds: dict[str, list[float]]
     flops: list[float]
@@ -61,7 +51,7 @@ class Turns:
 def take_turns(
     sides: dict[str, Side], batches: PretrainingBatches, size: int, warm_up: int, steps: int
 ) -> Turns:
-    """Each batch goes to every side, so a machine's changes of pace fall on all of them alike."""
+    """Time every side on each batch, so that a machine's changes of pace fall on all of them alike."""
     first = next(iter(sides.values()))
     device, precision = first.device, first.engine.precision
     width = 8192 if device.type == "cuda" else 2048 if first.engine.parameter_count > 10**8 else 512
@@ -85,40 +75,7 @@ def take_turns(
     return turns
 
 
-def sweep_row(
-    sides: dict[str, Side], batches: PretrainingBatches, size: int, warm_up: int, steps: int
-) -> Any:
-    turns, engine = take_turns(sides, batches, size, warm_up, steps), sides["padded"].engine
-    peak = 1e12 * (published_peak(engine.ranks.device, engine.precision) or 0)
-    return {
-        name: {
-            "pairs_per_second": spread([size / each for each in seconds]),
-            "mfu": round(statistics.median(turns.rates(name)) / (peak or max(turns.matmul_rates)), 4),
-            "speedup_over_padded": spread(turns.speedups(name))["median"],
-        }
-        for name, seconds in turns.seconds.items()
-    }
-
-
-def swept(
-    fast_side: Callable[[int], Side], others: dict[str, Side], sizes: list[int], warm_up: int, steps: int
-) -> Any:
-    """Ends early rather than lose what it has, if time or memory runs out."""
-    rows: dict[str, Any] = {}
-    batches = others["plain"].engine.task.batches
-    for size in sorted(sizes):
-        if time.time() > psutil.Process().create_time() + SWEEP_DEADLINE_SECONDS:
-            return rows | {"stopped": "out of time"}
-        try:
-            fast = fast_side(size)
-            rows[f"batch_{size}"] = sweep_row({"fast": fast, **others}, batches, size, warm_up, steps)
-        except CommandError as error:
-            return rows | {"stopped": str(error)}
-        rows[f"batch_{size}"]["fast"]["paths"] = fast.engine.fast.on
-    return rows | {f"data_wait_at_batch_{max(sizes)}": round(fast.data_wait(max(sizes), 5 * steps), 4)}
-
-
-def measure(recipe: PretrainingRecipe, steps: int, sweep: list[int], ranks: Ranks) -> dict[str, Any]:
+def measure(recipe: PretrainingRecipe, steps: int, ranks: Ranks) -> dict[str, Any]:
     size, on_gpu = recipe.train.batch_size, ranks.device.type == "cuda"
     # A GPU's kernels and allocator need many steps to settle on the varying shapes.
     warm_up = 12 if on_gpu else 1
@@ -127,26 +84,18 @@ def measure(recipe: PretrainingRecipe, steps: int, sweep: list[int], ranks: Rank
         for fewest in (MIN_REGIONS, MAX_REGIONS)
     )
 
-    def side(data: Shards = shards, *, padded: bool = False, **settings: Any) -> Side:
-        gc.collect()  # DeepSpeed's engines are cyclic, and hold gigabytes
-        return Side(replace(recipe, train=replace(recipe.train, **settings)), data, ranks, padded=padded)
+    def side(*, padded: bool = False, **settings: Any) -> Side:
+        return Side(replace(recipe, train=replace(recipe.train, **settings)), shards, ranks, padded=padded)
 
-    def packed_side(size: int, data: Shards = shards) -> Side:
-        """CUDA graphs hold one size of batch, from one corpus."""
-        return side(data, batch_size=size, micro_batch_size=size) if on_gpu else packed
-
-    packed, padded = side(), side(padded=True, **PLAIN)
+    # A CUDA graph would hold one size of batch, from one corpus. `benchmarks.gpu` times those.
+    packed, padded = side(cuda_graph="never"), side(padded=True, **corpus.PLAIN)
     both, engine, varying = {"packed": packed, "padded": padded}, packed.engine, packed.engine.task.batches
     fixed = PretrainingBatches(fixed_shards, varying.tokenizer, varying.model, varying.objectives, seed=0)
     main_case = take_turns(both, varying, size, warm_up + 1, steps).summary()
-    fixed_case = take_turns(
-        both | {"packed": packed_side(size, fixed_shards)}, fixed, size, warm_up if on_gpu else 0, steps
-    ).summary()
-    larger_case = take_turns(
-        {"packed": packed_side(4 * size)}, varying, 4 * size, warm_up, -(-steps // 2)
-    ).summary()
+    fixed_case = take_turns(both, fixed, size, warm_up if on_gpu else 0, steps).summary()
+    larger_case = take_turns({"packed": packed}, varying, 4 * size, warm_up, -(-steps // 2)).summary()
     peaks = {name: side.peak_bytes(varying[np.arange(2 * size)]) for name, side in both.items()}
-    result = {
+    return {
         "speedup_over_padded": main_case["speedup_over_padded"]["median"],
         "share_of_matmul_peak": main_case["share_of_matmul_peak"]["median"],
         "speedup_with_36_regions": fixed_case["speedup_over_padded"]["median"],
@@ -155,11 +104,6 @@ def measure(recipe: PretrainingRecipe, steps: int, sweep: list[int], ranks: Rank
         f"batch_{size}_with_36_regions": fixed_case,
         f"batch_{4 * size}": larger_case,
         f"batch_{2 * size}_peak_gib": {name: round(peak / 2**30, 3) for name, peak in peaks.items()},
-    }
-    if sweep:
-        others = {"plain": side(**PLAIN), "padded": padded}
-        result["sweep"] = swept(packed_side, others, sweep, warm_up, steps)
-    return result | {
         "parameters": engine.parameter_count,
         "steps": steps,
         "precision": engine.precision,
@@ -176,7 +120,6 @@ def main() -> None:
     parser.add_argument("--recipe", default="base")
     parser.add_argument("--batch_size", type=positive_int, default=16, help="twice and four times it run too")
     parser.add_argument("--steps", type=positive_int, help="timed in each case: 7 on a CPU, 20 on a GPU")
-    parser.add_argument("--sweep", type=positive_int, nargs="*", help="batch sizes; on a GPU 16 to 512")
     parser.add_argument("--precision", help="by default fp32 on a CPU, and the best that a GPU has")
     parser.add_argument("--compile", help="by default as in the recipe")
     parser.add_argument("--threads", type=positive_int, default=1)
@@ -185,13 +128,12 @@ def main() -> None:
 
     with joined_ranks() as ranks, tempfile.TemporaryDirectory() as folder:
         torch.set_num_threads(options.threads)
-        precision, steps, sweep = ("auto", 20, GPU_SWEEP) if ranks.device.type == "cuda" else ("fp32", 7, ())
+        precision, steps = ("auto", 20) if ranks.device.type == "cuda" else ("fp32", 7)
         settings = {f"train.{key}": options.batch_size for key in ("batch_size", "micro_batch_size")}
         settings["train.precision"] = options.precision or precision
         settings |= {"train.compile": options.compile} if options.compile else {}
         recipe = corpus.recipe_with(options.recipe, Path(folder), settings)
-        sweep = list(sweep if options.sweep is None else options.sweep)
-        print_result(measure(recipe, options.steps or steps, sweep, ranks), options.json)
+        print_result(measure(recipe, options.steps or steps, ranks), options.json)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 import json
+import re
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -24,14 +26,27 @@ def benchmark(name, *arguments, **environment):
 
 
 def test_the_step_benchmark_runs_without_a_network(recipe, tmp_path):
-    arguments = ["--recipe", recipe, "--batch_size", 2, "--steps", 2, "--sweep", 2, 3, "--compile", "always"]
+    arguments = ["--recipe", recipe, "--batch_size", 2, "--steps", 2, "--compile", "always"]
     result = benchmark(
         "step", *arguments, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), TORCH_COMPILE_DISABLE="1"
     )
     assert {"speedup_over_padded", "share_of_matmul_peak"} <= result.keys()
-    assert "data_wait_at_batch_3" in result["sweep"]
-    assert result["sweep"]["batch_3"].keys() == {"fast", "plain", "padded"}
     assert 0 < result["memory_share_of_padded"] < 1
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_ends_with_a_summary(recipe, tmp_path):
+    report, fast = tmp_path / "tests.xml", tmp_path / "fast.yaml"
+    report.write_text(
+        "<testsuite><testcase/><testcase><skipped/></testcase>"
+        '<testcase classname="a" name="b"><error/></testcase></testsuite>'
+    )
+    fast.write_text(f"extends: {recipe}\ntrain: {{flat_parameters: always}}")
+    flags = ["--recipe", fast, "--pairs", 2, "--log_every", 1, "--images", 40, "--test_report", report]
+    rows, summary = run_process(sys.executable, "-m", "benchmarks.gpu", *flags).out.split("== Summary")
+    assert re.fullmatch(r"(fast (as shipped|plain), 2 pairs: \d+ pairs/s, MFU .* GiB.*\n){2}\n", rows)
+    assert f"torch {version('torch')}" in summary and "1 passed, 1 failed, 1 skipped\n  a::b" in summary
+    assert summary.count("fast paths: flat_parameters") == summary.count("limits: flat_parameters 0.00") == 1
 
 
 def test_the_loader_benchmark_reads_the_same_shards_on_both_sides(shards, monkeypatch):

@@ -1,4 +1,4 @@
-"""Running a command of any checkout over the null GPU."""
+"""Running a command over the null GPU."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ from benchmarks.null_gpu import library
 from benchmarks.null_gpu.trace import Trace, read_spans
 
 _GPUS_PER_NODE = 8
-_THIS_CHECKOUT = Path(__file__).resolve().parents[2]
+_CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 def run(
@@ -19,7 +19,6 @@ def run(
     *arguments: object,
     ranks: int = 1,
     steps: int | None = None,
-    checkout: Path = _THIS_CHECKOUT,
     environment: Mapping[str, str] | None = None,
     check: bool = True,
 ) -> Trace:
@@ -34,11 +33,11 @@ def run(
         **os.environ,
         **library.environment(gpus),
         **{name: str(value) for name, value in launcher.items() if ranks > 1},
-        "PYTHONPATH": str(checkout),
+        "PYTHONPATH": str(_CHECKOUT),
         **(environment or {}),
     }
     with tempfile.NamedTemporaryFile("r") as file:
-        # By its path, and with -P, so that all else is imported from `checkout`.
+        # By its path, and with -P, so that its own folder hides no module.
         command = [sys.executable, "-P", Path(__file__).with_name("rank.py"), file.name, steps or 0, program]
         done = subprocess.run(
             list(map(str, [*command, *arguments])), env=variables, capture_output=True, text=True

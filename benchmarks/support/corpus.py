@@ -35,6 +35,10 @@ COCO_LENGTH_COUNTS = np.array([
 ])  # fmt: skip
 COCO_LENGTHS = 9 + np.arange(len(COCO_LENGTH_COUNTS))
 
+PLAIN = dict.fromkeys(["compile", "flat_parameters", "attention_kernel", "padded_heads"], "never")
+"""The settings of `train` that turn off every fast path."""
+PLAIN_FLAGS = [f"--train.{key}={value}" for key, value in PLAIN.items()]
+
 _SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _WORDS = [f"w{number:05d}" for number in range(VOCABULARY_SIZE - len(_SPECIAL_TOKENS))]
 # Twelve words with COCO's mean of three objects, one attribute and two relationships.
@@ -98,6 +102,12 @@ def random_shards(
         folder, samples, corpus="random", extractor=EXTRACTOR, skipped={}, images_per_shard=images_per_shard
     )
     return Shards([folder])
+
+
+def training_flags(recipe: str, shards: Shards, text_folder: Path) -> list[str]:
+    """The flags of `vil-pretrain train` for random shards and random weights, which need no download."""
+    model = [f"--model.text_checkpoint={text_checkpoint(text_folder)}", "--model.text_init=none"]
+    return [f"--recipe={recipe}", f"--data.shards={shards.folders[0]}", *model]
 
 
 def recipe_with(name: str, out: Path, settings: dict[str, object]) -> PretrainingRecipe:

@@ -2,16 +2,14 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import accumulate
 
 import torch
 
 from benchmarks.support import corpus
-from pretrain.engine.data.loader import MicroBatch, Prefetcher, load_steps
+from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.data.transfer import DeviceCopy, PackedBatch
-from pretrain.engine.fast.capacities import FilledBatches
 from pretrain.engine.optimizer import build_optimizer
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.step import StepResult, ZeroEngine
@@ -22,11 +20,9 @@ from tests.padded import PaddedModel, pad, padded_losses
 
 MAX_REGIONS = 36
 
-_SETTLING_STEPS = 20
-
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    """On one thread of a CPU, time that other programs took does not count."""
+    """Time `work`. On one thread of a CPU, time that other programs took does not count."""
     clock = time.process_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
     wait = torch.get_device_module(device).synchronize
     wait()
@@ -37,7 +33,7 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 
 class Side:
-    """All sides start from the same weights, with the same precision, ZeRO stage and optimizer."""
+    """One model of a comparison. All start from the same weights, precision, ZeRO stage and optimizer."""
 
     def __init__(
         self, recipe: PretrainingRecipe, shards: Shards, ranks: Ranks, *, padded: bool = False
@@ -53,7 +49,7 @@ class Side:
         self.engine = ZeroEngine(task, recipe.train, recipe.optimizer.clip_norm, ranks)
 
     def seconds(self, batch: PretrainingBatch) -> float:
-        """For one optimizer step, with the batch already on the device."""
+        """Time one optimizer step, with the batch already on the device."""
         micro_batches = self._on_device(batch)
         results = []
         seconds = seconds_of(lambda: results.append(self._step(micro_batches)), self.device)
@@ -62,7 +58,7 @@ class Side:
         return seconds
 
     def peak_bytes(self, batch: PretrainingBatch) -> int:
-        """Above what lives between steps: the weights and the optimizer's state."""
+        """The peak memory of a step, above the weights and the optimizer's state."""
         micro_batches = self._on_device(batch)
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
@@ -74,24 +70,9 @@ class Side:
         events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
         return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
-    def data_wait(self, batch_size: int, steps: int) -> float:
-        """The share of the time spent waiting for the usual loader workers, over steps without a pause."""
-        waits: list[float] = []
-        samples = range((_SETTLING_STEPS + steps) * batch_size)
-        loaded = load_steps(self.engine.fast.batches, samples, batch_size, batch_size, self.engine.ranks)
-        with closing(Prefetcher(loaded, waits.append)) as feed:
-            batches = iter(feed)
-            for micro_batches in islice(batches, _SETTLING_STEPS):  # uses up what the workers had in store
-                self._step(micro_batches)
-            waits.clear()
-            seconds = seconds_of(lambda: list(map(self._step, batches)), self.device)
-        return sum(waits) / seconds
-
     def _on_device(self, batch: PretrainingBatch) -> list[MicroBatch]:
         if self.padded:
             batch = pad(batch, corpus.EXTRACTOR.class_count, self.model.config.max_tokens, 1 + MAX_REGIONS)
-        elif isinstance(source := self.engine.fast.batches, FilledBatches):
-            batch = source.filled(batch, len(batch.matches))
         return DeviceCopy(PackedBatch.of([MicroBatch(batch, counted=True)]), self.device).receive()
 
     def _step(self, micro_batches: list[MicroBatch]) -> StepResult:

@@ -18,7 +18,11 @@ RECIPE_VERSION = 2
 
 RENAMED_KEYS = {"train.max_barren_lives": "train.max_failed_attempts"}
 
-EARLIER_VALUES: dict[str, Any] = {"objectives.weights.contrastive": 0.0, "data.lanes": 1}
+EARLIER_VALUES: dict[str, Any] = {
+    "objectives.weights.contrastive": 0.0,
+    "data.lanes": 1,
+    "train.compile": "never",
+}
 """Keys whose default or shipped value has changed, and what each means in a stored recipe that lacks it.
 A resume or a branch takes them from the checkpoint, unless they are given by hand."""
 

@@ -96,7 +96,8 @@ class TrainConfig:
     workers: NonNegativeInt | None = None
     """Loader processes per rank; by default its spare cores, up to 12, on a GPU, and none on a CPU."""
     log_every: PositiveInt = 50
-    checkpoint_every: PositiveInt = 2000
+    checkpoint_every: PositiveInt = 50_000
+    """Steps between checkpoints. By default `checkpoint_minutes` mostly comes first."""
     checkpoint_minutes: PositiveFloat = 30
     """Also save when this long has passed since the last checkpoint."""
     keep_checkpoints: PositiveInt = 2

@@ -28,6 +28,8 @@ from pretrain.engine.zero.layers import compiled_attention
 
 log = logging.getLogger(__name__)
 
+MARGINS_LINE = "worst errors, as shares of their limits:"
+
 Partition = Callable[[nn.Module, Optimizer], tuple[Any, Optimizer]]
 """Hands a module and its optimizer to DeepSpeed. Returns its engine, and the optimizer that it now holds."""
 
@@ -169,6 +171,10 @@ class FastPaths:
         if insists or "cuda_graph" in self.on:
             self.batches = filled
             self.on.append("filler")
+
+    def log_margins(self) -> None:
+        if margins := ", ".join(f"{key} {share:.2f}" for key, share in self.check.passed.items()):
+            log.info("%s %s", MARGINS_LINE, margins)
 
     def _is_wanted(self, key: str) -> bool:
         setting = getattr(self._config, key)

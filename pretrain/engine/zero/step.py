@@ -93,6 +93,7 @@ class ZeroEngine:
         self.fast.choose_kernels(kernel_was_faster)
         flat_step = self.fast.choose_flat_step(partition, clip_norm, tuned_by_hand=bool(passed_through))
         self.fast.choose_graphs(flat_step)
+        self.fast.log_margins()
         self.compiled = self.fast.compiled
         self.model: Any = self.fast.model
         """The module as a task's losses and validation call it."""

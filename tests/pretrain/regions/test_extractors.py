@@ -10,7 +10,7 @@ from pretrain.regions.detr import DetrExtractor
 from pretrain.regions.extractor import pool_boxes
 from pretrain.regions.grid import DinoExtractor, GridExtractor
 from pretrain.regions.images import load_image
-from tests.support import shared
+from tests.support import needs_gpu, shared
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +107,7 @@ def test_dino_refuses_other_weights_and_a_size_that_cuts_a_patch(text_checkpoint
         DinoExtractor(str(text_checkpoint))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_half_precision_on_a_gpu_stays_close_to_full(detr, tmp_path, monkeypatch):
     arguments = [noise(tmp_path / "a.png", (320, 240))], [[[0.1, 0.2, 0.7, 0.9]]]
     [half] = detr.extract(*arguments)

@@ -1,5 +1,6 @@
 """Run under a launcher: short trainings on the fast paths, some with a path broken on the last rank."""
 
+import gc
 import json
 import logging
 import math
@@ -130,4 +131,5 @@ if __name__ == "__main__":
     with joined_ranks() as ranks:
         for case in json.loads(Path(sys.argv[-1]).read_text()):
             run_case(case, ranks)
+            gc.collect()  # a graph that died in the next case would free the cuBLAS workspace of that one's
             ranks.gather(None)

@@ -17,7 +17,7 @@ FAST = [f"--train.{key}=always" for key in PATHS]
 # The kernel takes heads of 64, and runs here in Triton's interpreter.
 WIDE = ["--model.visual_width=64", "--model.visual_heads=1", "--model.co_width=64", "--model.co_heads=1"]
 WIDE += ["--model.init_scale=fan_in", "--train.steps=2"]
-KERNEL = [*WIDE, "--train.attention_kernel=always"]
+KERNEL = [*WIDE, "--train.attention_kernel=always", "--train.cuda_graph=never"]
 STAGES = [0, 1, 2]
 COMPILER_FAULTS = {"compiler": "no C compiler", "backend": "is wrong, by"}
 
@@ -123,7 +123,7 @@ def test_offload_keeps_deepspeeds_step_and_says_so(runs, reference):
 def test_the_kernel_draws_the_plain_curve_and_a_wrong_one_is_dropped(runs, common, tmp_path):
     reference = plain_run([*common, *WIDE, f"--out={tmp_path}"], steps=2)
     for name, paths in [("kernel", {*PATHS, "attention_kernel"}), ("broken-attention_kernel", set(PATHS))]:
-        assert paths_of(runs / name) == paths
+        assert paths_of(runs / name) == paths - {"cuda_graph"}
         assert_curve(runs / name, reference)
 
 

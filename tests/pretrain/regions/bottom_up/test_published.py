@@ -22,6 +22,7 @@ from tests.pretrain.regions.bottom_up.port_layout import (
     random_weights,
     write_pickle,
 )
+from tests.support import needs_gpu
 
 CONFIG = small.config(caffe_strides=True)
 
@@ -192,7 +193,7 @@ def test_batch_mates_and_given_boxes_change_no_region(weights_file):
     assert given.features == pytest.approx(np.tile(alone.features, (4, 1)), abs=1e-2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_half_precision_is_near_to_full(weights_file):
     extractor, image = BottomUpExtractor(str(weights_file)), photograph(240, 192)
     [half] = regions_of(extractor, image)
