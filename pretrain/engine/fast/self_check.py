@@ -5,6 +5,7 @@ loss and on the weights, so no fixed distance between two 16-bit passes could te
 """
 
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
@@ -199,10 +200,11 @@ class SelfCheck:
         return PassResult(sums, gradients)
 
     def _check(self, subject: str, names: Iterable[str], shares_of_limits: Tensor) -> None:
-        for name, share in zip(names, shares_of_limits.tolist(), strict=True):
-            if not share <= 1:
-                raise Mismatch(f"{subject.format(name)} is wrong, by {share:.3g} times the limit")
-            self._worst = max(self._worst, share)
+        shares = shares_of_limits.nan_to_num(math.inf).tolist()
+        worst, name = max(zip(shares, names, strict=True))
+        if worst > 1:
+            raise Mismatch(f"{subject.format(name)} is wrong, by {worst:.3g} times the limit")
+        self._worst = max(self._worst, worst)
 
     def _first_failure(self, own: str | None) -> str | None:
         """Gather the ranks' causes, since only the main rank's log is shown."""

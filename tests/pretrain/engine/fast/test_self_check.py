@@ -82,6 +82,7 @@ def test_a_correct_kernel_passes_and_so_does_filler(fast_paths, task, seed, capl
     fast.choose_graphs(None)
     assert fast.on == ["padded_heads", "attention_kernel", "filler"], caplog.text
     assert 0 < fast.check.passed["attention_kernel"] <= 1
+    print(task, seed, fast.check.passed)
 
 
 def losing_a_gradient(number):
@@ -148,7 +149,7 @@ def test_a_backend_that_scales_an_output_fails(fast_paths, backend):
     with torch.compiler.set_stance(force_backend=backend):
         fast.choose_kernels(None)
     torch.compiler.reset()
-    assert fast.compiled == (backend == "eager")
+    assert fast.compiled == (backend == "eager"), fast.check.passed
 
 
 def test_a_loss_over_other_targets_is_not_compared(fast_paths):
