@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 def load_branch_weights(run: Run, task: Task) -> None:
-    """A branch builds its module from its own recipe, so that a new dropout, say, takes effect."""
+    """Copy a branch point's weights into the module, which a branch builds from its own recipe."""
     if run.branch_point:
         weights = load_tensors(run.branch_point / WEIGHTS_FILE)
         with torch.no_grad():
@@ -87,7 +87,7 @@ def _described(path: Path) -> dict[str, object]:
 
 
 def restore_optimizer(run: Run, engine: ZeroEngine) -> None:
-    """The weights are not loaded here: DeepSpeed must find them in the module."""
+    """Load the optimizer's state and the loss scale. The weights are in the module already."""
     checkpoint = run.checkpoint or run.branch_point
     if not checkpoint:
         return
@@ -108,9 +108,9 @@ class Saver:
     Training pauses only to copy the state into the main rank's memory. All ranks make the same calls.
     """
 
-    def __init__(self, run: Run, engine: ZeroEngine, claim: Lease, mirror: Mirror) -> None:
+    def __init__(self, run: Run, engine: ZeroEngine, lease: Lease, mirror: Mirror) -> None:
         self._mirror = mirror
-        self._run, self._engine, self._claim = run, engine, claim
+        self._run, self._engine, self._lease = run, engine, lease
         self._config, self._ranks = run.recipe.train, engine.ranks
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -132,7 +132,7 @@ class Saver:
         return is_best or progress.step % self._config.checkpoint_every == 0 or self._is_milestone(progress)
 
     def wishes_to_save(self) -> bool:
-        """For a vote, as only this rank knows. After a failed write, the next save tells the others."""
+        """This rank's vote: whether a save is overdue, or a write has failed, which the next save raises."""
         if self._writing and self._writing.done() and self._writing.exception():
             return True
         overdue = time.monotonic() - self._last_time >= 60 * self._config.checkpoint_minutes
@@ -162,7 +162,7 @@ class Saver:
         self._last_time = time.monotonic()
 
     def wait(self) -> None:
-        """Until the last checkpoint is published. Its failure is raised on every rank."""
+        """Wait until the last checkpoint is published. Its failure is raised on every rank."""
         note_progress()
         self._ranks.on_main(lambda: self._writing.result() if self._writing else None)
         note_progress()
@@ -173,7 +173,7 @@ class Saver:
     def _write(self, summary: TrainingState, tensors: dict[str, dict[str, Tensor]]) -> None:
         folder, step = self._run.folder, summary.progress.step
         checkpoint = checkpoint_of(folder, step)
-        self._claim.check()
+        self._lease.check()
         try:
             with atomic_write(checkpoint) as temporary:
                 temporary.mkdir(parents=True)
@@ -182,7 +182,7 @@ class Saver:
                 for name in list(tensors):
                     save_tensors(temporary / name, tensors.pop(name))
                 checkpoints.write_state(temporary, summary)
-                self._claim.check()
+                self._lease.check()
         except (CommandError, OSError) as error:
             cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2]
             earlier = "the start" if self.published_step is None else f"step {self.published_step}"

@@ -23,8 +23,7 @@ from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import BatchSource
 from pretrain.shards.storage.cache import Footprint
 
-PREFETCHED_STEPS = 2
-"""By each worker."""
+PREFETCHED_STEPS = 2  # by each worker
 _STEPS_BEFORE_PREFETCH = 2  # training cannot begin without these, so they wait for no large download
 
 
@@ -93,8 +92,8 @@ class _Steps(Dataset[PackedBatch | CommandError]):
             ]
         except CommandError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
-        parcel = PackedBatch.of(micro_batches)
-        return PackedBatch(self.buffers.sent(parcel.buffer), parcel.outline) if worker else parcel
+        packed = PackedBatch.of(micro_batches)
+        return PackedBatch(self.buffers.sent(packed.buffer), packed.outline) if worker else packed
 
 
 def _unchanged(item: Any) -> Any:
@@ -108,7 +107,7 @@ def _start_worker(number: int) -> None:
 
 
 def _try_queues(count: int) -> None:
-    """A DataLoader that runs out of locks or pipes while it starts prints a traceback when it is deleted."""
+    """Fail early for want of locks or pipes. A DataLoader that does so prints a traceback when deleted."""
     for queue in [multiprocessing.get_context("fork").Queue() for _ in range(count)]:
         queue.close()
 
@@ -158,7 +157,7 @@ def load_steps(
 def load_epoch(
     source: BatchSource, micro_batch_size: int, ranks: Ranks, workers: int | None, group_size: int = 1
 ) -> Iterator[MicroBatch]:
-    """Each sample once, for an evaluation. If one rank cannot read its part, all raise that error."""
+    """Load each sample once, to evaluate. If one rank cannot read its part, all raise that error."""
     size = micro_batch_size // group_size * group_size
     steps = load_steps(source, range(len(source)), size * ranks.count, size, ranks, workers, group_size)
     with closing(steps):

@@ -25,14 +25,14 @@ def check_apex(config: TrainConfig) -> None:
 
 
 def fused_adam(adamw: "Optimizer") -> "Optimizer":
-    """apex counts steps in each group, where torch counts them for each parameter."""
+    """Build a FusedAdam with the groups of `adamw`. It counts steps by group, and torch by parameter."""
     shared = ("params", "lr", "betas", "eps", "weight_decay", "lr_scale")
     groups = [{"step": 0, **{key: group[key] for key in shared}} for group in adamw.param_groups]
     return import_module("apex.optimizers").FusedAdam(groups, adam_w_mode=True)
 
 
 def fuse_layer_norms(module: "Module") -> int:
-    """In place, and on the same parameters, which the optimizer already holds. Returns how many."""
+    """Replace each LayerNorm, keeping the parameters that the optimizer holds. Returns how many."""
     from torch.nn import LayerNorm
 
     norms = {name: norm for name, norm in module.named_modules() if type(norm) is LayerNorm}

@@ -14,24 +14,24 @@ from pretrain.engine.zero.layers import repeated_layers
 
 
 def state_bytes(
-    parameters: int, layout: ParallelConfig, rank_count: int, *, flat: bool = False
+    parameters: int, parallel: ParallelConfig, rank_count: int, *, flat: bool = False
 ) -> dict[str, float]:
-    """As in the ZeRO paper, for an optimizer with two states per weight. `flat` is for the flat step."""
-    width = 4.0 if layout.precision == "fp32" or layout.stage == 0 else 2.0
-    if layout.stage == 0:
-        autocast_copy = 0 if layout.precision == "fp32" else 2
+    """The bytes of a GPU's training state, as in the ZeRO paper, for an optimizer with two states."""
+    width = 4.0 if parallel.precision == "fp32" or parallel.stage == 0 else 2.0
+    if parallel.stage == 0:
+        autocast_copy = 0 if parallel.precision == "fp32" else 2
         weights, gradients, optimizer = width + autocast_copy, width, 8.0
     else:
-        weights = width / (rank_count if layout.stage == 3 else 1)
-        gradients = width / (rank_count if layout.stage >= 2 else 1)
+        weights = width / (rank_count if parallel.stage == 3 else 1)
+        gradients = width / (rank_count if parallel.stage >= 2 else 1)
         # A rank's part of the fp32 weights, of the two states, and in the step of the fp32 gradient.
-        optimizer = 0.0 if layout.offload else 16 / rank_count
+        optimizer = 0.0 if parallel.offload else 16 / rank_count
     # ZeRO-3 keeps what it has gathered until a billion elements are live.
-    gathered = min(parameters, 10**9) if layout.stage == 3 else 0
+    gathered = min(parameters, 10**9) if parallel.stage == 3 else 0
     communication = width * (2 * min(parameters, BUCKET_ELEMENTS) + gathered)
     if flat:  # at any stage, the whole gradient: that of a pass, and the step's sum
         gradients = 2 * width
-        communication = width * parameters / rank_count if layout.stage and rank_count > 1 else 0
+        communication = width * parameters / rank_count if parallel.stage and rank_count > 1 else 0
     return {
         "weights": weights * parameters,
         "gradients": gradients * parameters,
@@ -44,7 +44,7 @@ def batch_bytes(batch: Batch) -> int:
     return PackedBatch.of(batch).buffer.nbytes
 
 
-def activation_bytes(task: Task, batch: Batch, layout: ParallelConfig, recomputed: bool) -> float:
+def activation_bytes(task: Task, batch: Batch, parallel: ParallelConfig, recomputed: bool) -> float:
     """What a real forward pass keeps for its backward pass, scaled to the run's precision."""
     seen = {parameter.untyped_storage().data_ptr() for parameter in task.module.parameters()}
     alive: list[Tensor] = []  # or a freed address could come again
@@ -56,7 +56,7 @@ def activation_bytes(task: Task, batch: Batch, layout: ParallelConfig, recompute
         if storage.data_ptr() not in seen:
             seen.add(storage.data_ptr())
             alive.append(tensor)
-            halved = layout.precision != "fp32" and tensor.is_floating_point() and tensor.itemsize == 4
+            halved = parallel.precision != "fp32" and tensor.is_floating_point() and tensor.itemsize == 4
             current[0] += storage.nbytes() / (2 if halved else 1)
         return tensor.detach()
 

@@ -82,7 +82,6 @@ def test_a_correct_kernel_passes_and_so_does_filler(fast_paths, task, seed, capl
     fast.choose_graphs(None)
     assert fast.on == ["padded_heads", "attention_kernel", "filler"], caplog.text
     assert 0 < fast.check.passed["attention_kernel"] <= 1
-    print(task, seed, fast.check.passed)
 
 
 def losing_a_gradient(number):
