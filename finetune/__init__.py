@@ -1,7 +1,8 @@
 """Fine-tuning for visual question answering, grounding, retrieval and VCR, through pretrain.engine."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from pretrain.common.plugins import lazy_exports
 
 if TYPE_CHECKING:
     from finetune.grounding.model import GroundingModel
@@ -11,16 +12,12 @@ if TYPE_CHECKING:
 
 __all__ = ["GroundingModel", "RetrievalModel", "VcrModel", "VqaModel"]
 
-_MODULES = {
-    "GroundingModel": "finetune.grounding.model",
-    "RetrievalModel": "finetune.retrieval.model",
-    "VcrModel": "finetune.vcr.model",
-    "VqaModel": "finetune.vqa.models.base",
-}
-
-
-def __getattr__(name: str) -> type:
-    # Imported on first use, so that commands without a model do not wait for torch.
-    if name in _MODULES:
-        return getattr(import_module(_MODULES[name]), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "GroundingModel": "grounding.model",
+        "RetrievalModel": "retrieval.model",
+        "VcrModel": "vcr.model",
+        "VqaModel": "vqa.models.base",
+    },
+)

@@ -1,20 +1,21 @@
-"""The fine-tuning tasks, and which of them a command on a stored model goes to."""
+"""How a fine-tuning task is declared: its name, its recipe's keys and its flags. Imports no torch."""
 
-import os
-import pkgutil
-from itertools import pairwise
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from pretrain.common import plugins
-from pretrain.common.commandline import Main, UsageError
-from pretrain.common.errors import InputError
-from pretrain.engine.spec import TaskSpec
-from pretrain.model.metadata import read_metadata
+from pretrain.common.commandline import Parser
+from pretrain.corpora.columns import add_table_flags
+from pretrain.engine import spec
 from pretrain.recipes.schema import ModelRecipe, ShardsConfig
 
-__all__ = ["ModelRecipe", "ShardsConfig", "TaskSpec"]  # for plug-ins
+__all__ = ["ExamplesData", "ModelRecipe", "ShardsConfig", "TaskSpec", "add_examples_flags"]  # for plug-ins
 
-# The first is that of a recipe which names none.
+# The first is the task of a recipe that names none.
 TASKS = {
     "vqa": "finetune.vqa.spec:VQA",
     "grounding": "finetune.grounding.spec:GROUNDING",
@@ -22,39 +23,60 @@ TASKS = {
     "vcr": "finetune.vcr.spec:VCR",
 }
 
+AddFlags = Callable[[Parser], None]
+
+
+@dataclass(frozen=True)
+class TaskSpec(spec.TaskSpec):
+    """A fine-tuning task: how it is trained, and which commands its models have."""
+
+    predictor: str = ""
+    """`module:name` of the `Predictor` that `evaluate`, `predict` and `ask` run."""
+    flags: Mapping[str, AddFlags] = field(default_factory=dict)
+    """For each of those that the task has, a function that adds its flags. Its docstring is the help."""
+
+
+@dataclass(kw_only=True)
+class ExamplesData(ShardsConfig):
+    """The `data` section of a task that reads files of labelled examples."""
+
+    split: str = "train"
+    """What to train on, where a file has several splits, or `all`. `train` also takes `restval`."""
+    validation_split: str | None = "val"
+    """Scored after each epoch, and the best model is kept. `val` is passed over if the shards lack it."""
+    hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Without a file to validate on: the share of the training images, such as 0.05, to validate on."""
+    image_column: list[str] = field(default_factory=list)
+    """The column or key that names the image, if it has none of the usual names."""
+
+
+@dataclass(kw_only=True)
+class QuestionsData(ExamplesData):
+    """The `data` keys that VQA and multiple choice share."""
+
+    validation_questions: list[Path] = field(default_factory=list)
+    """Scored after each epoch, and the best model is kept. Their images must be among the shards too."""
+    question_column: list[str] = field(default_factory=list)
+    answer_column: list[str] = field(default_factory=list)
+    """For VQA, several hold the answers of several people."""
+
+    def __post_init__(self) -> None:
+        if self.validation_questions and self.hold_out:
+            raise ValueError("give validation_questions or hold_out, not both")
+
 
 def installed_tasks() -> plugins.Table:
     return plugins.with_plugins("tasks", TASKS)
 
 
-def command_for_model(command: str, arguments: list[str]) -> Main:
-    """The `command` of the task whose model `arguments` name. Without a model it is VQA's, as for --help."""
-    folder = _model_among(arguments)
-    task = read_metadata(folder).kind if folder else next(iter(TASKS))
-    if task == "pretraining":
-        raise InputError(
-            f"{folder}: is a pretraining model, and has no trained answer head or other task's head;"
-            " fine-tune it with `vil-finetune train --init`, or score it with `vil-pretrain evaluate`"
-        )
-    commands = plugins.load("task", task, installed_tasks(), folder).commands
-    if command not in commands:
-        offered = ", ".join(commands) or "none"
-        raise InputError(f"{folder}: is a {task} model, which has no `{command}` (its commands: {offered})")
-
-    def main(program: str, arguments: list[str]) -> None:
-        try:
-            pkgutil.resolve_name(commands[command])(program, arguments)
-        except UsageError as error:  # the flags may well be right for the model that the user meant
-            raise UsageError(f"{folder} is a {task} model: {error}") if folder else error from None
-
-    return main
+def add_examples_flags(parser: Parser, flag: str, about: str, *columns: str) -> None:
+    """Add `flag` for a file of examples, with --split, --encoding and a flag to name each of `columns`."""
+    parser.add_argument(flag, type=Path, required=True, metavar="FILE", help=about)
+    parser.add_argument("--split", metavar="NAME", help="such as val or all, if the file has several")
+    add_table_flags(parser, *columns)
 
 
-def _model_among(arguments: list[str]) -> Path | None:
-    """It may also follow flags, whose number of values only the task knows."""
-    if arguments and not arguments[0].startswith("-"):
-        return Path(arguments[0])
-    for before, argument in pairwise(arguments):
-        if before != "--weights" and os.path.isfile(f"{argument}/config.json"):  # noqa: PTH113
-            return Path(argument)
-    return None
+def add_shuffle_flag(parser: Parser) -> None:
+    parser.add_argument(
+        "--shuffle_images", action="store_true", help="show each question another's image, as a control"
+    )

@@ -1,62 +1,31 @@
-"""What fine-tuning tasks have in common: splitting their examples, a loss, and the `Task` for the engine."""
+"""What turns a task's model, batches and losses into the engine's `Task`."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import math
+from collections.abc import Sequence
 from typing import Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pretrain.common.errors import InputError
-from pretrain.common.rng import hold_out
+from finetune.commands import Predictor
+from finetune.data import ExampleBatches
+from finetune.model import is_hit
 from pretrain.engine.optimizer import Schedule, build_optimizer
-from pretrain.engine.task import BatchSource, Losses, Task, Term
+from pretrain.engine.ranks import Ranks
+from pretrain.engine.run.folder import Run
+from pretrain.engine.task import BatchSource, Forward, Losses, Task, Term
 from pretrain.model.stored import StoredModel
+from pretrain.objectives.checks import check_cut_texts
 from pretrain.recipes.schema import ModelRecipe
+from pretrain.recipes.start import record_training_images
 from pretrain.shards.damage import DAMAGE_TALLY
-from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
 
 ChoiceLoss = Literal["sigmoid", "softmax"]
-
-
-def training_and_held(
-    images: Indices, excluded: Indices, share: float, noun: str, source: Path
-) -> tuple[Indices, Indices]:
-    """Of the examples about `images`, the numbers of those to train on, and of those held out.
-
-    A `share` of the images is held out, the same ones for every seed.
-    """
-    kept = np.flatnonzero(~np.isin(images, excluded))
-    if len(kept) < len(images):
-        log.info(f"data.exclude drops {len(images) - len(kept):,} of {len(images):,} {noun}")
-    is_held = np.zeros(len(kept), bool)
-    if share:
-        distinct = np.unique(images[kept])
-        held = distinct[hold_out(distinct, share)[1]]
-        is_held = np.isin(images[kept], held)
-        log.info(f"holding out {is_held.sum():,} {noun} about {len(held):,} images")
-    if is_held.all():
-        raise InputError(f"{source}: data.exclude and data.hold_out leave no {noun} to train on")
-    return kept[~is_held], kept[is_held]
-
-
-def warn_of_repeats(shards: Shards, noun: str, *parts: Iterable[tuple[int, str]]) -> None:
-    """`parts` are the images and texts of the training examples, and those of the validation."""
-    digests = shards.digests_of(range(shards.image_count))
-    training, validation = (
-        [(digests[image] or image, text.casefold().strip(" ?")) for image, text in part] for part in parts
-    )
-    if repeats := sum(map(set(training).__contains__, validation)):
-        log.warning(
-            f"{repeats:,} of the {len(validation):,} validation {noun}s repeat a training {noun} about"
-            " the same image, so the validation accuracy will be too high"
-        )
 
 
 def fine_tuning_task(
@@ -69,7 +38,7 @@ def fine_tuning_task(
     *,
     fixed_shapes: bool = False,
 ) -> Task:
-    """A `Task` with the recipe's optimizer, and equal weights for the losses in `names`.
+    """Build a `Task` with the recipe's optimizer, and equal weights for the losses in `names`.
 
     Add the fingerprints of any further data. `fixed_shapes` needs a `FillableBatch`.
     """
@@ -87,10 +56,46 @@ def fine_tuning_task(
     )
 
 
+def examples_task(
+    recipe: ModelRecipe,
+    run: Run,
+    model: StoredModel,
+    batches: ExampleBatches,
+    losses: Losses,
+    names: Sequence[str],
+    *,
+    fixed_shapes: bool = False,
+) -> Task:
+    """Build a `fine_tuning_task` that refuses many cut texts, and records its images in the model."""
+    check_cut_texts(batches.texts, model, run, "training texts")
+    record_training_images(model, run, batches.examples.resolver, batches.images)
+    return fine_tuning_task(recipe, model, batches.shards, batches, losses, names, fixed_shapes=fixed_shapes)
+
+
+def add_validation(
+    task: Task, recipe: ModelRecipe, predictor: Predictor, batches: ExampleBatches, maximised: str
+) -> None:
+    """Have `task` score `batches`, if there are any, and keep the model with the highest `maximised`."""
+    if not len(batches):
+        log.info("nothing to validate on, and no data.hold_out: the last model is kept")
+        return
+
+    @torch.no_grad()
+    def validate(model: Forward, ranks: Ranks) -> dict[str, float]:
+        train = recipe.train
+        predictions = predictor.predict(model, batches, ranks, train.micro_batch_size, train.workers)
+        if not predictions.isfinite().all():  # the run may yet recover, but this model is never its best
+            return {maximised: math.nan}
+        figures = ranks.on_main(lambda: predictor.score(batches, predictions))
+        return {name: value for name, value in figures.items() if isinstance(value, float)}
+
+    task.validate, task.maximised = validate, maximised
+
+
 def choice_term(scores: Tensor, targets: Tensor, loss: ChoiceLoss) -> Term:
-    """Of scores [B, K], against targets from 0 to 1. Choosing any candidate with a target is correct."""
+    """The loss of `scores` [B, K] against `targets` from 0 to 1. Any candidate with a target is right."""
     if loss == "sigmoid":
         total = F.binary_cross_entropy_with_logits(scores, targets, reduction="sum")
     else:
         total = -(scores.log_softmax(1) * F.normalize(targets, p=1, dim=1)).sum()
-    return Term(total, (targets.gather(1, scores.argmax(1, keepdim=True)) > 0).sum(dtype=torch.float32))
+    return Term(total, is_hit(scores.detach(), targets > 0).sum(dtype=torch.float32))

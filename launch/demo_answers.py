@@ -3,11 +3,11 @@
 import sys
 from pathlib import Path
 
-from finetune.vqa.questions.joining import read_annotated_questions, read_annotated_results
+from finetune.vqa.joining import read_annotated_questions, read_annotated_results
 
 scenes, results = map(Path, sys.argv[1:])
-questions, _ = read_annotated_questions(scenes / "questions_test.json", scenes / "annotations_test.json")
-answers = read_annotated_results(results, scenes / "annotations_test.json")
-for question, (answer, truth) in list(zip(questions, answers, strict=True))[:40:5]:
-    image = scenes / "images" / f"{question.image_id}.png"
-    print(f"{image}  {question.question:<40} {answer:<9} (true: {truth.answers[0]})")
+questions = read_annotated_questions(scenes / "questions_test.json", scenes / "annotations_test.json")
+answers, annotations, _ = read_annotated_results(results, scenes / "annotations_test.json")
+for question, answer, truth in list(zip(questions, answers, annotations, strict=True))[:40:5]:
+    image = scenes / "images" / f"{question.image}.png"
+    print(f"{image}  {question.text:<40} {answer:<9} (true: {truth.answers[0]})")

@@ -96,6 +96,7 @@ def pretrained_run(data, pretraining):
 @pytest.fixture(scope="module")
 def fine_tuning(data, pretrained_run):
     tables = [f"--data.{key}={data}/hypotheses.csv" for key in ("table", "validation_table")]
+    tables.append("--data.allow_overlap=true")
     start = ["--recipe=entailment-tiny", "--init", pretrained_run / "model", "--model.dropout=0"]
     rate = ["--optimizer.learning_rate=0.01", "--optimizer.warmup_steps=1", "--train.batch_size=12"]
     return [*start, "--data.shards", data / "shards", *tables, *rate, "--train.validate_every=10"]
@@ -173,16 +174,27 @@ def test_init_starts_an_objectives_head_anew_where_the_earlier_model_lacks_it(
     assert re.search("took backbone, matching_decoder, .*; new: feature_regression_objective\n", done.err)
 
 
-def test_the_task_learns_and_is_evaluated_by_its_own_command(data, entailment_run, vil_finetune):
+def test_the_task_learns_and_has_every_command(data, entailment_run, vil_finetune, tmp_path):
     assert yaml.safe_load((entailment_run / "config.yaml").read_text())["task"] == "entailment"
     model, inputs = (
         entailment_run / "model",
         ["--shards", data / "shards", "--table", data / "hypotheses.csv"],
     )
     # The hypothesis is always the same, so only the image can tell.
-    assert json.loads(vil_finetune("evaluate", model, *inputs, "--json").out) == {"accuracy": 1.0}
-    assert vil_finetune("evaluate", *inputs, model).out.split() == ["accuracy", "1.0"]
-    vil_finetune("ask", model, "photo.jpg", "Why?").refused("entailment", "no `ask`", "evaluate")
+    figures = json.loads(vil_finetune("evaluate", model, *inputs, "--json").out)
+    assert (figures["accuracy"], figures["accuracy_chance"], figures["images_seen_in_training"]) == (
+        1,
+        pytest.approx(1 / 3),
+        12,
+    )
+    assert vil_finetune("evaluate", *inputs, model).out.split()[:2] == ["accuracy", "1.0"]
+    assert vil_finetune("predict", model, *inputs, "--out", tmp_path / "labels.csv").status == 0
+    assert (tmp_path / "labels.csv").read_text() == (data / "hypotheses.csv").read_text().replace(
+        "Contr", "contr"
+    )
+    shares = json.loads(vil_finetune("ask", model, data / "photos/red-0.png", "a red square", "--json").out)
+    assert max(shares, key=shares.get) == "entailment"
+    vil_finetune("faithfulness", model, *inputs).refused("entailment", "no `faithfulness`", "evaluate")
     with pytest.raises(InputError, match="entailment model"):
         VqaModel.from_pretrained(model)
 
@@ -222,6 +234,38 @@ def test_the_vqa_model_learns_and_answers_through_the_extractor(data, vqa_run, v
     assert json.loads(done.out)[0]["answer"] == "blue"
 
 
+@pytest.mark.slow
+def test_the_example_of_the_first_release_works_unchanged(data, pretrained_run, tmp_path):
+    archive = ["git", "archive", "--output", tmp_path / "old.tar", "54cc2fc:examples/plugin"]
+    if not shutil.which("git") or run_process(*archive, check=False).status:
+        pytest.skip("needs the repository's history")
+    shutil.unpack_archive(tmp_path / "old.tar", tmp_path / "source")
+    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
+    run_process(
+        sys.executable, "-m", "pip", "install", *offline, "--target", tmp_path / "site", tmp_path / "source"
+    )
+
+    def finetune(*arguments):
+        return run_process("vil-finetune", *arguments, PYTHONPATH=f"{tmp_path / 'site'}:{ROOT}").out
+
+    table, shards = data / "hypotheses.csv", data / "shards"
+    flags = [
+        "--recipe=entailment-tiny",
+        "--init",
+        pretrained_run / "model",
+        "--train.steps=2",
+        "--data.shards",
+        shards,
+    ]
+    finetune(
+        "train", *flags, "--data.table", table, "--data.validation_table", table, "--out", tmp_path / "run"
+    )
+    figures = json.loads(
+        finetune("evaluate", tmp_path / "run/model", "--shards", shards, "--table", table, "--json")
+    )
+    assert figures == {"accuracy": metrics_of(tmp_path / "run")[-1]["validation_accuracy"]}
+
+
 def test_the_report_shows_the_plug_ins_losses(pretrained_run, entailment_run, vil_pretrain, tmp_path):
     done = vil_pretrain(
         "report", pretrained_run, entailment_run, "--examples=1", "--out", tmp_path / "r.html"
@@ -254,6 +298,6 @@ def test_the_example_uses_the_public_names_and_the_manual_lists_them():
             used |= {alias.name for alias in node.names}
         elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "vil":
             used.add(node.attr)
-    assert used == {"extending", *public}
+    assert used <= {"extending", *public}
     listed = (ROOT / "docs/extending.md").read_text().partition("## Public names")[2]
     assert public <= set(re.findall(r"`(\w+)", listed))

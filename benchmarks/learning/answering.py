@@ -9,8 +9,8 @@ from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import SPLITS, Folders
 from benchmarks.support.measuring import run_module
 from benchmarks.support.vqa_runs import metrics_of
+from finetune.vqa.joining import annotations_of, read_annotated_questions, read_annotated_results
 from finetune.vqa.metric import commonest_answer, score
-from finetune.vqa.questions.joining import read_annotated_questions, read_annotated_results
 
 PRIOR, SCRATCH = "answer-prior", "from-scratch"
 
@@ -86,15 +86,17 @@ def _test_accuracy(folders: Folders, questions: str, model: Path, *control: str)
     answers = model.with_name(f"test{''.join(control)}.json")
     flags = [f"--shards={folders.shards('test')}", f"--questions={folders.questions(questions, 'test')}"]
     run_module("finetune", "predict", model, *flags, *control, f"--out={answers}", stderr=subprocess.DEVNULL)
-    return score(read_annotated_results(answers, folders.annotations(questions, "test")))["overall"]
+    return score(*read_annotated_results(answers, folders.annotations(questions, "test")))["overall"]
 
 
 def answer_prior(folders: Folders, questions: str) -> Figures:
     """The commonest training answer of each question's annotated type."""
     annotations = {
-        split: read_annotated_questions(
-            folders.questions(questions, split), folders.annotations(questions, split)
-        )[1]
+        split: annotations_of(
+            read_annotated_questions(
+                folders.questions(questions, split), folders.annotations(questions, split)
+            )
+        )
         for split in SPLITS
     }
     counts = defaultdict(Counter)
@@ -102,6 +104,6 @@ def answer_prior(folders: Folders, questions: str) -> Figures:
         counts[annotation.question_type][commonest_answer(annotation)] += 1
     favourites = {kind: answers.most_common(1)[0][0] for kind, answers in counts.items()}
     return {
-        split: score([(favourites.get(each.question_type, ""), each) for each in asked])["overall"]
+        split: score([favourites.get(each.question_type, "") for each in asked], asked)["overall"]
         for split, asked in annotations.items()
     }

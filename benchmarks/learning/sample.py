@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.support.shard_sets import Sample, write_shards
-from finetune.vqa.questions.joining import read_questions
+from finetune.vqa.joining import read_questions
 from pretrain.cli import main as vil_pretrain
 from pretrain.common.errors import InputError
 from pretrain.common.hub import loading, quiet_transformers
@@ -161,7 +161,7 @@ def _training_texts(folders: Folders) -> Iterator[str]:
     shards = Shards([folders.shards("train")])
     yield from (graph["text"] for graph in shards.graphs_of(range(shards.caption_count)))
     for name in QUESTION_SETS:
-        yield from (question.question for question in read_questions(folders.questions(name, "train")))
+        yield from (question.text for question in read_questions(folders.questions(name, "train")))
 
 
 def _write_words(folder: Path, folders: Folders) -> None:

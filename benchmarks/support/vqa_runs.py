@@ -6,15 +6,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from finetune.examples import ImageFinder
-from finetune.vqa.batches import VqaBatches
-from finetune.vqa.examples import read_examples
-from finetune.vqa.inference import best_answers
-from finetune.vqa.metric import score
+import torch
+
+from finetune.data import find_examples
+from finetune.vqa.data import VqaBatches
+from finetune.vqa.inference import predict, score
+from finetune.vqa.joining import read_annotated_questions
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.spec import VQA
 from finetune.vqa.task import vqa_task
-from pretrain.corpora.columns import TableOptions
 from pretrain.engine.fit import train
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import METRICS_FILE, Run
@@ -35,9 +35,9 @@ def metrics_of(model: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in model.with_name(METRICS_FILE).read_text().splitlines()]
 
 
+@torch.no_grad()
 def accuracy(folder: Path, shards: Path, questions: Path) -> float:
     model, stored = VqaModel.from_pretrained(folder), Shards([shards])
-    examples = read_examples([questions], [], ImageFinder(stored), TableOptions())
-    batches = VqaBatches(stored, model.packer, examples.texts, examples.images)
-    answers = best_answers(model, batches, Ranks.alone(), batch_size=256)
-    return score(list(zip(answers, examples.annotations, strict=True)))["overall"]
+    examples = find_examples(read_annotated_questions(questions, None), stored, questions, None, True)
+    batches, ranks = VqaBatches(stored, model, examples), Ranks.alone()
+    return score(batches, predict(model.to(ranks.device), batches, ranks, 256, None))["overall"]

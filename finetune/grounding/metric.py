@@ -7,13 +7,9 @@ HIT = 0.5
 
 
 def overlaps(boxes: ArrayLike, others: ArrayLike) -> NDArray[np.float64]:
-    """Intersection over union of boxes [..., 4], by their corners, with no pixel added to a side."""
+    """The intersection over union of boxes [..., 4], given as corners, with no pixel added to a side."""
     first, second = np.asarray(boxes, np.float64), np.asarray(others, np.float64)
     sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
     shared = sides.clip(0).prod(-1)
     union = sum((box[..., 2:] - box[..., :2]).clip(0).prod(-1) for box in (first, second)) - shared
     return shared / np.where(union > 0, union, 1)
-
-
-def percent_hit(overlap: ArrayLike) -> float:
-    return round(100 * float(np.mean(np.asarray(overlap) >= HIT)), 2)

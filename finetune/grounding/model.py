@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.scoring import ABSENT, ScoreHead, ScoringModel
+from finetune.model import ABSENT, ScoreHead, ScoringModel
+from pretrain.common.errors import InputError
 from pretrain.common.tensors import require_finite
 from pretrain.model.lazy_extractor import Photograph
 from pretrain.model.packing import RegionInput, TextInput
@@ -14,14 +15,16 @@ from pretrain.model.prompts import checked_text
 
 
 class Location(NamedTuple):
+    """Where a phrase is in an image."""
+
     box: tuple[float, ...]
-    """x1, y1, x2, y2 in the photograph's pixels."""
+    """x1, y1, x2, y2 in the image's pixels."""
     probability: float
     """Its share among the candidates."""
 
 
 class GroundingModel(ScoringModel):
-    """A model that finds which region of a photograph a phrase refers to."""
+    """A model that finds which region of an image a phrase refers to."""
 
     kind = "grounding"
     lacking = "grounding head; fine-tune it with `vil-finetune train --recipe grounding-...`"
@@ -30,11 +33,14 @@ class GroundingModel(ScoringModel):
     def locate(
         self, photograph: Photograph, phrase: str, *, boxes: Sequence[Sequence[float]] | None = None
     ) -> Location:
-        """The best candidate for `phrase`: among the extractor's regions, or `boxes` (x1, y1, x2, y2)."""
+        """Choose the box for `phrase` among the extractor's regions, or `boxes` (x1, y1, x2, y2)."""
         phrases = [checked_text(phrase, "phrase")]
         regions = (
             self.sight.regions(photograph) if boxes is None else self.sight.regions_at(photograph, boxes)
         )
+        if len(regions.boxes) < 2:
+            raise InputError("there is nothing to choose among: give at least two boxes")
+        self.report_cut(phrases)
         scores = require_finite(self.infer(*self.packer.pack(phrases, [regions], all_regions=True)))
         probability, best = scores[0].softmax(0).max(0)
         return Location(
@@ -45,7 +51,7 @@ class GroundingModel(ScoringModel):
         return {"region_scorer": ScoreHead(self.config.visual_width, 1)}
 
     def forward(self, text: TextInput, regions: RegionInput) -> Tensor:
-        """A score for each candidate, [B, K]. Every region must be a target."""
+        """Score each candidate, [B, K]. Every region must be a target."""
         encoding, grid = self.backbone(text, regions), regions.layout.output_grid
         rows = self.region_scorer(self.head_dropout(encoding.region_targets))[:, 0]
         rows = F.pad(rows, (len(grid.occupied), 0))  # the [IMG] rows come first

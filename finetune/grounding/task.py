@@ -1,56 +1,74 @@
-"""Grounding, as a task for the engine."""
+"""Grounding as a task: its training run, and its `Predictor`."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
-from finetune.examples import ImageFinder, fingerprint
-from finetune.grounding.batches import GroundingBatch, GroundingBatches, best_candidates
-from finetune.grounding.examples import Example, ceiling, images_of, join, phrases_of, scores_of
-from finetune.grounding.files import Expression, of_split, read_expressions, splits_in
+import torch
+from jsonargparse import Namespace
+from torch import Tensor
+
+from finetune.commands import Figures, Predictor, percent, save_picture
+from finetune.data import Examples, find_examples, fingerprint, split_examples
+from finetune.grounding.data import GroundingBatch, GroundingBatches
+from finetune.grounding.files import CORNERS, IMAGE_SIZE, Expression, read_expressions
 from finetune.grounding.model import GroundingModel
-from finetune.grounding.spec import GroundingData, GroundingRecipe
-from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held, warn_of_repeats
-from pretrain.common.errors import InputError
+from finetune.grounding.spec import GroundingRecipe
+from finetune.model import is_hit
+from finetune.training import ChoiceLoss, add_validation, choice_term, examples_task
+from pretrain.common.errors import CommandError
+from pretrain.common.migrations import refuse
+from pretrain.common.tensors import nan_unless_finite
 from pretrain.corpora.columns import TableOptions
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.run.evaluations import run_of
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
-from pretrain.objectives.checks import check_cut_texts
+from pretrain.inference.loop import map_examples
+from pretrain.inference.outputs import write_table
 from pretrain.recipes.start import start_model
-from pretrain.report.phrases import write_phrases
+from pretrain.regions.drawing import Outline, draw_outlines
+from pretrain.regions.images import load_image
+from pretrain.report.phrases import Phrase, write_phrases
+from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
 
-LOW_CEILING = 70.0  # MAttNet's detections, the fewest in use, reach 86
+MIN_CEILING = 70.0  # MAttNet's detections, the fewest in use, reach 86
+_COCO_TRAINING = re.compile("train201[47]")
 
 
 def grounding_task(recipe: GroundingRecipe, run: Run) -> Task:
-    data, train = recipe.data, recipe.train
+    data, options = recipe.data, TableOptions.of(recipe.data)
     shards = data.open(run.folder)
-    finder = ImageFinder(shards)
-    training, validation = _splits(data, finder)
-    _check_ceiling(training, data)
+    paths = filter(None, [data.refs, data.validation_refs])
+    files = [(path, read_expressions(path, data.instances, options)) for path in paths]
+    training, validation, _ = split_examples(data, shards, files[:1], files[1:])
     model = start_model(GroundingModel, recipe, run, shards.extractor, head_dropout=recipe.head_dropout)
 
-    batches = GroundingBatches(shards, model.packer, training, train.seed)
-    check_cut_texts(batches.phrases, model, run, "phrases")
+    batches = GroundingBatches(shards, model.packer, training, recipe.train.seed)
+    held = GroundingBatches(shards, model.packer, validation, report_to=run.folder)
+    log.info(f"{len(batches):,} expressions; the candidates set a ceiling of {_ceiling(batches):.1f}%")
+    if not data.allow_unsuitable_regions:
+        _check_detector(training + validation, shards, flag := "--data.allow_unsuitable_regions true")
+        if (ceiling := _ceiling(batches)) < MIN_CEILING:
+            refuse(
+                f"{data.refs}: the ceiling is low: only {ceiling:.1f}% of its boxes are among the regions;"
+                f" make shards with a detector or with `vil-pretrain shard --boxes`, or pass {flag}"
+            )
+    for part in filter(len, (batches, held)):
+        _check_choice(part)
+
     losses = partial(grounding_losses, loss=recipe.loss)
-    task = fine_tuning_task(recipe, model, shards, batches, losses, ["grounding"], fixed_shapes=True)
-    task.fingerprints |= {"data.refs": _content(training), "data.validation_refs": _content(validation)}
-    if validation:
-        parts = ([(each.image, each.expression.phrase) for each in part] for part in (training, validation))
-        warn_of_repeats(shards, "phrase", *parts)
-        asked = GroundingBatches(shards, model.packer, validation)
-
-        def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
-            chosen, _ = best_candidates(forward, asked, ranks, train.micro_batch_size, train.workers)
-            ranks.on_main(lambda: write_phrases(run.folder, phrases_of(validation, chosen, finder)))
-            return scores_of(validation, chosen)
-
-        task.validate, task.maximised = validate, "accuracy"
-    else:
-        log.info("nothing to validate on, and no --data.hold_out: the last model is kept")
+    task = examples_task(recipe, run, model, batches, losses, ["grounding"], fixed_shapes=True)
+    task.fingerprints |= {
+        "data.refs": _fingerprint(training),
+        "data.validation_refs": _fingerprint(validation),
+    }
+    add_validation(task, recipe, PREDICTOR, held, "accuracy")
     return task
 
 
@@ -58,41 +76,120 @@ def grounding_losses(model: Forward, batch: GroundingBatch, *, loss: ChoiceLoss)
     return {"grounding": choice_term(model(batch.text, batch.regions), batch.targets, loss)}
 
 
-def _splits(data: GroundingData, finder: ImageFinder) -> tuple[list[Example], list[Example]]:
-    options = TableOptions.of(data)
-    expressions = read_expressions(data.refs, data.instances, options)
-    examples = join(of_split(expressions, data.split, data.refs), finder, data.refs)
-    excluded = data.excluded(finder.shards)
-    kept, held = training_and_held(images_of(examples), excluded, data.hold_out, "expressions", data.refs)
-    training, validation = ([examples[number] for number in part] for part in (kept, held))
-    if path := data.validation_refs:
-        others = read_expressions(path, data.instances, options)
-        split = data.validation_split if len(splits_in(others)) > 1 else None
-        validation = join(of_split(others, split, path), finder, path)
-    elif not data.hold_out and _has_validation(expressions, data, finder):
-        validation = join(of_split(expressions, data.validation_split, data.refs), finder, data.refs)
-    return training, validation
+def read(model: GroundingModel, shards: Shards, options: Namespace, labelled: bool) -> GroundingBatches:
+    expressions = read_expressions(options.refs, options.instances, TableOptions.of(options))
+    examples = find_examples(expressions, shards, options.refs, options.split, labelled)
+    if labelled and not options.allow_unsuitable_regions:
+        _check_detector(examples, shards, "--allow_unsuitable_regions")
+    batches = GroundingBatches(
+        shards, model.packer, examples, labelled=labelled, report_to=run_of(options.model)
+    )
+    if labelled:
+        _check_choice(batches)
+    return batches
 
 
-def _has_validation(expressions: list[Expression], data: GroundingData, finder: ImageFinder) -> bool:
-    """A split that the user named must be there. The default one is taken if any of its images is."""
-    if (split := data.validation_split) != GroundingData.validation_split:
-        if split and not splits_in(expressions):
-            raise InputError(f"{data.refs}: has no column of splits, for data.validation_split")
-        return bool(split)
-    names = [each.image for each in expressions if each.split == split != data.split.lower()]
-    return any(number is not None for number in finder.lookup.find_all(names))
+def predict(
+    model: Forward, batches: GroundingBatches, ranks: Ranks, batch_size: int, workers: int | None
+) -> Tensor:
+    """[expressions, 3]: the chosen candidate's probability, its number, and whether it is a hit."""
+
+    def choose(batch: GroundingBatch) -> Tensor:
+        scores = model(batch.text, batch.regions)
+        columns = [*scores.softmax(1).max(1), is_hit(scores, batch.targets > 0)]
+        return nan_unless_finite(torch.stack(columns, 1), scores)
+
+    return map_examples(choose, batches, ranks, batch_size, workers)
 
 
-def _check_ceiling(examples: Sequence[Example], data: GroundingData) -> None:
-    reach = ceiling(examples)
-    log.info(f"{len(examples):,} expressions; the candidates set a ceiling of {reach:.1f}%")
-    if reach < LOW_CEILING:
-        log.warning(
-            f"the ceiling is low: only {reach:.1f}% of the boxes of {data.refs} overlap any region by half;"
-            " make shards with a detector, or with `vil-pretrain shard --boxes`"
+def score(batches: GroundingBatches, predictions: Tensor) -> Figures:
+    _, chosen, hits = predictions.T
+    if batches.report_to:
+        with suppress(CommandError, OSError):  # a run that may only be read is scored all the same
+            write_phrases(batches.report_to, _phrases(batches, chosen.long().tolist()))
+    figures = percent("accuracy", hits.numpy(), batches.chances(), batches.examples.originals)
+    figures |= {"ceiling": _ceiling(batches), "expressions": len(batches)}
+    if batches.left_out:
+        figures["expressions_left_out"] = batches.left_out
+    if _detector_saw_boxes(batches.examples, batches.shards):
+        figures["detector_saw_the_boxes"] = True
+    return figures
+
+
+def write(batches: GroundingBatches, predictions: Tensor, path: Path) -> None:
+    """Write a table that `read_expressions` takes. A lone candidate has no probability."""
+    rows = (
+        [
+            item.id,
+            item.image,
+            item.text,
+            *own.box(int(chosen)),
+            round(share, 4) if len(own.boxes) > 1 else None,
+            *own.size,
+        ]
+        for item, own, (share, chosen, _) in zip(
+            batches.items, batches.candidates, predictions.tolist(), strict=True
+        )
+    )
+    write_table(path, ["id", "image", "phrase", *CORNERS, "probability", *IMAGE_SIZE], rows)
+
+
+def ask(model: GroundingModel, options: Namespace) -> Figures:
+    box, probability = model.locate(options.photograph, options.phrase, boxes=options.boxes)
+    if options.picture:
+        image = load_image(options.photograph)
+        draw_outlines(image, [Outline(list(box), options.phrase, "lime")])
+        save_picture(image, options.picture)
+    return {"box": list(box), "probability": round(probability, 4)}
+
+
+PREDICTOR = Predictor(GroundingModel, read, predict, score, write, ask)
+
+
+def _ceiling(batches: GroundingBatches) -> float:
+    """The accuracy of always choosing the best candidate, in percent."""
+    return round(100 * float((batches.chances() > 0).mean()), 2)
+
+
+def _check_choice(batches: GroundingBatches) -> None:
+    chances = batches.chances()
+    if not ((chances > 0) & (chances < 1)).any():
+        cause = (
+            "no candidate overlaps a true box by half"
+            if not chances.any()
+            else "no image has both a right and a wrong candidate"
+        )
+        refuse(
+            f"{batches.items[0].place} and after: there is nothing to choose among, as in {batches.shards}"
+            f" {cause}; make shards with a detector, or with the boxes of all objects as --boxes"
         )
 
 
-def _content(examples: Sequence[Example]) -> str:
-    return fingerprint([(each.expression.phrase, each.image, each.expression.box) for each in examples])
+def _detector_saw_boxes(examples: Examples[Expression], shards: Shards) -> bool:
+    """Whether DETR found the candidates, in RefCOCO's images or any others that it was trained on."""
+    if not any(each.extractor.name == "detr" and not each.extractor.given_boxes for each in shards.manifests):
+        return False
+    names = (examples.resolver.lookup.records[image].name for image in set(examples.images.tolist()))
+    return any(item.from_instances for item in examples.items) or any(map(_COCO_TRAINING.search, names))
+
+
+def _check_detector(examples: Examples[Expression], shards: Shards, flag: str) -> None:
+    if _detector_saw_boxes(examples, shards):
+        refuse(
+            f"{shards}: its candidates are DETR's detections, and DETR was trained on the boxes of COCO's"
+            " training images, among them all that RefCOCO is tested on; make shards with"
+            f" `vil-pretrain shard --boxes`, or pass {flag} for a figure that is marked so"
+        )
+
+
+def _phrases(batches: GroundingBatches, chosen: list[int]) -> Iterator[Phrase]:
+    for item, image, own, number in zip(
+        batches.items, batches.images, batches.candidates, chosen, strict=True
+    ):
+        name = batches.examples.resolver.lookup.records[image].name
+        yield Phrase(name, own.size, item.text, own.truth, own.box(number))
+
+
+def _fingerprint(examples: Examples[Expression]) -> str:
+    pairs = zip(examples.items, examples.images.tolist(), strict=True)
+    return fingerprint([(item.text, image, item.box) for item, image in pairs])

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from finetune.scoring import ScoreHead, ScoringModel
+from finetune.model import ScoreHead, ScoringModel
 from pretrain.model.embedder import Embedder
 from pretrain.model.lazy_extractor import Photograph
 from pretrain.model.metadata import ModelMetadata
@@ -16,7 +16,7 @@ from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_r
 
 
 class RetrievalModel(ScoringModel, Embedder):
-    """A model that scores how well a caption describes a photograph."""
+    """A model that scores how well a caption describes an image."""
 
     kind = "retrieval"
     lacking = "retrieval head; fine-tune it with `vil-finetune train --recipe retrieval-...`"
@@ -30,7 +30,7 @@ class RetrievalModel(ScoringModel, Embedder):
     def match(
         self, photograph: Photograph | Sequence[Photograph], caption: str | Sequence[str]
     ) -> float | list[float]:
-        """From 0 to 1, higher where `caption` fits `photograph` better. Lists give a list."""
+        """Score from 0 to 1 how well `caption` fits `photograph`. Lists give a list."""
         odds, many = measure_arguments(self, match_odds, photograph, caption, "caption")
         scores = [float(each.double().sigmoid()) for each in odds]
         return scores if many else scores[0]
@@ -64,7 +64,7 @@ class RetrievalModel(ScoringModel, Embedder):
     def matching_odds(
         self, words: Tensor, visual: Tensor, text_layout: PackedIndex, visual_layout: PackedIndex
     ) -> Tensor:
-        """The same, from both streams as they enter the first co-attention block."""
+        """The log-odds of a match, from both streams as they enter the first co-attention block."""
         return self._odds(self.backbone.fuse(words, visual, text_layout, visual_layout).fused)
 
     def _odds(self, fused: Tensor) -> Tensor:

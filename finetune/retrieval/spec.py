@@ -1,11 +1,12 @@
-"""Every key of a retrieval recipe."""
+"""The retrieval task: every key of its recipes, and its commands' flags."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from pretrain.engine.spec import TaskSpec
+from finetune.tasks import TaskSpec
+from pretrain.common.commandline import Parser, positive_int
 from pretrain.model.config import Dropout
 from pretrain.objectives.config import GroupSize
 from pretrain.recipes.schema import CaptionsConfig, ModelRecipe
@@ -13,6 +14,8 @@ from pretrain.recipes.schema import CaptionsConfig, ModelRecipe
 
 @dataclass
 class RankingConfig:
+    """The loss that ranks a true pair, and the wrong pairs that it meets."""
+
     loss: Literal["circle", "softmax"] = "circle"
     """ERNIE-ViL's circle loss, or ViLBERT's softmax, which adds a random caption and a neighbour's."""
     random_images: Annotated[int, Field(ge=1, le=1000)] | None = None
@@ -39,10 +42,34 @@ class RetrievalRecipe(ModelRecipe):
     free_keys = ModelRecipe.free_keys | {"data.validation_shards"}
 
 
+def _evaluate_flags(parser: Parser) -> None:
+    """Recall at 1, 5 and 10, of images and of captions, in a pool."""
+    parser.add_argument(
+        "--retrieval_images",
+        type=positive_int,
+        default=1000,
+        metavar="N",
+        help="the pool, or all images if there are fewer. Without vectors, the cost grows with its square",
+    )
+    parser.add_argument(
+        "--retrieval_pools", type=positive_int, metavar="N", help="average over up to N disjoint pools"
+    )
+    parser.add_argument(
+        "--rerank", type=positive_int, metavar="N", help="rank the vectors' best N again, as `search` can"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="chooses the pool")
+
+
+def _ask_flags(parser: Parser) -> None:
+    """How well a caption fits an image, from 0 to 1."""
+    parser.add_argument("caption")
+
+
 RETRIEVAL = TaskSpec(
-    "retrieval",
-    "finetune.retrieval.recipes",
-    RetrievalRecipe,
-    "finetune.retrieval.task:retrieval_task",
-    {name: f"finetune.retrieval.flags:{name}" for name in ("evaluate", "ask")},
+    name="retrieval",
+    recipes="finetune.retrieval.recipes",
+    schema=RetrievalRecipe,
+    build="finetune.retrieval.task:retrieval_task",
+    predictor="finetune.retrieval.inference:PREDICTOR",
+    flags={"evaluate": _evaluate_flags, "ask": _ask_flags},
 )

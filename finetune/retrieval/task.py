@@ -6,32 +6,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from finetune.model import ABSENT, is_hit
 from finetune.retrieval.data import RetrievalBatch, check_captioned, retrieval_batches
 from finetune.retrieval.model import RetrievalModel
 from finetune.retrieval.spec import RankingConfig, RetrievalRecipe
-from finetune.scoring import ABSENT
 from finetune.training import fine_tuning_task
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
-from pretrain.engine.totals import evaluate
 from pretrain.evaluation.retrieval import add_recalls_to_validation
 from pretrain.model.metadata import read_metadata
-from pretrain.objectives.checks import warn_of_misleading_pairs
+from pretrain.objectives.checks import check_pairs
 from pretrain.objectives.contrastive import contrastive_term, fitting_group_size
-from pretrain.recipes.start import start_model
+from pretrain.recipes.start import attach_validation, open_captions, record_training_images, start_model
 from pretrain.regions.types import ExtractorInfo
-from pretrain.shards.exclusion import exclusion_fingerprints
 
 _NEGATIVES_PER_GROUP = 10
 
 
 def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
-    data, train = recipe.data, recipe.train
-    shards = data.open(run.folder)
-    validation_shards = data.open_validation(run.folder, like=shards)
+    train, captions = recipe.train, open_captions(recipe, run)
+    shards, validation_shards = captions.shards, captions.validation
     for checked in filter(None, (shards, validation_shards)):
         check_captioned(checked)
-    excluded = data.excluded(shards)
     weight = _contrastive_weight(recipe, run, shards.extractor)
     group_size = (
         fitting_group_size(recipe.ranking.group_size, train, "ranking.group_size") if weight else None
@@ -43,28 +39,19 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
     batches_of = partial(
         retrieval_batches, packer=model.packer, config=recipe.ranking, seed=train.seed, group_size=group_size
     )
-    losses = partial(ranking_losses, config=recipe.ranking)
-    batches = batches_of(shards, excluded)
-    warn = partial(warn_of_misleading_pairs, model.tokenizer, model.config.max_tokens)
-    warn(shards, batches.negatives_at, "data.shards")
+    batches, losses = batches_of(shards, captions.excluded), partial(ranking_losses, config=recipe.ranking)
+    check_pairs(model, run, shards, batches.negatives_at, "data.shards")
+    record_training_images(model, run, captions.resolver, captions.trained_images)
     task = fine_tuning_task(recipe, model, shards, batches, losses, ["ranking"], fixed_shapes=True)
     if group_size:
         task.weights, task.group_size = {**task.weights, "contrastive": weight}, group_size
-    task.fingerprints |= exclusion_fingerprints(excluded)
+    task.fingerprints |= captions.fingerprints
     task.fingerprints["data.validation_shards"] = validation_shards.fingerprint if validation_shards else ""
     if validation_shards:
         validation = batches_of(validation_shards, ())
-        warn(validation_shards, validation.negatives_at, "data.validation_shards")
+        check_pairs(model, run, validation_shards, validation.negatives_at, "data.validation_shards")
+        attach_validation(task, recipe, validation)
         task.maximised = "ranking_accuracy"
-        task.validate = partial(
-            evaluate,
-            source=validation,
-            losses=losses,
-            weights=task.weights,
-            micro_batch_size=train.micro_batch_size,
-            workers=train.workers,
-            group_size=task.group_size,
-        )
         if model.vector_head:  # by which it is then searched and evaluated
             task.maximised = "image_retrieval_r1"
             add_recalls_to_validation(task, model, validation_shards, train.micro_batch_size)
@@ -72,7 +59,7 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
 
 
 def _contrastive_weight(recipe: RetrievalRecipe, run: Run, extractor: ExtractorInfo) -> float:
-    """By default, vectors are trained wherever they exist: left alone, they would drift with the backbone."""
+    """The contrastive weight. Vectors that exist are trained, or they would drift with the backbone."""
     if recipe.ranking.contrastive is not None:
         return recipe.ranking.contrastive
     start = run.checkpoint or run.branch_point or recipe.init
@@ -84,9 +71,8 @@ def circle_losses(similarities: Tensor, margin: float, scale: float) -> Tensor:
     positive, negatives = similarities[:, 0], similarities[:, 1:]
     pull = scale * (1 + margin - positive.detach()).relu() * (positive - 1 + margin)
     push = scale * (negatives.detach() + margin).relu() * (negatives - margin)
-    return torch.stack(
-        [F.softplus(group.logsumexp(1) - pull) for group in push.split(_NEGATIVES_PER_GROUP, 1)]
-    ).mean(0)
+    groups = push.split(_NEGATIVES_PER_GROUP, 1)
+    return torch.stack([F.softplus(group.logsumexp(1) - pull) for group in groups]).mean(0)
 
 
 def ranking_losses(model: Forward, batch: RetrievalBatch, *, config: RankingConfig) -> dict[str, Term]:
@@ -96,8 +82,8 @@ def ranking_losses(model: Forward, batch: RetrievalBatch, *, config: RankingConf
         losses = circle_losses(scores.sigmoid(), config.margin, config.scale)
     else:
         losses = -scores.log_softmax(1)[:, 0]
-    # A tie counts against the true pair, as it does in the recalls.
-    terms = {"ranking": Term(losses.sum(), (scores[:, 0] > scores[:, 1:].amax(1)).sum(dtype=torch.float32))}
+    is_true_pair = (torch.arange(scores.shape[1], device=scores.device) == 0).expand_as(scores)
+    terms = {"ranking": Term(losses.sum(), is_hit(scores.detach(), is_true_pair).sum(dtype=torch.float32))}
     if batch.negatives is not None:
         terms["contrastive"] = contrastive_term(vectors, batch.negatives)
     return terms

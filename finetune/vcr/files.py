@@ -1,4 +1,4 @@
-"""Multiple-choice questions from VCR's files, A-OKVQA's, or a table.
+"""The reader of multiple-choice questions: VCR's files, A-OKVQA's, or a table.
 
 Only the columns named here are read. So VCR's `*_orig`, `*_sources` and `*_match_iter`, and A-OKVQA's
 `direct_answers` and `rationales`, which all give the answer away, never reach a model.
@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from finetune.vqa.normalise import answer_key
+from finetune.data import Example
+from finetune.vqa.metric import answer_key
 from pretrain.common.errors import InputError
+from pretrain.common.migrations import is_legacy_run, refuse
 from pretrain.corpora.columns import COLUMNS, KEY, TableOptions
 from pretrain.corpora.records import whole_number
 from pretrain.corpora.tables import Row, read_table
@@ -19,7 +21,8 @@ from sgparse.safe_text import without_surrogates
 
 MAX_CHOICES = 26
 
-_Reading = Callable[[str, Sequence[str]], int | None]
+_LabelParser = Callable[[str, Sequence[str]], int | None]
+"""From a cell and the choices to the number of the right one."""
 
 # Given to men and women alike, and each one word piece for BERT.
 NAMES = """
@@ -43,40 +46,42 @@ _OPTIONAL = {
 }
 
 
-@dataclass(slots=True)
-class Question:
-    place: str
+@dataclass(slots=True, kw_only=True)
+class Question(Example):
+    """A question with its choices, and the numbers of the right ones."""
+
     id: int | str
-    image: str
-    text: str
     answers: list[str]
     rationales: list[str]
-    answer: int | None
-    rationale: int | None
     has_tags: bool
+    answer: int | None = None
+    rationale: int | None = None
 
 
 def read_questions(path: Path, options: TableOptions, *, labelled: bool) -> list[Question]:
-    """With `labelled`, each needs its right answer, and its right rationale if it has any."""
-    questions, given, splits = list[Question](), [], set[str]()
+    """Read a file's questions, and with `labelled` their right answers and rationales."""
+    questions, cells, first_columns = list[Question](), [], set[int]()
     for row in read_table(path, _REQUIRED | _OPTIONAL, options, optional=_OPTIONAL.keys(), lists=["choices"]):
         questions.append(question := _question(row, len(questions)))
-        splits.add((row.get("split") or "").lower())
-        if labelled and len(splits) > 1:
-            raise InputError(f"{row.place}: is of another split than the rows above; give each its own file")
+        if not options.chosen.get("choices"):
+            _check_choice_columns(row, first_columns)
         if labelled and question.rationales:
-            question.rationale = _label(
-                row.get("rationale_label"), question.rationales, _by_number, row.place
-            )
+            question.rationale = _label(question, row.get("rationale_label"), question.rationales, _by_number)
         if labelled and "label" in row and not options.chosen.get("answer"):
-            question.answer = _label(row["label"], question.answers, _by_number, row.place)
+            question.answer = _label(question, row["label"], question.answers, _by_number)
         elif labelled:
-            given.append((question, row.get("answer") or ""))
+            cells.append((question, row.get("answer") or ""))
     if not questions:
         raise InputError(f"{path}: holds no questions")
-    reading = _reading_of(given)
-    for question, cell in given:
-        question.answer = _label(cell, question.answers, reading, question.place)
+
+    parser = _best_parser([(question, cell) for question, cell in cells if cell])
+    for question, cell in cells:
+        question.answer = _label(question, cell, question.answers, parser)
+    if parser is _by_number and first_columns == {1} and all(question.answer != 0 for question, _ in cells):
+        refuse(
+            f"{path}: its columns of choices count from 1, and no answer is 0, so the answers may count"
+            " from 1 too; give letters or texts, or numbers from 0 in a column answer_label"
+        )
     return questions
 
 
@@ -93,22 +98,22 @@ def _by_letter(cell: str, choices: Sequence[str]) -> int | None:
     return ord(cell.upper()) - ord("A") if re.fullmatch("[A-Za-z]", cell) else None
 
 
-def _reading_of(given: Sequence[tuple[Question, str]]) -> _Reading:
-    """One for the whole file: "2" may be a choice's text in one row, and only a number in the next."""
+def _best_parser(cells: Sequence[tuple[Question, str]]) -> _LabelParser:
+    """Choose one parser for the file: "2" may be a choice's text in one row, and a number in the next."""
     fitting = {
-        reading: sum(reading(cell, each.answers) in range(len(each.answers)) for each, cell in given)
-        for reading in (_by_text, _by_number, _by_letter)
+        parser: sum(parser(cell, each.answers) in range(len(each.answers)) for each, cell in cells)
+        for parser in (_by_text, _by_number, _by_letter)
     }
     # Or one mistyped answer among counts would turn all the others into numbers of choices.
-    return _by_text if 2 * fitting[_by_text] > len(given) else max(fitting, key=fitting.__getitem__)
+    return _by_text if 2 * fitting[_by_text] > len(cells) else max(fitting, key=fitting.__getitem__)
 
 
-def _label(cell: str | None, choices: list[str], reading: _Reading, place: str) -> int:
+def _label(question: Question, cell: str | None, choices: list[str], parser: _LabelParser) -> int | None:
+    place = question.place
     if not cell:
-        raise InputError(
-            f"{place}: has no label; a file without labels can only go to `vil-finetune predict`"
-        )
-    if (label := reading(cell, choices)) is None:
+        question.label_error = f"{place}: has no label; without labels, only `vil-finetune predict` takes it"
+        return None
+    if (label := parser(cell, choices)) is None:
         hint = "; numbers of choices go in a column answer_label" if cell.isdigit() else ""
         raise InputError(f"{place}: the answer {cell[:80]!r} is none of its choices{hint}")
     if not 0 <= label < len(choices):
@@ -119,9 +124,9 @@ def _label(cell: str | None, choices: list[str], reading: _Reading, place: str) 
 def _question(row: Row, number: int) -> Question:
     question_id = str(number) if (own_id := row.identifier("id")) is None else own_id
     if isinstance(row.raw("question"), list):
-        speller = _Speller(row, str(question_id))
-        text, has_tags = speller.sentence(row.raw("question")), bool(speller.objects)
-        answers, rationales = (speller.sentences(row.raw(role) or []) for role in ("choices", "rationales"))
+        namer = _TagNamer(row, str(question_id))
+        text, has_tags = namer.sentence(row.raw("question")), bool(namer.objects)
+        answers, rationales = (namer.sentences(row.raw(role) or []) for role in ("choices", "rationales"))
     else:
         text, answers, rationales, has_tags = row["question"], _choices(row), row.texts("rationales"), False
     if not row["image"] or not text:
@@ -132,21 +137,48 @@ def _question(row: Row, number: int) -> Question:
                 f"{row.place}: needs from 2 to {MAX_CHOICES} choices, none of them empty:"
                 " as a list, with | between them, or in the columns choice_1, choice_2 and so on"
             )
-    return Question(row.place, question_id, row["image"], text, answers, rationales, None, None, has_tags)
+        if len(set(choices)) < 2:
+            refuse(f"{row.place}: its choices are all the same, so there is nothing to choose among")
+    return Question(
+        image=row["image"],
+        text=text,
+        split=row.split,
+        place=row.place,
+        id=question_id,
+        answers=answers,
+        rationales=rationales,
+        has_tags=has_tags,
+    )
+
+
+def _check_choice_columns(row: Row, first_columns: set[int]) -> None:
+    """Refuse a gap among choice_1, choice_2 and so on, which would shift the label to another choice."""
+    numbers = [int(match[1]) for name in row.names["choices"] if (match := re.search(r"(\d+)\W*$", name))]
+    if not numbers:
+        return
+    first_columns.add(min(numbers[0], 1))
+    start = min(first_columns)
+    if len(first_columns) > 1 or numbers != list(range(start, start + len(row.names["choices"]))):
+        refuse(
+            f"{row.place}: has the choices {', '.join(row.names['choices'])[:200]}; their numbers must start"
+            " at 0 or at 1, alike in every row, and have no gap"
+        )
 
 
 def _choices(row: Row) -> list[str]:
-    """An empty one before the last stays, to be refused: without it, the label would point at another."""
-    choices = row.texts("choices", keep_empty=True)
-    if len(row.names["choices"]) == len(choices) == 1:
+    """The row's choices. An empty one before the last stays, to be refused, or the label would shift."""
+    names, choices = row.names["choices"], row.texts("choices", keep_empty=True)
+    if len(names) > 1 and not is_legacy_run():  # a cell such as "[1, 2]" is then one choice, and no list
+        choices = [Row(row.place, row.cells, {"choice": [name]})["choice"] for name in names]
+    elif len(names) == len(choices) == 1:
         choices = [choice.strip() for choice in choices[0].split("|" if "|" in choices[0] else ";")]
     while choices and not choices[-1]:
         choices.pop()
     return choices
 
 
-class _Speller:
-    """VCR's lists of words and tags as text. People get names, which hold within one question."""
+class _TagNamer:
+    """Turns VCR's lists of words and tags into text. People get names, which hold within one question."""
 
     def __init__(self, row: Row, question_id: str) -> None:
         self.place, self.objects = row.place, row.texts("objects")

@@ -1,62 +1,42 @@
-"""The scores of every choice, and from them VCR's three accuracies and its leaderboard's table."""
+"""VCR's three accuracies and its leaderboard's table, from the scores [questions, G, K] of every choice."""
 
-from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.inference import map_examples
-from finetune.scoring import ABSENT
-from finetune.vcr.batches import VcrBatch, VcrBatches
-from pretrain.common.tensors import require_finite
-from pretrain.engine.ranks import Ranks
-from pretrain.engine.task import Forward
+from finetune.commands import Figures, percent
+from finetune.model import ABSENT, is_hit
+from finetune.vcr.data import VcrBatches
+from pretrain.inference.outputs import write_table
 
 
-def choice_scores(model: Forward, batch: VcrBatch) -> Tensor:
-    """[B, G, K], the first group by the head for answers, and the others by that for rationales."""
-    both = model(batch.pairs).view(*batch.present.shape, 2)
-    return torch.cat([both[:, :1, :, 0], both[:, 1:, :, 1]], 1).masked_fill(~batch.present, ABSENT)
-
-
-@torch.no_grad()
-def all_scores(
-    model: Forward, batches: VcrBatches, ranks: Ranks, batch_size: int, workers: int | None = None
-) -> Tensor:
-    """[examples, G, K], on every rank."""
-    rows = map_examples(
-        lambda batch: choice_scores(model, batch).flatten(1), batches, ranks, batch_size, workers
+def accuracies(batches: VcrBatches, scores: Tensor) -> Figures:
+    """Compute Q→A, QA→R given the true answer, and Q→AR, which needs both right, in percent."""
+    questions, images = batches.items, batches.examples.originals
+    labels = torch.tensor([(each.answer, each.rationale or 0) for each in questions])
+    answered, explained = (
+        is_hit(scores[:, group], labels[:, group, None] == torch.arange(scores.shape[2])).numpy()
+        for group in (0, -1)
     )
-    return require_finite(rows).unflatten(1, batches.shape)
+    answers, rationales = np.array([(len(each.answers), len(each.rationales)) for each in questions]).T
+    figures = percent("q_a", answered, 1 / answers, images)
+    if (rows := np.flatnonzero(rationales)).size:
+        chances = 1 / rationales[rows]
+        figures |= percent("qa_r", explained[rows], chances, images[rows])
+        figures |= percent("q_ar", (answered & explained)[rows], chances / answers[rows], images[rows])
+    return figures | {"questions": len(questions)}
 
 
-def accuracies(scores: Tensor, batches: VcrBatches) -> dict[str, float]:
-    """In percent. Q→AR is the share of questions with both right, the rationale given the true answer."""
-    questions, chosen = [example.question for example in batches.examples], scores.argmax(2).tolist()
-    hits = [
-        (best[0] == each.answer, best[-1] == each.rationale)
-        for each, best in zip(questions, chosen, strict=True)
-    ]
-    explained = [hit for hit, question in zip(hits, questions, strict=True) if question.rationales]
-    outcomes = {
-        "q_a": [answer for answer, _ in hits],
-        "qa_r": [rationale for _, rationale in explained],
-        "q_ar": list(map(all, explained)),
-    }
-    return {name: round(100 * sum(each) / len(each), 2) for name, each in outcomes.items() if each}
-
-
-def leaderboard(scores: Tensor, batches: VcrBatches) -> tuple[list[str], Iterator[Sequence[object]]]:
-    """The header and the rows, from rationales after every answer. A choice that is not there is empty."""
+def write_leaderboard(batches: VcrBatches, scores: Tensor, path: Path) -> None:
+    """Write each choice's probability, the rationales' after every answer. An absent choice is empty."""
     answers, rationales = range(batches.answers), range(batches.rationales)
     cells = {f"answer_{i}": (0, i) for i in answers}
     cells |= {f"rationale_conditioned_on_a{i}_{j}": (1 + i, j) for i in answers for j in rationales}
     shares = scores.softmax(2).masked_fill(scores == ABSENT, -1).tolist()
     rows = (
-        [
-            example.question.id,
-            *(None if own[g][k] < 0 else float(f"{own[g][k]:.8g}") for g, k in cells.values()),
-        ]
-        for example, own in zip(batches.examples, shares, strict=True)
+        [question.id, *(None if own[g][k] < 0 else float(f"{own[g][k]:.8g}") for g, k in cells.values())]
+        for question, own in zip(batches.items, shares, strict=True)
     )
-    return ["annot_id", *cells], rows
+    write_table(path, ["annot_id", *cells], rows)

@@ -1,23 +1,29 @@
-"""VCR, as a task for the engine."""
+"""Multiple choice as a task: its training run, and its `Predictor`."""
 
 import logging
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
+import torch
+from jsonargparse import Namespace
+from torch import Tensor
 
-from finetune.examples import fingerprint
-from finetune.training import ChoiceLoss, choice_term, fine_tuning_task, training_and_held, warn_of_repeats
-from finetune.vcr.batches import Example, VcrBatch, VcrBatches, drop_untrained_rationales, read_examples
-from finetune.vcr.metric import accuracies, all_scores, choice_scores
+from finetune.commands import Figures, Predictor
+from finetune.data import Examples, find_examples, fingerprint, split_examples
+from finetune.model import ABSENT
+from finetune.training import ChoiceLoss, add_validation, choice_term, examples_task
+from finetune.vcr.data import VcrBatch, VcrBatches
+from finetune.vcr.files import Question, read_questions
+from finetune.vcr.metric import accuracies, write_leaderboard
 from finetune.vcr.model import VcrModel
-from finetune.vcr.spec import VcrRecipe
+from finetune.vcr.spec import VcrData, VcrRecipe
+from pretrain.common.migrations import refuse
 from pretrain.corpora.columns import TableOptions
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
-from pretrain.objectives.checks import check_cut_texts
+from pretrain.inference.loop import map_examples
 from pretrain.recipes.start import start_model
 from pretrain.shards.reader import Shards
 
@@ -27,60 +33,107 @@ _LOSSES = ("answer", "rationale")
 
 
 def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
-    data, train, options = recipe.data, recipe.train, TableOptions.of(recipe.data)
+    data, options = recipe.data, TableOptions.of(recipe.data)
     shards = data.open(run.folder)
-    objects = Shards(data.object_shards, like=shards) if data.object_shards else None
-    read = partial(read_examples, options=options, shards=shards, objects=objects, labelled=True)
-    examples, excluded = read(data.questions), data.excluded(shards)
-    images = np.array([example.image for example in examples])
-    kept, held = training_and_held(images, excluded, data.hold_out, "questions", data.questions[0])
-    training, validation = ([examples[number] for number in part] for part in (kept, held))
-    validation += read(data.validation_questions) if data.validation_questions else []
-    warn_if_objects_lack(training, shards, objects, "data.object_shards")
-    explained = sum(bool(each.question.rationales) for each in training)
+    objects = _open_objects(data, shards)
+    files, validation_files = (
+        [(path, read_questions(path, options, labelled=True)) for path in paths]
+        for paths in (data.questions, data.validation_questions)
+    )
+    training, validation, _ = split_examples(data, shards, files, validation_files)
+    has_objects = bool(objects or shards.extractor.given_boxes)
+    if not (has_objects or data.allow_unsuitable_regions):
+        _check_no_tags(training, "--data.object_shards", "--data.allow_unsuitable_regions true")
+    explained = sum(bool(question.rationales) for question in training.items)
     log.info(f"{len(training):,} questions, {explained:,} with rationales")
 
-    head: dict[str, Any] = {"head_dropout": recipe.head_dropout, "knows_rationales": explained > 0}
-    model = start_model(VcrModel, recipe, run, shards.extractor, **head)
-    batches = VcrBatches(shards, objects, model.packer, training, train.seed)
-    texts = [" ".join([q.text, *q.answers[:1], *q.rationales[:1]]) for q, *_ in training]
-    check_cut_texts(texts, model, run, "questions with a choice")
+    head: dict[str, Any] = {"knows_rationales": explained > 0, "sees_objects": has_objects}
+    model = start_model(VcrModel, recipe, run, shards.extractor, head_dropout=recipe.head_dropout, **head)
+    batches = VcrBatches(shards, objects, model.packer, training, recipe.train.seed)
+    held = VcrBatches(shards, objects, model.packer, _drop_untrained_rationales(validation, model))
     losses = partial(vcr_losses, loss=recipe.loss)
-    task = fine_tuning_task(
-        recipe, model, shards, batches, losses, _LOSSES[: batches.shape[0]], fixed_shapes=True
-    )
+    task = examples_task(recipe, run, model, batches, losses, _LOSSES[: batches.shape[0]], fixed_shapes=True)
+    task.adjustable = [*task.adjustable, "head.sees_objects"]
     task.fingerprints |= {
         "data.object_shards": objects.fingerprint if objects else "",
-        "data.questions": _content(training),
-        "data.validation_questions": _content(validation),
+        "data.questions": _fingerprint(training, batches),
+        "data.validation_questions": _fingerprint(validation, held),
     }
-    if validation:
-        parts = ([(each.image, each.question.text) for each in part] for part in (training, validation))
-        warn_of_repeats(shards, "question", *parts)
-        asked = VcrBatches(shards, objects, model.packer, drop_untrained_rationales(validation, model))
-
-        def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
-            return accuracies(all_scores(forward, asked, ranks, train.micro_batch_size, train.workers), asked)
-
-        task.validate, task.maximised = validate, "q_ar" if asked.rationales else "q_a"
-    else:
-        log.info("no validation questions and no --data.hold_out: the last model is kept")
+    add_validation(task, recipe, PREDICTOR, held, "q_ar" if held.rationales else "q_a")
     return task
 
 
 def vcr_losses(model: Forward, batch: VcrBatch, *, loss: ChoiceLoss) -> dict[str, Term]:
-    groups = zip(_LOSSES, choice_scores(model, batch).unbind(1), batch.targets.unbind(1), strict=False)
+    groups = zip(_LOSSES, _choice_scores(model, batch).unbind(1), batch.targets.unbind(1), strict=False)
     return {name: choice_term(scores, targets, loss) for name, scores, targets in groups}
 
 
-def warn_if_objects_lack(
-    examples: Sequence[Example], shards: Shards, objects: Shards | None, key: str
-) -> None:
-    if not (objects or shards.extractor.given_boxes) and any(each.question.has_tags for each in examples):
-        log.warning(f"the questions tag objects, whose boxes the model will not see without --{key}")
+def read(model: VcrModel, shards: Shards, options: Namespace, labelled: bool) -> VcrBatches:
+    objects = _open_objects(options, shards)
+    questions = read_questions(options.questions, TableOptions.of(options), labelled=labelled)
+    examples = find_examples(questions, shards, options.questions, options.split, labelled)
+    has_objects, flag = bool(objects or shards.extractor.given_boxes), "--allow_unsuitable_regions"
+    if not options.allow_unsuitable_regions:
+        if model.sees_objects not in (None, has_objects):
+            had, advice = ("with", "give") if model.sees_objects else ("without", "leave out")
+            refuse(
+                f"{options.model}: was trained {had} the boxes of the tagged objects;"
+                f" {advice} --object_shards and shards made with --boxes, or pass {flag}"
+            )
+        if model.sees_objects is None and not has_objects:
+            _check_no_tags(examples, "--object_shards", flag)
+    examples = _drop_untrained_rationales(examples, model)
+    return VcrBatches(shards, objects, model.packer, examples, labelled=labelled)
 
 
-def _content(examples: Sequence[Example]) -> str:
+def predict(
+    model: Forward, batches: VcrBatches, ranks: Ranks, batch_size: int, workers: int | None
+) -> Tensor:
+    """The score of every choice, [questions, G, K]."""
+    rows = map_examples(
+        lambda batch: _choice_scores(model, batch).flatten(1), batches, ranks, batch_size, workers
+    )
+    return rows.unflatten(1, batches.shape)
+
+
+def ask(model: VcrModel, options: Namespace) -> list[Figures]:
+    shares = model.choose(options.photograph, options.question, options.choices, answer=options.answer)
+    return [{"choice": choice, "probability": share} for choice, share in shares.items()]
+
+
+PREDICTOR = Predictor(VcrModel, read, predict, accuracies, write_leaderboard, ask)
+
+
+def _open_objects(settings: VcrData | Namespace, like: Shards) -> Shards | None:
+    folders, allow_other = settings.object_shards, settings.allow_other_extractor
+    return Shards(folders, like, allow_other_extractor=allow_other) if folders else None
+
+
+def _choice_scores(model: Forward, batch: VcrBatch) -> Tensor:
+    """[B, G, K]: the first group by the head for answers, and the others by that for rationales."""
+    both = model(batch.pairs).view(*batch.present.shape, 2)
+    return torch.cat([both[:, :1, :, 0], both[:, 1:, :, 1]], 1).masked_fill(~batch.present, ABSENT)
+
+
+def _drop_untrained_rationales(examples: Examples[Question], model: VcrModel) -> Examples[Question]:
+    if model.knows_rationales or not any(question.rationales for question in examples.items):
+        return examples
+    log.warning("the rationales are left out, as the model's training questions have none")
+    return replace(examples, items=[replace(question, rationales=[]) for question in examples.items])
+
+
+def _check_no_tags(examples: Examples[Question], objects_flag: str, flag: str) -> None:
+    if tagged := next((question for question in examples.items if question.has_tags), None):
+        refuse(
+            f"{tagged.place}: tags objects, whose boxes the model will not see; give {objects_flag}, made"
+            f" with `vil-pretrain shard --boxes`, or pass {flag}"
+        )
+
+
+def _fingerprint(examples: Examples[Question], batches: VcrBatches) -> str:
     return fingerprint(
-        [(q.text, q.answers, q.rationales, q.answer, q.rationale, *images) for q, *images in examples]
+        [
+            (q.text, q.answers, q.rationales, q.answer, q.rationale, image, batches.object_images[image])
+            for q, image in zip(examples.items, examples.images.tolist(), strict=True)
+        ]
     )

@@ -1,5 +1,6 @@
 """The answers that a model chooses from, and each question's soft targets among them."""
 
+import logging
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -9,15 +10,47 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.vqa.metric import answer_scores, commonest_answer, is_unanimous
-from finetune.vqa.normalise import answer_key, normalise
-from finetune.vqa.questions.records import Annotation
+from finetune.vqa.metric import (
+    Annotation,
+    answer_key,
+    answer_scores,
+    commonest_answer,
+    is_unanimous,
+    normalise,
+)
+from finetune.vqa.spec import DEFAULT_MIN_ANSWER_COUNT, VqaData
+from pretrain.common.errors import InputError, first_few
+from pretrain.common.migrations import refuse
+from pretrain.corpora.answer_lists import read_answers
+
+log = logging.getLogger(__name__)
 
 _composed = partial(unicodedata.normalize, "NFC")
 
 
+def answer_list(data: VqaData, annotations: Sequence[Annotation], earlier: list[str] | None) -> list[str]:
+    """Choose a run's answers: those of `data.answers`, or the `earlier` model's, or the frequent ones."""
+    min_count = data.min_answer_count or DEFAULT_MIN_ANSWER_COUNT
+    if data.answers:
+        listed = _one_spelling_each(read_answers(data.answers))
+        answers = earlier if earlier and _one_spelling_each(earlier) == listed else listed
+    else:
+        answers = earlier or frequent_answers(annotations, min_count)
+    source = data.answers or (data.annotations or data.questions)[0]
+    advice = "lower --data.min_answer_count, or give --data.answers"
+    if not answers:
+        raise InputError(f"{source}: no answer occurs {min_count} times; {advice}")
+    if len(answers) == 1:
+        advice = "list more" if data.answers else advice
+        refuse(
+            f"{source}: gives only the answer {answers[0]!r}, so there is nothing to choose among; {advice}"
+        )
+    _warn_of_other_forms(annotations, answers)
+    return answers
+
+
 def frequent_answers(annotations: Sequence[Annotation], min_count: int) -> list[str]:
-    """Those that are the commonest answer to at least `min_count` questions, in their commonest spelling."""
+    """List what is the commonest answer to at least `min_count` questions, in their commonest spelling."""
     spellings = Counter(commonest_answer(annotation) for annotation in annotations if annotation.answers)
     shown, counts = dict[str, str](), Counter[str]()
     # Of equally common spellings, the one in small letters and without a full stop is shown.
@@ -42,7 +75,7 @@ class Targets:
 
 
 def soft_targets(annotations: Sequence[Annotation], answer_list: Sequence[str]) -> Targets:
-    """Each listed answer's target is what the metric would give it."""
+    """Give each listed answer, as its target for each question, what the metric would give it."""
 
     def numbers_by(form_of: Callable[[str], str]) -> dict[str, list[int]]:
         numbers = defaultdict(list)
@@ -53,7 +86,7 @@ def soft_targets(annotations: Sequence[Annotation], answer_list: Sequence[str]) 
     exact, by_key, by_form = numbers_by(str), numbers_by(answer_key), numbers_by(normalise)
 
     def nearest(answer: str) -> list[int]:
-        """The standard list has only normalised forms. One of those is better than no target."""
+        # The standard list has only normalised forms. One of those is better than no target.
         return by_key.get(answer_key(answer)) or by_form.get(normalise(answer), [])
 
     def targets_of(annotation: Annotation) -> dict[int, float]:
@@ -76,3 +109,18 @@ def soft_targets(annotations: Sequence[Annotation], answer_list: Sequence[str]) 
         scores += targets.values()
         starts.append(len(answers))
     return Targets(np.array(starts), np.array(answers, np.int64), np.array(scores, np.float32))
+
+
+def _one_spelling_each(answers: list[str]) -> list[str]:
+    first: dict[str, str] = {}
+    return [answer for answer in answers if first.setdefault(answer_key(answer), answer) == answer]
+
+
+def _warn_of_other_forms(annotations: Sequence[Annotation], answers: list[str]) -> None:
+    keys, forms = set(map(answer_key, answers)), {normalise(answer): answer for answer in answers}
+    lone = dict.fromkeys(entry.answers[0] for entry in annotations if len(entry.answers) == 1)
+    if respelt := [each for each in lone if answer_key(each) not in keys and normalise(each) in forms]:
+        log.warning(
+            "the answer list has some answers only in another form, which is taught, but is wrong in an"
+            f" exact match: {first_few([f'{each!r} as {forms[normalise(each)]!r}' for each in respelt])}"
+        )

@@ -1,4 +1,4 @@
-"""Does a ranking of regions point at what a model really uses? Keep its top or its bottom, and see."""
+"""The test of faithfulness: keep only the top or the bottom of a ranking of regions, and see what is left."""
 
 import math
 from collections.abc import Sequence
@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.inference import map_examples
-from finetune.vqa.batches import VqaBatch, VqaBatches
+from finetune.vqa.data import VqaBatch, VqaBatches
+from finetune.vqa.joining import annotations_of
 from finetune.vqa.losses import regions_in_share
 from finetune.vqa.metric import score
-from finetune.vqa.models.base import VqaModel
+from finetune.vqa.models.base import VqaModel, best_answers
 from finetune.vqa.models.inputs import spread
-from finetune.vqa.questions.records import Annotation
+from pretrain.common.errors import InputError
 from pretrain.common.tensors import nan_unless_finite, require_finite
 from pretrain.engine.ranks import Ranks
+from pretrain.inference.loop import map_examples
 
 ENDS = ("top", "bottom")
 _EXPLAINED_ANSWERS = 5
@@ -24,7 +25,7 @@ _EXPLAINED_ANSWERS = 5
 
 @torch.enable_grad()
 def grad_cam(model: VqaModel, batch: VqaBatch) -> Tensor:
-    """AttReg's form, [B, K]: the gradient of the five highest logits, summed over a region's features."""
+    """Sum the gradient of the five highest logits over each region's features, [B, K], as AttReg does."""
     packer, features = model.packer, batch.regions.features.float().requires_grad_()
     regions = batch.regions._replace(features=features)
     # Hiding nothing still works out [IMG] again, so that the gradient through it reaches the regions.
@@ -40,19 +41,19 @@ def kept_regions(scores: Tensor, present: Tensor, end: str, percent: float) -> T
 
 
 @torch.no_grad()
-def faithfulness(
+def accuracies_by_ranking(
     model: VqaModel,
     batches: VqaBatches,
-    annotations: Sequence[Annotation],
-    *,
     rankings: Sequence[str],
     percents: Sequence[float],
     ranks: Ranks,
     batch_size: int,
 ) -> dict[str, Any]:
-    """Accuracies: with `all` regions, and for each ranking with only such parts as `top_10`."""
-    model.packer.warn_if_hiding_leaks()
-    model.to(ranks.device).requires_grad_(False)
+    """Compute the accuracy with `all` regions, and for each ranking with only such parts as `top_10`."""
+    if not model.exposes_attention:
+        raise InputError(f"a {model.architecture} model does not attend to regions")
+    model.packer.check_can_hide_regions("faithfulness")
+    model.requires_grad_(False)
     packer, cases = model.packer, list(product(rankings, ENDS, percents))
 
     def answers(batch: VqaBatch) -> Tensor:
@@ -64,14 +65,12 @@ def faithfulness(
         for ranking, end, percent in cases:
             kept = kept_regions(scores[ranking], packer.present(batch.regions), end, percent)
             outputs.append(model(batch.text, packer.zeroed(batch.regions, ~kept)).logits)
-        return nan_unless_finite(torch.stack(outputs, 1).argmax(2), *outputs, *scores.values())
+        return nan_unless_finite(best_answers(torch.stack(outputs, 1)), *outputs, *scores.values())
 
     best = require_finite(map_examples(answers, batches, ranks, batch_size))
-    whole, *parts = (
-        score([(model.answers[number], truth) for number, truth in zip(numbers, annotations, strict=True)])
-        for numbers in best.long().T.tolist()
-    )
-    table: dict[str, Any] = {"all": whole["overall"]}
-    for (ranking, end, percent), scores in zip(cases, parts, strict=True):
-        table.setdefault(ranking, {})[f"{end}_{percent:g}"] = scores["overall"]
+    annotations = annotations_of(batches.items)
+    whole, *parts = (score(batches.spell(numbers), annotations)["overall"] for numbers in best.T)
+    table: dict[str, Any] = {"all": whole}
+    for (ranking, end, percent), accuracy in zip(cases, parts, strict=True):
+        table.setdefault(ranking, {})[f"{end}_{percent:g}"] = accuracy
     return table

@@ -1,6 +1,5 @@
-"""GloVe's text files: on each line a word, then its numbers."""
+"""The reader of GloVe's text files: on each line a word, then its numbers."""
 
-import logging
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -9,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.common.errors import InputError
+from pretrain.common.migrations import refuse
 from pretrain.corpora.text import head_of, read_lines
-
-log = logging.getLogger(__name__)
 
 Vectors = dict[str, NDArray[np.float32]]
 
 _BLANKS = re.compile(r"[ \t]+")  # other white space may be a word
 _WORD2VEC_HEADER = re.compile(r"\d+[ \t]+\d+")
-_FEW_WORDS = 0.25
+_MIN_SHARE_OF_WORDS = 0.25
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -34,7 +32,7 @@ def glove_width(path: Path) -> int:
 
 
 def read_glove(path: Path, words: Collection[str]) -> Vectors:
-    """The vectors of those `words` that the file has. Only their lines are converted."""
+    """Read the vectors of those `words` that the file has. Only their lines are converted."""
     width = glove_width(path)
     vectors: Vectors = {}
     for number, line in _lines(path):
@@ -46,8 +44,8 @@ def read_glove(path: Path, words: Collection[str]) -> Vectors:
         if len(fields) != width:
             raise InputError(f"{path}: line {number}: has {len(fields)} numbers, but the first has {width}")
         vectors.setdefault(word, _vector(path, number, fields))
-    if len(vectors) < _FEW_WORDS * len(words):
-        log.warning(
+    if len(vectors) < _MIN_SHARE_OF_WORDS * len(words):
+        refuse(
             f"{path} has only {len(vectors):,} of the {len(words):,} words that are needed;"
             " is it whole, of this language, and in small letters?"
         )

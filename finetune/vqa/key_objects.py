@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from finetune.vqa.examples import Examples
 from finetune.vqa.glove import Vectors, glove_width, read_glove
+from finetune.vqa.joining import annotations_of
 from finetune.vqa.metric import commonest_answer
+from finetune.vqa.questions import Question
 from finetune.vqa.spec import AttRegConfig
 from pretrain.common.errors import InputError
 from pretrain.regions.types import BACKGROUND, Regions
@@ -50,7 +51,7 @@ def _directions(phrases: Sequence[list[str]], vectors: Vectors, width: int) -> N
 
 
 def similarities(words: Sequence[str], class_names: Sequence[str], glove: Path) -> NDArray[np.float32]:
-    """Cosines, [words, classes]. A class such as "stop sign, stopsign" counts by its nearest synonym."""
+    """Compute cosines, [words, classes]. A class such as "tv, telly" counts by its nearest synonym."""
     synonyms = [
         (number, phrase)
         for number, name in enumerate(class_names)
@@ -70,12 +71,14 @@ def similarities(words: Sequence[str], class_names: Sequence[str], glove: Path) 
 
 
 class KeyObjects:
+    """Finds the key objects of each training question among its image's regions."""
+
     def __init__(
-        self, examples: Examples, class_names: Sequence[str], glove: Path, config: AttRegConfig
+        self, questions: Sequence[Question], class_names: Sequence[str], glove: Path, config: AttRegConfig
     ) -> None:
         self.count, self.class_names = config.key_objects, class_names
-        answers = map(commonest_answer, examples.annotations)
-        pairs = list(zip(examples.texts, answers, strict=True))
+        answers = map(commonest_answer, annotations_of(questions))
+        pairs = list(zip((question.text for question in questions), answers, strict=True))
         texts = list(dict.fromkeys(text for pair in pairs for text in pair))
         words_of_texts = _nouns(texts, config.noun_tagger) if config.noun_tagger else map(_words, texts)
         vocabulary: dict[str, int] = {}
@@ -95,11 +98,11 @@ class KeyObjects:
 
     @property
     def fingerprint(self) -> str:
-        """Of which words are near which classes. The cosines' last bits differ between processors."""
+        """A hash of which words are near which classes. The cosines' last bits differ between processors."""
         return hashlib.sha256(self.words.tobytes() + (self.scores > 0).tobytes()).hexdigest()
 
     def among(self, examples: Sequence[int], images: Sequence[Regions]) -> NDArray[np.bool_]:
-        """[B, K]. Regions that tie with the last key object are key objects too."""
+        """Mark the key objects, [B, K]. Regions that tie with the last key object are key objects too."""
         scores = np.zeros((len(images), max(len(image.boxes) for image in images)), np.float32)
         for row, example, image in zip(scores, examples, images, strict=True):
             classes = image.likeliest_classes(self.class_names)

@@ -1,12 +1,82 @@
-"""The official VQA accuracy."""
+"""The official VQA accuracy, with its evaluator's normalisation of answers and all the oddities of that.
 
+Its rules and word tables are those of the VQA evaluation tools by Aishwarya Agrawal (GT-Vision-Lab/VQA at
+a013f00, BSD-2-Clause).
+"""
+
+import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from statistics import fmean
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache
 
-from finetune.vqa.normalise import answer_key, normalise, trim
-from finetune.vqa.questions.records import Annotation
+import numpy as np
+from numpy.typing import ArrayLike
+
+from finetune.commands import Figures, percent
+
+_PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
+_NUMBER_WITH_COMMA = re.compile(r"\d,\d")
+_PERIOD = re.compile(r"\.(?!\d)")
+_MOST_PERIODS = 32  # the evaluator passes a flag where a count belongs
+
+_NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_NUMBERS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS)} | {"none": "0"}
+_ARTICLES = frozenset({"a", "an", "the"})
+
+# The evaluator restores each of these where one apostrophe is missing. Its entries for "I" have a
+# capital, so they can never match, and are left out.
+_RESTORED = """
+    ain't aren't can't could've couldn't couldn't've didn't doesn't don't hadn't hadn't've hasn't haven't
+    he'd he'd've he's how'd how'll how's isn't it'd it'd've it'll ma'am mightn't mightn't've might've mustn't
+    must've needn't not've o'clock oughtn't 'ow's'at shan't she'd've should've shouldn't shouldn't've
+    somebody'd've somebody'll somebody's someone'd someone'd've someone'll someone's something'd
+    something'd've something'll that's there'd there'd've there're there's they'd they'd've they'll they're
+    they've 'twas wasn't we'd've we've weren't what'll what're what's what've when's where'd where's where've
+    who'd who'd've who'll who's who've why'll why're why's won't would've wouldn't wouldn't've y'all y'all'll
+    y'all'd've you'd you'd've you'll you're you've
+"""
+_CONTRACTIONS = {
+    word[:place] + word[place + 1 :]: word
+    for word in _RESTORED.split()
+    for place, character in enumerate(word)
+    if character == "'"
+} | {"somebody'd": "somebodyd"}  # the wrong way round there too
+
+
+@dataclass(slots=True)
+class Annotation:
+    """The true answers to a question."""
+
+    answers: list[str]
+    """One for each person who was asked."""
+    question_type: str | None = None
+    answer_type: str | None = None
+    scores: list[float] | None = None
+    """What each of `answers` is worth, where the file has that in place of the people's votes."""
+
+
+def trim(answer: str) -> str:
+    return answer.replace("\n", " ").replace("\t", " ").strip()
+
+
+def answer_key(answer: str) -> str:
+    """A key that an answer has in any letter case or Unicode form, with a final full stop or without."""
+    text = unicodedata.normalize("NFC", unicodedata.normalize("NFD", " ".join(answer.split())).casefold())
+    return text.removesuffix(".").rstrip() or text
+
+
+@lru_cache(maxsize=2**16)
+def normalise(answer: str) -> str:
+    """Drop punctuation and articles, and respell numbers and contractions, as the evaluator does."""
+    has_number_with_comma = _NUMBER_WITH_COMMA.search(answer)
+    text = answer
+    for mark in _PUNCTUATION:
+        deleted = has_number_with_comma or f"{mark} " in answer or f" {mark}" in answer
+        text = text.replace(mark, "" if deleted else " ")
+    words = (_NUMBERS.get(word, word) for word in _PERIOD.sub("", text, _MOST_PERIODS).lower().split())
+    return " ".join(_CONTRACTIONS.get(word, word) for word in words if word not in _ARTICLES)
 
 
 def is_unanimous(answers: Sequence[str]) -> bool:
@@ -34,7 +104,7 @@ def answer_scores(answers: Sequence[str]) -> dict[str, float]:
 
 
 def commonest_answer(annotation: Annotation) -> str:
-    """Empty for a question that has no answer."""
+    """The answer that most people gave, or "" if the question has none."""
     return next(
         iter(answer_scores(annotation.answers) if annotation.scores is None else annotation.answers), ""
     )
@@ -48,7 +118,10 @@ def exact_scores(annotation: Annotation) -> dict[str, float] | None:
     return {answer_key(answer): worth for worth, answer in worst_first}
 
 
-def accuracy(prediction: str, annotation: Annotation) -> float:
+def accuracy(prediction: str | None, annotation: Annotation) -> float:
+    """What `prediction` is worth, from 0 to 1. None, which stands for a tie, is worth nothing."""
+    if prediction is None:
+        return 0.0
     if (scores := exact_scores(annotation)) is not None:
         return scores.get(answer_key(prediction), 0.0)
     answers = annotation.answers
@@ -56,24 +129,35 @@ def accuracy(prediction: str, annotation: Annotation) -> float:
     return answer_scores(answers).get(form, 0.0)
 
 
-def score(results: Sequence[tuple[str, Annotation]]) -> dict[str, Any]:
-    """Percentages, overall and by the annotated types."""
-    accuracies = [accuracy(prediction, annotation) for prediction, annotation in results]
+def rows_by_type(annotations: Sequence[Annotation], kind: str) -> dict[str, list[int]]:
+    """Group the questions by their `answer_type` or their `question_type`, in the order of those."""
+    groups = defaultdict(list)
+    for row, annotation in enumerate(annotations):
+        if name := getattr(annotation, kind):
+            groups[name].append(row)
+    return dict(sorted(groups.items()))
 
-    def percent(values: list[float]) -> float:
-        return round(100 * fmean(values), 2)
 
-    def by(kind: str) -> dict[str, float]:
-        groups = defaultdict(list)
-        for value, (_, annotation) in zip(accuracies, results, strict=True):
-            if name := getattr(annotation, kind):
-                groups[name].append(value)
-        return {name: percent(groups[name]) for name in sorted(groups)}
+def score(
+    predictions: Sequence[str | None], annotations: Sequence[Annotation], images: ArrayLike | None = None
+) -> Figures:
+    """Compute the accuracy in percent, overall and by the annotated types.
 
-    return {
-        "overall": percent(accuracies),
-        "questions": len(results),
-        "scored_by_exact_match": sum(exact_scores(annotation) is not None for _, annotation in results),
-        "per_answer_type": by("answer_type"),
-        "per_question_type": by("question_type"),
-    }
+    Its chance level is the accuracy of giving every one of those questions their commonest answer.
+    """
+    hits = np.array([accuracy(*pair) for pair in zip(predictions, annotations, strict=True)])
+    commonest = list(map(commonest_answer, annotations))
+    images = np.arange(len(hits)) if images is None else np.asarray(images)
+
+    def figures_of(name: str, rows: list[int]) -> Figures:
+        [(guess, _)] = Counter(answer_key(commonest[row]) for row in rows).most_common(1)
+        return percent(name, hits[rows], [accuracy(guess, annotations[row]) for row in rows], images[rows])
+
+    figures = figures_of("overall", list(range(len(hits))))
+    figures["questions"] = len(hits)
+    figures["scored_by_exact_match"] = sum(exact_scores(annotation) is not None for annotation in annotations)
+    for kind in ("answer_type", "question_type"):
+        by_type = {name: figures_of("", rows) for name, rows in rows_by_type(annotations, kind).items()}
+        for suffix in ("", "_chance", "_interval"):
+            figures[f"per_{kind}{suffix}"] = {name: own[suffix] for name, own in by_type.items()}
+    return figures

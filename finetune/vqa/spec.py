@@ -1,4 +1,4 @@
-"""Every key of a VQA recipe. Those under `model` depend on its `architecture`."""
+"""The VQA task: every key of its recipes, and its commands' flags."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -9,10 +9,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from finetune.schema import QuestionsData
+from finetune.tasks import QuestionsData, TaskSpec, add_examples_flags, add_shuffle_flag
 from finetune.vqa.glove import glove_width
 from finetune.vqa.models import model_class
-from pretrain.engine.spec import TaskSpec
+from pretrain.common.commandline import Parser, positive_int
 from pretrain.model.config import Dropout, ModelConfig
 from pretrain.model.metadata import ERNIE_VIL, FREE_KEYS, inherited_config, read_metadata
 from pretrain.recipes.schema import ModelRecipe
@@ -48,6 +48,8 @@ class VqaData(QuestionsData):
 
 @dataclass
 class LmhConfig:
+    """The learned mixin with its entropy term, against language priors."""
+
     enabled: bool = False
     """Train in an ensemble with each question type's answer prior, so that the model need not learn it."""
     entropy_weight: NonNegativeFloat = 0.36
@@ -55,6 +57,8 @@ class LmhConfig:
 
 @dataclass
 class AttRegConfig:
+    """Attention regularisation."""
+
     enabled: bool = False
     """Teach the model that without the key objects that it ignores, no answer holds."""
     weight: NonNegativeFloat = 1.0
@@ -116,7 +120,7 @@ class VqaRecipe(ModelRecipe):
 
 
 def _config_type(architecture: str, source: Path | None = None) -> type:
-    """ERNIE-ViL's keys are known without importing torch."""
+    """The dataclass of an architecture's `model` keys. ERNIE-ViL's is known without importing torch."""
     return ModelConfig if architecture == ERNIE_VIL else model_class(architecture, source).config_type
 
 
@@ -126,10 +130,35 @@ def _schema_of(config_type: type) -> Any:
     return make_dataclass("VqaRecipe", [model], bases=(VqaRecipe,), kw_only=True)
 
 
+def add_annotated_questions(parser: Parser) -> None:
+    """The official VQA accuracy on annotated questions, in percent: `predict` and `score` at once."""
+    add_examples_flags(
+        parser, "--questions", "JSON, or a table", "image", "question", "answer", "question_id"
+    )
+    parser.add_argument("--annotations", type=Path, metavar="FILE", help="unless the questions have answers")
+
+
+def _predict_flags(parser: Parser) -> None:
+    """Answer each question: as EvalAI's JSON, or with a .csv or .tsv as rows with answer and confidence."""
+    add_examples_flags(parser, "--questions", "JSON, or a table", "image", "question", "question_id")
+    parser.add_argument("--images", type=Path, metavar="DIR", help="to extract on the way, without --shards")
+    parser.add_argument("--weights", help="those of the model's extractor, if they have moved")
+    add_shuffle_flag(parser)
+
+
+def _ask_flags(parser: Parser) -> None:
+    """Answer a question about an image, and show the likeliest answers."""
+    parser.add_argument("question")
+    parser.add_argument("--picture", type=Path, metavar="FILE", help="draw the attended boxes into this file")
+    parser.add_argument("--top", type=positive_int, default=5, metavar="N", help="answers to show")
+
+
 VQA = TaskSpec(
-    "vqa",
-    "finetune.vqa.recipes",
-    VqaRecipe,
-    "finetune.vqa.task:vqa_task",
-    {name: f"finetune.vqa.flags:{name}" for name in ("evaluate", "predict", "ask", "faithfulness")},
+    name="vqa",
+    recipes="finetune.vqa.recipes",
+    schema=VqaRecipe,
+    build="finetune.vqa.task:vqa_task",
+    predictor="finetune.vqa.inference:PREDICTOR",
+    flags={"evaluate": add_annotated_questions, "predict": _predict_flags, "ask": _ask_flags},
+    commands={"faithfulness": "finetune.vqa.commands:faithfulness"},
 )

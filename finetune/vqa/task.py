@@ -1,38 +1,45 @@
-"""VQA with any model and any loss, as a task for the engine."""
+"""A training run of VQA, with any model and any loss."""
 
 import logging
-from functools import partial
+from dataclasses import replace
 
-from finetune.training import fine_tuning_task
-from finetune.vqa.answers import soft_targets
-from finetune.vqa.batches import Priors, VqaBatches
-from finetune.vqa.inference import validate
+from finetune.data import Examples, fingerprint, split_examples
+from finetune.training import add_validation, examples_task
+from finetune.vqa.answers import answer_list, soft_targets
+from finetune.vqa.data import Priors, VqaBatches, visual_genome_examples
+from finetune.vqa.inference import PREDICTOR, validation_figures
+from finetune.vqa.joining import annotations_of, read_annotated_files
 from finetune.vqa.key_objects import KeyObjects
-from finetune.vqa.lmh import answer_priors, question_types
-from finetune.vqa.losses import VqaLosses
+from finetune.vqa.losses import VqaLosses, answer_priors, question_types
 from finetune.vqa.models import model_class
 from finetune.vqa.models.words import WordModel
+from finetune.vqa.questions import Question
 from finetune.vqa.spec import VqaRecipe
-from finetune.vqa.splits import fingerprints_of, read_splits
 from pretrain.common.errors import InputError
+from pretrain.corpora.columns import TableOptions
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.model.metadata import ERNIE_VIL, read_metadata
-from pretrain.objectives.checks import check_cut_texts
 from pretrain.recipes.start import start_model
+from pretrain.shards.exclusion import exclusion_fingerprints
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
 
 
 def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
-    data, train = recipe.data, recipe.train
+    """Build the task. All that is learnt or counted, the answer list too, comes from training questions."""
+    data, options = recipe.data, TableOptions.of(recipe.data)
     shards = data.open(run.folder)
     if recipe.attreg.enabled:
         _check_fit_for_attreg(recipe, shards)
-    splits = read_splits(data, shards, _kept_answers(recipe, run))
-    training, validation, answers = splits.training, splits.validation, splits.answers
-    targets = soft_targets(training.annotations, answers)
+    files = read_annotated_files(data.questions, data.annotations, options)
+    validation_files = read_annotated_files(data.validation_questions, data.validation_annotations, options)
+    training, validation, excluded = splits = split_examples(data, shards, files, validation_files)
+    answers = answer_list(data, annotations_of(training.items), _earlier_answers(recipe, run))
+    if data.visual_genome:
+        training += visual_genome_examples(data.visual_genome, splits, answers, data.allow_overlap)
+    targets = soft_targets(annotations_of(training.items), answers)
     if not targets.coverage:
         source = data.answers or run.checkpoint or recipe.branch_from or recipe.init
         raise InputError(f"{source}: holds none of the answers to {data.questions[0]}")
@@ -52,46 +59,58 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
         mixin=recipe.lmh.enabled,
     )
     if isinstance(model, WordModel) and not run.checkpoint and (earlier := run.branch_point or recipe.init):
-        model.warn_of_unknown_words(training.texts, earlier)
-    check_cut_texts(training.texts, model, run, "questions")
-    batches = VqaBatches(shards, model.packer, training.texts, training.images, targets, train.seed)
-    fingerprints = fingerprints_of(splits)
-    if recipe.lmh.enabled:
-        types = question_types(training)
-        batches.priors = Priors(types, answer_priors(types, targets, len(answers)))
-        log.info("LMH: the bias comes from %d types of training question", types.max() + 1)
-    if recipe.attreg.enabled and data.glove:
-        model.packer.warn_if_hiding_leaks()
-        batches.key_objects = KeyObjects(training, shards.extractor.class_names, data.glove, recipe.attreg)
-        fingerprints["data.glove"] = batches.key_objects.fingerprint
+        model.check_vocabulary(training.texts, earlier)
+    batches = VqaBatches(shards, model, training, recipe.train.seed, targets)
+    held = VqaBatches(
+        shards, model, validation, targets=soft_targets(annotations_of(validation.items), answers)
+    )
 
     losses = VqaLosses(model.packer, recipe.lmh, recipe.attreg)
     fixed_shapes = recipe.architecture == ERNIE_VIL and not recipe.attreg.enabled
-    task = fine_tuning_task(recipe, model, shards, batches, losses, [], fixed_shapes=fixed_shapes)
+    task = examples_task(recipe, run, model, batches, losses, [], fixed_shapes=fixed_shapes)
     task.weights, task.tallies = losses.weights, [*losses.tallies, *task.tallies]
-    task.fingerprints |= fingerprints
-    if validation:
-        truth = soft_targets(validation.annotations, answers)
-        task.maximised = "accuracy"
-        task.validate = partial(
-            validate,
-            batches=VqaBatches(shards, model.packer, validation.texts, validation.images, truth),
-            annotations=validation.annotations,
-            answers=answers,
-            batch_size=train.micro_batch_size,
-            workers=train.workers,
+    task.fingerprints |= exclusion_fingerprints(excluded) | _fingerprints(training, validation, answers)
+    if recipe.lmh.enabled:
+        types = question_types(training.items)
+        batches.priors = Priors(types, answer_priors(types, targets, len(answers)))
+        log.info("LMH: the bias comes from %d types of training question", types.max() + 1)
+    if recipe.attreg.enabled and data.glove:
+        model.packer.check_can_hide_regions("AttReg")
+        batches.key_objects = KeyObjects(
+            training.items, shards.extractor.class_names, data.glove, recipe.attreg
         )
-    else:
-        log.info("no validation questions and no --data.hold_out: no early stop, and the last model is kept")
+        task.fingerprints["data.glove"] = batches.key_objects.fingerprint
+    add_validation(task, recipe, replace(PREDICTOR, score=validation_figures), held, "accuracy")
     return task
 
 
-def _kept_answers(recipe: VqaRecipe, run: Run) -> list[str] | None:
-    """A resume and a branch keep their model's list. So does a run from `init` that asks for no new one."""
+def _earlier_answers(recipe: VqaRecipe, run: Run) -> list[str] | None:
+    """The list that a resume or a branch keeps, and so does a run from `init` that asks for no new one."""
     if run.checkpoint or recipe.branch_from or (recipe.init and recipe.data.min_answer_count is None):
         folder = run.checkpoint or run.branch_point or recipe.init
         return read_metadata(folder).head.get("answers") if folder else None
     return None
+
+
+def _fingerprints(
+    training: Examples[Question], validation: Examples[Question], answers: list[str]
+) -> dict[str, str]:
+    """Hash the content, so that files may be moved or saved again between a run's attempts."""
+
+    def questions(examples: Examples[Question]) -> str:
+        return fingerprint(examples.texts, examples.images.tolist())
+
+    def annotations(examples: Examples[Question]) -> str:
+        entries = annotations_of(examples.items)
+        return fingerprint([(entry.answers, entry.question_type, *(entry.scores or ())) for entry in entries])
+
+    return {
+        "data.questions": questions(training),
+        "data.annotations": annotations(training),
+        "data.answers": fingerprint(answers),
+        # The best model so far was chosen on these.
+        "data.validation_questions": questions(validation) + annotations(validation) if validation else "",
+    }
 
 
 def _check_fit_for_attreg(recipe: VqaRecipe, shards: Shards) -> None:

@@ -40,10 +40,13 @@ def data(shards, tmp_path_factory):
     return {
         "grounding": (["--data.refs", phrases], ["--refs", phrases, "--split", "train"]),
         "retrieval": (
-            ["--data.validation_shards", shards, "--ranking.neighbours", 3],
+            ["--data.validation_shards", shards, "--data.allow_overlap=true", "--ranking.neighbours", 3],
             ["--retrieval_images", 7],
         ),
-        "vcr": (["--data.questions", questions, "--data.hold_out", 0.2], ["--questions", questions]),
+        "vcr": (
+            ["--data.questions", questions, "--data.hold_out", 0.2, "--data.object_shards", shards],
+            ["--questions", questions, "--object_shards", shards],
+        ),
     }
 
 
@@ -69,7 +72,7 @@ def test_two_ranks_then_one_give_the_same_curve_and_scores(
         *flags, "--train.steps", 2, *first, "--train.micro_batch_size", 2, "--out", moved, ranks=2
     ).err()
     log += finetune(*flags, "--train.steps", 6, *second, "--out", moved).err()
-    warnings = [line for line in log.splitlines() if "warning" in line and "--data.object_shards" not in line]
+    warnings = [line for line in log.splitlines() if "warning" in line and "validation_shards" not in line]
     assert "fast paths: flat_parameters, filler" in log and not warnings, log
     finetune(*flags, "--train.steps", 6, "--out", plain)
     assert losses_of(moved) == pytest.approx(losses_of(plain), abs=1e-3)

@@ -1,9 +1,8 @@
 """A task, visual entailment: does an image contradict a hypothesis, leave it open, or entail it?"""
 
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +10,12 @@ from torch import Tensor
 from finetune import extending as vil
 
 LABELS = ["contradiction", "neutral", "entailment"]
-COLUMNS = {"image": ["image", "Flickr30kID"], "hypothesis": ["hypothesis"], "label": ["label", "gold_label"]}
+COLUMNS = {
+    "image": ["image", "Flickr30kID"],
+    "hypothesis": ["hypothesis"],
+    "label": ["label", "gold_label"],
+    "split": ["split"],
+}
 
 
 class EntailmentModel(vil.ScoringModel):
@@ -24,6 +28,25 @@ class EntailmentModel(vil.ScoringModel):
         return self.classifier(self.head_dropout(self.backbone(text, regions).fused))
 
 
+@dataclass(kw_only=True)
+class Hypothesis(vil.Example):
+    label: int
+
+
+def read_hypotheses(path, encoding):
+    hypotheses = []
+    for row in vil.read_table(path, COLUMNS, encoding, optional=["label", "split"]):
+        hypothesis = Hypothesis(image=row["image"], text=row["hypothesis"], split=row.split, label=-1)
+        if (label := (row.get("label") or "").lower()) in LABELS:
+            hypothesis.label = LABELS.index(label)
+        else:
+            hypothesis.label_error = f"{row.place}: the label must be one of {', '.join(LABELS)}"
+        hypotheses.append(hypothesis)
+    if not hypotheses:
+        raise vil.InputError(f"{path}: holds no hypotheses")
+    return hypotheses
+
+
 class Batch(NamedTuple):
     inputs: Any
     labels: Tensor
@@ -31,63 +54,72 @@ class Batch(NamedTuple):
     counts: dict[str, int]  # of each loss's targets
 
 
-class Batches:
-    """Indexed by positions in an endless stream, which a `seed` shuffles anew for each epoch."""
-
-    def __init__(self, table, encoding, shards, model, seed=None, excluded=()):
-        rows = list(vil.read_table(table, COLUMNS, encoding))
-        for row in rows:
-            if row["label"].lower() not in LABELS:
-                raise vil.InputError(f"{row.place}: the label must be one of {', '.join(LABELS)}")
-        images = vil.ImageFinder(shards).find([row["image"] for row in rows], table)
-        kept = np.flatnonzero(~np.isin(images, excluded))
-        if not len(kept):
-            raise vil.InputError(f"{table}: has no row to use")
-        self.texts = [rows[number]["hypothesis"] for number in kept]
-        self.labels = torch.tensor([LABELS.index(rows[number]["label"].lower()) for number in kept])
-        self.examples, self.packer = vil.ImageExamples(shards, images[kept], seed), model.packer
-        self.fingerprint = vil.fingerprint(self.texts, self.labels.tolist(), images[kept].tolist())
-
-    def __len__(self):
-        return len(self.texts)
+class Batches(vil.ExampleBatches):
+    """Indexed by positions in an endless stream, which a seed shuffles anew for each epoch."""
 
     def __getitem__(self, positions):
-        numbers, images, replaced = self.examples.read(positions)
-        inputs = self.packer.pack([self.texts[number] for number in numbers], images)
+        numbers, images, replaced = self.read(positions)
+        inputs = self.packer.pack([self.items[number].text for number in numbers], images)
+        labels = torch.tensor([self.items[number].label for number in numbers])
         counts = {"entailment": len(numbers), "replaced_samples": replaced}
-        return Batch(inputs, self.labels[numbers], torch.from_numpy(numbers), counts)
+        return Batch(inputs, labels, torch.from_numpy(numbers), counts)
+
+    def fingerprint(self):
+        return vil.fingerprint(self.texts, [item.label for item in self.items], self.images.tolist())
 
 
-@torch.no_grad()
-def accuracy(model, batches, ranks, batch_size):
-    logits = vil.map_examples(lambda batch: model(*batch.inputs), batches, ranks, batch_size)
-    return {"accuracy": (vil.require_finite(logits).argmax(1) == batches.labels).double().mean().item()}
+def is_right(logits, labels):
+    return vil.is_hit(logits, F.one_hot(labels, len(LABELS)).bool())
 
 
 def build_task(recipe, run):
-    data, train = recipe.data, recipe.train
+    data = recipe.data
     shards = data.open(run.folder)
+    files = [
+        (path, read_hypotheses(path, data.encoding)) for path in (data.table, data.validation_table) if path
+    ]
+    training, validation, _ = vil.split_examples(data, shards, files[:1], files[1:])
     model = vil.start_model(EntailmentModel, recipe, run, shards.extractor)
-    batches = Batches(data.table, data.encoding, shards, model, train.seed, data.excluded(shards))
+    batches = Batches(shards, model.packer, training, recipe.train.seed)
+    held = Batches(shards, model.packer, validation)
 
     def losses(model, batch):
         logits = model(*batch.inputs)
         loss = F.cross_entropy(logits, batch.labels, reduction="sum", label_smoothing=recipe.label_smoothing)
-        return {"entailment": vil.Term(loss, correct=(logits.argmax(1) == batch.labels).float().sum())}
+        return {"entailment": vil.Term(loss, correct=is_right(logits, batch.labels).float().sum())}
 
-    task = vil.fine_tuning_task(recipe, model, shards, batches, losses, ["entailment"])
-    task.fingerprints["data.table"] = batches.fingerprint
-    if data.validation_table:
-        held = Batches(data.validation_table, data.encoding, shards, model)
-        task.fingerprints["data.validation_table"] = held.fingerprint
-        task.validate = lambda model, ranks: accuracy(model, held, ranks, train.micro_batch_size)
-        task.maximised = "accuracy"
+    task = vil.examples_task(recipe, run, model, batches, losses, ["entailment"])
+    task.fingerprints["data.table"] = batches.fingerprint()
+    if validation:
+        task.fingerprints["data.validation_table"] = held.fingerprint()
+    vil.add_validation(task, recipe, PREDICTOR, held, maximised="accuracy")
     return task
 
 
-def evaluate(program, arguments):
-    command = vil.ModelCommand(program, "The share of the hypotheses that get the right label.")
-    command.add_argument("--table", type=Path, required=True)
-    with command.running(EntailmentModel, arguments) as (options, model, shards, ranks):
-        batches = Batches(options.table, options.encoding, shards, model)
-        command.report(accuracy(model, batches, ranks, options.batch_size))
+def read(model, shards, options, labelled):
+    hypotheses = read_hypotheses(options.table, options.encoding)
+    examples = vil.find_examples(hypotheses, shards, options.table, options.split, labelled)
+    return Batches(shards, model.packer, examples)
+
+
+def predict(model, batches, ranks, batch_size, workers):
+    return vil.map_examples(lambda batch: model(*batch.inputs), batches, ranks, batch_size, workers)
+
+
+def score(batches, logits):
+    hits = is_right(logits, torch.tensor([item.label for item in batches.items]))
+    return vil.accuracy("accuracy", hits, 1 / len(LABELS), batches.images)
+
+
+def write(batches, logits, path):
+    pairs = zip(batches.items, logits.argmax(1).tolist(), strict=True)
+    vil.write_table(path, ["image", "hypothesis", "label"], ([h.image, h.text, LABELS[n]] for h, n in pairs))
+
+
+def ask(model, options):
+    model.report_cut([options.hypothesis])
+    [logits] = model.infer(*model.packer.pack([options.hypothesis], [model.extract(options.photograph)]))
+    return dict(zip(LABELS, vil.require_finite(logits).softmax(0).tolist(), strict=True))
+
+
+PREDICTOR = vil.Predictor(EntailmentModel, read, predict, score, write, ask)

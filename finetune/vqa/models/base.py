@@ -1,4 +1,4 @@
-"""What every VQA model is: an encoder of its own, under one kind of answer head."""
+"""The base of every VQA model: an encoder of its own, and the answer head that all share."""
 
 import math
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from finetune.vqa.models import architectures, model_class
 from finetune.vqa.models.inputs import Packer
+from pretrain.common.accuracy import is_ahead
 from pretrain.common.errors import InputError
 from pretrain.model.lazy_extractor import Photograph, Photographs
 from pretrain.model.metadata import ModelMetadata
@@ -20,9 +21,11 @@ from pretrain.model.primitives import QuickDropout
 from pretrain.model.prompts import checked_text, likeliest
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.regions.types import ExtractorInfo
+from pretrain.regions.types import ExtractorInfo, Regions
 
 Answers = dict[str, float]
+TIED = -1
+"""What `best_answers` gives where no answer is ahead of all others."""
 
 
 class Encoded(NamedTuple):
@@ -34,11 +37,15 @@ class Encoded(NamedTuple):
 
 
 class Mixing(NamedTuple):
+    """What LMH's `Mixin` returns."""
+
     gate: Tensor  # [B, 1]
     smoothing: Tensor  # [1]
 
 
 class Output(NamedTuple):
+    """What a VQA model's `forward` returns."""
+
     logits: Tensor  # [B, A]
     attention: Tensor | None
     mixing: Mixing | None
@@ -56,7 +63,13 @@ class Mixin(nn.Module):
         return Mixing(F.softplus(self.gate(fused).float()), self.smoothing.float().sigmoid())
 
 
-def answer_logits(model: "VqaModel", text: TextInput, regions: RegionInput) -> Tensor:
+def best_answers(logits: Tensor) -> Tensor:
+    """The number of the best answer for `logits` [..., A], or `TIED`."""
+    highest, best = logits.max(-1, keepdim=True)
+    return torch.where((~is_ahead(highest, logits)).sum(-1) == 1, best[..., 0], TIED)
+
+
+def _answer_logits(model: "VqaModel", text: TextInput, regions: RegionInput) -> Tensor:
     return model(text, regions).logits
 
 
@@ -93,17 +106,25 @@ class VqaModel(StoredModel):
     @overload
     def answer(self, photograph: Photographs, question: Iterable[str], *, top: int = 5) -> list[Answers]: ...
     def answer(self, photograph: Photographs, question: Iterable[str], *, top: int = 5) -> Any:
-        """The likeliest answers, best first, with their probabilities.
+        """Return the likeliest answers, best first, with their probabilities.
 
         `photograph` is a path, a PIL image or kept `Regions`. A list for either gives a list.
         """
-        logits, are_many = measure_arguments(self, answer_logits, photograph, question, "question")
+        self.check_has_choice()
+        logits, are_many = measure_arguments(self, _answer_logits, photograph, question, "question")
         answers = [likeliest(each, self.answers.__getitem__, top) for each in logits]
         return answers if are_many else answers[0]
 
-    def output_for(self, photograph: Photograph, question: str) -> Output:
-        questions = [checked_text(question, "question")]
-        return self.infer(*self.packer.pack(questions, [self.sight.regions(photograph)]))
+    def attention_over(self, regions: Regions, question: str) -> list[float]:
+        """The model's attention to each of an image's regions."""
+        output = self.infer(*self.packer.pack([checked_text(question, "question")], [regions]))
+        return output.attention[0, : len(regions.boxes)].tolist()
+
+    def check_has_choice(self) -> None:
+        if len(self.answers) < 2:
+            raise InputError(
+                f"this model has only the answer {self.answers[0]!r}, and nothing to choose among"
+            )
 
     def build(self) -> tuple[int, int]:
         """Create the encoder's layers. Returns the widths of `Encoded.fused` and `Encoded.hidden`."""

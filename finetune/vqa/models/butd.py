@@ -27,6 +27,8 @@ def gated_tanh(both_halves: Tensor) -> Tensor:
 
 
 class Butd(WordModel):
+    """A GRU over the question, and one glimpse of attention over the regions, in gated tanh layers."""
+
     config_type = ButdConfig
 
     def build(self) -> tuple[int, int]:

@@ -1,29 +1,27 @@
 """Questions and regions as a model's packed inputs, and the ways between packed rows and [B, K] grids."""
 
-import logging
 import math
 
 import torch
 from torch import Tensor
 
+from pretrain.common.migrations import refuse
 from pretrain.model import packing
 from pretrain.model.packing import Grid, RegionInput
 
-log = logging.getLogger(__name__)
-
 
 def spread(rows: Tensor, grid: Grid) -> Tensor:
-    """[N, ...] to [B, L, ...]. Empty cells hold a copy of some row, and must be given no weight."""
+    """Unpack rows [N, ...] into [B, L, ...]. Empty cells copy some row, and must be given no weight."""
     return rows.index_select(0, grid.row_of_cell).unflatten(0, grid.occupied.shape)
 
 
 def packed(cells: Tensor, grid: Grid) -> Tensor:
-    """[B, L, ...] to [N, ...]."""
+    """Pack cells [B, L, ...] into rows [N, ...]."""
     return cells.flatten(0, 1).index_select(0, grid.cell_of_row)
 
 
 def for_each_row(samples: Tensor, grid: Grid) -> Tensor:
-    """[B, D] to [N, D]."""
+    """Repeat each sample's vector [B, D] for each of its rows, [N, D]."""
     return packed(samples[:, None].expand(-1, grid.occupied.shape[1], -1), grid)
 
 
@@ -34,7 +32,7 @@ def pooled(rows: Tensor, scores: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
 
 
 class Packer(packing.Packer):
-    """Also finds and hides regions in what it has packed."""
+    """A packer that also finds and hides regions in what it has packed."""
 
     def regions_in(self, cells: Tensor) -> Tensor:
         """The [B, K] part of a region grid, without [IMG]."""
@@ -43,9 +41,12 @@ class Packer(packing.Packer):
     def present(self, regions: RegionInput) -> Tensor:
         return self.regions_in(regions.layout.grid.occupied)
 
-    def warn_if_hiding_leaks(self) -> None:
+    def check_can_hide_regions(self, purpose: str) -> None:
         if self.image_token == "pooled":
-            log.warning("this model's [IMG] is the pooled whole image, which still shows any zeroed region")
+            refuse(
+                f"{purpose} hides regions, but this model's [IMG] is the pooled whole image, which still"
+                " shows them; it needs a model trained with model.image_token mean"
+            )
 
     def zeroed(self, regions: RegionInput, hidden: Tensor) -> RegionInput:
         """Zero the features of the regions that `hidden` [B, K] marks. They can still be attended to."""

@@ -19,7 +19,7 @@ from pretrain.model.primitives import QuickDropout
 
 @dataclass
 class McanConfig(WordModelConfig):
-    """The defaults are the paper's model."""
+    """The `model` keys of MCAN, whose defaults are the paper's."""
 
     layer: Literal["id-ga", "sa-ga", "sa-sga"] = "sa-sga"
     """What a layer does to the question (nothing, or self-attention) and to the regions (attention
@@ -40,7 +40,7 @@ class McanConfig(WordModelConfig):
 
 
 class Norm(nn.LayerNorm):
-    """The released model divides by the unbiased deviation, which is a constant factor on torch's."""
+    """Layer norm with the unbiased deviation, as released: a constant factor on torch's."""
 
     def forward(self, rows: Tensor) -> Tensor:
         width = rows.shape[-1]
@@ -59,6 +59,8 @@ class AddAndNorm(nn.Module):
 
 
 class Attention(nn.Module):
+    """Multi-head attention from packed rows to those of a source, with its residual and norm."""
+
     def __init__(self, config: McanConfig) -> None:
         super().__init__()
         self.query = nn.Linear(config.width, config.width)
@@ -78,7 +80,7 @@ def _expansion(inner_width: int, config: McanConfig) -> nn.Sequential:
 
 
 class Unit(nn.Module):
-    """SA, GA, or with both attentions SGA."""
+    """One layer: self-attention (SA), attention guided by the question (GA), or both (SGA)."""
 
     def __init__(self, config: McanConfig, *, attends_to_self: bool, guided: bool) -> None:
         super().__init__()
@@ -98,7 +100,7 @@ class Unit(nn.Module):
 
 
 class Reduction(nn.Module):
-    """A stream's rows to one vector, by attention."""
+    """Reduces a stream's rows to one vector, by attention."""
 
     def __init__(self, config: McanConfig) -> None:
         super().__init__()
@@ -112,6 +114,8 @@ class Reduction(nn.Module):
 
 
 class Mcan(WordModel):
+    """MCAN: self-attention over the question, and attention over the regions that it guides."""
+
     config_type = McanConfig
     spelling: ClassVar[dict[str, str]] = {r"""[.,'!?"()*#:;]""": "", "[-/]": " "}
 

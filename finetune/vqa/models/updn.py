@@ -21,7 +21,7 @@ class UpDnConfig(WordModelConfig):
 
 
 class NormedLinear(nn.Linear):
-    """Weight norm with one gain for the whole matrix, not one for each row."""
+    """A linear layer under weight norm, with one gain for the whole matrix, not one for each row."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__(in_features, out_features)
@@ -33,6 +33,8 @@ class NormedLinear(nn.Linear):
 
 
 class UpDn(WordModel):
+    """A GRU over the question, and one glimpse of product attention over the regions."""
+
     config_type = UpDnConfig
 
     def build(self) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from finetune.vqa.glove import read_glove
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.models.inputs import spread
+from pretrain.common.migrations import refuse
 from pretrain.model.config import Dropout
 from pretrain.model.packing import TextInput
 from pretrain.model.tokenizer import Tokenizer
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 UNKNOWN = "[UNK]"
 _GLOVE_STD = 0.4
+_MAX_UNKNOWN_SHARE = 0.5
 
 
 @dataclass
@@ -72,16 +74,22 @@ class WordModel(VqaModel):
             weight[vocabulary[word]] = torch.from_numpy(vector)
         log.info(f"{glove} has {len(vectors):,} of the {len(vocabulary):,} words; the others start at zero")
 
-    def warn_of_unknown_words(self, questions: Sequence[str], source: Path) -> None:
+    def check_vocabulary(self, questions: Sequence[str], source: Path) -> None:
+        """Refuse to keep the vocabulary of the model `source` if it cannot read most of `questions`."""
         ids = self.tokenizer.encode(questions[:: 1 + len(questions) // 10_000], self.config.max_tokens).ids
-        if share := (ids == self.tokenizer.vocabulary[UNKNOWN]).mean():
-            log.warning(f"{source} keeps its vocabulary, which lacks {share:.1%} of the words asked")
+        share = (ids == self.tokenizer.vocabulary[UNKNOWN]).mean()
+        message = f"{source} keeps its vocabulary, which lacks {share:.1%} of the words asked"
+        if share > _MAX_UNKNOWN_SHARE:
+            refuse(f"{message}; train without --init")
+        elif share:
+            log.warning(message)
 
     def read(self, text: TextInput) -> Tensor:
         """The state after each word, [B, L, D]. Filler comes last in the grid, so no word has seen it."""
         return self.reader(self.words(spread(text.token_ids, text.layout.grid)))[0]
 
     def read_to_end(self, text: TextInput) -> Tensor:
+        """The state after each question's last word, [B, D]."""
         states = self.read(text)
         last_words = text.layout.grid.occupied.sum(1) - 1
         return states.take_along_dim(last_words[:, None, None], 1)[:, 0]

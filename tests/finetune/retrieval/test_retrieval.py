@@ -124,9 +124,14 @@ def test_sharing_a_caption_changes_no_score_or_gradient(loss, build, shards, tok
     assert_close(*gradients, atol=1e-5, rtol=1e-4)
 
 
-def test_a_caption_that_all_images_share_is_no_negative(build, tmp_path):
-    task = build(data=make_shards(tmp_path / "alike", [["a star"]] * 3))
-    batch = task.batches[np.arange(3)]
+def test_a_caption_that_the_image_shares_is_no_negative(build, tmp_path):
+    alike = make_shards(tmp_path / "alike", [["a star"]] * 3)
+    with pytest.raises(InputError, match=r"data\.shards has no negatives"):
+        build(data=alike)
+    task = build()
+    batch = retrieval_batches(alike, (), packer=task.module.packer, config=RankingConfig(), seed=0)[
+        np.arange(3)
+    ]
     assert not batch.present[:, 1:].any() and task.losses(task.module, batch)["ranking"].loss == 0
 
 
@@ -149,16 +154,22 @@ def test_it_starts_as_the_pretrained_model_and_is_scored_alike(
     flags = ["--shards", shards, "--retrieval_images", 12, "--json"]
     ours = json.loads(vil_finetune("evaluate", tmp_path / "model", *flags).out)
     theirs = json.loads(vil_pretrain("evaluate", tmp_path / "pretrained", *flags).out)
-    assert list(ours) == ["retrieval_pool", "image_retrieval", "text_retrieval"]
-    assert all(figures == pytest.approx(theirs[key], abs=1e-4) for key, figures in ours.items())
+    assert ours["retrieval_pool"] == theirs["retrieval_pool"]
+    for key, figures in ((key, ours[key]) for key in ("image_retrieval", "text_retrieval")):
+        assert {"r1", "r1_chance", "r1_interval"} <= figures.keys()
+        assert all(value == pytest.approx(theirs[key][name], abs=1e-4) for name, value in figures.items())
+    assert (ours["images_evaluated"], ours["images_seen_in_training"], ours["cut_texts"]) == (12, 12, 0)
+    vil_finetune("evaluate", tmp_path / "model", *flags[:2], "--retrieval_images", 1).refused(
+        "nothing to choose"
+    )
 
 
-def test_cut_captions_and_a_validation_without_negatives_are_warned_of(build, tmp_path, monkeypatch):
-    monkeypatch.setattr("pretrain.objectives.checks.log.warning", (heard := []).append)
-    alike = make_shards(tmp_path / "alike", [["a star"], ["A star."], ["a star"]])
-    build("--data.validation_shards", alike, "--model.max_tokens", 6)
-    cut, no_negatives = heard
-    assert "captions of data.shards are cut" in cut and "validation_shards has no negatives" in no_negatives
+def test_validation_needs_negatives_and_images_of_its_own(build, shards, tmp_path):
+    alike = make_shards(tmp_path / "alike", [["a star"], ["A star."], ["a star"]], seed=1)
+    with pytest.raises(InputError, match="validation_shards has no negatives"):
+        build("--data.validation_shards", alike)
+    with pytest.raises(InputError, match="no image is left to train on"):
+        build("--data.validation_shards", shards)
 
 
 @pytest.mark.parametrize("loss", ["circle", "softmax"])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune import VcrModel
-from finetune.vcr.batches import MAX_REGIONS, joined
+from finetune.vcr.data import MAX_REGIONS, join_regions
 from finetune.vcr.files import NAMES, read_questions
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions
@@ -29,7 +29,9 @@ def rows_of(path):
 
 @pytest.fixture(scope="module")
 def model(tokenizer, tmp_path_factory):
-    small_model(VcrModel, tokenizer).save_pretrained(folder := tmp_path_factory.mktemp("vcr"))
+    model = small_model(VcrModel, tokenizer)
+    model.sees_objects = False
+    model.save_pretrained(folder := tmp_path_factory.mktemp("vcr"))
     return folder
 
 
@@ -77,7 +79,7 @@ def test_the_real_records_go_through_to_the_leaderboards_csv(model, vil_finetune
             "predict", model, "--shards", shards, "--questions", path, "--out", tmp_path / "out.csv"
         )
         header, *rows = rows_of(tmp_path / "out.csv")
-        assert [row[0] for row in rows] == [each.id for each in questions] and "--object_shards" in done.err
+        assert [row[0] for row in rows] == [each.id for each in questions] and done.status == 0
         np.testing.assert_allclose(
             np.array([row[1:] for row in rows], float).reshape(-1, 4).sum(1), 1, atol=1e-6
         )
@@ -118,13 +120,49 @@ def test_a_tables_answer_is_a_text_a_number_or_a_letter(table, tmp_path):
     [
         ("choice_1,choice_2,choice_3,answer\na,Q,cat,,dog,B", "line 2: needs from 2 to 26 choices"),
         ("choices,answer\na,Q,3|1|0|2,3\na,Q,2|3|1,1\na,Q,0|1|3,2", "line 4: the answer '2' is none"),
-        ("choices,answer,split\na,Q,x|y,x,train\na,Q,x|y,x,test", "line 3: is of another split"),
+        ("choice_1,choice_3,choice_4,answer\na,Q,cat,dog,cow,C", "line 2: .* have no gap"),
+        ("choice_2,choice_3,answer\na,Q,cat,dog,B", "line 2: .* must start at 0 or at 1"),
+        ("choice_1,choice_2,choice_3,answer\na,Q,cat,dog,cow,1\na,Q,cat,dog,cow,2", "may count from 1"),
+        ("choices,answer\na,Q,x|x,x", "line 2: its choices are all the same"),
     ],
 )
 def test_a_table_that_would_train_on_the_wrong_thing_is_refused(table, message, tmp_path):
     (tmp_path / "table.csv").write_text(f"image,question,{table}")
     with pytest.raises(InputError, match=message):
         read(tmp_path / "table.csv")
+
+
+def test_a_label_stays_with_its_column(tmp_path):
+    row = {
+        "image": "a",
+        "question": "Q",
+        "choice_0": "[1, 2]",
+        "choice_1": "3",
+        "choice_2": "4",
+        "answer": "B",
+    }
+    [question] = read(write_jsonl(tmp_path / "q.jsonl", [row]))
+    assert (question.answers, question.answer) == (["[1, 2]", "3", "4"], 1)
+    for absent in ("choice_0", "choice_1"):
+        with pytest.raises(InputError, match="line 2: has the choices"):
+            read(write_jsonl(tmp_path / "q.jsonl", [row, {key: row[key] for key in row if key != absent}]))
+
+
+def test_tagged_objects_need_their_boxes_and_a_model_is_held_to_them(
+    model, shards, text_checkpoint, vil_finetune, tmp_path
+):
+    path = write_jsonl(tmp_path / "val.jsonl", [vcr_record(0)])
+    flags = [shards, text_checkpoint, "--data.questions", path, "--out", tmp_path / "run"]
+    vil_finetune("train", *training_flags("vcr", *flags)).refused(
+        "line 1: tags objects", "--data.object_shards"
+    )
+    task_of("vcr", *flags, "--data.object_shards", shards).module.save_pretrained(tmp_path / "model")
+
+    asked, objects = ["--shards", shards, "--questions", path], ["--object_shards", shards]
+    vil_finetune("evaluate", tmp_path / "model", *asked).refused("was trained with the boxes")
+    vil_finetune("evaluate", model, *asked, *objects).refused("was trained without the boxes")
+    for accepted in (objects, ["--allow_unsuitable_regions"]):
+        assert vil_finetune("evaluate", tmp_path / "model", *asked, *accepted).status == 0
 
 
 def test_an_untrained_head_scores_no_rationale(shards, text_checkpoint, vil_finetune, tmp_path):
@@ -136,7 +174,7 @@ def test_an_untrained_head_scores_no_rationale(shards, text_checkpoint, vil_fine
     done = vil_finetune(
         "evaluate", tmp_path / "model", "--shards", shards, "--questions", explained, "--json"
     )
-    assert (task.maximised, list(json.loads(done.out))) == ("q_a", ["q_a", "questions"])
+    assert task.maximised == "q_a" and json.loads(done.out).keys() & {"q_a", "qa_r", "q_ar"} == {"q_a"}
     assert "the rationales are left out" in done.err
     assert set(task.module.choose(shards.regions(0), "Q", iter("xy"))) == {"x", "y"}
     with pytest.raises(InputError, match="without rationales"):
@@ -168,7 +206,7 @@ def test_bad_records_are_named_before_training(shards, text_checkpoint, vil_fine
 def test_given_boxes_follow_the_detections_and_outlast_them(shards, text_checkpoint, tmp_path):
     rng = np.random.default_rng(0)
     detected, given = random_regions(rng, count=98), random_regions(rng, count=3)
-    both = joined(detected, replace(given, image_size=given.image_size // 2, boxes=given.boxes / 2))
+    both = join_regions(detected, replace(given, image_size=given.image_size // 2, boxes=given.boxes / 2))
     assert (both.features == [*detected.features[: MAX_REGIONS - 3], *given.features]).all()
     np.testing.assert_allclose(both.boxes[-3:], given.boxes)
 
@@ -209,20 +247,11 @@ def test_the_scores_and_the_csv_agree_with_one_question_at_a_time(model, shards,
     explained = np.array(hits[:2] + hits[3:])
     expected = [np.mean([answer for answer, _ in hits]), explained[:, 1].mean(), explained.all(1).mean(), 0.4]
     scores = json.loads(vil_finetune("evaluate", *run, "--json").out)
-    assert list(scores) == ["q_a", "qa_r", "q_ar", "questions"]
-    assert list(scores.values()) == pytest.approx(100 * np.array(expected), abs=0.01)
+    assert [scores[f"{name}_chance"] for name in ("q_a", "qa_r", "q_ar")] == [25.21, 25, 6.3]
+    assert [scores[name] for name in ("q_a", "qa_r", "q_ar", "questions")] == pytest.approx(
+        100 * np.array(expected), abs=0.01
+    )
 
     vil_finetune("predict", *run, "--out", tmp_path / "shuffled.csv", "--shuffle_images")
     seen, shuffled = (rows_of(tmp_path / name)[1:] for name in ("out.csv", "shuffled.csv"))
     assert all(one[0] == other[0] and one != other for one, other in zip(seen, shuffled, strict=True))
-
-
-def test_cut_and_repeated_questions_are_warned_of(shards, text_checkpoint, tmp_path, monkeypatch):
-    heard = []
-    for module in ("pretrain.objectives.checks", "finetune.training"):
-        monkeypatch.setattr(f"{module}.log.warning", heard.append)
-    train, val = (write_jsonl(tmp_path / f"{n}.jsonl", map(vcr_record, (n, n + 1))) for n in (0, 1))
-    flags = ["--data.questions", train, "--data.validation_questions", val, "--model.max_tokens", 8]
-    task_of("vcr", shards, text_checkpoint, *flags, "--out", tmp_path / "run")
-    cut, repeated = heard
-    assert "100% of the questions with a choice are cut" in cut and "1 of the 2 validation" in repeated

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from PIL import Image
@@ -7,7 +8,8 @@ from safetensors.torch import load_file
 from finetune.vqa.models import ARCHITECTURES
 from pretrain.cli import main
 from pretrain.shards.reader import Shards
-from tests.finetune.vqa.small import small_model
+from tests.finetune.small import write_csv
+from tests.finetune.vqa.small import QUESTIONS, small_model
 from tests.support import make_shards, metrics_of, run_on_ranks, run_process, write_json
 
 COLOURS = ["red", "green", "blue", "yellow"]
@@ -25,6 +27,7 @@ def tuned(flags, questions, tmp_path_factory):
     """On two ZeRO-3 ranks, at a rate so small that the backbone must still be the pretrained one."""
     run = tmp_path_factory.mktemp("tuned")
     validation = ["--data.validation_questions", questions[0], "--data.validation_annotations", questions[1]]
+    validation += ["--data.allow_overlap", "true"]
     settings = [
         "--train.epochs",
         2,
@@ -145,3 +148,48 @@ def test_ask_sees_the_photograph_as_the_shards_hold_it(
     left, _, _, bottom = regions.boxes[output.attention[0].argmax()]
     assert picture.size == (120, 80) and picture.getpixel((int(left), int(bottom) - 2)) == (255, 0, 0)
     vil_finetune(*ask, "--picture", photograph).refused("would replace an input")
+
+
+def test_evalais_file_is_whole_or_not_written(vil_finetune, photographs, tmp_path):
+    shards = Shards([photographs / "shards"])
+    small_model("updn", extractor=shards.extractor).save_pretrained(tmp_path / "model")
+    (table := tmp_path / "q.csv").write_text("image,question\nred.png,Why?\ngone.png,Why?\n")
+    predict = ["predict", tmp_path / "model", "--questions", table, "--out", tmp_path / "r.json"]
+    for source in ("shards", "images"):
+        vil_finetune(*predict, f"--{source}", photographs / source).refused("missing", "gone.png")
+    images = shutil.copytree(photographs / "images", tmp_path / "images")
+    (images / "gone.png").write_text("no image")
+    vil_finetune(*predict, "--images", images).refused("gone.png")
+    assert not (tmp_path / "r.json").exists()
+
+
+@pytest.mark.parametrize("out", ["r.csv", "r.tsv", "r.json"])
+@pytest.mark.parametrize("split", ["val", "all"])
+def test_score_takes_what_predict_writes_and_agrees_with_evaluate(vil_finetune, shards, tmp_path, out, split):
+    model = small_model("updn")
+    model.answers = ["=red", "-2", "a, b", '"so"', "007", "+"]
+    model.answer_decoder.bias.data.zero_()
+    model.save_pretrained(tmp_path / "model")
+    asked = [
+        (n, f"{text}{'=' * (n % 2)}"[::-1] if n % 5 == 0 else text) for n in range(20) for text in QUESTIONS
+    ]
+    best = [next(iter(model.answer(shards.regions(image), text))) for image, text in asked]
+    rows = [(*pair, "no" if n % 4 else best[n], "val" if n < 30 else "test") for n, pair in enumerate(asked)]
+    table = write_csv(tmp_path / "q.csv", ["image", "question", "answer", "split"], *rows)
+
+    run, chosen = [tmp_path / "model", "--shards", shards, "--questions", table], ["--split", split, "--json"]
+    evaluated = json.loads(vil_finetune("evaluate", *run, *chosen).out)
+    assert evaluated["overall"] == {"val": 26.67, "all": 25}[split]
+    for flags in ([], chosen):
+        assert vil_finetune("predict", *run, *flags, "--out", tmp_path / out).status == 0
+        scored = json.loads(vil_finetune("score", tmp_path / out, "--annotations", table, *chosen).out)
+        assert scored.items() <= evaluated.items()
+
+
+def test_a_model_whose_image_token_shows_all_regions_has_no_faithfulness(
+    vil_finetune, tokenizer, photographs, tmp_path
+):
+    extractor = Shards([photographs / "shards"]).extractor
+    small_model("ernie-vil", tokenizer, extractor=extractor, image_token="pooled").save_pretrained(tmp_path)
+    asked = ["--shards", photographs / "shards", "--questions", photographs / "questions.csv"]
+    vil_finetune("faithfulness", tmp_path, *asked).refused("pooled whole image")

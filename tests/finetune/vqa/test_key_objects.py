@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune.vqa.examples import Examples
 from finetune.vqa.glove import glove_width, read_glove
 from finetune.vqa.key_objects import KeyObjects, similarities
-from finetune.vqa.questions.records import Annotation, Question
+from finetune.vqa.metric import Annotation
+from finetune.vqa.questions import Question
 from finetune.vqa.spec import AttRegConfig
 from pretrain.common.errors import InputError
 from tests.finetune.vqa.small import write_glove
@@ -22,7 +22,7 @@ def vectors(tmp_path_factory):
 
 
 def finder(vectors, question, answer, **settings):
-    examples = Examples([Question(0, 0, question)], [Annotation(0, [answer])], np.zeros(1))
+    examples = [Question(image=0, text=question, id=0, annotation=Annotation([answer]))]
     return KeyObjects(examples, CLASSES, vectors, AttRegConfig(**settings))
 
 

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from finetune.vqa.answers import soft_targets
-from finetune.vqa.batches import VqaBatch
-from finetune.vqa.examples import Examples
-from finetune.vqa.lmh import answer_priors, question_types
-from finetune.vqa.losses import VqaLosses, ignored_regions
+from finetune.vqa.data import VqaBatch
+from finetune.vqa.losses import VqaLosses, answer_priors, ignored_regions, question_types
+from finetune.vqa.metric import Annotation
 from finetune.vqa.models.base import Mixin, Mixing, Output
-from finetune.vqa.questions.records import Annotation, Question
+from finetune.vqa.questions import Question
 from finetune.vqa.spec import AttRegConfig, LmhConfig
 from tests.finetune.vqa.small import QUESTIONS, small_model
 from tests.support import random_regions
@@ -57,8 +56,13 @@ def test_the_bias_is_the_mean_target_of_each_question_type():
     rows = [("is it", ["yes"]), ("is it", ["yes"] * 8 + ["no"] * 2), ("what", ["rare"]), ("what", ["no"])]
     rows += [(None, ["no"])] * 22
     texts = ["?"] * 4 + ["Who's there?"] * 20 + ["Why not?", "Where to?"]
-    annotations = [Annotation(0, answers, kind) for kind, answers in rows]
-    types = question_types(Examples([Question(0, 0, text) for text in texts], annotations, np.zeros(26)))
+    annotations = [Annotation(answers, kind) for kind, answers in rows]
+    types = question_types(
+        [
+            Question(image=0, text=text, id=0, annotation=own)
+            for text, own in zip(texts, annotations, strict=True)
+        ]
+    )
     assert types.tolist() == [0, 0, 1, 1, *[2] * 20, 3, 3]
     priors = answer_priors(types, soft_targets(annotations, ["yes", "no"]), 2)
     assert priors[:2].flatten().tolist() == pytest.approx([1, 0.3, 0, 0.5])

@@ -6,16 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune.vqa.answers import frequent_answers, soft_targets
-from finetune.vqa.metric import accuracy
-from finetune.vqa.normalise import normalise
-from finetune.vqa.questions.records import Annotation
+from finetune.vqa.metric import Annotation, accuracy, normalise
 from pretrain.common.errors import InputError
 from pretrain.corpora.answer_lists import read_answers
 from tests.support import shared, write_json
 
 
 def annotation(*answers):
-    return Annotation(0, list(answers))
+    return Annotation(list(answers))
 
 
 @pytest.fixture
@@ -71,7 +69,8 @@ def test_a_single_answer_is_scored_by_exact_match_and_score_says_so(score):
     )
     scores = json.loads(outcome.out)
     assert (scores["overall"], scores["per_answer_type"]) == (53.33, {"number": 30.0, "other": 100.0})
-    assert scores["scored_by_exact_match"] == 2 and "exact match" in outcome.err
+    assert scores["scored_by_exact_match"] == 2
+    assert (scores["per_answer_type_chance"]["other"], scores["overall_chance"]) == (100, 53.33)
 
 
 def test_results_must_answer_each_question_once(score):

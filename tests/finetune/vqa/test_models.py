@@ -10,13 +10,14 @@ from torch.autograd import grad
 from torch.testing import assert_close
 
 from finetune import VqaModel
-from finetune.inference import map_examples
-from finetune.vqa.batches import VqaBatch, VqaBatches
+from finetune.data import Example, Examples
+from finetune.vqa.data import VqaBatch, VqaBatches
 from finetune.vqa.faithfulness import grad_cam, kept_regions
 from finetune.vqa.models import ARCHITECTURES, model_class
 from finetune.vqa.spec import VQA
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.layers import compile_layers
+from pretrain.inference.loop import map_examples
 from pretrain.model.attention import AttentionLayer
 from pretrain.model.packing import pack_regions
 from pretrain.recipes.reader import read_recipe
@@ -201,7 +202,8 @@ def test_prediction_reads_an_image_once_for_all_its_questions(shards, monkeypatc
     texts, numbers = QUESTIONS * 8, np.tile(np.arange(6), 4)
     expected = model(*model.packer.pack(texts, usual_read(numbers))).logits
     monkeypatch.setattr(shards, "regions_of", lambda wanted: read.extend(wanted) or usual_read(wanted))
-    batches, ranks = VqaBatches(shards, model.packer, texts, numbers), Ranks(0, 1, torch.device("cpu"))
+    examples = Examples([Example(image=0, text=text) for text in texts], numbers, None)
+    batches, ranks = VqaBatches(shards, model, examples), Ranks(0, 1, torch.device("cpu"))
     logits = map_examples(lambda batch: model(batch.text, batch.regions).logits, batches, ranks, 8)
     assert_close(logits.float(), expected)
     assert read == list(range(6))

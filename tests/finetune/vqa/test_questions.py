@@ -6,9 +6,15 @@ import json
 import pyarrow.parquet
 import pytest
 
+from finetune.data import require_labels
 from finetune.vqa.answers import soft_targets
+from finetune.vqa.joining import (
+    annotations_of,
+    read_annotated_questions,
+    read_annotated_results,
+    read_questions,
+)
 from finetune.vqa.metric import score
-from finetune.vqa.questions.joining import read_annotated_questions, read_annotated_results, read_questions
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions
 from tests.support import write_json
@@ -23,8 +29,8 @@ def rows(keys, **others):
 
 
 def read(path, annotations=None, **chosen):
-    pairs = zip(*read_annotated_questions(path, annotations, TableOptions(chosen=chosen)), strict=True)
-    return [(one.question_id, one.image_id, one.question, other.answers) for one, other in pairs]
+    questions = require_labels(read_annotated_questions(path, annotations, TableOptions(chosen=chosen)))
+    return [(each.id, each.image, each.text, each.annotation.answers) for each in questions]
 
 
 def written(path, text):
@@ -55,9 +61,9 @@ def test_a_layout_is_its_own_annotation_file(layout, tmp_path):
     path = write_json(tmp_path / "q.json", content)
     expected = [(number, *asked[1:], answers) for number, asked in zip(ids, ASKED, strict=True)]
     assert read(path) == read(path, path) == expected
-    assert [question.question_id for question in read_questions(path)] == ids
+    assert [question.id for question in read_questions(path)] == ids
     results = write_json(tmp_path / "r.json", [{"question_id": number, "answer": "café"} for number in ids])
-    assert score(read_annotated_results(results, path))["overall"] == 100
+    assert score(*read_annotated_results(results, path))["overall"] == 100
 
 
 def test_json_lines_and_parquet_keep_numbers_and_lists(tmp_path):
@@ -71,13 +77,13 @@ def test_json_lines_and_parquet_keep_numbers_and_lists(tmp_path):
 def test_an_id_joins_in_any_type_but_not_with_a_leading_zero(spelling, tmp_path):
     truth = written(tmp_path / "a.csv", "question_id,answer\n5,yes\n05,no\n")
     results = [{"question_id": "05", "answer": "no"}, {"question_id": spelling, "answer": "yes"}]
-    joined = read_annotated_results(write_json(tmp_path / "r.json", results), truth)
-    assert [(answer, *annotation.answers) for answer, annotation in joined] == [("no", "no"), ("yes", "yes")]
+    answers, annotations, _ = read_annotated_results(write_json(tmp_path / "r.json", results), truth)
+    assert answers == [answer for each in annotations for answer in each.answers] == ["no", "yes"]
 
 
 def test_a_table_from_predict_is_scored_by_its_predictions(tmp_path):
     table = written(tmp_path / "a.csv", "question_id,answer,predicted_answer\n1,yes,no\n2,red,red\n")
-    assert score(read_annotated_results(table, table))["overall"] == 50
+    assert score(*read_annotated_results(table, table))["overall"] == 50
 
 
 def test_columns_may_be_chosen_and_several_may_hold_answers(tmp_path):
@@ -100,11 +106,11 @@ def test_half_an_emoji_is_dropped_from_every_text(tmp_path):
 def test_lxmerts_scores_are_the_targets_and_the_accuracy(tmp_path):
     labels = [{"red": 0.3, "blue": 1}, {}]
     entries = [row | {"label": label} for row, label in zip(rows("n img_id sent"), labels, strict=True)]
-    _, annotations = read_annotated_questions(write_json(tmp_path / "q.json", entries), None)
+    annotations = annotations_of(read_annotated_questions(write_json(tmp_path / "q.json", entries), None))
     targets = soft_targets(annotations, ["blue", "red"])
     assert dict(zip(targets.answers, targets.scores, strict=True)) == pytest.approx({0: 1, 1: 0.3})
     assert targets.coverage == 0.5
-    assert score([("Red", annotation) for annotation in annotations])["overall"] == 15
+    assert score(["Red"] * 2, annotations)["overall"] == 15
 
 
 ROW = {"image": "a", "question": "Why?", "answer": "no"}
@@ -119,7 +125,7 @@ ROW = {"image": "a", "question": "Why?", "answer": "no"}
         ([ROW | {"question_id": 7}, ROW], r"\[1\]: give every question a question_id"),
         ([ROW | {"question_id": 7}, ROW | {"question_id": "7"}], "repeats question_id '7'"),
         ({"train": [ROW], "val": [ROW]}, "has rows under train and val"),
-        ([ROW | {"answer": []}], "the answer is empty"),
+        ([ROW, ROW | {"answer": []}], "the answer is empty"),
         ([ROW | {"answer": [{"text": "no"}]}], "answer must be text"),
         ([{"img_id": "a", "sent": "Why?", "label": {"no": 3}}], "a score from 0 to 1"),
         ([{"image": "a", "question": "Why?", "label": 3}], "no annotations.*answer_column"),
@@ -132,13 +138,14 @@ def test_what_cannot_be_read_is_named(content, message, tmp_path):
         read(written(tmp_path / "q", content if isinstance(content, str) else json.dumps(content)))
 
 
-def test_a_table_that_mixes_splits_is_warned_of(tmp_path, monkeypatch):
-    heard = []
-    monkeypatch.setattr("finetune.vqa.questions.files.log.warning", heard.append)
-    for other in ("Train", "test"):
-        (tmp_path / "q.csv").write_text(f"image,question,answer,split\n1,Q,a,train\n2,Q,b,{other}\n")
-        read_annotated_questions(tmp_path / "q.csv", None)
-    assert len(heard) == 1 and "its splits test, train are used as one" in heard[0]
+def test_results_without_ids_are_joined_by_their_image_and_question_in_any_order(tmp_path):
+    truth = written(tmp_path / "a.csv", "image,question,answer\na,Why?,no\nb,Why?,yes\nb,Who?,me\n")
+    results = written(tmp_path / "r.csv", "image,question,answer\nb,Who?,me\nb,Why?,yes\na,Why?,so\n")
+    assert score(*read_annotated_results(results, truth))["overall"] == 66.67
+    with pytest.raises(InputError, match="its only answers are the predicted ones"):
+        read_annotated_results(results, results)
+    with pytest.raises(InputError, match=r"lacks 1 .*: a: Why\?"):
+        read_annotated_results(written(results, results.read_text().replace("a,Why", "c,Why")), truth)
 
 
 def test_control_characters_reach_neither_results_nor_errors_raw(vil_finetune, tmp_path):

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from finetune.examples import ImageFinder
-from finetune.vqa.questions.joining import read_questions
+from finetune.extending import ImageFinder
+from finetune.vqa.joining import read_questions
 from pretrain.cli import main
 from pretrain.shards.exclusion import excluded_images
 from pretrain.shards.reader import Shards
@@ -65,7 +65,7 @@ def test_every_reader_finds_the_same_images(corpus, tmp_path_factory, files, dat
     captions = {file_of(regions): record.captions for record, regions in stored(folder / "out").values()}
     assert captions == {file: [file] * files.count(file) for file in files}
     for asked in (shards, Shards([folder / "out"])):
-        images = ImageFinder(asked).find([question.image_id for question in read_questions(table)], table)
+        images = ImageFinder(asked).find([question.image for question in read_questions(table)], table)
         assert [file_of(asked.regions(image)) for image in images] == files
     for listed in (table, lines):
         assert {file_of(shards.regions(image)) for image in excluded_images(shards, [listed])} == set(files)

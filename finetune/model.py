@@ -1,4 +1,4 @@
-"""The base of models that give each of several candidates a score."""
+"""The base of the models that score candidates, and when their choice is a hit."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pretrain.common.accuracy import rivals
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.metadata import ModelMetadata
@@ -27,7 +28,7 @@ class ScoreHead(nn.Linear):
 
 
 class ScoringModel(StoredModel):
-    """ERNIE-ViL under linear heads, which a subclass creates in `build_heads`."""
+    """ERNIE-ViL with linear heads, which a subclass creates in `build_heads`."""
 
     config_type = ModelConfig
 
@@ -42,7 +43,7 @@ class ScoringModel(StoredModel):
             self.add_module(name, head)
 
     def build_heads(self) -> dict[str, ScoreHead]:
-        """By the names of the attributes that will hold them."""
+        """Create the heads, keyed by the names of the attributes that will hold them."""
         raise NotImplementedError
 
     def head_settings(self) -> dict[str, Any]:
@@ -50,3 +51,8 @@ class ScoringModel(StoredModel):
 
     def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
         return self.parts if earlier.kind == self.kind else {"backbone"}
+
+
+def is_hit(scores: Tensor, right: Tensor) -> Tensor:
+    """Whether, in each row of `scores` [B, K], a candidate marked `right` beats all others. A tie is none."""
+    return rivals(scores, right) == 0

@@ -1,0 +1,295 @@
+"""Examples about images: finding the images, splitting the examples without a leak, and reading them."""
+
+import hashlib
+import json
+import logging
+import re
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from finetune.tasks import ExamplesData, QuestionsData
+from pretrain.common.errors import InputError, first_few
+from pretrain.common.migrations import is_legacy_run
+from pretrain.common.rng import Indices, Stream, derange, hold_out, permute
+from pretrain.corpora.splits import ALL, choose_splits, select_splits
+from pretrain.regions.types import Regions
+from pretrain.shards.damage import with_stand_ins
+from pretrain.shards.reader import Shards
+from pretrain.shards.resolver import ImageResolver
+
+if TYPE_CHECKING:
+    from pretrain.model.packing import Packer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, kw_only=True)
+class Example:
+    """A text about an image, as a file gives it. A task adds the label in a subclass."""
+
+    image: int | str
+    text: str
+    split: str = ""
+    place: str = ""
+    """The file and the line, for messages."""
+    label_error: str = ""
+    """Why it has no label. That is an error only in a split that is trained on or scored."""
+
+
+E = TypeVar("E", bound=Example)
+ExampleFiles = Sequence[tuple[Path, list[E]]]
+
+
+@dataclass
+class Examples(Generic[E]):
+    """Examples, each with the number of its image among those of `resolver`."""
+
+    items: list[E]
+    images: Indices
+    resolver: ImageResolver
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.items + other.items, np.append(self.images, other.images), self.resolver)
+
+    @property
+    def texts(self) -> list[str]:
+        return [item.text for item in self.items]
+
+    @cached_property
+    def originals(self) -> Indices:
+        """For each example, a number that its image shares with its copies among these examples."""
+        return self.resolver.originals(self.images)
+
+    def are_about(self, images: Indices) -> NDArray[np.bool_]:
+        """Mark the examples whose image is one of `images`, or a copy of one."""
+        return np.isin(self.images, self.resolver.copies_of(images))
+
+    def where(self, mask: ArrayLike) -> Self:
+        rows = np.flatnonzero(mask)
+        return type(self)([self.items[row] for row in rows.tolist()], self.images[rows], self.resolver)
+
+
+class Splits(NamedTuple, Generic[E]):
+    """A run's examples, and the images of `data.exclude`."""
+
+    training: Examples[E]
+    validation: Examples[E]
+    excluded_images: Indices
+
+
+def require_labels(items: list[E]) -> list[E]:
+    if error := next((item.label_error for item in items if item.label_error), None):
+        raise InputError(error)
+    return items
+
+
+def in_split(items: list[E], split: str | None, source: object, flag: str = "--split") -> list[E]:
+    """Select the examples to score. Where a file has several splits, the user must name one."""
+    if split and is_legacy_run():  # it knew a split by its exact name only
+        return [item for item in items if split == ALL or item.split in ("", split.lower())]
+    if not split and len(present := {item.split for item in items}) > 1:
+        listed = first_few(sorted(present), 10)
+        raise InputError(f"{source}: its splits are {listed}; choose with {flag}, which also takes `{ALL}`")
+    return select_splits(items, lambda item: item.split, [split or ALL], source, flag)
+
+
+def find_examples(
+    items: list[E], shards: Any, source: Path, split: str | None, labelled: bool
+) -> Examples[E]:
+    """Find the images of a command's examples. Without labels, all splits are taken by default."""
+    chosen = (
+        require_labels(in_split(items, split, source)) if labelled else in_split(items, split or ALL, source)
+    )
+    return _with_images(chosen, ImageResolver(shards), source)
+
+
+def split_examples(
+    data: ExamplesData, shards: Shards, files: ExampleFiles[E], validation_files: ExampleFiles[E] = ()
+) -> Splits[E]:
+    """Divide a run's examples between training and validation.
+
+    Training loses the images of `data.exclude` and `data.hold_out` with their copies, and each example that
+    is also in validation or in an unused split. Other texts about such an image stay, as VQA-CP needs.
+    """
+    if is_legacy_run() and isinstance(data, QuestionsData):  # it knew no splits
+        data = replace(data, split=ALL, validation_split=None)
+    resolver, source = ImageResolver(shards), files[0][0]
+    training = validation = unused = Examples[E]([], np.empty(0, np.int64), resolver)
+    for path, items in files:
+        chosen = _training_split(items, data, path)
+        training += _with_images(require_labels(chosen), resolver, path)
+        unused += (others := _other_splits(items, chosen, resolver))
+        if not (validation_files or data.hold_out) and _has_validation_split(others, data):
+            chosen = in_split(items, data.validation_split, path, "data.validation_split")
+            validation += _with_images(require_labels(chosen), resolver, path)
+    for path, items in validation_files:
+        is_whole = len({item.split for item in items}) == 1 or (is_legacy_run() and not data.validation_split)
+        chosen = in_split(items, ALL if is_whole else data.validation_split, path, "data.validation_split")
+        validation += _with_images(require_labels(chosen), resolver, path)
+        unused += _other_splits(items, chosen, resolver)
+    if not (validation or data.hold_out) and data.validation_split not in (
+        None,
+        ExamplesData.validation_split,
+    ):
+        raise InputError(f"{source}: has no split {data.validation_split} to validate on, in {shards}")
+
+    excluded = data.excluded(resolver)
+    training = _drop(training, np.isin(training.images, excluded), "are about images of data.exclude")
+    if data.hold_out:
+        images = training.images if is_legacy_run() else training.originals
+        distinct = np.unique(images)
+        is_held = np.isin(images, distinct[hold_out(distinct, data.hold_out)[1]])
+        validation, training = training.where(is_held), _drop(training, is_held, "are held out")
+    if not (is_legacy_run() or data.allow_overlap):
+        is_repeat = _repeats(training, validation + unused)
+        training = _drop(training, is_repeat, "repeat an example of validation or of an unused split")
+    if not training:
+        raise InputError(
+            f"{source}: no example is left to train on: each is excluded, held out or evaluated on"
+        )
+    if seen := len(np.unique(validation.images[validation.are_about(training.images)])):
+        total = len(np.unique(validation.images))
+        log.warning(f"{seen:,} of the {total:,} validation images are also seen in training")
+    return Splits(training, validation, excluded)
+
+
+def _with_images(items: list[E], resolver: ImageResolver, source: Path) -> Examples[E]:
+    places = [item.place for item in items] if all(item.place for item in items) else []
+    return Examples(items, resolver.find([item.image for item in items], source, places), resolver)
+
+
+def _training_split(items: list[E], data: ExamplesData, source: Path) -> list[E]:
+    if data.split != ExamplesData.split or is_legacy_run():
+        return in_split(items, data.split, source, "data.split")
+    return select_splits(items, lambda item: item.split, (), source, "data.split")
+
+
+def _other_splits(items: list[E], chosen: list[E], resolver: ImageResolver) -> Examples[E]:
+    """The examples outside the splits of `chosen`, as far as the shards hold their images."""
+    taken = {item.split for item in chosen}
+    others = [item for item in items if item.split not in taken]
+    numbers = resolver.lookup.find_all([item.image for item in others]) if others else []
+    images = np.array([-1 if number is None else number for number in numbers], np.int64)
+    return Examples(others, images, resolver).where(images >= 0)
+
+
+def _has_validation_split(examples: Examples[E], data: ExamplesData) -> bool:
+    if (split := data.validation_split) and (present := {item.split for item in examples.items}):
+        with suppress(InputError):
+            return split.lower() in present if is_legacy_run() else bool(choose_splits(present, [split], ""))
+    return False
+
+
+def _repeats(examples: Examples[E], others: Examples[E]) -> ArrayLike:
+    """Mark the examples that have the text and the image of one of `others`, however they are spelt."""
+
+    both, marks = examples + others, examples.are_about(others.images)
+
+    def key(row: int) -> tuple[int, str]:
+        text = unicodedata.normalize("NFKC", both.items[row].text).casefold()
+        return both.originals.item(row), " ".join(re.findall(r"\w+", text))
+
+    if marks.any():
+        keys = set(map(key, range(len(examples), len(both))))
+        marks[marks] = [key(row) in keys for row in np.flatnonzero(marks).tolist()]
+    return marks
+
+
+def _drop(training: Examples[E], mask: ArrayLike, reason: str) -> Examples[E]:
+    if not (count := np.count_nonzero(mask)):
+        return training
+    log.info(f"leaving out {count:,} of {len(training):,} training examples that {reason}")
+    return training.where(np.logical_not(mask))
+
+
+class ExamplesRead(NamedTuple):
+    """What `ImageExamples.read` returns."""
+
+    numbers: Indices
+    """Which example stands at each position."""
+    images: list[Regions]
+    replaced: int
+    """How many of them take the place of one whose image is damaged."""
+
+
+@dataclass
+class ImageExamples:
+    """An endless stream of numbered examples with their images' regions."""
+
+    shards: Shards
+    images: Indices
+    """The number of each example's image."""
+    seed: int | None = None
+    """Shuffles each epoch, for training. Without it, an image's examples come together."""
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def read(self, positions: Indices) -> ExamplesRead:
+        samples, replaced = with_stand_ins(self._read, positions, self.seed or 0)
+        numbers, images = zip(*samples, strict=True)
+        return ExamplesRead(np.array(numbers), list(images), replaced)
+
+    @cached_property
+    def _by_image(self) -> Indices:
+        """The order in which a batch reads an image once, and the shards are read from front to back."""
+        return np.argsort(self.images, kind="stable")
+
+    def _read(self, positions: Indices) -> list[tuple[int, Regions] | None]:
+        epochs, numbers = np.divmod(positions, len(self))
+        if self.seed is None:
+            numbers = self._by_image[numbers]
+        else:
+            numbers = permute(numbers, len(self), self.seed, Stream.QUESTION_ORDER, epochs)
+        distinct, places = np.unique(self.images[numbers], return_inverse=True)
+        # Only training may skip a damaged image: an evaluation owes an answer to every example.
+        regions = (self.shards.regions_of if self.seed is None else self.shards.regions_or_none)(distinct)
+        images = [regions[place] for place in places]
+        return [image and (number, image) for number, image in zip(numbers.tolist(), images, strict=True)]
+
+
+class ExampleBatches(ImageExamples, Generic[E]):
+    """The base of a task's batches. A subclass writes `__getitem__`, which calls `read` and packs."""
+
+    pairs_per_example = 1
+    """How many pairs of a text and an image the model sees for an example. --batch_size counts those."""
+
+    def __init__(self, shards: Shards, packer: "Packer", examples: Examples[E], seed: int | None = None):
+        super().__init__(shards, examples.images, seed)
+        self.packer, self.examples, self.items = packer, examples, examples.items
+
+    def __getitem__(self, positions: Indices) -> Any:
+        raise NotImplementedError
+
+    @property
+    def texts(self) -> list[str]:
+        """Every text that the model reads, to count those that are cut."""
+        return self.examples.texts
+
+    def shuffle_images(self) -> None:
+        """Give each example another's image, and no copy of its own."""
+        _, firsts, places = np.unique(self.examples.originals, return_index=True, return_inverse=True)
+        self.images = shuffled_images(self.images[firsts][places])
+
+
+def shuffled_images(images: Indices) -> Indices:
+    """Replace each image by another of them."""
+    if len(np.unique(images)) < 2:
+        raise InputError("--shuffle_images needs questions about at least two images")
+    return derange(images, Stream.SHUFFLED_IMAGE)
+
+
+def fingerprint(*columns: object) -> str:
+    """Hash JSON values, for `Task.fingerprints`."""
+    return hashlib.sha256(json.dumps(columns).encode()).hexdigest()

@@ -1,0 +1,167 @@
+"""Batches of phrases, whose candidates are the regions of their images."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+from tqdm import tqdm
+
+from finetune.data import ExampleBatches, Examples
+from finetune.grounding.files import Expression
+from finetune.grounding.metric import HIT, overlaps
+from pretrain.common.errors import InputError
+from pretrain.common.migrations import is_legacy_run
+from pretrain.corpora.layouts.coco_boxes import Corners, ignores_exif, lies_within, upright_boxes
+from pretrain.model.filler import filled_inputs, input_sizes
+from pretrain.model.packing import Indices, Packer, RegionInput, TextInput
+from pretrain.shards.damage import DAMAGE_TALLY
+from pretrain.shards.reader import Shards
+
+log = logging.getLogger(__name__)
+
+_READ_TOGETHER = 256
+
+Size = tuple[int, int]
+
+
+class Candidates(NamedTuple):
+    """The boxes that an expression chooses among, and the true one, in an upright image of `size`."""
+
+    size: Size
+    boxes: NDArray[np.float64]  # [K, 4]
+    truth: Corners
+    overlaps: NDArray[np.float64]  # [K], with the true box
+
+    def box(self, candidate: int) -> Corners:
+        left, top, right, bottom = self.boxes[candidate].round(2).tolist()
+        return left, top, right, bottom
+
+
+class _StoredImage(NamedTuple):
+    size: Size
+    boxes: NDArray[np.float32]
+    orientation: int
+
+
+class GroundingBatch(NamedTuple):
+    text: TextInput
+    regions: RegionInput
+    numbers: Tensor  # [B], of the examples
+    targets: Tensor  # [B, K]: a candidate's overlap with the true box, or 0 if that is no hit
+    counts: dict[str, int]
+
+    def sizes(self) -> dict[str, int]:
+        return input_sizes(self.text, self.regions)
+
+    def filled(self, capacity: Mapping[str, int]) -> Self:
+        text, regions = filled_inputs(self.text, self.regions, capacity)
+        targets = F.pad(self.targets, (0, _candidate_cells(regions) - self.targets.shape[1]))
+        return self._replace(text=text, regions=regions, targets=targets)
+
+
+class GroundingBatches(ExampleBatches[Expression]):
+    """Expressions with their candidates. Creating it reads each image once, and checks the true boxes."""
+
+    def __init__(
+        self,
+        shards: Shards,
+        packer: Packer,
+        examples: Examples[Expression],
+        seed: int | None = None,
+        *,
+        labelled: bool = True,
+        report_to: Path | None = None,
+    ) -> None:
+        found = list(_candidates_of(examples, shards, labelled))
+        if errors := [each for each in found if isinstance(each, InputError)]:
+            if len(errors) == len(found):
+                raise errors[0]
+            log.warning(f"leaving out {len(errors):,} expressions whose box cannot be placed: {errors[0]}")
+        super().__init__(
+            shards, packer, examples.where([isinstance(each, Candidates) for each in found]), seed
+        )
+        self.candidates = [each for each in found if isinstance(each, Candidates)]
+        self.left_out = len(errors)
+        self.report_to = report_to
+        """The run whose report shows a few of the choices."""
+
+    def __getitem__(self, positions: Indices) -> GroundingBatch:
+        numbers, images, replaced = self.read(positions)
+        text, regions = self.packer.pack([self.items[n].text for n in numbers], images, all_regions=True)
+        targets = np.zeros((len(numbers), _candidate_cells(regions)), np.float32)
+        for row, number in zip(targets, numbers, strict=True):
+            overlap = self.candidates[number].overlaps
+            row[: len(overlap)] = overlap * (overlap >= HIT)
+        counts = {"grounding": len(numbers), DAMAGE_TALLY: replaced}
+        return GroundingBatch(text, regions, torch.from_numpy(numbers), torch.from_numpy(targets), counts)
+
+    def chances(self) -> NDArray[np.float64]:
+        """For each expression, the share of its candidates that are hits."""
+        return np.array([(each.overlaps >= HIT).sum() / max(1, len(each.boxes)) for each in self.candidates])
+
+
+def _candidate_cells(regions: RegionInput) -> int:
+    return regions.layout.output_grid.occupied.shape[1] - 1
+
+
+def _candidates_of(
+    examples: Examples[Expression], shards: Shards, labelled: bool
+) -> Iterator[Candidates | InputError]:
+    """Yield each expression's candidates, or an error if it is unclear how its box turns with its image."""
+    stored = dict(_stored_images(shards, np.unique(examples.images)))
+    pairs = [(item, stored.get(image)) for item, image in zip(examples.items, examples.images, strict=True)]
+    ignores = ignores_exif(
+        (item.image_size, image.size, image.orientation) for item, image in pairs if image and item.image_size
+    )
+    for item, image in pairs:
+        if not image:  # damaged, and the run may skip it
+            yield Candidates((1, 1), np.empty((0, 4)), (0, 0, 0, 0), np.empty(0))
+            continue
+        size = drawn_size = item.image_size or image.size
+        truth = _checked_box(item, size) if labelled else (0, 0, 0, 0)
+        if item.from_instances and not is_legacy_run():
+            if (size[0] - size[1]) * (image.size[0] - image.size[1]) < 0:
+                size = size[1], size[0]
+            try:
+                shares = [tuple(np.divide(truth, drawn_size * 2))]
+                [turned] = upright_boxes(
+                    shares, drawn_size, image.size, image.orientation, item.place, ignores
+                )
+                truth = truth if [turned] == shares else tuple(np.multiply(turned, size * 2).tolist())
+            except InputError as error:
+                if labelled:
+                    yield error
+                    continue
+        boxes = image.boxes * np.tile(np.divide(size, image.size), 2)
+        yield Candidates(size, boxes, truth, overlaps(boxes, truth))
+
+
+def _stored_images(shards: Shards, images: Indices) -> Iterator[tuple[int, _StoredImage]]:
+    for start in tqdm(range(0, len(images), _READ_TOGETHER), "reading candidates", leave=False, disable=None):
+        block = images[start : start + _READ_TOGETHER].tolist()
+        for image, regions in zip(block, shards.regions_or_none(block), strict=True):
+            if regions:
+                width, height = regions.image_size.tolist()
+                orientation = 1 if regions.orientation is None else regions.orientation.item()
+                # Copied, or the view would keep the image's features in memory.
+                yield image, _StoredImage((width, height), regions.boxes.copy(), orientation)
+
+
+def _checked_box(expression: Expression, size: Size) -> Corners:
+    box = expression.box
+    assert box
+    start = f"{expression.place}: the box with the corners {', '.join(f'{value:g}' for value in box)}"
+    if box[2] <= box[0] or box[3] <= box[1]:
+        raise InputError(f"{start} is empty")
+    if max(box) < 2 and not expression.from_instances:
+        raise InputError(f"{start} is in shares; give pixels")
+    if not lies_within(box, size):
+        hint = "" if expression.from_instances else "; one `box` cell is x, y, width, height, in those pixels"
+        raise InputError(f"{start} lies outside its image of {size[0]} x {size[1]} pixels{hint}")
+    return box

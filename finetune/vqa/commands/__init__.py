@@ -1,1 +1,0 @@
-"""The commands for VQA models and their answers, a module each."""

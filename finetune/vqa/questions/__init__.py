@@ -1,1 +1,0 @@
-"""Files of questions, annotations and results."""
