@@ -24,7 +24,7 @@ COLUMNS: Columns = {
     "question": ("question", "sent", "text"),  # LXMERT's, and LLaVA's
     "answer": ("answer", "answers"),
     "question_id": ("question_id",),
-    "split": ("split", "data_split", "dataset_split", "split_name"),
+    "split": ("split", "data_split", "dataset_split", "split_name", "set", "subset", "partition", "phase"),
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run
 from pretrain.corpora.columns import COLUMNS, TableOptions, columns_for
-from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number
+from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number, without_secrets
 from pretrain.corpora.rows import Roles, Row
 from pretrain.corpora.splits import held_out_splits
 from pretrain.corpora.tables import is_json_lines, is_parquet, rows_with
@@ -36,7 +36,7 @@ def read_image_list(path: Path, options: TableOptions | str = "utf-8") -> set[st
     columns = columns_for("split", image=(*options.chosen.get("image", ()), *COLUMNS["image"]))
     by_split = defaultdict(set)
     for split, name in _names(path, Roles(columns, TableOptions(options.encoding), optional=["split"])):
-        by_split[split].add(name)
+        by_split[split].add(name if is_legacy_run() else without_secrets(name))
     if not (names := set().union(*map(by_split.__getitem__, held_out_splits(by_split))) - {""}):
         raise InputError(f"{path}: names no image")
     return names

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from pretrain.common.errors import InputError
 from pretrain.common.files import reading
 from pretrain.corpora.records import IMAGE_SUFFIXES, without_secrets
+from pretrain.corpora.splits import split_name
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ def note_of(about: Mapping[str, Any]) -> Note:
     orientation = _ORIENTATIONS.get(str(_json_object(about.get("exif")).get("Image Orientation")), 1)
     texts = [text for text in (caption if isinstance(caption, list) else [caption]) if isinstance(text, str)]
     url, split = (value.strip() if isinstance(value, str) else "" for value in (url, about.get("split")))
-    return Note(without_secrets(url), texts, (size if is_size else None, orientation), split.casefold())
+    return Note(without_secrets(url), texts, (size if is_size else None, orientation), split_name(split))
 
 
 def failed_downloads(tar: Path) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 
 from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.columns import KEY, Columns, TableOptions, positions_of
-from pretrain.corpora.records import whole_number
-from pretrain.corpora.splits import BLANK
+from pretrain.corpora.records import whole_number, without_secrets
+from pretrain.corpora.splits import split_of_cell
 from sgparse.safe_text import without_surrogates
 
 _STRING = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\"""")
@@ -50,7 +50,7 @@ class Row:
     @property
     def split(self) -> str:
         """The row's split in lower case; empty if the table has no column with the role "split"."""
-        return (self["split"].casefold() or BLANK) if "split" in self else ""
+        return split_of_cell(self.names["split"][0], self["split"]) if "split" in self else ""
 
     def raw(self, role: str) -> Any:
         """The cell as the file has it: `5` is a number in JSON, and text in a CSV."""
@@ -145,7 +145,7 @@ class Roles:
         )
         message = f"{start} {' and '.join(wanted)}"
         if len(header) > 1:
-            message += f"; it has {first_few([name[:30] for name in header], 12)}"
+            message += f"; it has {first_few([without_secrets(name)[:30] for name in header], 12)}"
         if flags := [f"{role}_column" for role in missing if role in self.options.chosen]:
             message += f"; name yours with --{' and --'.join(flags)} (in a recipe, data.{flags[0]})"
         return MissingColumns(message)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Generic, TypeVar
+from unicodedata import normalize
 
 from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.records import is_absolute
@@ -36,6 +37,21 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILLERS = {"a", "b", "data", "image", "images", "img", "imgs", "photos", "set", "split"}
 # Karpathy's splits, VQA and the in-domain recipes all train on most of it; `data.exclude` names the rest.
 _COCO_VAL_2014 = re.compile("val2014", re.IGNORECASE)
+
+
+@lru_cache(1024)
+def split_name(text: str) -> str:
+    """A split as a user typed it, in its plain spelling."""
+    return normalize("NFKC", text).casefold().strip().strip(".'\"")
+
+
+@lru_cache(1024)
+def split_of_cell(column: str, cell: str) -> str:
+    """The split in a cell. A column such as `subset` may hold other things, so only usual names count."""
+    split = split_name(cell)
+    if "split" in column.lower():
+        return split or BLANK
+    return split if split in _SPLIT_WORDS else ""
 
 
 def _words(name: str) -> list[str]:
@@ -89,7 +105,7 @@ def choose_splits(
     By default a single split is used whole, and of several those for training. `wanted` names others, or
     `all`; `val` also finds `validation`. `flag` is how the user names them, for the refusal.
     """
-    present, wanted = set(present), {split.strip().casefold() for split in wanted}
+    present, wanted = set(present), set(map(split_name, wanted))
     if ALL in wanted or not present or (not wanted and len(present) == 1):
         return present
     if present <= {"", BLANK} and wanted:
@@ -145,7 +161,7 @@ class SplitFilter(Generic[T]):
     """Applies the rule to a stream of any length. What may not be chosen waits in a temporary file."""
 
     def __init__(self, wanted: Collection[str], split_of: Callable[[T], str]) -> None:
-        self.wanted, self.split_of = {split.strip().casefold() for split in wanted}, split_of
+        self.wanted, self.split_of = set(map(split_name, wanted)), split_of
         self.counts = Counter[str]()
 
     def sort(

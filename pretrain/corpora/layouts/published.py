@@ -11,7 +11,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveInt
 from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile
 from pretrain.corpora.records import Record, clean_name, coco_id_at, coco_id_in, image_id, without_secrets
-from pretrain.corpora.splits import BLANK
+from pretrain.corpora.splits import split_of_cell
 from pretrain.corpora.tables import read_headless
 from pretrain.corpora.text import read_lines, read_list
 
@@ -75,7 +75,7 @@ def read_karpathy(file: CaptionFile) -> Iterator[Record]:
         coco_id = image.cocoid or coco_id_in(image.filename)
         name = f"{image.filepath}/{image.filename}" if image.filepath else image.filename
         captions = [sentence.raw for sentence in image.sentences]
-        identifier, split = image_id(coco_id or image.filename), image.split.casefold() or BLANK
+        identifier, split = image_id(coco_id or image.filename), split_of_cell("split", image.split)
         yield Record(identifier, clean_name(name), captions, coco_id, place=place, split=split)
 
 

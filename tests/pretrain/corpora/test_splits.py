@@ -5,7 +5,14 @@ import pytest
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import rules_of
 from pretrain.corpora.image_lists import read_image_list
-from pretrain.corpora.splits import BLANK, choose_splits, select_splits, split_of_folder, splits_of_files
+from pretrain.corpora.splits import (
+    BLANK,
+    choose_splits,
+    select_splits,
+    split_of_cell,
+    split_of_folder,
+    splits_of_files,
+)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +75,7 @@ def test_only_a_folder_that_is_named_for_a_split_is_one():
 @pytest.mark.parametrize(
     "text",
     [
+        "image,subset\na.jpg,\uff54rain.\nb.jpg,val\nc.jpg,test\n",
         "image,Split\na.jpg,Train\nb.jpg,val\nc.jpg,\n",
         '[{"image": "a.jpg", "split": "train"}, {"image": "b.jpg", "split": "test"}, {"image": "c.jpg"}]',
         '{"image": "b.jpg", "split": "train"}\n{"image": "c.jpg", "split": "train"}\n',
@@ -76,6 +84,10 @@ def test_only_a_folder_that_is_named_for_a_split_is_one():
 def test_an_exclusion_list_with_several_splits_spares_its_training_rows(tmp_path, text):
     (path := tmp_path / "list").write_text(text)
     assert read_image_list(path) == {"b.jpg", "c.jpg"}
+
+
+def test_a_column_of_other_subsets_names_no_split():
+    assert [split_of_cell("Subset", cell) for cell in ("Test", "animals", "")] == ["test", "", ""]
 
 
 def test_a_run_of_release_0_1_keeps_excluding_a_tables_training_rows(tmp_path):
