@@ -1,5 +1,6 @@
 """ERNIE-ViL with an answer head."""
 
+import torch.nn.functional as F
 from torch import nn
 
 from finetune.vqa.models.base import Encoded, VqaModel
@@ -11,6 +12,8 @@ from pretrain.model.primitives import AlignedLinear
 
 
 class ErnieVilVqa(VqaModel):
+    """The two-stream backbone, with a two-layer MLP on its fused vector."""
+
     config_type = ModelConfig
 
     @property
@@ -31,4 +34,4 @@ class ErnieVilVqa(VqaModel):
 
     def encode(self, text: TextInput, regions: RegionInput) -> Encoded:
         encoding = self.backbone(text, regions, with_attention=True)
-        return Encoded(encoding.fused, self.answer_hidden(encoding.fused).relu(), encoding.attention)
+        return Encoded(encoding.fused, F.relu(self.answer_hidden(encoding.fused)), encoding.attention)
