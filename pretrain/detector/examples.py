@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -18,8 +19,9 @@ from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.records import IMAGE_SUFFIXES, Record, too_many
 from pretrain.detector.spec import DetectorData
 from pretrain.detector.visual_genome import AnnotatedImage, plain_name, read_visual_genome
+from pretrain.regions.images import read_bytes
 from pretrain.regions.importers import Names, read_names
-from pretrain.sharding.sources import all_files_under
+from pretrain.sharding.sources import all_files_under, digest_of
 from pretrain.shards.exclusion import excluded_images
 from pretrain.shards.resolver import ImageResolver
 
@@ -55,13 +57,19 @@ class Splits(NamedTuple):
 def read_splits(data: DetectorData) -> Splits:
     """Read the annotations, leave out COCO's evaluation images, and hold some of the others out."""
     given = Names(*(read_names(file) if file else [] for file in (data.class_names, data.attribute_names)))
-    images = _without_coco(list(read_visual_genome(data.annotations)), data)
-    files = find_images(data.images, images, data.max_damaged)
+    annotated = list(read_visual_genome(data.annotations))
+    images = _without_coco(annotated, data)
+    files = find_images(data.images, images, data.max_damaged, optional=annotated)
     images = [image for image in images if image.id in files]
-    # Two entries of one COCO image fall on the same side.
-    firsts = {} if is_legacy_run() else {each.coco_id: each.id for each in images if each.coco_id}
-    groups = [firsts.get(image.coco_id or 0, image.id) for image in images]
-    training, validation = ([images[row] for row in rows] for rows in hold_out(groups, data.hold_out))
+    originals = {image.id: image.id for image in images} if is_legacy_run() else _originals(annotated, files)
+    excluded = {originals[number] for number in originals.keys() - {image.id for image in images}}
+    images = [image for image in images if originals[image.id] not in excluded]
+    groups = np.array([originals[image.id] for image in images], np.int64)
+    rest, held = hold_out(groups, data.hold_out)
+    is_copy = np.isin(groups[rest], groups[held])
+    training, validation = (
+        [images[row] for row in rows] for rows in (rest[~is_copy], [*held, *rest[is_copy]])
+    )
     names = Names(
         given.classes or _commonest((image.names for image in training), data.max_classes),
         given.attributes
@@ -79,8 +87,13 @@ def read_splits(data: DetectorData) -> Splits:
     return splits
 
 
-def find_images(folder: Path, images: Sequence[AnnotatedImage], max_missing: float = 0) -> dict[int, Path]:
-    """The file of each image, by its id. It is an error if more than `max_missing` of them have none."""
+def find_images(
+    folder: Path,
+    images: Sequence[AnnotatedImage],
+    max_missing: float = 0,
+    optional: Sequence[AnnotatedImage] = (),
+) -> dict[int, Path]:
+    """The file of each image, by its id. It is an error if more than `max_missing` of `images` have none."""
     paths = [
         path for path in map(PurePosixPath, all_files_under(folder)) if path.suffix.lower() in IMAGE_SUFFIXES
     ]
@@ -93,7 +106,29 @@ def find_images(folder: Path, images: Sequence[AnnotatedImage], max_missing: flo
     }
     if excess := too_many(missing := len(images) - len(files), len(images), max_missing):
         refuse(f"{folder}: {missing:,} missing images {excess}; add them, or raise data.max_damaged")
-    return files
+    others = [image.id for image in optional if image.id not in files]
+    found = zip(others, resolver.lookup.find_all(others), strict=True)
+    return files | {image: folder / paths[number] for image, number in found if number is not None}
+
+
+def _originals(images: Sequence[AnnotatedImage], files: dict[int, Path]) -> dict[int, int]:
+    """For each image's id, one id that it shares with its copies, by COCO id or bytes."""
+
+    def tail(file: Path) -> bytes:
+        return read_bytes(file, max(0, file.stat().st_size - 256), 256)
+
+    # Each step reads more of fewer files, as hashing them all would take minutes.
+    alike = list(files.values())
+    for key in (os.path.getsize, tail):
+        counts = Counter(keys := list(map(key, alike)))
+        alike = [file for file, own in zip(alike, keys, strict=True) if counts[own] > 1]
+    digests: dict[Path | None, int] = {file: digest_of(read_bytes(file)) for file in alike}
+    records = [
+        Record(str(each.id), coco_id=each.coco_id, digest=digests.get(files.get(each.id), 0))
+        for each in images
+    ]
+    rows = ImageResolver(records, "image_data.json").originals(np.arange(len(images)))
+    return {image.id: images[row].id for image, row in zip(images, rows, strict=True)}
 
 
 def examples_of(images: Iterable[AnnotatedImage], files: dict[int, Path], names: Names) -> list[Example]:
