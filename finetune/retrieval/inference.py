@@ -10,11 +10,9 @@ from finetune.retrieval.data import check_captioned
 from finetune.retrieval.model import RetrievalModel
 from pretrain.common.errors import InputError
 from pretrain.engine.ranks import Ranks
-from pretrain.evaluation.retrieval import Pool, choose_pools, retrieve
+from pretrain.evaluation.retrieval import Pool, choose_pools, retrieval_settings, retrieve
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
-
-_LARGEST_POOL = 5000  # COCO's largest test; its scores take 500 MB
 
 
 class _Request(NamedTuple):
@@ -25,12 +23,6 @@ class _Request(NamedTuple):
 
 
 def read(model: RetrievalModel, shards: Shards, options: Namespace, labelled: bool) -> _Request:
-    if options.retrieval_images > _LARGEST_POOL or not 0 <= options.seed < 2**63:
-        raise InputError(
-            f"--retrieval_images must be at most {_LARGEST_POOL}, and --seed from 0 to 2**63 - 1"
-        )
-    if options.rerank and not model.vector_head:
-        raise InputError(f"--rerank: {options.model} has no vectors, and ranks by its matching head already")
     check_captioned(shards)
     pools = choose_pools(shards, options.retrieval_images, options.seed, options.retrieval_pools or 1)
     if pools[0].relevant.all():
@@ -43,13 +35,7 @@ def read(model: RetrievalModel, shards: Shards, options: Namespace, labelled: bo
 def predict(
     model: RetrievalModel, request: _Request, ranks: Ranks, batch_size: int, workers: int | None
 ) -> Figures:
-    options = request.options
-    search = {
-        "pool": options.retrieval_images,
-        "pools": options.retrieval_pools or 1,
-        "rerank": options.rerank or 0,
-    }
-    return retrieve(model, request.shards, ranks, seed=options.seed, batch_size=batch_size, **search)
+    return retrieve(model, request.shards, ranks, **retrieval_settings(model, request.options))
 
 
 def score(request: _Request, recalls: Figures) -> Figures:

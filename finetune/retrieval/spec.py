@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from finetune.tasks import TaskSpec
-from pretrain.common.commandline import Parser, positive_int
+from pretrain.commands.shared import add_pool_flags
+from pretrain.common.commandline import Parser
 from pretrain.model.config import Dropout
 from pretrain.objectives.config import GroupSize
 from pretrain.recipes.schema import CaptionsConfig, ModelRecipe
@@ -44,20 +45,7 @@ class RetrievalRecipe(ModelRecipe):
 
 def _evaluate_flags(parser: Parser) -> None:
     """Recall at 1, 5 and 10, of images and of captions, in a pool."""
-    parser.add_argument(
-        "--retrieval_images",
-        type=positive_int,
-        default=1000,
-        metavar="N",
-        help="the pool, or all images if there are fewer. Without vectors, the cost grows with its square",
-    )
-    parser.add_argument(
-        "--retrieval_pools", type=positive_int, metavar="N", help="average over up to N disjoint pools"
-    )
-    parser.add_argument(
-        "--rerank", type=positive_int, metavar="N", help="rank the vectors' best N again, as `search` can"
-    )
-    parser.add_argument("--seed", type=int, default=0, help="chooses the pool")
+    add_pool_flags(parser, default=1000, fewest=1)
 
 
 def _ask_flags(parser: Parser) -> None:

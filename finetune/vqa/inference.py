@@ -78,7 +78,7 @@ def predict(
 
     if isinstance(batches, _Rows):
         replace = shuffled_images if batches.shuffled else None
-        return batches.table.measure(
+        return batches.table.predict(
             model, _answer_and_confidence, batches.images, ranks, batch_size, replace
         )
     return map_examples(answer_and_loss, batches, ranks, batch_size, workers)

@@ -1,28 +1,12 @@
-"""`match` and `embed`, and the flags that they share with `search` and `predict`."""
+"""`match` and `embed`: a model's result for each pair of an image and a caption."""
 
 from pathlib import Path
 
-from jsonargparse import Namespace
-
-from pretrain.commands.shared import add_model_and_shards
+from pretrain.commands.shared import add_model_and_images
 from pretrain.common.commandline import Parser, print_result
 from pretrain.common.errors import InputError
 from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.inference.outputs import TABLE_SUFFIXES, prepare_destination
-
-
-def add_model_and_images(parser: Parser) -> None:
-    """Add the arguments of a command that takes image files as well as shards."""
-    add_model_and_shards(parser, required=False)
-    parser.add_argument("--images", type=Path, metavar="DIR", help="image files, to extract on the way")
-    parser.add_argument("--weights", help="those of the model's extractor, if they have moved")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-
-
-def check_usage(options: Namespace, suffixes: tuple[str, ...], table: Path | None) -> None:
-    if bool(options.shards) == bool(options.images):
-        raise InputError("give either --shards or --images")
-    prepare_destination(options.out, suffixes, [table, options.model, *(options.shards or [])])
 
 
 def match(program: str, arguments: list[str]) -> None:
@@ -42,7 +26,9 @@ def _measure_pairs(parser: Parser, arguments: list[str], *, matching: bool) -> N
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help=" or ".join(suffixes))
     add_table_flags(parser, "image", "caption")
     options = parser.parse_args(arguments)
-    check_usage(options, suffixes, options.captions)
+    if bool(options.shards) == bool(options.images):
+        raise InputError("give either --shards or --images")
+    prepare_destination(options.out, suffixes, [options.captions, options.model, *(options.shards or [])])
     if options.images and not options.captions:
         parser.error("a vector is that of a pair, so --images needs --captions")
 
@@ -62,7 +48,7 @@ def _measure_pairs(parser: Parser, arguments: list[str], *, matching: bool) -> N
     with running(model, options.precision) as ranks:
         measure = match_probabilities if matching else fused_vectors
         similarity = matching and model.has_vectors
-        counts = work.measure(model, measure, images, ranks, options.batch_size, similarity=similarity)
+        counts = work.predict(model, measure, images, ranks, options.batch_size, similarity=similarity)
         if not ranks.is_main:
             return
         if matching:

@@ -4,29 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pretrain.commands.shared import add_model_and_shards
-from pretrain.common.commandline import Parser, positive_int, print_result
+from pretrain.commands.shared import add_model_and_shards, add_pool_flags
+from pretrain.common.commandline import Parser, print_result
 from sgparse.safe_text import printable
-
-_LARGEST_POOL = 5000  # COCO's largest test; its scores take 500 MB
 
 
 def main(program: str, arguments: list[str]) -> None:
     parser = Parser(program, __doc__)
     add_model_and_shards(parser)
-    parser.add_argument(
-        "--retrieval_images",
-        type=int,
-        default=200,
-        metavar="N",
-        help="the pool: 1000 in the paper, 0 for none. Without vectors, the cost grows with its square",
-    )
-    parser.add_argument(
-        "--retrieval_pools", type=positive_int, metavar="N", help="average over up to N disjoint pools"
-    )
-    parser.add_argument(
-        "--rerank", type=positive_int, metavar="N", help="rank the vectors' best N again, as `search` can"
-    )
+    add_pool_flags(parser, default=200, fewest=0)
     parser.add_argument(
         "--foils",
         type=Path,
@@ -34,13 +20,8 @@ def main(program: str, arguments: list[str]) -> None:
         metavar="PATH",
         help="score only these files or folders of SugarCrepe, SugarCrepe++ or VALSE",
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the masks, the other images and the pool")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
-    if not 0 <= options.retrieval_images <= _LARGEST_POOL:
-        parser.error(f"--retrieval_images must be from 0 to {_LARGEST_POOL}")
-    if not 0 <= options.seed < 2**63:
-        parser.error("--seed must be from 0 to 2**63 - 1")
 
     from pretrain.engine.run.evaluations import record_evaluation
     from pretrain.evaluation.measures import measure_foils, measure_pretraining

@@ -124,7 +124,7 @@ def _odds(
     alike = {text: firsts.setdefault(own.tobytes(), text) for text, own in zip(texts, tokens, strict=True)}
     distinct = list(dict.fromkeys((image, alike[text]) for image, text in pairs))
     work = PairTable((Entry(image, text, {}) for image, text in distinct), "--foils", numbered=True)
-    if work.measure(model, match_odds, shards, ranks, batch_size)["unreadable_images"]:
+    if work.predict(model, match_odds, shards, ranks, batch_size)["unreadable_images"]:
         raise InputError(f"{shards}: is damaged at images of --foils, and figures without them would mislead")
     odds, cut_texts = (
         dict(zip(distinct, work.results(), strict=True)),

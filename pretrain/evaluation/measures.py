@@ -15,7 +15,7 @@ from pretrain.engine.ranks import Ranks
 from pretrain.engine.totals import COUNT, loss_sums, mean_metrics, target_counts
 from pretrain.evaluation.foils import read_foils, score_foils
 from pretrain.evaluation.probes import probe
-from pretrain.evaluation.retrieval import retrieve
+from pretrain.evaluation.retrieval import retrieval_settings, retrieve
 from pretrain.inference.loop import epoch_with_progress
 from pretrain.inference.scorer import Scorer
 from pretrain.model.pretraining import PretrainingModel
@@ -51,10 +51,7 @@ def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> Pret
 def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
     """The figures of every head that the model has trained."""
     model = model_for(options.model, shards, options.allow_other_extractor).to(ranks.device)
-    if options.rerank and not model.vector_head:
-        raise InputError(
-            f"--rerank: {options.model} has no vectors, so its matching head ranks all pairs anyway"
-        )
+    search = retrieval_settings(model, options)
     if options.rerank:
         model.require_trained(_HEADS["matching"])
     trained = {name for name, layer in _HEADS.items() if model.is_trained(layer)}
@@ -73,8 +70,7 @@ def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dic
     figures |= probe(model, shards, ranks, seed=seed, batch_size=batch_size, trained=trained)
     if (pool := options.retrieval_images) and (model.vector_head or "matching" in trained):
         log.info(f"retrieval among at most {pool:,} images")
-        search = {"pools": options.retrieval_pools or 1, "rerank": options.rerank or 0}
-        figures |= retrieve(model, shards, ranks, pool=pool, seed=seed, batch_size=batch_size, **search)
+        figures |= retrieve(model, shards, ranks, **search)
     if "matching" in trained and figures["matching_accuracy"] is None:
         log.warning("%s: no caption has an image that lacks it, so matching cannot be measured", shards)
     return figures

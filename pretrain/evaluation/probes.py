@@ -67,7 +67,8 @@ class Probes:
         images = np.array(self.shards.images_of(captions))
         others = self._other_images(positions, captions, images)
         graphs = self.shards.graphs_of(captions)
-        tokens = self.packer.tokenizer.encode([graph["text"] for graph in graphs], self.packer.max_tokens)
+        texts = [graph["text"] for graph in graphs]
+        tokens = self.packer.tokenizer.encode(texts, self.packer.max_tokens)
         blanks = _choose_blanks(graphs, tokens, positions, self.seed)
 
         shown = np.concatenate([blanks.captions, np.arange(len(captions))])
@@ -86,7 +87,7 @@ class Probes:
             kinds=torch.from_numpy(np.concatenate([blanks.kinds, np.full(len(captions), WHOLE)])),
             labels=torch.from_numpy(ids[blanked]),
             probes=torch.from_numpy(probes[blanked]),
-            counts={},
+            counts={"cut_texts": self.packer.tokenizer.count_cut(texts, self.packer.max_tokens)},
         )
 
     def _other_images(self, positions: Indices, captions: Indices, images: Indices) -> Indices:
@@ -131,9 +132,10 @@ def probe(
     trained: Container[str] = ("token", "matching"),
 ) -> dict[str, Any]:
     """The figures of matching and of the cloze test. Those of a head that is not `trained` are None."""
-    source, own = Probes(Mixture(shards, seed), shards, model.packer, seed), []
+    source, own, cut_texts = Probes(Mixture(shards, seed), shards, model.packer, seed), [], 0
     for batch, counted in epoch_with_progress(source, max(1, batch_size // (WHOLE + 1)), ranks):
         if counted:
+            cut_texts += batch.counts["cut_texts"]
             counts = [_rivals(model, batch, is_true=is_true) for is_true in (True, False)]
             own.append(torch.stack([batch.images, batch.kinds, batch.has_other, *counts], 1).cpu().numpy())
     rows = np.concatenate([part for parts in ranks.gather(own) for part in parts])
@@ -154,6 +156,7 @@ def probe(
         (kinds != WHOLE) & ("token" in trained),
     )
     return {
+        "cut_texts": sum(ranks.gather(cut_texts)),
         **accuracy("matching_accuracy", hits, 0.5, np.tile(images[paired], 2)),
         "matching_pairs": len(hits),
         **{f"cloze_{kind}": cloze(blanked & (kinds == number)) for number, kind in enumerate(NODE_KINDS)},

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 import torch.nn.functional as F
+from jsonargparse import Namespace
 from torch import Tensor
 
 from pretrain.common.accuracy import accuracy, chance_of_hit, rivals
+from pretrain.common.errors import InputError
 from pretrain.common.tensors import require_finite
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward, Task
@@ -62,6 +64,14 @@ class Pool(NamedTuple):
 
 Scores = tuple[Tensor, Tensor]
 """What a pool's captions give its images, [captions, images], and its images their captions."""
+
+
+def retrieval_settings(model: Matcher, options: Namespace) -> dict[str, int]:
+    """The arguments of `retrieve` that a command's flags ask for."""
+    if options.rerank and not model.vector_head:
+        raise InputError(f"--rerank: {options.model} has no vectors, and ranks by its matching head already")
+    pools = {"pool": options.retrieval_images, "pools": options.retrieval_pools or 1}
+    return pools | {"rerank": options.rerank or 0, "seed": options.seed, "batch_size": options.batch_size}
 
 
 def retrieve(

@@ -143,7 +143,7 @@ def search_by_matching(
         (Entry(image, text, {}) for text in texts for image in range(count)), images, numbered=True
     )
     _warn_of_unreadable(
-        table.measure(model, match_odds, images, ranks, batch_size)["unreadable_images"], count
+        table.predict(model, match_odds, images, ranks, batch_size)["unreadable_images"], count
     )
     results, found = table.results(), []
     for _ in texts:
@@ -170,7 +170,7 @@ def add_matches(
         return
     entries = (Entry(hit.name if by_name else hit.number, text, {}) for text, hit in pairs)
     table = PairTable(entries, "the index", numbered=not by_name)
-    if lacking := table.measure(model, match_odds, images, ranks, batch_size)["rows_without_result"]:
+    if lacking := table.predict(model, match_odds, images, ranks, batch_size)["rows_without_result"]:
         raise InputError(
             f"{images}: has no regions for {lacking:,} of the {len(pairs):,} images that were found"
         )

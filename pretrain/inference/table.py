@@ -121,7 +121,7 @@ class PairTable:
     def __len__(self) -> int:
         return self._count("FROM pairs")
 
-    def measure(
+    def predict(
         self,
         model: StoredModel,
         measure: Measure,

@@ -51,7 +51,3 @@ def check_pairs(
             f"{key} has {'too few' if found.any() else 'no'} negatives, as its captions read alike or are"
             " of one image, so matching can be neither learnt nor measured on it"
         )
-
-
-def warn_of_misleading_pairs(*_: object) -> None:
-    """Goes once retrieval calls `check_pairs`."""
