@@ -17,7 +17,7 @@ from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import BatchSource, Forward, Losses, Task, Term
 from pretrain.model.stored import StoredModel
-from pretrain.objectives.checks import check_cut_texts
+from pretrain.objectives.survey import check_cut_texts
 from pretrain.recipes.schema import ModelRecipe
 from pretrain.recipes.start import record_training_images
 from pretrain.shards.damage import DAMAGE_TALLY

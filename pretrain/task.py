@@ -12,9 +12,9 @@ from pretrain.engine.task import Task
 from pretrain.evaluation.retrieval import add_recalls_to_validation
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
-from pretrain.objectives.checks import check_pairs
 from pretrain.objectives.contrastive import fitting_group_size
 from pretrain.objectives.losses import REGION_LOSSES, pretraining_losses
+from pretrain.objectives.survey import check_pairs
 from pretrain.recipes.schema import EXTRA_OBJECTIVES, PretrainingRecipe
 from pretrain.recipes.start import attach_validation, open_captions, record_training_images, start_model
 

@@ -32,7 +32,7 @@ from pretrain.inference.outputs import write_table
 from pretrain.recipes.start import start_model
 from pretrain.regions.drawing import Outline, draw_outlines
 from pretrain.regions.images import load_image
-from pretrain.report.phrases import Phrase, write_phrases
+from pretrain.report.runs import Phrase, write_phrases
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
 from pretrain.evaluation.retrieval import add_recalls_to_validation
 from pretrain.model.metadata import read_metadata
-from pretrain.objectives.checks import check_pairs
 from pretrain.objectives.contrastive import contrastive_term, fitting_group_size
+from pretrain.objectives.survey import check_pairs
 from pretrain.recipes.start import attach_validation, open_captions, record_training_images, start_model
 from pretrain.regions.types import ExtractorInfo
 

@@ -1,4 +1,7 @@
-"""Attention between packed rows: gather them into a grid, attend, and gather them back."""
+"""Attention between packed rows: gather them into a grid, attend, and gather them back.
+
+A GPU may take the Triton kernel instead. A CPU takes wide samples one by one, in less than half the time.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,10 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.model import ragged
 from pretrain.model.packing import GPU_GRID_STEP, Grid, layout_of, places_of
+from pretrain.model.primitives import dropped_out
 
 KERNEL_HEAD_WIDTHS = (64, 128)
+
+MIN_LOOPED_WIDTH = 512
+
 
 # Rows and occupied cells pair off one to one, so the backward of each gather is the opposite
 # gather. Autograd's own would be a scatter-add: atomic on a GPU, and so slow and unrepeatable.
@@ -150,8 +156,8 @@ def attend(
         if supports(queries.shape[2], *widths, queries.dtype):
             offsets = query_grid.offsets, key_grid.offsets
             return packed_attention(queries, keys, values, *offsets, *widths, dropout).flatten(1)
-    if ragged.suits(queries, query_grid, key_grid):
-        return ragged.RaggedAttention.apply(queries, keys, values, query_grid, key_grid, dropout).flatten(1)
+    if _loop_is_faster(queries, query_grid, key_grid):
+        return RaggedAttention.apply(queries, keys, values, query_grid, key_grid, dropout).flatten(1)
     attended = F.scaled_dot_product_attention(
         _to_grid(queries, query_grid),
         _to_grid(keys, key_grid),
@@ -173,3 +179,74 @@ def weights_past_the_first(queries: Tensor, keys: Tensor, key_grid: Grid) -> Ten
     """
     scores = (queries[:, :, None] @ _to_grid(keys, key_grid).mT)[:, :, 0].float() / math.sqrt(keys.shape[-1])
     return scores.masked_fill(~key_grid.occupied[:, None], -math.inf)[..., 1:].softmax(-1).mean(1)
+
+
+def _loop_is_faster(queries: Tensor, *grids: Grid) -> bool:
+    """Whether `RaggedAttention` is possible and faster: on a CPU, in fp32, for wide rows without filler."""
+    return (
+        queries.is_cpu
+        and not torch.compiler.is_compiling()
+        and queries.dtype == torch.float32
+        and queries.shape[1:].numel() >= MIN_LOOPED_WIDTH
+        and all(grid.offsets is not None and grid.offsets[-1] == len(grid.cell_of_row) for grid in grids)
+    )
+
+
+def _by_sample(rows: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+    """Split packed rows into a view for each sample, [heads, length, head width]."""
+    return rows.transpose(0, 1).split(lengths, 1)
+
+
+def _packed(samples: list[Tensor]) -> Tensor:
+    return torch.cat([sample.transpose(0, 1) for sample in samples])
+
+
+class RaggedAttention(torch.autograd.Function):
+    """Attention in a loop over samples. It has its own backward pass, as autograd's would eat the gain."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        query_grid: Grid,
+        key_grid: Grid,
+        dropout: float,
+    ) -> Tensor:
+        query_lengths, key_lengths = ctx.lengths = [
+            grid.occupied.sum(1).tolist() for grid in (query_grid, key_grid)
+        ]
+        _, heads, head_width = queries.shape
+        sizes, ctx.scale = (
+            [heads * n * m for n, m in zip(query_lengths, key_lengths, strict=True)],
+            head_width**-0.5,
+        )
+        factors = dropped_out(queries.new_ones(sum(sizes)), dropout).split(sizes)
+        weights = [
+            torch.bmm(q, k.mT).mul_(ctx.scale).softmax(-1)
+            for q, k in zip(_by_sample(queries, query_lengths), _by_sample(keys, key_lengths), strict=True)
+        ]
+        kept = [w * factor.view_as(w) for w, factor in zip(weights, factors, strict=True)]
+        ctx.save_for_backward(queries, keys, values, *weights, *kept)
+        return _packed(list(map(torch.bmm, kept, _by_sample(values, key_lengths))))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, *saved = ctx.saved_tensors
+        query_lengths, key_lengths = ctx.lengths
+        samples = zip(
+            *(_by_sample(rows, query_lengths) for rows in (gradient, queries)),
+            *(_by_sample(rows, key_lengths) for rows in (keys, values)),
+            saved[: len(query_lengths)],
+            saved[len(query_lengths) :],
+            strict=True,
+        )
+        query_grads, key_grads, value_grads = [], [], []
+        for g, q, k, v, weights, kept in samples:
+            weighted = torch.bmm(g, v.mT).mul_(kept)
+            score_grads = weighted.addcmul_(weights, weighted.sum(-1, keepdim=True), value=-1).mul_(ctx.scale)
+            query_grads.append(torch.bmm(score_grads, k))
+            key_grads.append(torch.bmm(score_grads.mT, q))
+            value_grads.append(torch.bmm(kept.mT, g))
+        return *map(_packed, (query_grads, key_grads, value_grads)), None, None, None

@@ -15,8 +15,7 @@ from pretrain.evaluation.measures import model_for
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.recipes.schema import PretrainingData
 from pretrain.report.examples import Example, Guesses, choose_examples, guess, inline_jpeg
-from pretrain.report.phrases import Phrase, read_phrases
-from pretrain.report.runs import RunRecord
+from pretrain.report.runs import Phrase, RunRecord, read_phrases
 from pretrain.report.samples import found_photographs
 from pretrain.sharding.images import ImageFiles
 from pretrain.shards.reader import Shards

@@ -3,14 +3,17 @@
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveFloat
+
 from pretrain.common.errors import InputError
-from pretrain.common.files import check_version, read_yaml
+from pretrain.common.files import check_version, read_versioned_json, read_yaml, write_json
 from pretrain.common.migrations import RECIPE_VERSION, task_of
 from pretrain.engine.config import dotted
 from pretrain.engine.run.checkpoints import list_checkpoints
@@ -25,6 +28,13 @@ NO_VALUE = "\N{EN DASH}"
 
 _SEED = "train.seed"
 _LOSS_WEIGHT = re.compile(r"(?!data\.|optimizer\.)(.*[._])?weights?(\..*)?")
+
+_PHRASES_VERSION = 1
+PHRASES_FILE = "phrases.json"
+
+_MOST_PHRASES = 200
+
+Box = tuple[float, float, float, float]
 
 
 @dataclass
@@ -150,3 +160,39 @@ def _spelt(value: object) -> str:
     parts = value if isinstance(value, list) else [value]
     words = ["..." if isinstance(part, list | dict) else str(part) for part in parts if part is not None]
     return ", ".join(words) or NO_VALUE
+
+
+@dataclass
+class Phrase:
+    """A phrase with its true and its chosen box, which grounding leaves in its run's folder."""
+
+    image: str
+    """The name of its file, or else its id."""
+    image_size: tuple[PositiveFloat, PositiveFloat]
+    text: str
+    true_box: Box
+    """x1, y1, x2, y2 in the image's pixels."""
+    chosen_box: Box
+
+
+@dataclass
+class _StoredPhrases:
+    format_version: int
+    phrases: list[Phrase]
+
+
+def write_phrases(run: Path, phrases: Iterable[Phrase]) -> None:
+    """Keep the first few, in place of any earlier ones."""
+    write_json(
+        run / PHRASES_FILE, asdict(_StoredPhrases(_PHRASES_VERSION, list(islice(phrases, _MOST_PHRASES))))
+    )
+
+
+def read_phrases(run: Path, count: int) -> Sequence[Phrase]:
+    """The first phrase of each of the first `count` images."""
+    if not (path := run / PHRASES_FILE).exists():
+        return []
+    firsts: dict[str, Phrase] = {}
+    for phrase in read_versioned_json(path, _StoredPhrases, _PHRASES_VERSION).phrases:
+        firsts.setdefault(phrase.image, phrase)
+    return list(firsts.values())[:count]

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pretrain.engine.zero.layers import compile_layers
-from pretrain.model import ragged
+from pretrain.model import attention
 from pretrain.model.config import ModelConfig
 from pretrain.model.packing import pack_text
 from pretrain.model.pretraining import PretrainingModel
@@ -68,7 +68,10 @@ def test_any_batch_even_without_targets(shards, tokenizer, start, size, rate, ne
 @given(st.integers(0, 10**6), st.integers(1, 6))
 def test_attention_sample_by_sample(shards, tokenizer, start, size):
     model, batches = model_and_batches(shards, tokenizer)
-    with patch.object(ragged, "MIN_WIDTH", 1), patch.object(ragged, "_packed", wraps=ragged._packed) as used:
+    with (
+        patch.object(attention, "MIN_LOOPED_WIDTH", 1),
+        patch.object(attention, "_packed", wraps=attention._packed) as used,
+    ):
         assert_same_as_padded(model, batches[start + np.arange(size)])
     assert used.called
 
@@ -76,14 +79,14 @@ def test_attention_sample_by_sample(shards, tokenizer, start, size):
 def test_attention_sample_by_sample_with_dropout():
     asking, asked = (pack_text(np.arange(7), np.array(lengths)).layout.grid for lengths in ([3, 4], [6, 1]))
 
-    def attention(dropout, *rows):
+    def attended(dropout, *rows):
         torch.manual_seed(0)
-        return ragged.RaggedAttention.apply(*rows, asking, asked, dropout)
+        return attention.RaggedAttention.apply(*rows, asking, asked, dropout)
 
     rows = [torch.randn(7, 2, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
-    assert torch.autograd.gradcheck(partial(attention, 0.3), rows)
+    assert torch.autograd.gradcheck(partial(attended, 0.3), rows)
     # Each query of the second sample has one key, which is either dropped or counts double.
-    assert set((attention(0.5, *rows)[3:] / rows[2][6]).flatten().round(decimals=6).tolist()) == {0, 2}
+    assert set((attended(0.5, *rows)[3:] / rows[2][6]).flatten().round(decimals=6).tolist()) == {0, 2}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.report import examples
 from pretrain.report.examples import choose_examples
-from pretrain.report.phrases import Phrase, write_phrases
+from pretrain.report.runs import Phrase, write_phrases
 from tests.pretrain.sharding.inputs import jpeg, write_files
 from tests.support import make_shards, run_process
 
