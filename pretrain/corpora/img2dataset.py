@@ -133,6 +133,8 @@ def read_note(files: Mapping[str, T], read: Callable[[T], tuple[str, bytes]], en
     for kind, file in files.items():
         if encoding and kind.endswith(_CAPTION_SUFFIXES):
             place, content = read(file)
+            if len(content) >= MAX_NOTE_BYTES:
+                raise InputError(f"{place}: is too large for one image's captions: {MAX_NOTE_BYTES:,} bytes")
             try:
                 texts[kind] = content.decode(encoding).removeprefix("\ufeff").strip()
             except UnicodeError as error:

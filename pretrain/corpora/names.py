@@ -84,12 +84,12 @@ class NameIndex:
     def find(self, name: str) -> list[int]:
         """The positions of the paths that `name` may mean."""
         shorter, *longer = keys_to_search(name)
-        found = {
+        candidates = {
             number: self.names[number]
             for start, stop in (longer, *((key, f"{key}\0") for key in shorter))
             for number in self._order[bisect_left(self._keys, start) : bisect_left(self._keys, stop)]
         }
-        return closest(name, found)
+        return closest(name, candidates)
 
 
 class PathEndings(NamedTuple):
@@ -141,7 +141,7 @@ def _endings_of_lines(text: str) -> PathEndings:
 @lru_cache(maxsize=2)
 def _powers(bits: int) -> tuple[NDArray[np.uint64], ...]:
     bases = _HASH_BASE, pow(_HASH_BASE, -1, 2**64)
-    return tuple(np.cumprod(np.full(2**bits, base, np.uint64)) for base in bases)
+    return tuple(np.cumprod(np.full(2**bits, base, np.uint64), dtype=np.uint64) for base in bases)
 
 
 def ends_alike(one: str, other: str) -> bool:

@@ -127,19 +127,17 @@ class SiglipExtractor(EncoderExtractor):
     def resize(self, image: Image.Image) -> Image.Image:
         """Regions must cover the whole image, but CLIP's vector is that of a crop. Then stack both views."""
         squashed = super().resize(image)
-        return (
-            Image.fromarray(np.vstack([squashed, self.encoder.crop(image)]))
-            if self.encoder.crops
-            else squashed
-        )
+        if not self.encoder.crops:
+            return squashed
+        return Image.fromarray(np.vstack([np.asarray(squashed), np.asarray(self.encoder.crop(image))]))
 
     def embed_texts(self, texts: Sequence[str]) -> Iterator[Vector]:
         distinct, vectors = list(dict.fromkeys(texts)), dict[str, Vector]()
         for text in texts:
             if text not in vectors:
                 batch = distinct[len(vectors) : len(vectors) + self._texts_per_batch]
-                found = self.encoder.encode_texts(batch)
-                if not found.isfinite().all():
+                encoded = self.encoder.encode_texts(batch)
+                if not encoded.isfinite().all():
                     raise InputError(f"the text tower of {self.info} gives values that are not finite")
-                vectors.update(zip(batch, found.half().cpu().numpy(), strict=True))
+                vectors.update(zip(batch, encoded.half().cpu().numpy(), strict=True))
             yield vectors[text]

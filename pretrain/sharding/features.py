@@ -9,8 +9,15 @@ from pretrain.common.errors import CommandError, InputError
 from pretrain.corpora.records import ReadStats
 from pretrain.corpora.splits import split_of_image, splits_of_files
 from pretrain.corpora.text import GZIP_START, refuse_unread_format, start_of
-from pretrain.regions import tsv
-from pretrain.regions.importers import FeatureRow, describe_import, read_npz
+from pretrain.regions.importers import (
+    FeatureRow,
+    Line,
+    describe_import,
+    name_in,
+    read_npz,
+    read_tsv_row,
+    scan_lines,
+)
 from pretrain.regions.types import ExtractorInfo
 from pretrain.sharding.sources import (
     ExtractedRegions,
@@ -79,7 +86,7 @@ class Features:
 
     def _first_items(self) -> Iterator[Item]:
         for path in self.tables:
-            yield from _items_of_lines(path, tsv.scan_lines(path, 0, CHUNK_BYTES), 1)
+            yield from _items_of_lines(path, scan_lines(path, 0, CHUNK_BYTES), 1)
         yield from self._items_of_archives()
 
     def _items_of_archives(self) -> Iterator[Item]:
@@ -90,13 +97,11 @@ class Features:
                 yield Item(match[1], file, file, split=(path.is_dir() and split) or split_of_image(match[1]))
 
 
-def _scan(length: int, chunk: FileChunk) -> list[tsv.Line]:
-    return list(tsv.scan_lines(chunk.path, chunk.start, chunk.start + length))
+def _scan(length: int, chunk: FileChunk) -> list[Line]:
+    return list(scan_lines(chunk.path, chunk.start, chunk.start + length))
 
 
-def _items_of_lines(
-    path: Path, lines: Iterable[tsv.Line], first_line: int, split: str = ""
-) -> Iterator[Item]:
+def _items_of_lines(path: Path, lines: Iterable[Line], first_line: int, split: str = "") -> Iterator[Item]:
     for number, (name, offset, length) in enumerate(lines, first_line):
         if name is not None:
             yield Item(name, f"{path}: line {number}", str(path), offset, length, split=split)
@@ -106,10 +111,10 @@ def _read(item: Item) -> FeatureRow | InputError:
     is_archive = item.length is None
     # A TSV that fails to be read is not one bad row: the job stops, and can be resumed.
     line = b"" if is_archive else item.content()
-    if not is_archive and (len(line), tsv.name_in(line)) != (item.length, item.name):
+    if not is_archive and (len(line), name_in(line)) != (item.length, item.name):
         raise CommandError(f"{item.place}: the file has changed since it was scanned")
     try:
-        return read_npz(item.content(), item.place) if is_archive else tsv.read_row(line, item.place)
+        return read_npz(item.content(), item.place) if is_archive else read_tsv_row(line, item.place)
     except InputError as error:
         return error
 

@@ -199,7 +199,11 @@ def drop_placeholders(plan: Plan, source: Source, limit: int | None, workers: Wo
     """
     before, least = len(plan), limit or MAX_IDENTICAL_DOWNLOADS
     # A few bytes of each show which images need to be read whole.
-    _set_digests(plan, plan.linked_items(), lambda items: workers.map(_probes, items, _ITEMS_PER_BATCH))
+    _set_digests(
+        plan,
+        plan.linked_items(),
+        lambda items: workers.map(partial(_hashes, _probe), items, _ITEMS_PER_BATCH),
+    )
     _set_digests(plan, plan.identical_items(least), partial(_digests, source, workers))
     plan.unlink_identical(least, only_downloads=not limit)
     if not len(plan):
@@ -224,31 +228,25 @@ def _set_digests(
             plan.set_digest(number, digest)
 
 
-def _probes(items: Sequence[Item]) -> Iterator[int]:
-    """Hash the middle of each whole file, or the end of each part of one, without a TSV row's name."""
-    for item in items:
-        try:
-            end = item.offset + item.length if item.length else Path(item.file).stat().st_size * 3 // 4
-            start = max(item.offset, end - _PROBED_BYTES)
-            yield end and digest_of(
-                read_bytes(Path(item.file), start, end - start).split(b"\t", 1)[-1].rstrip()
-            )
-        except (InputError, OSError):  # it is named and counted when its shard is written
-            yield 0
+def _probe(item: Item) -> bytes:
+    """A few bytes that copies share: from within a whole file, or the end of a TSV row or a tar's member."""
+    end = item.offset + item.length if item.length else Path(item.file).stat().st_size * 3 // 4
+    start = max(item.offset, end - _PROBED_BYTES)
+    return read_bytes(Path(item.file), start, end - start).split(b"\t", 1)[-1].rstrip() if end else b""
 
 
 def _digests(source: Source, workers: Workers, items: list[Item]) -> Iterable[int]:
     if source.holds_images and items[0].file:
-        return workers.map(_digests_of_files, items, _ITEMS_PER_BATCH)
+        return workers.map(partial(_hashes, Item.content), items, _ITEMS_PER_BATCH)
     # Nothing is extracted here: these regions are only read.
     return (0 if isinstance(each, InputError) else each.digest for each in source.regions(items, workers))
 
 
-def _digests_of_files(items: Sequence[Item]) -> Iterator[int]:
+def _hashes(read: Callable[[Item], bytes], items: Sequence[Item]) -> Iterator[int]:
     for item in items:
         try:
-            yield digest_of(item.content())
-        except InputError:
+            yield digest_of(content) if (content := read(item)) else 0
+        except (InputError, OSError):  # it is named and counted when its shard is written
             yield 0
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.regions.tsv import scan_lines
+from pretrain.regions.importers import scan_lines
 from pretrain.sharding import features
 from pretrain.shards.format import read_manifest
 from tests.pretrain.sharding.inputs import BOXES, DISTRIBUTIONS, FEATURES, LABELS, row, stored, write_npz

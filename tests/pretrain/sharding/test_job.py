@@ -139,11 +139,11 @@ def test_finished_shards_stay_as_they_are(shard, tmp_path):
 
 def test_a_shard_whose_images_are_all_damaged_is_left_out(shard, flags, tmp_path):
     flags[1].write_text("\n".join([row(1), row(2)[:-9]]))
-    shard("out", "--images_per_shard", 1)
+    shard("out", "--images_per_shard", 1, "--max_damaged", 1)
     assert (list(stored(tmp_path / "out")), len(file_bytes(tmp_path / "out"))) == (["1"], 3)
 
 
-def test_a_manifest_from_before_parts_and_accounts_is_read(shard, tmp_path):
+def test_a_manifest_from_before_parts_and_counts_is_read(shard, tmp_path):
     shard("out")
     path = tmp_path / "out" / "manifest.json"
     content = json.loads(path.read_text())
