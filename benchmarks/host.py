@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks import null_gpu
 from benchmarks.support import corpus
 from pretrain.common.commandline import Parser, positive_int, print_result
-from pretrain.engine.fast.capacities import PROBED_BATCHES, FilledBatches, fits
+from pretrain.engine.fast.graphs import PROBED_BATCHES, FilledBatches, fits
 from pretrain.model.packing import GPU_GRID_STEP
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.shards.reader import Shards

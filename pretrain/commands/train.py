@@ -11,9 +11,9 @@ from pretrain.common.environment import Launch
 from pretrain.common.errors import InputError
 from pretrain.engine.cluster.signals import end_with_launcher
 from pretrain.engine.cluster.slurm import run_job
+from pretrain.engine.config import check_apex
 from pretrain.engine.run.lease import refuse_if_owned
 from pretrain.engine.spec import TaskSpec
-from pretrain.engine.zero.apex import check_apex
 from pretrain.recipes.reader import Request, read_request
 from pretrain.recipes.schema import PRETRAINING
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -18,6 +19,8 @@ _MAX_SECTION_DEPTH = 3  # YAML's aliases can nest without end
 
 Precision = Literal["fp32", "bf16", "fp16"]
 FastPath = Literal["auto", "always", "never"]
+
+_APEX_EXTENSIONS = {"apex_adam": "amp_C", "apex_layer_norm": "fused_layer_norm_cuda"}
 
 # DeepSpeed's keys that cannot be passed through, under the recipe's key that sets them.
 _OWNED_BY = {
@@ -203,6 +206,17 @@ class RunRecipe:
             for owner, patterns in _OWNED_BY.items():
                 if any(fnmatchcase(key, pattern) for pattern in patterns):
                     raise InputError(f"deepspeed.{key}: cannot be passed through, as {owner} decides it")
+
+
+def check_apex(config: TrainConfig) -> None:
+    """Refuse apex's options where it is not installed with its CUDA extensions."""
+    for key, extension in _APEX_EXTENSIONS.items():
+        if getattr(config, key) and not (find_spec("apex") and find_spec(extension)):
+            raise InputError(
+                f"train.{key} needs NVIDIA's apex with its CUDA extensions (PyPI's apex is another project):"
+                " git clone https://github.com/NVIDIA/apex &&"
+                " APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation ./apex"
+            )
 
 
 def set_dotted(settings: dict[str, Any], key: str, value: Any) -> None:

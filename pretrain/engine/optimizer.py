@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from torch import nn
@@ -34,6 +35,13 @@ def build_optimizer(module: nn.Module, config: OptimizerConfig) -> Optimizer:
             return Adamax(groups, betas=(config.beta1, config.beta2), **shared)
         case "adadelta":
             return Adadelta(groups, rho=config.beta2, **shared)
+
+
+def fused_adam(adamw: Optimizer) -> Optimizer:
+    """Build apex's FusedAdam with `adamw`'s groups. It counts steps by group, and torch by parameter."""
+    shared = ("params", "lr", "betas", "eps", "weight_decay", "lr_scale")
+    groups = [{"step": 0, **{key: group[key] for key in shared}} for group in adamw.param_groups]
+    return import_module("apex.optimizers").FusedAdam(groups, adam_w_mode=True)
 
 
 def _rate_scales(module: nn.Module, decay: float) -> dict[nn.Parameter, float]:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.fast import graphs
-from pretrain.engine.fast.capacities import FilledBatches, Sizes
+from pretrain.engine.fast.graphs import FilledBatches, Sizes
 from pretrain.engine.fast.self_check import Reference, SelfCheck, parts_with, set_switch, switched
 from pretrain.engine.parallel import DTYPES, ParallelConfig
 from pretrain.engine.ranks import Ranks

@@ -1,8 +1,9 @@
-"""A module's repeated layers, those in an nn.ModuleList: compiled, or recomputed in the backward pass."""
+"""Changes to a module's layers, in place: compilation, activation checkpointing and apex's LayerNorm."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -72,3 +73,13 @@ def compiled_attention(layers: Sequence[Any]) -> Iterator[None]:
     finally:
         for layer in layers:
             del layer.attend
+
+
+def fuse_layer_norms(module: nn.Module) -> int:
+    """Replace each LayerNorm by apex's, on the parameters that the optimizer holds. Returns how many."""
+    norms = {name: norm for name, norm in module.named_modules() if type(norm) is nn.LayerNorm}
+    for name, norm in norms.items():
+        fused = import_module("apex.normalization").FusedLayerNorm(norm.normalized_shape, norm.eps)
+        fused.weight, fused.bias = norm.weight, norm.bias
+        module.set_submodule(name, fused)
+    return len(norms)

@@ -15,15 +15,20 @@ from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.data.loader import MicroBatch
+from pretrain.engine.optimizer import fused_adam
 from pretrain.engine.parallel import ParallelConfig, probe_precision
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Task
 from pretrain.engine.totals import LOSS
-from pretrain.engine.zero.apex import fuse_layer_norms, fused_adam
 from pretrain.engine.zero.config import deepspeed_config
 from pretrain.engine.zero.fast_paths import FastPaths
 from pretrain.engine.zero.hooked_step import HookedStep
-from pretrain.engine.zero.layers import compile_layers, recompute_in_backward, repeated_layers
+from pretrain.engine.zero.layers import (
+    compile_layers,
+    fuse_layer_norms,
+    recompute_in_backward,
+    repeated_layers,
+)
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
 from pretrain.engine.zero.state import ZeroState
 

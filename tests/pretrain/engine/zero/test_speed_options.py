@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from pretrain.engine.zero.apex import fuse_layer_norms
+from pretrain.engine.zero.layers import fuse_layer_norms
 from tests.pretrain.engine import helpers
 from tests.pretrain.engine.zero import like_apex
 from tests.support import losses_of, needs_gpu, run_process
