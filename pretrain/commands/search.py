@@ -14,7 +14,7 @@ from pretrain.common.commandline import Parser, flag_groups, positive_int, print
 from pretrain.common.environment import keep_freed_memory
 from pretrain.common.errors import InputError
 from pretrain.common.files import to_json
-from pretrain.corpora.columns import Columns, TableOptions, add_table_flags, columns_for
+from pretrain.corpora.columns import TableOptions, add_table_flags, columns_for
 from pretrain.corpora.records import Record
 from pretrain.corpora.tables import read_table
 from pretrain.corpora.text import head_of, read_lines
@@ -44,35 +44,31 @@ def _require_one(parser: Parser, options: Namespace, *flags: str) -> None:
         parser.error(f"give one of {', '.join(flags[:-1])} and {flags[-1]}")
 
 
-def _read_texts(path: Path, options: Namespace, column: Columns) -> list[str]:
-    """Read a file's lines, or a table's one `column`. Only the suffix tells which: texts have commas."""
+def _read_sentences(path: Path, options: TableOptions) -> list[str]:
+    """Read a file's lines, or a table's captions. Only the suffix tells which, as sentences have commas."""
     if _TABLE_SUFFIXES.isdisjoint(suffix.lower() for suffix in path.suffixes):
         head_of(path, options.encoding)  # refuses what is no text
-        texts = map(str.strip, read_lines(path, options.encoding))
+        texts: Iterator[str] = map(str.strip, read_lines(path, options.encoding))
     else:
-        [role] = column
         texts = (
-            text for row in read_table(path, column, TableOptions.of(options)) for text in row.texts(role)
+            text for row in read_table(path, columns_for("caption"), options) for text in row.texts("caption")
         )
     if not (found := list(filter(None, texts))):
         raise InputError(f"{path}: holds no text")
     return found
 
 
-def _load(options: Namespace) -> tuple[Any, "Index | None"]:
-    """Load the model, and the index if one is given, and check that they belong together."""
-    from pretrain.inference.index import Index
+def _load(options: Namespace, index: "Index | None") -> Any:
+    """Load the model, and check that the index is its own."""
     from pretrain.inference.scorer import load_embedder
 
     if options.images:
         keep_freed_memory()
-    index = Index.open_finished(options.index) if options.get("index") else None
-    model = load_embedder(
-        options.model, options.weights, options.shards, index and index.manifest.dual_encoder
-    )
+    encoder = index.manifest.dual_encoder if index else None
+    model = load_embedder(options.model, options.weights, options.shards, encoder)
     if index:
         index.check_model(model)
-    return model, index
+    return model
 
 
 def index(program: str, arguments: list[str]) -> None:
@@ -83,10 +79,11 @@ def index(program: str, arguments: list[str]) -> None:
     _require_one(parser, options, "--shards", "--images")
 
     from pretrain.inference.images import images_for
+    from pretrain.inference.index import Index
     from pretrain.inference.indexing import update_index
     from pretrain.inference.loop import running
 
-    model, _ = _load(options)
+    model = _load(options, Index.open(options.out) if Index.exists(options.out) else None)
     model.require_vectors()
     images = images_for(model, options, any_name=False)
     with running(model, options.precision) as ranks:
@@ -149,11 +146,12 @@ def _inputs(options: Namespace, *files: Path | None) -> list[object]:
 def search(program: str, arguments: list[str]) -> None:
     """Rank images for a sentence, for each sentence of a file, or by their likeness to an image."""
     options = _search_options(program, arguments)
-    texts = _read_texts(options.sentences, options, columns_for("caption")) if options.sentences else []
+    texts = _read_sentences(options.sentences, TableOptions.of(options)) if options.sentences else []
 
     import torch
 
     from pretrain.inference.images import images_for
+    from pretrain.inference.index import Index
     from pretrain.inference.loop import running
     from pretrain.inference.search import ImageVectors, add_matches, rerank, search_by_matching
     from pretrain.model.embedder import Siglip
@@ -161,7 +159,8 @@ def search(program: str, arguments: list[str]) -> None:
 
     if options.sentence is not None:
         texts = [checked_text(options.sentence, "sentence")]
-    model, stored = _load(options)
+    stored = Index.open_finished(options.index) if options.index else None
+    model = _load(options, stored)
     if options.like or options.min_similarity is not None or options.rerank:
         model.require_vectors()
     if options.rerank and isinstance(model, Siglip):
@@ -212,24 +211,23 @@ def _show(found: Sequence[Sequence["Hit"]], texts: Sequence[str], options: Names
 def classify(program: str, arguments: list[str]) -> None:
     """Give each image one of your labels, and write `image`, `label` and `probability`."""
     parser = _parser(program, classify.__doc__)
-    parser.add_argument("--labels", nargs="+", metavar="LABEL", help="two or more")
-    parser.add_argument("--label_file", type=Path, metavar="FILE", help="in their place: one a line")
-    add_table_flags(parser)
+    parser.add_argument("--labels", nargs="+", required=True, metavar="LABEL", help="two or more")
     parser.add_argument("--template", default="a photo of {}", metavar="TEXT", help="a label replaces the {}")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help=" or ".join(TABLE_SUFFIXES))
     options = parser.parse_args(arguments)
     _require_one(parser, options, "--index", "--shards", "--images")
-    _require_one(parser, options, "--labels", "--label_file")
     if "{}" not in options.template:
         parser.error("--template needs a {} for the label")
-    labels = _checked_labels(options.labels or _read_texts(options.label_file, options, {"label": ["label"]}))
-    prepare_destination(options.out, TABLE_SUFFIXES, _inputs(options, options.label_file))
+    labels = _checked_labels(options.labels)
+    prepare_destination(options.out, TABLE_SUFFIXES, _inputs(options))
 
     from pretrain.inference.images import images_for
+    from pretrain.inference.index import Index
     from pretrain.inference.loop import running
     from pretrain.inference.search import ImageVectors
 
-    model, stored = _load(options)
+    stored = Index.open_finished(options.index) if options.index else None
+    model = _load(options, stored)
     model.require_vectors()
     source, counts = stored or images_for(model, options, any_name=False), dict.fromkeys(labels, 0)
     with running(model, options.precision) as ranks:

@@ -70,15 +70,19 @@ class Index:
     def image_count(self) -> int:
         return self.manifest.images
 
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        path = folder / MANIFEST_FILE
+        return path.is_file() and "model_hash" in read_json(path, dict[str, Any])
+
     @classmethod
     def open(cls, folder: Path) -> Self:
         """Open an index, finished or not. Raises if any file holds less than the manifest says."""
-        path = folder / MANIFEST_FILE
-        if not path.is_file() or "model_hash" not in read_json(path, dict[str, Any]):
+        if not cls.exists(folder):
             raise InputError(
                 f"{folder}: no index here; `vil-pretrain index` writes one, from images or shards"
             )
-        index = cls(folder, read_versioned_json(path, IndexManifest, FORMAT_VERSION))
+        index = cls(folder, read_versioned_json(folder / MANIFEST_FILE, IndexManifest, FORMAT_VERSION))
         index.vectors(), index.keys()
         with reading(names := folder / NAMES_FILE):
             if index.manifest.images and names.stat().st_size < index.manifest.names_bytes:
@@ -101,7 +105,7 @@ class Index:
 
     @classmethod
     def open_or_create(cls, folder: Path, model: Embedder) -> Self:
-        if (folder / MANIFEST_FILE).exists():
+        if cls.exists(folder):
             index = cls.open(folder)
             index.check_model(model)
             return index

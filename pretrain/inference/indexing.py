@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import locked
+from pretrain.corpora.records import is_absolute, without_secrets
 from pretrain.engine.ranks import Ranks
 from pretrain.inference.images import ImageFolderRegions, Images, readable_regions
 from pretrain.inference.index import KEY, Index, Keys
@@ -84,7 +85,7 @@ class _Update:
     """
 
     def __init__(self, index: Index, images: Images) -> None:
-        self.index, self.images, self._records = index, images, enumerate(images.records())
+        self.index, self.images, self._names = index, images, enumerate(_public_names(images))
         stored, self._keys = np.array(index.keys()), _keys_of(images)
         if isinstance(images, ImageFolderRegions):
             _fill_in_contents(self._keys, stored, images)
@@ -134,7 +135,16 @@ class _Update:
 
     def _name_of(self, image: int) -> str:
         """Read on to an image's name. Images must be asked for in ascending order."""
-        return next(record.name for number, record in self._records if number == image)
+        return next(name for number, name in self._names if number == image)
+
+
+def _public_names(images: Images) -> Iterator[str]:
+    """Yield the names to store. Older shards may hold tokens, or whole paths, whose shared folder goes."""
+    folders = {tuple(record.name.split("/")[:-1]) for record in images.records() if is_absolute(record.name)}
+    levels = takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))
+    shared = "".join(f"{level[0]}/" for level in levels)
+    for record in images.records():
+        yield record.name.removeprefix(shared) if is_absolute(record.name) else without_secrets(record.name)
 
 
 def _keys_of(images: Images) -> Keys:

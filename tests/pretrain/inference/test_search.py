@@ -15,10 +15,12 @@ from PIL import Image
 
 from benchmarks import false_captions
 from benchmarks import search as search_benchmark
+from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain import PretrainingModel, Siglip
 from pretrain.cli import main
 from pretrain.common.errors import InputError
 from pretrain.common.files import locked
+from pretrain.corpora.records import Record
 from pretrain.engine.ranks import Ranks
 from pretrain.inference.index import KEY, Index, IndexManifest
 from pretrain.inference.search import ImageVectors
@@ -242,11 +244,10 @@ def test_classify_takes_the_softmax_over_the_labels(run, corpus, model, index, i
         name: (labels[own.argmax()], pytest.approx(own.max().item(), abs=0.02))
         for name, own in zip(NAMES, shares, strict=True)
     }
-    (tmp_path / "labels.txt").write_text("\n".join(labels))
     (images / "broken.jpg").write_bytes(b"no image")
     for flags in (
         ["--index", index, "--labels", *labels],
-        ["--images", images, "--label_file", tmp_path / "labels.txt"],
+        ["--images", images, "--labels", *labels],
     ):
         summary = run("classify", *flags, "--out", tmp_path / "labels.csv")
         rows = read_csv(tmp_path / "labels.csv")
@@ -263,13 +264,13 @@ def test_bad_labels_and_queries_are_refused(command, corpus, index, tmp_path):
         (["--labels", "cat", "dog", " Cat"], "'Cat' is given twice"),
         (["--labels", "cat", "cat!"], "read the same"),
         (["--labels", "cat", " "], "is empty"),
-        (["--label_file", tmp_path / "empty.txt"], "holds no text"),
         (["--labels", "cat", "dog", "--template", "a photo"], "{}"),
         (["--labels", "cat", "dog", "--images", corpus.images], "one of"),
     ]:
         command("classify", *flags, "--index", index, "--out", tmp_path / "out.csv").refused(message)
     for flags, message in [
         (["--like", tmp_path / "empty.txt"], "not an image"),
+        (["--sentences", tmp_path / "empty.txt"], "holds no text"),
         (["--sentences", tmp_path / "empty.txt", "--like", corpus.images / "p0.png"], "one of"),
         ([" "], "is empty"),
         (["a cat", "--rerank", 3, "--shards", corpus.shards], "no matching head"),
@@ -312,6 +313,16 @@ def test_a_second_run_embeds_only_what_is_new_or_changed(
             b"private-folder" not in file.read_bytes()
             and os.fsencode(corpus.folder.name + "/") not in file.read_bytes()
         )
+
+
+def test_the_paths_and_tokens_of_older_shards_are_not_stored(run, corpus, tmp_path):
+    shards = Shards([corpus.shards])
+    names = ["/home/me/cam1/1.jpg", "/home/me/cam2/1.jpg", "https://me:secret@example.org/a.jpg?key=secret"]
+    samples = [Sample(Record(name), shards.regions(number), []) for number, name in enumerate(names)]
+    write_shards(tmp_path / "old", samples, corpus="old", extractor=shards.extractor, skipped={})
+    run("index", "--shards", tmp_path / "old", "--out", tmp_path / "index")
+    stored = [name.partition("#")[0] for name, _ in rows_of(tmp_path / "index")]
+    assert stored == ["cam1/1.jpg", "cam2/1.jpg", "https://example.org/a.jpg"]
 
 
 def test_a_killed_run_loses_only_its_last_part(run, command, corpus, model, extracted, tmp_path, monkeypatch):
