@@ -1,4 +1,4 @@
-"""Real HTTP and S3 servers on loopback, and a proxy that puts faults between them and a reader."""
+"""The benchmarks' HTTP and S3 servers, and a proxy that puts faults between them and a client."""
 
 import http.client
 import threading
@@ -6,20 +6,17 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from werkzeug import Request
-from werkzeug.serving import WSGIRequestHandler, make_server
-from werkzeug.utils import send_from_directory
+import pytest
 
-BUCKET = "corpora"
-AWS_ENVIRONMENT = {
-    "AWS_ACCESS_KEY_ID": "dummy-key-id",
-    "AWS_SECRET_ACCESS_KEY": "dummy-secret",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_CONFIG_FILE": "/dev/null",
-    "AWS_SHARED_CREDENTIALS_FILE": "/dev/null",
-    "no_proxy": "127.0.0.1",
-}
+from benchmarks.support.servers import (  # noqa: F401
+    AWS_ENVIRONMENT,
+    BUCKET,
+    http_server,
+    running,
+    s3_client,
+    s3_server,
+)
+
 PASSING_FAULTS = (503, "stall", "cut", "hang up", "flip")
 
 
@@ -30,54 +27,12 @@ def hurry():
     remote.FIRST_TIMEOUT_SECONDS, remote.FIRST_WAIT_SECONDS = 0.5, 0.01
 
 
-class _Quiet(WSGIRequestHandler):
-    def log(self, *_):
-        pass
-
-
-@contextmanager
-def _running(server):
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    try:
-        yield server
-    finally:
-        server.shutdown()
-        server.server_close()
-
-
-@contextmanager
-def _wsgi_server(application):
-    with _running(make_server("127.0.0.1", 0, application, threaded=True, request_handler=_Quiet)) as server:
-        yield server.server_port
-
-
-def http_server(root):
-    """Yields its port."""
-    return _wsgi_server(
-        Request.application(lambda request: send_from_directory(root, request.path[1:], request.environ))
-    )
-
-
-@contextmanager
-def s3_server(root):
-    """Moto's, with the files under `root` in `BUCKET`. Yields its port."""
-    import boto3
-    from moto.server import create_backend_app
-
-    with _wsgi_server(create_backend_app("s3")) as port:
-        session = boto3.Session("dummy-key-id", "dummy-secret", region_name="us-east-1")
-        client = session.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
-        client.create_bucket(Bucket=BUCKET)
-        for path in filter(lambda path: path.is_file(), root.rglob("[!.]*")):
-            client.put_object(Bucket=BUCKET, Key=str(path.relative_to(root)), Body=path.read_bytes())
-        yield port
-
-
 class _Forwarder(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"  # connections stay open, as they would across a fork
     disable_nagle_algorithm = True
 
     def do_GET(self):
+        self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         fault = self.server.next_fault(self)
         if fault == "stall":
             self.rfile.read(1)  # until the reader gives up
@@ -91,14 +46,16 @@ class _Forwarder(BaseHTTPRequestHandler):
         else:
             self._forward(fault)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def _forward(self, fault):
         headers = {
-            name: value for name, value in self.headers.items() if (name, fault) != ("Range", "no range")
+            name: value
+            for name, value in self.headers.items()
+            if name != "Expect" and (name, fault) != ("Range", "no range")
         }
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
-        upstream.request(self.command, self.path, headers=headers)
+        upstream.request(self.command, self.path, self.body or None, headers)
         reply = upstream.getresponse()
         body = reply.read()
         upstream.close()
@@ -154,4 +111,18 @@ class FaultyProxy(ThreadingHTTPServer):
 
 
 def faulty_proxy(upstream):
-    return _running(FaultyProxy(upstream))
+    return running(FaultyProxy(upstream))
+
+
+@contextmanager
+def proxied_s3(root):
+    """Yields the proxy, which this process and its children then take for S3."""
+    from pretrain.shards.storage import remote
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in AWS_ENVIRONMENT.items():
+            patch.setenv(name, value)
+        with s3_server(root) as port, faulty_proxy(port) as proxy:
+            patch.setenv("AWS_ENDPOINT_URL", f"http://{proxy.address}")
+            remote._s3.cache_clear()
+            yield proxy

@@ -24,7 +24,7 @@ from pretrain.engine.run.checkpoints import CHECKPOINTS_FOLDER, STATE_FILE, Trai
 from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, without_free_keys
 from pretrain.engine.run.lease import owned
 from pretrain.engine.run.status import STATUS_FILE, STOP_FILE
-from pretrain.shards.storage.bucket import Bucket
+from pretrain.shards.storage.bucket import Bucket, RemoteFile
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Mirror:
             for name in sorted(filter(_RECORDS.fullmatch, files)):
                 make_folder((self._folder / name).parent)
                 with atomic_write(self._folder / name) as temporary:
-                    self._bucket.download(name, files[name], temporary)
+                    files[name].download(temporary)
             for step in reversed(later):
                 if (best := states[step].progress.best) and best.step in states.keys() - {step}:
                     self._download(best.step, files)
@@ -172,9 +172,9 @@ class Mirror:
         self._bucket.delete([name for name in old if name.endswith(f"/{STATE_FILE}")])
         self._bucket.delete(old)
 
-    def _list(self) -> tuple[dict[str, int], dict[int, TrainingState]]:
+    def _list(self) -> tuple[dict[str, RemoteFile], dict[int, TrainingState]]:
         """The mirror's files and whole checkpoints. Raises if it holds anything but this run."""
-        files, states = self._bucket.sizes(), {}
+        files, states = self._bucket.files(), {}
         if files and CONFIG_FILE not in files:
             raise InputError(
                 f"{self._bucket}: is not empty (it holds {min(files)}); choose another train.mirror"
@@ -201,13 +201,13 @@ class Mirror:
         fingerprints = states[max(states)].fingerprints if states else {}
         return without_free_keys(self._recipe, settings if isinstance(settings, dict) else {}) | fingerprints
 
-    def _download(self, step: int, files: dict[str, int]) -> bool:
+    def _download(self, step: int, files: dict[str, RemoteFile]) -> bool:
         """Fetch a checkpoint. One that is damaged is set aside, and gives False."""
         checkpoint = checkpoint_of(self._folder, step)
         with atomic_write(checkpoint) as temporary:
             make_folder(temporary)
             for name in (name for own, name in _checkpoint_files(files) if own == step):
-                self._bucket.download(name, files[name], temporary / Path(name).name)
+                files[name].download(temporary / Path(name).name)
         if damage := checkpoints.damage_in(checkpoint):
             log.warning("%s, as it came from %s", damage, self._bucket)
             checkpoints.move_aside(checkpoint)

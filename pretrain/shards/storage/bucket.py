@@ -1,13 +1,40 @@
-"""A folder in a bucket, whose files are listed, uploaded, downloaded and deleted by name."""
+"""Whole files at URLs: finding and downloading them, and writing them into a folder of a bucket."""
 
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
 
-from pretrain.common.files import reading, writing
+from pretrain.common.errors import InputError
+from pretrain.common.files import make_folder, reading, writing
 from pretrain.shards.storage.location import Url
 from pretrain.shards.storage.reading import fetch
 
 _RANGE_BYTES, _RANGES_TOGETHER = 16 * 2**20, 16
+
+
+class RemoteFile(NamedTuple):
+    """A file at a URL. Its `tag` changes with its content, where the store tells one."""
+
+    url: Url
+    size: int
+    tag: str = ""
+
+    def __str__(self) -> str:
+        return str(self.url)
+
+    def download(self, path: Path, patience: float | None = None) -> None:
+        ranges = [
+            (self.url, at, min(_RANGE_BYTES, self.size - at)) for at in range(0, self.size, _RANGE_BYTES)
+        ]
+        with writing(path), path.open("wb") as file:
+            for first in range(0, len(ranges), _RANGES_TOGETHER):
+                some = ranges[first : first + _RANGES_TOGETHER]
+                file.writelines(fetch("extent_of", some, some[0][2], patience))
 
 
 class Bucket:
@@ -19,23 +46,16 @@ class Bucket:
     def __str__(self) -> str:
         return str(self.url)
 
-    def sizes(self) -> dict[str, int]:
-        """List the files at any depth, with their sizes."""
-        sizes, token = {}, ""
+    def files(self, prefix: str = "") -> dict[str, RemoteFile]:
+        """List the files whose names start with `prefix`, at any depth."""
+        files, token = {}, ""
         while token is not None:
-            ((page, token),) = fetch("page_of_listing", [(self.url, token)], patience=self._patience)
-            sizes |= page
-        return sizes
+            ((page, token),) = fetch("page_of_listing", [(self.url, prefix, token)], patience=self._patience)
+            files |= {name: RemoteFile(self.url / name, size, tag) for name, size, tag in page}
+        return files
 
     def read(self, names: Iterable[str]) -> list[bytes]:
         return fetch("content_of", [(self.url / name,) for name in names], patience=self._patience)
-
-    def download(self, name: str, size: int, path: Path) -> None:
-        ranges = [(self.url / name, at, min(_RANGE_BYTES, size - at)) for at in range(0, size, _RANGE_BYTES)]
-        with writing(path), path.open("wb") as file:
-            for first in range(0, len(ranges), _RANGES_TOGETHER):
-                some = ranges[first : first + _RANGES_TOGETHER]
-                file.writelines(fetch("extent_of", some, some[0][2], self._patience))
 
     def upload(self, paths: Mapping[str, Path]) -> None:
         largest = 0
@@ -46,3 +66,46 @@ class Bucket:
 
     def delete(self, names: Iterable[str]) -> None:
         fetch("delete", [(self.url / name,) for name in names], patience=self._patience)
+
+
+def files_at(urls: Sequence[Url], suffixes: tuple[str, ...] = ("",)) -> list[RemoteFile]:
+    """Find the file at each URL. In a bucket it may hold `*`, or name a folder of files with `suffixes`."""
+    web = [url for url in urls if url.scheme != "s3"]
+    files = list(map(RemoteFile, web, fetch("size_of", [(url,) for url in web])))
+    for url in (url for url in urls if url.scheme == "s3"):
+        pattern = url.path.removeprefix("/")
+        listed = Bucket(replace(url, path="")).files(pattern.partition("*")[0])
+        found = [
+            file
+            for name, file in listed.items()
+            if name == pattern
+            or ("*" in pattern and fnmatchcase(name, pattern))
+            or (
+                name.startswith(f"{pattern}/".lstrip("/"))
+                and name.lower().endswith(suffixes)
+                and "/." not in name
+            )
+        ]
+        if not found:
+            raise InputError(f"{url}: no such file")
+        files += found
+    return sorted(set(files), key=str)
+
+
+@contextmanager
+def local_copies(files: Sequence[Path | RemoteFile], parent: Path | None = None) -> Iterator[list[Path]]:
+    """Download the remote ones for the length of a block. An error in it then names their URLs."""
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        paths = []
+        for file in files:
+            if isinstance(file, RemoteFile):
+                parts = [part for part in unquote(file.url.path).split("/") if part != ".."]
+                make_folder((path := Path(folder, file.url.scheme, file.url.host, *parts)).parent)
+                file.download(path)
+            paths.append(path if isinstance(file, RemoteFile) else file)
+        try:
+            yield paths
+        except InputError as error:
+            for scheme in {file.url.scheme for file in files if isinstance(file, RemoteFile)}:
+                error.args = (str(error).replace(f"{folder}/{scheme}/", f"{scheme}://"),)
+            raise

@@ -30,6 +30,11 @@ class Url:
     def __str__(self) -> str:
         return f"{self.scheme}://{self.host}{self.path}"
 
+    def with_secrets(self) -> str:
+        """Spell the whole URL, for `location` to read again. It is never to be shown or stored."""
+        login, query = self.login and f"{self.login}@", self.query and f"?{self.query}"
+        return f"{self.scheme}://{login}{self.host}{self.path}{query}"
+
     def __truediv__(self, name: str | Path) -> Self:
         return replace(self, path=f"{self.path}/{name if self.scheme == 's3' else quote(str(name))}")
 

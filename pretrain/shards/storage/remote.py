@@ -85,14 +85,14 @@ async def extent_of(url: Url, offset: int, length: int) -> bytes:
     return content
 
 
-async def page_of_listing(url: Url, token: str) -> tuple[dict[str, int], str | None]:
+async def page_of_listing(url: Url, start: str, token: str) -> tuple[list[tuple[str, int, str]], str | None]:
     """List some files under `url`, with the token for more. s3fs's `find` takes errors for emptiness."""
-    prefix, more = f"{url.path}/"[1:], {"ContinuationToken": token} if token else {}
-    page = await _s3(os.getpid())._call_s3("list_objects_v2", Bucket=url.host, Prefix=prefix, **more)
-    files = [each for each in page.get("Contents", []) if not each["Key"].endswith("/")]
-    return {each["Key"].removeprefix(prefix): each["Size"] for each in files}, page.get(
-        "NextContinuationToken"
-    )
+    folder, more = f"{url.path}/"[1:], {"ContinuationToken": token} if token else {}
+    page = await _s3(os.getpid())._call_s3("list_objects_v2", Bucket=url.host, Prefix=folder + start, **more)
+    files = [
+        (each["Key"].removeprefix(folder), each["Size"], each["ETag"]) for each in page.get("Contents", [])
+    ]
+    return [file for file in files if file[0][-1:] not in ("", "/")], page.get("NextContinuationToken")
 
 
 async def put(url: Url, path: Path) -> None:

@@ -47,20 +47,11 @@ def sets(shards, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stores(sets):
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        servers.http_server(sets) as http_port,
-        servers.faulty_proxy(http_port) as http,
-    ):
-        for name, value in servers.AWS_ENVIRONMENT.items():
-            patch.setenv(name, value)
-        with servers.s3_server(sets) as s3_port, servers.faulty_proxy(s3_port) as s3:
-            patch.setenv("AWS_ENDPOINT_URL", f"http://{s3.address}")
-            remote._s3.cache_clear()
-            yield {
-                "http": Store(http, f"http://me:hunter2@{http.address}", "?sig=t0ken"),
-                "s3": Store(s3, f"s3://{servers.BUCKET}"),
-            }
+    with servers.http_server(sets) as up, servers.faulty_proxy(up) as http, servers.proxied_s3(sets) as s3:
+        yield {
+            "http": Store(http, f"http://me:hunter2@{http.address}", "?sig=t0ken"),
+            "s3": Store(s3, f"s3://{servers.BUCKET}"),
+        }
 
 
 @pytest.fixture(params=["http", "s3"])
@@ -101,8 +92,8 @@ def test_the_curve_is_the_local_one_through_faults(store, cached, recipe, pretra
     assert done.status == 0, done.err
     assert losses_of(tmp_path / "run") == pytest.approx(losses_of(pretrained), abs=1e-5)
     assert all(store.proxy.injected[fault] for fault in servers.PASSING_FAULTS)
-    last = metrics_of(tmp_path / "run")[-1]
-    assert last["fetched_bytes"] > 0 and (last.get("cache_hit_rate", 0) > 0.5) == cached
+    logged = [record for record in metrics_of(tmp_path / "run") if "fetched_bytes" in record]
+    assert logged[0]["fetched_bytes"] > 0 and (logged[-1].get("cache_hit_rate", 0) > 0.5) == cached
     written = [path.read_bytes().decode("latin-1") for path in tmp_path.rglob("*") if path.is_file()]
     assert_no_secret("".join([done.out, done.err, *written]))
     assert str(location(store.url())) in (tmp_path / "run/config.yaml").read_text()
