@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from functools import partial
@@ -35,10 +35,11 @@ from pretrain.sharding.features import Features
 from pretrain.sharding.finished import FinishedShards
 from pretrain.sharding.images import Extraction, image_files_at
 from pretrain.sharding.job import ShardingJob, Unmerged
-from pretrain.sharding.sources import Source, expand
-from pretrain.sharding.workspace import Part, Workspace
+from pretrain.sharding.sources import Source, expand, expand_urls
+from pretrain.sharding.workspace import Part, Workspace, open_workspace
 from pretrain.shards.format import Manifest
-from pretrain.shards.storage.location import location_argument
+from pretrain.shards.storage.bucket import RemoteFile, local_copies
+from pretrain.shards.storage.location import Location, is_url, location_argument
 from pretrain.shards.writer import IMAGES_PER_SHARD
 from sgparse.workers import Workers
 
@@ -64,7 +65,7 @@ def _parser(program: str) -> Parser:
         "--parquet",
         nargs="+",
         metavar="FILES",
-        help="tars, such as 'cc3m/{00000..00331}.tar', or Parquet files with the images inside",
+        help="tars, such as 'cc3m/{00000..00331}.tar', or Parquet files with the images inside; or URLs",
     )
     source.add_argument(
         "--features", nargs="+", metavar="PATH", help="bottom-up TSVs or npz files, or their folder"
@@ -75,7 +76,9 @@ def _parser(program: str) -> Parser:
         metavar="DIR",
         help="finished shards: keep the regions, parse the captions again",
     )
-    parser.add_argument("--captions", type=Path, nargs="+", metavar="FILE", help="in any known layout")
+    parser.add_argument(
+        "--captions", type=location_argument, nargs="+", metavar="FILE", help="in any known layout; or URLs"
+    )
     add_table_flags(parser, "image", "caption")
     parser.add_argument(
         "--split",
@@ -83,7 +86,9 @@ def _parser(program: str) -> Parser:
         metavar="NAME",
         help="or `all`; of a captioned corpus, by default those for training",
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="new, empty or to be resumed")
+    parser.add_argument(
+        "--out", type=location_argument, required=True, metavar="DIR", help="new or to resume; may be s3://"
+    )
     parser.add_argument(
         "--corpus", metavar="NAME", help="the corpus's name; by default that of --shards or --out"
     )
@@ -177,12 +182,24 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
         parser.error(f"--part {options.part} is not one of 1/N to N/N")
     codec_of(options.encoding)
     if options.captions and options.webdataset and not (options.format or options.image_name):
-        archives = {path.resolve() for path in expand(options.webdataset)}
-        if archives == {path.resolve() for path in options.captions}:  # each row has its own image
+        archives = _files(options.webdataset)
+        if _identities(archives) == _identities(_files(options.captions)):  # each row has its own image
             options.captions = None
     if options.image_name:
         check_image_name(options.image_name)
     return options, Part(int(part[1]), int(part[2]))
+
+
+def _files(given: Sequence[str | Location]) -> list[Path | RemoteFile]:
+    """Find the files that paths, patterns and URLs stand for, in the order given."""
+    files: list[Path | RemoteFile] = []
+    for each in given:
+        files += [each] if isinstance(each, Path) else expand_urls([each]) or expand([str(each)])
+    return files
+
+
+def _identities(files: Sequence[Path | RemoteFile]) -> set[object]:
+    return {file.resolve() if isinstance(file, Path) else str(file) for file in files}
 
 
 def main(program: str, arguments: list[str]) -> None:
@@ -191,25 +208,38 @@ def main(program: str, arguments: list[str]) -> None:
     if launch.rank:  # it must still name the images that it skips
         logging.getLogger("pretrain").setLevel(logging.WARNING)
     own_part = Part((part.number - 1) * launch.count + launch.rank + 1, part.total * launch.count)
-    workspace, stats = Workspace(options.out, own_part), ReadStats(options.max_damaged)
+    features = options.features or []
+    with (
+        open_workspace(options.out, own_part) as workspace,
+        # Their readers go through them several times, so those at URLs are downloaded.
+        local_copies(_files(options.captions or [])) as options.captions,
+        local_copies(expand_urls(features, (".tsv", ".npz"))) as copies,
+    ):
+        options.features = [*(path for path in features if not is_url(path)), *map(str, copies)]
+        outcome = _write(options, workspace, options.workers or launch.cores())
+    # If one launcher runs all the parts, the last to finish speaks for them.
+    if isinstance(outcome, Manifest) or part.total > 1:
+        print_result(_report(outcome), options.json)
+
+
+def _write(options: Namespace, workspace: Workspace, worker_count: int) -> Manifest | Unmerged:
+    stats = ReadStats(options.max_damaged)
     records = _records(options, stats) if options.captions else None
     boxes = read_boxes(options.boxes, options.encoding) if options.boxes else None
     source = _source(options)
-    default_corpus = source.corpus if isinstance(source, FinishedShards) else options.out.resolve().name
-    corpus = options.corpus or default_corpus
+    corpus = options.corpus or (
+        source.corpus if isinstance(source, FinishedShards) else Path(str(workspace)).resolve().name
+    )
     splits = [name for names in options.split or [] for name in re.split("[,+]", names)]
     rest = options.images_per_shard, boxes, options.max_identical, options.min_similarity, splits
-    with Workers(options.workers or launch.cores()) as workers:
+    with Workers(worker_count) as workers:
         job = ShardingJob(source, workspace, workers, stats, corpus, *rest)
         try:
-            outcome = job.run(records)
+            return job.run(records)
         except BrokenExecutor as error:
             raise CommandError(
                 "a worker was killed, perhaps for lack of memory; run again to resume, with fewer --workers"
             ) from error
-    # If one launcher runs all the parts, the last to finish speaks for them.
-    if isinstance(outcome, Manifest) or part.total > 1:
-        print_result(_report(outcome), options.json)
 
 
 def _records(options: Namespace, stats: ReadStats) -> Iterator[Record]:

@@ -8,7 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -36,8 +36,11 @@ from pretrain.sharding.sources import (
     all_files_under,
     digest_of,
     expand,
+    expand_urls,
     files_under,
 )
+from pretrain.shards.storage.bucket import RemoteFile, files_at, local_copies
+from pretrain.shards.storage.location import is_url, location
 from sgparse.workers import Workers, usable_cores
 
 if TYPE_CHECKING:
@@ -45,10 +48,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+Archive = Path | RemoteFile
+
 # Downloaders name images after URLs, with any suffix or none, and leave these among them.
 _OTHER_SUFFIXES = frozenset(
     {".csv", ".json", ".jsonl", ".npz", ".parquet", ".tar", ".tsv", ".txt", ".xml", ".zip"}
 )
+_ARCHIVE_SUFFIXES = (".tar", ".parquet")
 _NOTES_PER_BATCH = 2048
 _JPEG_HEADER_BYTES = 2**17
 _PARQUET_COLUMNS = {
@@ -105,7 +111,7 @@ class Extraction:
             for item in items:
                 if item.boxes and item.boxes.width:
                     with suppress(Exception):  # it is no JPEG, or is counted when its shard is written
-                        header = read_bytes(Path(item.file), item.offset, _JPEG_HEADER_BYTES)
+                        header = item.content(_JPEG_HEADER_BYTES)
                         yield item.boxes[:2], *upright_size(header)
 
         self._ignores_exif = ignores_exif(sizes())
@@ -187,7 +193,7 @@ def _read_notes(folder: Path, encoding: str | None, samples: Sequence[dict[str, 
 class Webdataset:
     """The images in webdataset tars, with the captions and notes beside them."""
 
-    def __init__(self, label: str, tars: Sequence[Path], encoding: str | None) -> None:
+    def __init__(self, label: str, tars: Sequence[Archive], encoding: str | None) -> None:
         """`encoding` is that of the captions inside. Without one, they are not read."""
         self.label, self.tars, self.encoding = label, tars, encoding
 
@@ -195,9 +201,10 @@ class Webdataset:
         return self.label
 
     def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
-        chunks = [FileChunk(tar) for tar in self.tars]
-        results = scanner.scan(partial(_scan_tar, self.encoding), chunks, f"captions in {self.encoding}")
-        for tar, split, content in zip(self.tars, splits_of_files(self.tars), results, strict=True):
+        scan, settings = partial(_scan_tar, self.encoding), f"captions in {self.encoding}"
+        results = scanner.scan(scan, _chunks(self.tars), settings, portable=True)
+        for tar, split, content in zip(self.tars, _splits(self.tars), results, strict=True):
+            file = str(tar) if isinstance(tar, Path) else tar.url.with_secrets()
             samples, broken_at, suffixes, other_files = content
             stats.skipped["other_files"] += other_files
             stats.suffixes.update(suffixes)
@@ -205,12 +212,29 @@ class Webdataset:
             if broken_at is not None:
                 message = f"the rest of {tar}: it is cut short or damaged at byte {broken_at:,}"
                 stats.skip("truncated_tars", f"{message}, after {len(samples):,} whole samples")
-            if self.encoding and (failed := img2dataset.failed_downloads(tar)):  # or the captions tell
+            if self.encoding and (failed := _failed_downloads(tar)):  # or the captions tell
                 stats.skipped["missing_images"] += failed
             for name, offset, length, note in samples:
                 own_split = note[-1] or split or split_of_image(name)
-                yield Item(name, f"{tar}: {name}", str(tar), offset, length, *note[:-1], own_split)
+                yield Item(name, f"{tar}: {name}", file, offset, length, *note[:-1], own_split)
         stats.check_damage(self, "truncated_tars", len(self.tars))
+
+
+def _chunks(files: Sequence[Archive]) -> list[FileChunk | RemoteFile]:
+    return [FileChunk(file) if isinstance(file, Path) else file for file in files]
+
+
+def _splits(files: Sequence[Archive]) -> list[str]:
+    return splits_of_files([Path(str(file)) for file in files])
+
+
+def _failed_downloads(tar: Archive) -> int:
+    if isinstance(tar, Path):
+        return img2dataset.failed_downloads(tar)
+    beside = replace(tar.url, path=f"{posixpath.splitext(tar.url.path)[0]}_stats.json")
+    with suppress(InputError), local_copies(files_at([beside])) as (stats,):  # most tars have none
+        return img2dataset.failed_downloads(stats.with_name(stats.name.replace("_stats.json", ".tar")))
+    return 0
 
 
 def _scan_tar(encoding: str | None, chunk: FileChunk) -> object:
@@ -226,12 +250,16 @@ def image_files_at(
         return ImageFolder(folder, any_name=not captions, encoding=encoding)
     if not (patterns := [str(folder)] if folder else patterns):
         return None
-    label = patterns[0] + ", ..." * (len(patterns) > 1)
-    files = [file for path in expand(patterns) for file in _archives_at(path)]
+    label = str(location(patterns[0]) if is_url(patterns[0]) else patterns[0]) + ", ..." * (len(patterns) > 1)
+    paths = expand([pattern for pattern in patterns if not is_url(pattern)])
+    files = [
+        *(file for path in paths for file in _archives_at(path)),
+        *expand_urls(patterns, _ARCHIVE_SUFFIXES),
+    ]
     if not files:
         raise InputError(f"{label}: holds no tars and no Parquet files")
     # img2dataset leaves a Parquet file of notes beside each tar.
-    if tars := [file for file in files if file.suffix.lower() != ".parquet"]:
+    if tars := [file for file in files if not str(file).lower().endswith(".parquet")]:
         if captions and any(captions.chosen.values()):
             raise InputError(f"{label}: tars have no columns to choose")
         return Webdataset(label, tars, encoding)
@@ -242,7 +270,7 @@ def _archives_at(path: Path) -> list[Path]:
     refuse_unread_format(path)
     if not path.is_dir():
         return [path]
-    return [path / name for name in all_files_under(path) if name.lower().endswith((".tar", ".parquet"))]
+    return [path / name for name in all_files_under(path) if name.lower().endswith(_ARCHIVE_SUFFIXES)]
 
 
 @dataclass
@@ -254,7 +282,7 @@ class ParquetImages:
     """
 
     label: str
-    files: Sequence[Path]
+    files: Sequence[Archive]
     captions: TableOptions | None
     """Without them, the captions inside are not read."""
 
@@ -263,8 +291,8 @@ class ParquetImages:
 
     def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
         unpack = partial(_unpack, scanner.folder, self.captions)
-        names = scanner.scan(unpack, list(map(FileChunk, self.files)), repr(self.captions))
-        for path, split, unpacked in zip(self.files, splits_of_files(self.files), names, strict=True):
+        names = scanner.scan(unpack, _chunks(self.files), repr(self.captions))
+        for path, split, unpacked in zip(self.files, _splits(self.files), names, strict=True):
             with (scanner.folder / unpacked).open("rb") as file:
                 for number, line in enumerate(iter(file.readline, b""), 1):
                     name, length, *rest = json.loads(line)

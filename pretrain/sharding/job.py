@@ -80,7 +80,7 @@ class ShardingJob:
             shards = self._cut(len(plan))
             with self.workspace.claimed(job):
                 if manifest := self.workspace.manifest():
-                    log.info("%s: is finished already", self.workspace.folder)
+                    log.info("%s: is finished already", self.workspace)
                     return manifest
                 log.info("planned %s images in %d shards", f"{len(plan):,}", len(shards))
                 written = self._write_part(plan, shards)
@@ -96,7 +96,9 @@ class ShardingJob:
 
     def _fill(self, plan: Plan, records: Iterable[Record] | None) -> None:
         part = self.workspace.part
-        scanner = Scanner(self.workspace.work, self.workers, (part.number - 1) / part.total)
+        scanner = Scanner(
+            self.workspace.scans, self.workers, (part.number - 1) / part.total, self.workspace.bucket
+        )
         items = self.source.items(scanner, self.stats)
         if records is not None:
             join_captions(plan, records, self.source, items, self.stats, self.splits)

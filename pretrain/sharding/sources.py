@@ -21,13 +21,16 @@ from typing import Any, NamedTuple, Protocol
 from braceexpand import braceexpand
 from tqdm import tqdm
 
-from pretrain.common.errors import InputError
+from pretrain.common.errors import CommandError, InputError
 from pretrain.common.files import atomic_write, reading
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.records import ReadStats
-from pretrain.regions.images import read_bytes
+from pretrain.regions.images import MAX_BYTES, read_bytes
 from pretrain.regions.types import ExtractorInfo, Regions, Vector
-from pretrain.shards.format import FORMAT_VERSION
+from pretrain.shards.format import FORMAT_VERSION, WORK_FOLDER
+from pretrain.shards.storage.bucket import Bucket, RemoteFile, files_at, local_copies
+from pretrain.shards.storage.location import Url, is_url, location
+from pretrain.shards.storage.reading import Extent, ExtentReader
 from sgparse.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -41,6 +44,7 @@ class Item(NamedTuple):
     name: str
     place: str
     file: str
+    """A path, or a URL with its credentials."""
     offset: int = 0
     length: int | None = None
     """None for the whole file."""
@@ -53,8 +57,16 @@ class Item(NamedTuple):
     """Of its bytes, where the source knows it without reading them again."""
     boxes: GivenBoxes | None = None
 
-    def content(self) -> bytes:
-        return read_bytes(Path(self.file), self.offset, self.length)
+    def content(self, most: int | None = None) -> bytes:
+        """Read its bytes, or the first `most` of them."""
+        if not is_url(self.file):
+            return read_bytes(Path(self.file), self.offset, most or self.length)
+        if not 0 < (length := min(self.length or 0, most or MAX_BYTES + 1)) <= MAX_BYTES:
+            raise InputError(f"{self.place}: has {self.length:,} bytes, and an image 1 to {MAX_BYTES:,}")
+        try:
+            return next(ExtentReader().read([Extent(location(self.file), self.offset, length)]))
+        except InputError as error:  # such as expired credentials, which must not count as damage
+            raise CommandError(str(error)) from None
 
 
 class ExtractedRegions(NamedTuple):
@@ -90,6 +102,14 @@ class FileChunk(NamedTuple):
     start: int = 0
 
 
+class _Scan(NamedTuple):
+    """What is scanned, the file for the result, and a bucket in which parts elsewhere find that too."""
+
+    chunk: FileChunk | RemoteFile
+    result: Path
+    bucket: Bucket | None
+
+
 @dataclass
 class Scanner:
     """Scans large files once. The results are kept for a second attempt, and for the other parts."""
@@ -98,36 +118,66 @@ class Scanner:
     workers: Workers
     head_start: float = 0.0
     """Parts that run together begin at different places, and so share the work without waiting."""
+    bucket: Bucket | None = None
+    """The job's, if it writes into one."""
 
     def scan(
-        self, read: Callable[[FileChunk], Any], chunks: Sequence[FileChunk], settings: str = ""
+        self,
+        read: Callable[[FileChunk], Any],
+        chunks: Sequence[FileChunk | RemoteFile],
+        settings: str = "",
+        *,
+        portable: bool = False,
     ) -> Iterator[Any]:
-        """What `read` returns for each chunk, after a trip through JSON."""
-        tasks = [(chunk, self._result_path(chunk, settings)) for chunk in chunks]
+        """What `read` returns for each chunk, after a trip through JSON.
+
+        A remote file is downloaded for that, and deleted again. A `portable` result holds on any machine.
+        """
+        bucket = self.bucket if portable else None
+        tasks = [
+            _Scan(
+                chunk, self._result_path(chunk, settings), bucket if isinstance(chunk, RemoteFile) else None
+            )
+            for chunk in chunks
+        ]
         first = int(self.head_start * len(tasks))
         with reading(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
         done = self.workers.map(partial(_scan, read), tasks[first:] + tasks[:first], 1)
         for _ in progress("scanning", done, len(tasks)):
             pass
-        return (json.loads(path.read_bytes()) for _, path in tasks)
+        return (json.loads(task.result.read_bytes()) for task in tasks)
 
-    def _result_path(self, chunk: FileChunk, settings: str) -> Path:
-        path, start = chunk
-        with reading(path):
-            status = path.stat()
-        key = (FORMAT_VERSION, path.resolve(), start, status.st_size, status.st_mtime_ns, settings)
-        return self.folder / f"scan-{digest_of(ascii(key).encode()):016x}.json"
+    def _result_path(self, chunk: FileChunk | RemoteFile, settings: str) -> Path:
+        if isinstance(chunk, RemoteFile):
+            version: tuple[object, ...] = (str(chunk), chunk.size, chunk.tag)
+        else:
+            with reading(chunk.path):
+                status = chunk.path.stat()
+            version = (chunk.path.resolve(), chunk.start, status.st_size, status.st_mtime_ns)
+        return (
+            self.folder / f"scan-{digest_of(ascii((FORMAT_VERSION, *version, settings)).encode()):016x}.json"
+        )
 
 
-def _scan(read: Callable[[FileChunk], Any], tasks: Sequence[tuple[FileChunk, Path]]) -> list[Path]:
-    for chunk, path in tasks:
-        if not path.exists():
-            # Under a name of its own first, since another part may be at the same chunk.
-            with atomic_write(own := path.with_suffix(f".{uuid.uuid4().hex}")) as temporary:
+def _scan(read: Callable[[FileChunk], Any], tasks: Sequence[_Scan]) -> list[Path]:
+    for chunk, path, bucket in tasks:
+        if path.exists():
+            continue
+        name = f"{WORK_FOLDER}/{path.name}"
+        # Under a name of its own first, since another part may be at the same chunk.
+        with atomic_write(own := path.with_suffix(f".{uuid.uuid4().hex}")) as temporary:
+            if shared := bucket and bucket.files(name).get(name):
+                shared.download(temporary)
+            elif isinstance(chunk, RemoteFile):
+                with local_copies([chunk]) as (copy,):
+                    temporary.write_text(json.dumps(read(FileChunk(copy))), encoding="utf-8")
+                if bucket:
+                    bucket.upload({name: temporary})
+            else:
                 temporary.write_text(json.dumps(read(chunk)), encoding="utf-8")
-            own.replace(path)
-    return [path for _, path in tasks]
+        own.replace(path)
+    return [task.result for task in tasks]
 
 
 class Source(Protocol):
@@ -155,15 +205,25 @@ def expand(patterns: Sequence[str]) -> list[Path]:
     """The existing paths that `{00000..00331}` and `*` stand for, sorted, and each once."""
     paths = {}
     for pattern in patterns:
-        try:
-            names = [pattern] if Path(pattern).exists() else braceexpand(pattern)
-        except ValueError as error:
-            raise InputError(f"{pattern}: its braces do not match") from error
-        for name in names:
+        for name in [pattern] if Path(pattern).exists() else _without_braces(pattern):
             for path in map(Path, [name] if Path(name).exists() else glob(name) or [name]):  # noqa: PTH207
                 with reading(path):
                     paths[path.resolve(strict=True)] = path
     return sorted(paths.values())
+
+
+def expand_urls(patterns: Sequence[object], suffixes: tuple[str, ...] = ("",)) -> list[RemoteFile]:
+    """The files that the URLs among `patterns` stand for. A bucket's folder gives those with `suffixes`."""
+    spelt = [each.with_secrets() if isinstance(each, Url) else str(each) for each in patterns]
+    urls = [location(name) for pattern in filter(is_url, spelt) for name in _without_braces(pattern)]
+    return files_at([url for url in urls if isinstance(url, Url)], suffixes)
+
+
+def _without_braces(pattern: str) -> list[str]:
+    try:
+        return list(braceexpand(pattern))
+    except ValueError:
+        raise InputError(f"{location(pattern)}: its braces do not match") from None
 
 
 def all_files_under(folder: Path) -> Iterator[str]:

@@ -93,9 +93,12 @@ def files_at(urls: Sequence[Url], suffixes: tuple[str, ...] = ("",)) -> list[Rem
 
 
 @contextmanager
-def local_copies(files: Sequence[Path | RemoteFile], parent: Path | None = None) -> Iterator[list[Path]]:
+def local_copies(files: Sequence[Path | RemoteFile]) -> Iterator[list[Path]]:
     """Download the remote ones for the length of a block. An error in it then names their URLs."""
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
+    if all(isinstance(file, Path) for file in files):  # a killed job then leaves no folder behind
+        yield list(map(Path, map(str, files)))
+        return
+    with tempfile.TemporaryDirectory() as folder:
         paths = []
         for file in files:
             if isinstance(file, RemoteFile):

@@ -154,7 +154,7 @@ class ShardCache:
         """Keep the node's other processes from fetching these indexes too. Waits a while if one is."""
         with ExitStack() as stack:
             with self._tolerated():
-                self._make_folder()
+                make_private_folder(self.folder)
                 locks = stack.enter_context((self.folder / "indexes.lock").open("ab"))
                 deadline = time.monotonic() + WAIT_SECONDS
                 for name in sorted(names):  # one order for all, so that none waits for another in a circle
@@ -297,16 +297,9 @@ class ShardCache:
 
     @contextmanager
     def _ledger(self) -> Iterator[Ledger]:
-        self._make_folder()
+        make_private_folder(self.folder)
         with open_ledger(self.folder, id(self)) as ledger:
             yield ledger
-
-    def _make_folder(self) -> None:
-        """The temporary folder is everyone's, so one that another user could have prepared is not used."""
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = self.folder.lstat()
-        if status.st_uid != os.getuid() or status.st_mode & 0o077:
-            raise OSError("it is not private to this user")
 
     @contextmanager
     def _tolerated(self) -> Iterator[None]:
@@ -321,6 +314,14 @@ class ShardCache:
         if not self._warned[0] and not Launch.from_environment().local_rank:
             self._warned[0] = 1
             log.error("the cache %s %s; this only costs speed", self.folder, problem)
+
+
+def make_private_folder(folder: Path) -> None:
+    """The temporary folder is everyone's, so one in it that another user could have prepared is refused."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise OSError("it is not private to this user")
 
 
 def _try_lock(descriptor: int, byte: int) -> bool:

@@ -42,6 +42,10 @@ class Url:
 Location = Path | Url
 
 
+def is_url(text: str) -> bool:
+    return bool(_SCHEME.match(text))
+
+
 def location(given: str | Location) -> Location:
     """Parse a path or a URL. No error quotes it: in one that is malformed, any part may be a password."""
     if not isinstance(given, str):
@@ -80,10 +84,12 @@ def location_argument(given: str | Location) -> Location:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def bucket_url(given: object) -> Url:
-    """A URL that can be written."""
+def bucket_url(given: object, setting: str = "") -> Url:
+    """Parse a URL that is to be written, or refuse it."""
     if not isinstance(url := location(given) if isinstance(given, str) else given, Url) or url.scheme != "s3":
-        raise InputError("expected s3://BUCKET/FOLDER, the only kind of URL that can be written")
+        raise InputError(
+            f"{setting and f'{setting}: '}expected s3://BUCKET/FOLDER; no other URL can be written"
+        )
     return url
 
 
@@ -95,4 +101,6 @@ def _absolute(given: object) -> Location:
 
 
 RecipeLocation = Annotated[Location, PlainValidator(_absolute), PlainSerializer(str, return_type=str)]
-RecipeBucket = Annotated[Url, PlainValidator(bucket_url), PlainSerializer(str, return_type=str)]
+RecipeBucket = Annotated[
+    Url, PlainValidator(lambda given: bucket_url(given)), PlainSerializer(str, return_type=str)
+]

@@ -17,7 +17,7 @@ from pretrain.shards.storage import remote
 from pretrain.shards.storage.bucket import Bucket
 from pretrain.shards.storage.location import bucket_url
 from tests import servers
-from tests.pretrain.sharding.inputs import jpeg, write_tar
+from tests.pretrain.sharding.inputs import GRID, jpeg, write_tar
 from tests.support import flip_bit, losses_of, run_forked, scene_captions
 
 WEIGHTS = "checkpoints/step-00000006/model.safetensors"
@@ -167,8 +167,7 @@ def test_from_tars_in_a_bucket_to_a_run_that_outlives_its_folder(
     for number, captions in enumerate(scene_captions(12)):
         files = {f"{number}.jpg": jpeg(colour=(20 * number, 0, 0)), f"{number}.txt": "\n".join(captions)}
         bucket.upload({f"tars/{number}.tar": write_tar(tmp_path / "one.tar", files)})
-    extractor = ["--extractor", "encoder", "--weights", tiny_encoder(tmp_path / "encoder")]
-    done = vil_pretrain("shard", "--webdataset", f"{bucket}/tars", *extractor, "--out", f"{bucket}/shards")
+    done = vil_pretrain("shard", "--webdataset", f"{bucket}/tars", *GRID, "--out", f"{bucket}/shards")
     assert done.status == 0, done.err
 
     def attempt(out, steps, *flags, **options):
