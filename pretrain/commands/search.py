@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jsonargparse import Namespace
 
-from pretrain.commands.bulk import add_model_and_images
-from pretrain.commands.shared import cosine
+from pretrain.commands.shared import add_model_and_images, cosine
 from pretrain.common.commandline import Parser, flag_groups, positive_int, print_result, split_flag
 from pretrain.common.environment import keep_freed_memory
 from pretrain.common.errors import InputError

@@ -150,7 +150,7 @@ def print_result(result: Mapping[str, Any], as_json: bool) -> None:
 
 def _with_intervals(figures: Mapping[str, Any]) -> dict[str, Any]:
     """`figures` as text for people, with the three keys of each `accuracy` made one."""
-    shown = {name: "unknown" if value is None else value for name, value in figures.items()}
+    shown: dict[str, Any] = {name: "unknown" if value is None else value for name, value in figures.items()}
     for name in [name for name in figures if {f"{name}_interval", f"{name}_chance"} <= figures.keys()]:
         bounds, chance = shown.pop(f"{name}_interval"), shown.pop(f"{name}_chance")
         if figures[name] is None or figures[name] == chance == 1:  # there was nothing to choose among

@@ -61,14 +61,10 @@ def open_captions(recipe: ModelRecipe, run: Run) -> CaptionData:
     fingerprints = {"data.shards": shards.fingerprint, **exclusion_fingerprints(excluded)}
     if validation and len(shared := np.setdiff1d(shared_images(resolver, validation), excluded)):
         if data.allow_overlap or is_legacy_run():
-            log.warning(
-                f"{len(shared):,} training images are in data.validation_shards, whose figures flatter"
-            )
+            log.warning(f"{len(shared):,} images of data.validation_shards are also trained on")
         else:
             log_dropped(resolver, shared, "data.validation_shards")
-            fingerprints |= exclusion_fingerprints(
-                shared, "data.validation_shards, where it overlaps training,"
-            )
+            fingerprints |= exclusion_fingerprints(shared, "the overlap with data.validation_shards")
             excluded = np.union1d(excluded, shared)
             left = np.diff(np.searchsorted(excluded, np.cumsum([0, *shards.images_per_set])))
             for folder in compress(shards.folders, left == shards.images_per_set):

@@ -77,7 +77,7 @@ class ImageResolver:
     """
 
     def __init__(self, images: Any, name: object = None) -> None:
-        self.images, self.name = images, str(name or images)
+        self.images, self.name = images, str(name or ("the images" if isinstance(images, list) else images))
         self._keys: list[BlockKeys] | None = None
 
     def __str__(self) -> str:
@@ -139,16 +139,15 @@ class ImageResolver:
         distinct, groups = np.unique(keys - (keys & 3 == PATH_ENDING), return_inverse=True)
 
         def lowest(values: Indices) -> Indices:
-            """Of the values in each key's group."""
+            """For each key, the lowest of the values in its group."""
             least = np.full(len(distinct), self.image_count)
             np.minimum.at(least, groups, values)
             return least[groups]
 
         # A name links images only if it is a whole path, and occurs in several sets.
         sets = self._sets_of(owners)
-        is_linking = (keys & 3 <= COCO_ID) | (lowest(sets) != -lowest(-sets)) & np.isin(distinct, keys)[
-            groups
-        ]
+        is_shared_name = (lowest(sets) != -lowest(-sets)) & np.isin(distinct, keys)[groups]
+        is_linking = (keys & 3 <= COCO_ID) | is_shared_name
         groups, owners, labels = groups[is_linking], owners[is_linking], np.arange(self.image_count)
         while ((least := lowest(labels[owners])) != labels[owners]).any():
             np.minimum.at(labels, owners, least)
@@ -233,12 +232,7 @@ def _index_of(records: Sequence[Record]) -> Index:
 
 
 def _keys_in(block: ImageBlock, index: Index) -> BlockKeys:
-    endings, rows, digests, stored = (
-        block.endings,
-        np.arange(len(block.ids)),
-        index["digests"],
-        index["images"],
-    )
+    endings, digests, stored = block.endings, index["digests"], index["images"]
     # Where the source's bytes are unknown, the name and the checksum of the regions stand for them.
     contents = np.where(digests, digests, endings.hashes[endings.is_whole] + stored["crc32"])
     has_coco_id, is_name = block.coco_ids >= 0, ~endings.is_counter
@@ -247,13 +241,10 @@ def _keys_in(block: ImageBlock, index: Index) -> BlockKeys:
         as_keys(block.coco_ids[has_coco_id], COCO_ID),
         name_keys(endings)[is_name],
     ]
-    owners = np.concatenate([rows, rows[has_coco_id], endings.rows[is_name]])
+    rows = np.concatenate([np.arange(len(digests)), np.flatnonzero(has_coco_id), endings.rows[is_name]])
+    has_captions = stored["caption_count"] > 0
     return BlockKeys(
-        block.set_number,
-        block.first,
-        np.concatenate(keys),
-        owners.astype(np.uint16),
-        stored["caption_count"] > 0,
+        block.set_number, block.first, np.concatenate(keys), rows.astype(np.uint16), has_captions
     )
 
 

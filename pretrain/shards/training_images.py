@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-_KEY_MASK = 2**48 - 1  # among 4 million images, about one stranger in 10 million is taken for seen
+_KEY_MASK = np.uint64(2**48 - 1)  # among 4 million images, under one stranger in a million is taken for seen
 _PARTS, _BUCKETS_PER_PART = 32, 2**11
 
 
@@ -104,4 +104,4 @@ class TrainingImages:
 
 
 def _part_of(keys: Keys) -> Keys:
-    return keys >> 43 & _PARTS - 1
+    return (keys & _KEY_MASK) // np.uint64(2**48 // _PARTS)

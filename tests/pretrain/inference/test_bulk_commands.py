@@ -155,9 +155,8 @@ def test_predict_from_photographs(vil_finetune, album, damaged, tmp_path, extrac
         single = album.vqa.answer(album.regions[name], question, top=1)
         assert found == (None if name == "p1.png" else pytest.approx(single, abs=1e-4))
 
-    assert vil_finetune(*flags, tmp_path / "a.json").status == 0
-    results = [{"question_id": n, "answer": row["predicted_answer"]} for n, row in enumerate(rows, 1)]
-    assert json.loads((tmp_path / "a.json").read_text()) == results
+    vil_finetune(*flags, tmp_path / "a.json").refused("p1.png")  # EvalAI's file owes every answer
+    assert not (tmp_path / "a.json").exists()
 
 
 def test_predict_shuffles_the_images_of_a_table(vil_finetune, album, tmp_path):
