@@ -14,6 +14,7 @@ import shutil
 import statistics
 import tempfile
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -255,6 +256,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
 
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     keep_freed_memory()
     torch.set_num_threads(1)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -1,6 +1,7 @@
 """Retrieval by vectors: a linear map as the baseline, shorter runs, and the runs of the guide."""
 
 import json
+import tempfile
 import time
 from collections.abc import Sequence
 from itertools import islice
@@ -11,15 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import sgparse
 from benchmarks.learning import pretraining
 from benchmarks.learning.pretraining import POOL, POOLS, SCENE_GRAPHS
 from benchmarks.learning.runs import Figures, train_and_measure
 from benchmarks.learning.sample import TEXT_CHECKPOINT, Folders
+from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain.common.files import write_json
 from pretrain.common.hub import loading, quiet_transformers
 from pretrain.engine.ranks import Ranks
 from pretrain.evaluation.retrieval import choose_pools, recalls, retrieve
 from pretrain.model.pretraining import PretrainingModel
+from pretrain.shards.format import caption_vectors
 from pretrain.shards.reader import Shards
 
 LINEAR_MAP, QUARTER = "linear-map", "quarter-schedule"
@@ -30,7 +34,11 @@ GUIDE = {
     "tiny-6000": (6000, "--recipe=tiny --train.epochs=4"),
     "small-6000": (6000, "--recipe=small --train.steps=200"),
 }
-RUNS = (QUARTER, *GUIDE)
+# A quarter of the schedule, in the order of a large corpus scaled down: as with CC and SBU, an epoch has four
+# windows, with 64 blocks of each lane in each.
+LANES, SORTED = "quarter-in-lanes", "quarter-in-lanes-sorted"
+_LANES = ["--data.lanes=4", "--data.block_pairs=24", "--data.window_pairs=6144"]
+RUNS = (QUARTER, LANES, SORTED, *GUIDE)
 
 _RIDGES, _POWERS = (0.01, 0.03, 0.1, 0.3), (1, 2, 3)
 
@@ -53,10 +61,40 @@ def pretrain(folders: Folders, name: str, seed: int, steps: int | None) -> Figur
 def settings(folders: Folders, name: str, seed: int) -> list[str]:
     if name == QUARTER:
         return pretraining.settings(folders, SCENE_GRAPHS, seed, share=0.25)
+    if name in (LANES, SORTED):
+        shards = _sorted_by_caption(folders) if name == SORTED else folders.shards("train")
+        others = [flag for flag in settings(folders, QUARTER, seed) if not flag.startswith("--data.shards")]
+        return [*others, f"--data.shards={shards}", *_LANES]
     images, flags = GUIDE[name]
     shards, others = folders.shards("train"), folders.out / f"beyond-{images}.json"
     write_json(others, [record.name for record in islice(Shards([shards]).records(), images, None)])
     return [*flags.split(), f"--data.shards={shards}", f"--data.exclude={others}", f"--train.seed={seed}"]
+
+
+def _sorted_by_caption(folders: Folders) -> Path:
+    """The training shards, with their images in the alphabetical order of their first captions."""
+    if not (folder := folders.shards("train").with_name("train-sorted")).exists():
+        shards = Shards([folders.shards("train")])
+        graphs = list(map(shards.graphs_of, shards.captions_of(range(shards.image_count))))
+        records, with_vectors = list(shards.records()), bool(shards.extractor.vector_width)
+        samples = (
+            Sample(
+                records[image],
+                shards.regions(image),
+                list(map(sgparse.Graph.from_dict, graphs[image])),
+                caption_vectors(graphs[image]) if with_vectors else None,
+            )
+            for image in sorted(
+                range(len(graphs)), key=lambda image: graphs[image][0]["text"].strip().lower()
+            )
+        )
+        with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
+            write_shards(
+                Path(temporary, "set"), samples, corpus="sorted", extractor=shards.extractor, skipped={}
+            )
+            if not folder.exists():  # another seed's thread may have been faster
+                Path(temporary, "set").rename(folder)
+    return folder
 
 
 def linear_map(folders: Folders) -> Figures:

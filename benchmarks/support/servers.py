@@ -1,6 +1,7 @@
 """HTTP and S3 servers on loopback, which count what they serve."""
 
 import logging
+import mmap
 import multiprocessing
 import os
 import re
@@ -103,14 +104,25 @@ def s3_client(port: int) -> Any:
     return session.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
 
 
+def _mapped_value(key: Any) -> bytes | mmap.mmap:
+    with key.lock:
+        key._value_buffer.seek(0)
+        if key.contentsize < 2**24:
+            return key._value_buffer.read()
+        return mmap.mmap(key._value_buffer.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 @contextmanager
 def s3_server(root: Path, served: Served | None = None) -> Iterator[int]:
     """Run moto's server, with the files under `root` in `BUCKET`. Yields the port."""
+    from moto.s3.models import FakeKey
     from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     application = create_backend_app("s3")
+    if served:  # moto would copy a whole object, such as a tar of 150 MB, for every range of it
+        FakeKey.value = property(_mapped_value, FakeKey.value.fset)  # type: ignore[assignment,attr-defined,method-assign]
 
     @application.after_request
     def count(reply: Any) -> Any:
