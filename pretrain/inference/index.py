@@ -35,7 +35,7 @@ MANIFEST_FILE, VECTORS_FILE, NAMES_FILE, KEYS_FILE = (
 )
 
 KEY = np.dtype([("name", "<u8"), ("content", "<u8"), ("source", "<u8"), ("stamp", "<u8")])
-"""What a second run knows an image by: hashes of its name, bytes, folder or corpus, and size and date."""
+"""What a second run knows an image by: hashes of its name and bytes, and of a file's folder and date."""
 
 Keys = NDArray[np.void]
 

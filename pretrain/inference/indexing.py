@@ -1,8 +1,8 @@
 """Embedding the images of shards or a folder on all ranks, and bringing an index up to date with them."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +20,6 @@ from pretrain.inference.loop import with_progress
 from pretrain.model.embedder import Embedder
 from pretrain.sharding.sources import digest_of
 from pretrain.shards.order import Indices
-
-log = logging.getLogger(__name__)
 
 # For each rank. A killed run loses one part, so it is small where images are slow.
 IMAGES_PER_PART, IMAGES_PER_SLOW_PART = 4096, 256
@@ -63,55 +61,47 @@ def update_index(
     folder: Path, model: Embedder, images: Images, ranks: Ranks, batch_size: int
 ) -> dict[str, int]:
     """Add the images that the index lacks, and embed again those that have changed. Rank 0 writes."""
-    with ExitStack() as held:
-        update = None
-
-        def begin() -> Indices:
-            nonlocal update
-            held.enter_context(locked(folder))
-            update = _Update(Index.open_or_create(folder, model), images)
-            return update.wanted
-
-        for part in embed_in_parts(model, images, ranks.on_main(begin), ranks, batch_size):
-            ranks.on_main(lambda part=part: update.write(part))
-        return ranks.on_main(lambda: update.finish())
+    with _Update(images) as update:
+        wanted = ranks.on_main(partial(update.begin, folder, model))
+        for part in embed_in_parts(model, images, wanted, ranks, batch_size):
+            ranks.on_main(partial(update.write, part))
+        return ranks.on_main(update.finish)
 
 
-class _Update:
-    """One run's changes to an index.
+class _Update(ExitStack):
+    """One run's changes to an index, whose lock it holds once it has begun.
 
-    An image is there already if its name and its bytes are. Other bytes under a name that the same folder or
-    corpus gave before are an edit, and take that row. From anywhere else they are another image.
+    An image is there already if its name and its bytes are. Other bytes under a name that the same folder
+    gave before are an edit, and take that row. From anywhere else they are another image.
     """
 
-    def __init__(self, index: Index, images: Images) -> None:
-        self.index, self.images, self._names = index, images, enumerate(_public_names(images))
-        stored, self._keys = np.array(index.keys()), _keys_of(images)
-        if isinstance(images, ImageFolderRegions):
-            _fill_in_contents(self._keys, stored, images)
-        rows = _find(stored["name"] ^ stored["content"], self._keys["name"] ^ self._keys["content"])
-        known = np.flatnonzero(rows >= 0)
-        redated = known[
-            (self._keys["stamp"][known] != stored["stamp"][rows[known]]) & (self._keys["stamp"][known] != 0)
-        ]
-        index.overwrite(rows[redated], self._keys[redated])  # so that the next run need not read them
-        self.wanted = np.flatnonzero(rows < 0)
+    def __init__(self, images: Images) -> None:
+        super().__init__()
+        self.images, self._names = images, enumerate(_public_names(images))
 
-        is_stale = np.isin(stored["source"], self._keys["source"])
+    def begin(self, folder: Path, model: Embedder) -> Indices:
+        """Open the index, and return the numbers of the images to embed."""
+        self.enter_context(locked(folder))
+        self.index = index = Index.open_or_create(folder, model)
+        stored = np.array(index.keys())
+        self._keys = keys = _keys_of(self.images, stored)
+        rows = _find(stored["name"] ^ stored["content"], keys["name"] ^ keys["content"])
+        known = np.flatnonzero(rows >= 0)
+        touched = known[(keys["stamp"][known] != 0) & (keys["stamp"][known] != stored["stamp"][rows[known]])]
+        index.overwrite(rows[touched], keys[touched])  # so that the next run need not read them
+
+        is_stale = (stored["source"] != 0) & np.isin(stored["source"], keys["source"])
         is_stale[rows[known]] = False
-        stale = np.flatnonzero(is_stale)
-        self._stale_rows = dict(
-            zip((stored["name"] ^ stored["source"])[stale].tolist(), stale.tolist(), strict=True)
-        )
+        self._stale_rows = {stored["name"].item(row): row for row in np.flatnonzero(is_stale).tolist()}
         self.counts = {"added": 0, "changed": 0, "unchanged": len(known)}
-        index.manifest.pending = len(self.wanted)
+        index.manifest.pending = len(keys) - len(known)
         index.commit()
+        return np.flatnonzero(rows < 0)
 
     def write(self, part: Part) -> None:
         keys, vectors = self._keys[part.images], part.vectors.astype(np.float16)
         keys["content"] = part.digests
-        places = (keys["name"] ^ keys["source"]).tolist()
-        rows = np.array([self._stale_rows.pop(place, -1) for place in places], np.int64)
+        rows = np.array([self._stale_rows.pop(name, -1) for name in keys["name"].tolist()], np.int64)
         is_new = rows < 0
         self.index.overwrite(rows[~is_new], keys[~is_new], vectors[~is_new])
         self.index.append(list(map(self._name_of, part.images[is_new])), keys[is_new], vectors[is_new])
@@ -147,25 +137,18 @@ def _public_names(images: Images) -> Iterator[str]:
         yield record.name.removeprefix(shared) if is_absolute(record.name) else without_secrets(record.name)
 
 
-def _keys_of(images: Images) -> Keys:
-    """Make each image's key. A folder's files are not read for it, so their `content` stays 0."""
+def _keys_of(images: Images, stored: Keys) -> Keys:
+    """Make each image's key. A file is read for its `content` only if the index may hold an older version."""
     keys = np.fromiter(((_hash(record.name), record.digest, 0, 0) for record in images.records()), KEY)
     if isinstance(images, ImageFolderRegions):
         keys["source"] = _hash(str(images.folder.resolve()))
         keys["stamp"] = np.fromiter(map(_stamp, images.files()), np.uint64)
-    else:
-        corpora = np.array([_hash(manifest.corpus) for manifest in images.manifests], np.uint64)
-        keys["source"] = corpora.repeat(images.images_per_set)
+        rows = _find(stored["stamp"], keys["stamp"])
+        is_untouched = (rows >= 0) & (keys["stamp"] != 0)
+        keys["content"][is_untouched] = stored["content"][rows[is_untouched]]
+        unsure = np.flatnonzero(~is_untouched & np.isin(keys["name"], stored["name"]))
+        keys["content"][unsure] = np.array(images.digests_of(unsure.tolist()), np.uint64)
     return keys
-
-
-def _fill_in_contents(keys: Keys, stored: Keys, images: ImageFolderRegions) -> None:
-    """Find the `content` of each file that the index may hold. One of the same size and date is not read."""
-    rows = _find(stored["stamp"], keys["stamp"])
-    is_untouched = (rows >= 0) & (keys["stamp"] != 0)
-    keys["content"][is_untouched] = stored["content"][rows[is_untouched]]
-    unsure = np.flatnonzero(~is_untouched & np.isin(keys["name"], stored["name"]))
-    keys["content"][unsure] = np.array(images.digests_of(unsure.tolist()), np.uint64)
 
 
 def _find(values: NDArray[np.uint64], wanted: NDArray[np.uint64]) -> Indices:

@@ -4,7 +4,6 @@ import json
 import re
 import tarfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -16,7 +15,6 @@ from pretrain.regions.catalog import extractor_of_model
 from pretrain.regions.types import ExtractorInfo, Vector
 from pretrain.sharding.sources import ExtractedRegions, Item, Scanner
 from pretrain.shards.catalog import StoredShard
-from pretrain.shards.format import caption_vectors
 from pretrain.shards.reader import Shards
 from pretrain.shards.storage.location import Location
 from sgparse.workers import Workers
@@ -67,10 +65,7 @@ class FinishedShards:
 
     def embed_captions(self, items: Sequence[Item], captions: Sequence[str]) -> Iterator[Vector]:
         """Copy the vectors that these images' captions have here, and compute only those of new texts."""
-        stored = {}
-        for own in self.shards.captions_of([item.details[0] for item in items]):
-            with suppress(InputError):  # the vector of a damaged caption is computed again
-                stored |= {graph["text"]: caption_vectors([graph])[0] for graph in self.shards.graphs_of(own)}
+        stored = self.shards.caption_vectors_of([item.details[0] for item in items])
         new = [text for text in captions if text not in stored]
         computed = self._extractor().embed_texts(new) if new else iter(())
         return (stored[text] if text in stored else next(computed) for text in captions)
