@@ -108,10 +108,8 @@ def find_examples(
     items: list[E], shards: Any, source: Path, split: str | None, labelled: bool
 ) -> Examples[E]:
     """Find the images of a command's examples. Without labels, all splits are taken by default."""
-    chosen = (
-        require_labels(in_split(items, split, source)) if labelled else in_split(items, split or ALL, source)
-    )
-    return _with_images(chosen, ImageResolver(shards), source)
+    chosen = in_split(items, split or (None if labelled else ALL), source)
+    return _with_images(require_labels(chosen) if labelled else chosen, ImageResolver(shards), source)
 
 
 def split_examples(
@@ -138,10 +136,8 @@ def split_examples(
         chosen = in_split(items, ALL if is_whole else data.validation_split, path, "data.validation_split")
         validation += _with_images(require_labels(chosen), resolver, path)
         unused += _other_splits(items, chosen, resolver)
-    if not (validation or data.hold_out) and data.validation_split not in (
-        None,
-        ExamplesData.validation_split,
-    ):
+    is_named = data.validation_split not in (None, ExamplesData.validation_split)
+    if is_named and not (validation or data.hold_out):
         raise InputError(f"{source}: has no split {data.validation_split} to validate on, in {shards}")
 
     excluded = data.excluded(resolver)
@@ -155,9 +151,7 @@ def split_examples(
         is_repeat = _repeats(training, validation + unused)
         training = _drop(training, is_repeat, "repeat an example of validation or of an unused split")
     if not training:
-        raise InputError(
-            f"{source}: no example is left to train on: each is excluded, held out or evaluated on"
-        )
+        raise InputError(f"{source}: no example is left to train on: each is excluded or evaluated on")
     if seen := len(np.unique(validation.images[validation.are_about(training.images)])):
         total = len(np.unique(validation.images))
         log.warning(f"{seen:,} of the {total:,} validation images are also seen in training")
@@ -193,7 +187,6 @@ def _has_validation_split(examples: Examples[E], data: ExamplesData) -> bool:
 
 def _repeats(examples: Examples[E], others: Examples[E]) -> ArrayLike:
     """Mark the examples that have the text and the image of one of `others`, however they are spelt."""
-
     both, marks = examples + others, examples.are_about(others.images)
 
     def key(row: int) -> tuple[int, str]:

@@ -8,13 +8,12 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from tqdm import tqdm
 
 from finetune.data import ExampleBatches, Examples
 from finetune.grounding.files import Expression
-from finetune.grounding.metric import HIT, overlaps
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run
 from pretrain.corpora.layouts.coco_boxes import Corners, ignores_exif, lies_within, upright_boxes
@@ -25,6 +24,8 @@ from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
 
+HIT = 0.5
+"""A box is right if its intersection over union with the true one is at least this."""
 _READ_TOGETHER = 256
 
 Size = tuple[int, int]
@@ -76,19 +77,18 @@ class GroundingBatches(ExampleBatches[Expression]):
         seed: int | None = None,
         *,
         labelled: bool = True,
-        report_to: Path | None = None,
+        run: Path | None = None,
     ) -> None:
         found = list(_candidates_of(examples, shards, labelled))
         if errors := [each for each in found if isinstance(each, InputError)]:
             if len(errors) == len(found):
                 raise errors[0]
             log.warning(f"leaving out {len(errors):,} expressions whose box cannot be placed: {errors[0]}")
-        super().__init__(
-            shards, packer, examples.where([isinstance(each, Candidates) for each in found]), seed
-        )
+        is_kept = [isinstance(each, Candidates) for each in found]
+        super().__init__(shards, packer, examples.where(is_kept), seed)
         self.candidates = [each for each in found if isinstance(each, Candidates)]
         self.left_out = len(errors)
-        self.report_to = report_to
+        self.run = run
         """The run whose report shows a few of the choices."""
 
     def __getitem__(self, positions: Indices) -> GroundingBatch:
@@ -165,3 +165,12 @@ def _checked_box(expression: Expression, size: Size) -> Corners:
         hint = "" if expression.from_instances else "; one `box` cell is x, y, width, height, in those pixels"
         raise InputError(f"{start} lies outside its image of {size[0]} x {size[1]} pixels{hint}")
     return box
+
+
+def overlaps(boxes: ArrayLike, others: ArrayLike) -> NDArray[np.float64]:
+    """The intersection over union of boxes [..., 4], given as corners, with no pixel added to a side."""
+    first, second = np.asarray(boxes, np.float64), np.asarray(others, np.float64)
+    sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
+    shared = sides.clip(0).prod(-1)
+    union = sum((box[..., 2:] - box[..., :2]).clip(0).prod(-1) for box in (first, second)) - shared
+    return shared / np.where(union > 0, union, 1)

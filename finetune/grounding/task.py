@@ -50,7 +50,7 @@ def grounding_task(recipe: GroundingRecipe, run: Run) -> Task:
     model = start_model(GroundingModel, recipe, run, shards.extractor, head_dropout=recipe.head_dropout)
 
     batches = GroundingBatches(shards, model.packer, training, recipe.train.seed)
-    held = GroundingBatches(shards, model.packer, validation, report_to=run.folder)
+    held = GroundingBatches(shards, model.packer, validation, run=run.folder)
     log.info(f"{len(batches):,} expressions; the candidates set a ceiling of {_ceiling(batches):.1f}%")
     if not data.allow_unsuitable_regions:
         _check_detector(training + validation, shards, flag := "--data.allow_unsuitable_regions true")
@@ -64,10 +64,8 @@ def grounding_task(recipe: GroundingRecipe, run: Run) -> Task:
 
     losses = partial(grounding_losses, loss=recipe.loss)
     task = examples_task(recipe, run, model, batches, losses, ["grounding"], fixed_shapes=True)
-    task.fingerprints |= {
-        "data.refs": _fingerprint(training),
-        "data.validation_refs": _fingerprint(validation),
-    }
+    task.fingerprints["data.refs"] = _fingerprint(training)
+    task.fingerprints["data.validation_refs"] = _fingerprint(validation)
     add_validation(task, recipe, PREDICTOR, held, "accuracy")
     return task
 
@@ -81,9 +79,7 @@ def read(model: GroundingModel, shards: Shards, options: Namespace, labelled: bo
     examples = find_examples(expressions, shards, options.refs, options.split, labelled)
     if labelled and not options.allow_unsuitable_regions:
         _check_detector(examples, shards, "--allow_unsuitable_regions")
-    batches = GroundingBatches(
-        shards, model.packer, examples, labelled=labelled, report_to=run_of(options.model)
-    )
+    batches = GroundingBatches(shards, model.packer, examples, labelled=labelled, run=run_of(options.model))
     if labelled:
         _check_choice(batches)
     return batches
@@ -103,11 +99,10 @@ def predict(
 
 
 def score(batches: GroundingBatches, predictions: Tensor) -> Figures:
-    _, chosen, hits = predictions.T
-    if batches.report_to:
+    if batches.run:
         with suppress(CommandError, OSError):  # a run that may only be read is scored all the same
-            write_phrases(batches.report_to, _phrases(batches, chosen.long().tolist()))
-    figures = percent("accuracy", hits.numpy(), batches.chances(), batches.examples.originals)
+            write_phrases(batches.run, _phrases(batches, predictions))
+    figures = percent("accuracy", predictions[:, 2], batches.chances(), batches.examples.originals)
     figures |= {"ceiling": _ceiling(batches), "expressions": len(batches)}
     if batches.left_out:
         figures["expressions_left_out"] = batches.left_out
@@ -118,19 +113,10 @@ def score(batches: GroundingBatches, predictions: Tensor) -> Figures:
 
 def write(batches: GroundingBatches, predictions: Tensor, path: Path) -> None:
     """Write a table that `read_expressions` takes. A lone candidate has no probability."""
-    rows = (
-        [
-            item.id,
-            item.image,
-            item.text,
-            *own.box(int(chosen)),
-            round(share, 4) if len(own.boxes) > 1 else None,
-            *own.size,
-        ]
-        for item, own, (share, chosen, _) in zip(
-            batches.items, batches.candidates, predictions.tolist(), strict=True
-        )
-    )
+    rows = []
+    for item, own, (share, chosen, _) in zip(batches.items, batches.candidates, predictions, strict=True):
+        probability = round(float(share), 4) if len(own.boxes) > 1 else None
+        rows.append([item.id, item.image, item.text, *own.box(int(chosen)), probability, *own.size])
     write_table(path, ["id", "image", "phrase", *CORNERS, "probability", *IMAGE_SIZE], rows)
 
 
@@ -154,14 +140,9 @@ def _ceiling(batches: GroundingBatches) -> float:
 def _check_choice(batches: GroundingBatches) -> None:
     chances = batches.chances()
     if not ((chances > 0) & (chances < 1)).any():
-        cause = (
-            "no candidate overlaps a true box by half"
-            if not chances.any()
-            else "no image has both a right and a wrong candidate"
-        )
         refuse(
-            f"{batches.items[0].place} and after: there is nothing to choose among, as in {batches.shards}"
-            f" {cause}; make shards with a detector, or with the boxes of all objects as --boxes"
+            f"{batches.shards}: there is nothing to choose among, as no expression has both a right and a"
+            " wrong candidate; make shards with a detector, or with the boxes of all objects as --boxes"
         )
 
 
@@ -182,12 +163,10 @@ def _check_detector(examples: Examples[Expression], shards: Shards, flag: str) -
         )
 
 
-def _phrases(batches: GroundingBatches, chosen: list[int]) -> Iterator[Phrase]:
-    for item, image, own, number in zip(
-        batches.items, batches.images, batches.candidates, chosen, strict=True
-    ):
-        name = batches.examples.resolver.lookup.records[image].name
-        yield Phrase(name, own.size, item.text, own.truth, own.box(number))
+def _phrases(batches: GroundingBatches, predictions: Tensor) -> Iterator[Phrase]:
+    for row, (own, (_, chosen, _)) in enumerate(zip(batches.candidates, predictions, strict=True)):
+        name = batches.examples.resolver.lookup.records[batches.images[row]].name
+        yield Phrase(name, own.size, batches.items[row].text, own.truth, own.box(int(chosen)))
 
 
 def _fingerprint(examples: Examples[Expression]) -> str:

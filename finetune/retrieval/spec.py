@@ -58,6 +58,6 @@ RETRIEVAL = TaskSpec(
     recipes="finetune.retrieval.recipes",
     schema=RetrievalRecipe,
     build="finetune.retrieval.task:retrieval_task",
-    predictor="finetune.retrieval.inference:PREDICTOR",
+    predictor="finetune.retrieval.task:PREDICTOR",
     flags={"evaluate": _evaluate_flags, "ask": _ask_flags},
 )

@@ -1,24 +1,37 @@
-"""A training run of retrieval, which ranks a true pair above its negatives."""
+"""Retrieval as a task: its training run, its ranking losses, and its `Predictor`."""
 
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from jsonargparse import Namespace
 from torch import Tensor
 
+from finetune.commands import Figures, Predictor
 from finetune.model import ABSENT, is_hit
 from finetune.retrieval.data import RetrievalBatch, check_captioned, retrieval_batches
 from finetune.retrieval.model import RetrievalModel
 from finetune.retrieval.spec import RankingConfig, RetrievalRecipe
 from finetune.training import fine_tuning_task
+from pretrain.common.errors import InputError
+from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
-from pretrain.evaluation.retrieval import add_recalls_to_validation
+from pretrain.evaluation.retrieval import (
+    add_recalls_to_validation,
+    choose_pools,
+    retrieval_settings,
+    retrieve,
+)
 from pretrain.model.metadata import read_metadata
 from pretrain.objectives.contrastive import contrastive_term, fitting_group_size
 from pretrain.objectives.survey import check_pairs
 from pretrain.recipes.start import attach_validation, open_captions, record_training_images, start_model
 from pretrain.regions.types import ExtractorInfo
+from pretrain.shards.reader import Shards
+from pretrain.shards.resolver import ImageResolver
 
 _NEGATIVES_PER_GROUP = 10
 
@@ -87,3 +100,31 @@ def ranking_losses(model: Forward, batch: RetrievalBatch, *, config: RankingConf
     if batch.negatives is not None:
         terms["contrastive"] = contrastive_term(vectors, batch.negatives)
     return terms
+
+
+def read(model: RetrievalModel, shards: Shards, options: Namespace, labelled: bool) -> SimpleNamespace:
+    """Draw the pools, and return them with what `predict` and `score` need."""
+    check_captioned(shards)
+    pools = choose_pools(shards, options.retrieval_images, options.seed, options.retrieval_pools or 1)
+    if pools[0].relevant.all():
+        raise InputError(f"{shards}: there is nothing to choose among, as every caption fits every image")
+    settings = retrieval_settings(model, options)
+    return SimpleNamespace(model=model, shards=shards, pools=pools, settings=settings)
+
+
+def predict(model: RetrievalModel, drawn: SimpleNamespace, ranks: Ranks, *_: int | None) -> Figures:
+    return retrieve(model, drawn.shards, ranks, **drawn.settings)
+
+
+def score(drawn: SimpleNamespace, recalls: Figures) -> Figures:
+    images = np.concatenate([pool.images for pool in drawn.pools])
+    cut = drawn.model.report_cut(text for pool in drawn.pools for text in pool.texts)
+    seen = drawn.model.training_images.overlap(ImageResolver(drawn.shards), images)
+    return recalls | seen | {"cut_texts": cut}
+
+
+def ask(model: RetrievalModel, options: Namespace) -> Figures:
+    return {"match": model.match(options.photograph, options.caption)}
+
+
+PREDICTOR = Predictor(RetrievalModel, read, predict, score, ask=ask)

@@ -3,19 +3,20 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from jsonargparse import Namespace
 from torch import Tensor
 
-from finetune.commands import Figures, Predictor
+from finetune.commands import Figures, Predictor, percent
 from finetune.data import Examples, find_examples, fingerprint, split_examples
-from finetune.model import ABSENT
+from finetune.model import ABSENT, is_hit
 from finetune.training import ChoiceLoss, add_validation, choice_term, examples_task
 from finetune.vcr.data import VcrBatch, VcrBatches
 from finetune.vcr.files import Question, read_questions
-from finetune.vcr.metric import accuracies, write_leaderboard
 from finetune.vcr.model import VcrModel
 from finetune.vcr.spec import VcrData, VcrRecipe
 from pretrain.common.migrations import refuse
@@ -24,6 +25,7 @@ from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
 from pretrain.inference.loop import map_examples
+from pretrain.inference.outputs import write_table
 from pretrain.recipes.start import start_model
 from pretrain.shards.reader import Shards
 
@@ -101,7 +103,37 @@ def ask(model: VcrModel, options: Namespace) -> list[Figures]:
     return [{"choice": choice, "probability": share} for choice, share in shares.items()]
 
 
-PREDICTOR = Predictor(VcrModel, read, predict, accuracies, write_leaderboard, ask)
+def score(batches: VcrBatches, scores: Tensor) -> Figures:
+    """Compute Q→A, QA→R given the true answer, and Q→AR, which needs both right, in percent."""
+    questions, images = batches.items, batches.examples.originals
+    labels = torch.tensor([(each.answer, each.rationale or 0) for each in questions])
+    answered, explained = (
+        is_hit(scores[:, group], labels[:, group, None] == torch.arange(scores.shape[2])).numpy()
+        for group in (0, -1)
+    )
+    answers, rationales = np.array([(len(each.answers), len(each.rationales)) for each in questions]).T
+    figures = percent("q_a", answered, 1 / answers, images)
+    if (rows := np.flatnonzero(rationales)).size:
+        chances = 1 / rationales[rows]
+        figures |= percent("qa_r", explained[rows], chances, images[rows])
+        figures |= percent("q_ar", (answered & explained)[rows], chances / answers[rows], images[rows])
+    return figures | {"questions": len(questions)}
+
+
+def write(batches: VcrBatches, scores: Tensor, path: Path) -> None:
+    """Write the leaderboard's table of each choice's probability. An absent choice is empty."""
+    answers, rationales = range(batches.answers), range(batches.rationales)
+    cells = {f"answer_{i}": (0, i) for i in answers}
+    cells |= {f"rationale_conditioned_on_a{i}_{j}": (1 + i, j) for i in answers for j in rationales}
+    shares = scores.softmax(2).masked_fill(scores == ABSENT, -1).tolist()
+    rows = (
+        [question.id, *(None if own[g][k] < 0 else float(f"{own[g][k]:.8g}") for g, k in cells.values())]
+        for question, own in zip(batches.items, shares, strict=True)
+    )
+    write_table(path, ["annot_id", *cells], rows)
+
+
+PREDICTOR = Predictor(VcrModel, read, predict, score, write, ask)
 
 
 def _open_objects(settings: VcrData | Namespace, like: Shards) -> Shards | None:

@@ -1,6 +1,6 @@
 """VQA's `Predictor`: a model's answers to a file of questions, or to one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,7 @@ from pretrain.corpora.splits import ALL
 from pretrain.engine.ranks import Ranks
 from pretrain.inference.loop import map_examples
 from pretrain.inference.table import Entry, PairTable
-from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.packing import Indices, RegionInput, TextInput
 from pretrain.regions.drawing import Outline, draw_outlines
 from pretrain.regions.images import load_image
 
@@ -44,7 +44,7 @@ class _Rows:
     table: PairTable
     images: Any
     answers: list[str]
-    shuffled: bool
+    replace_images: Callable[[Indices], Indices] | None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -56,9 +56,8 @@ def read(model: VqaModel, images: Any, options: Namespace, labelled: bool) -> Vq
     if labelled:
         questions = read_annotated_questions(path, options.annotations, table_options)
     elif options.out.suffix.lower() in _TABLE_SUFFIXES:
-        return _Rows(
-            _pair_table(path, table_options, options.split), images, model.answers, options.shuffle_images
-        )
+        table = _pair_table(path, table_options, options.split)
+        return _Rows(table, images, model.answers, shuffled_images if options.shuffle_images else None)
     elif options.out.exists() and not _holds_results(options.out):
         raise InputError(f"{options.out}: exists and is not a results file; choose another --out")
     else:
@@ -77,10 +76,8 @@ def predict(
         return nan_unless_finite(torch.stack([best_answers(logits), losses], 1), logits)
 
     if isinstance(batches, _Rows):
-        replace = shuffled_images if batches.shuffled else None
-        return batches.table.predict(
-            model, _answer_and_confidence, batches.images, ranks, batch_size, replace
-        )
+        table, images, replace = batches.table, batches.images, batches.replace_images
+        return table.predict(model, _answer_and_confidence, images, ranks, batch_size, replace)
     return map_examples(answer_and_loss, batches, ranks, batch_size, workers)
 
 
@@ -94,14 +91,10 @@ def validation_figures(batches: VqaBatches, predictions: Tensor) -> Figures:
     """The plain cross-entropy, and the accuracies that `evaluate` would give, without their chance levels."""
     annotations = annotations_of(batches.items)
     hits = np.array(list(map(metric.accuracy, batches.spell(predictions[:, 0]), annotations)))
-    by_type = {
-        f"{name}_accuracy": hits[rows]
-        for name, rows in metric.rows_by_type(annotations, "answer_type").items()
-    }
-    percents = {
-        name: np.round(100 * own.mean(), 2).item() for name, own in {"accuracy": hits, **by_type}.items()
-    }
-    return {"loss": predictions[:, 1].mean().item(), **percents}
+    figures = {"loss": predictions[:, 1].mean().item(), "accuracy": np.round(100 * hits.mean(), 2).item()}
+    for name, rows in metric.rows_by_type(annotations, "answer_type").items():
+        figures[f"{name}_accuracy"] = np.round(100 * hits[rows].mean(), 2).item()
+    return figures
 
 
 def write(batches: VqaBatches | _Rows, predictions: Any, path: Path) -> Figures:
@@ -116,9 +109,8 @@ def write(batches: VqaBatches | _Rows, predictions: Any, path: Path) -> Figures:
         return predictions | {"tied_answers": ties}
     answers = batches.spell(predictions[:, 0])
     pairs = zip(batches.items, answers, strict=True)
-    write_json(
-        path, [{"question_id": each.id, "answer": answer or ""} for each, answer in pairs], indent=None
-    )
+    results = [{"question_id": each.id, "answer": answer or ""} for each, answer in pairs]
+    write_json(path, results, indent=None)
     return {"tied_answers": answers.count(None)}
 
 
@@ -128,9 +120,8 @@ def ask(model: VqaModel, options: Namespace) -> list[Figures]:
             raise InputError(f"--picture: a {model.architecture} model does not attend to regions")
         regions = model.extract(options.photograph)
         attention = model.attention_over(regions, options.question)
-        save_picture(
-            _draw_attention(load_image(options.photograph), regions.boxes, attention), options.picture
-        )
+        image = _draw_attention(load_image(options.photograph), regions.boxes, attention)
+        save_picture(image, options.picture)
     shares = model.answer(options.photograph, options.question, top=options.top)
     return [{"answer": answer, "probability": share} for answer, share in shares.items()]
 
@@ -161,9 +152,7 @@ def _holds_results(path: Path) -> bool:
     return False
 
 
-def _draw_attention(
-    image: Image.Image, boxes: NDArray[np.float32], attention: Sequence[float]
-) -> Image.Image:
+def _draw_attention(image: Image.Image, boxes: NDArray[np.float32], attention: list[float]) -> Image.Image:
     """Make each box as bright as its attention is high, and outline the first few with their share."""
     order = np.argsort(np.negative(attention), kind="stable")[::-1]
     brightness = Image.new("L", image.size, round(255 * _DIMMEST))
@@ -171,11 +160,7 @@ def _draw_attention(
         level = _DIMMEST + (1 - _DIMMEST) * attention[region] / max(attention)
         ImageDraw.Draw(brightness).rectangle(boxes[region].tolist(), fill=round(255 * level))
     image = Image.composite(image, Image.new("RGB", image.size), brightness)
-    outlines = (
-        Outline(
-            boxes[region].tolist(), f"{attention[region]:.0%}", "red" if region == order[-1] else "yellow"
-        )
-        for region in order[-_OUTLINED_REGIONS:]
-    )
-    draw_outlines(image, outlines)
+    for region in order[-_OUTLINED_REGIONS:]:
+        colour = "red" if region == order[-1] else "yellow"
+        draw_outlines(image, [Outline(boxes[region].tolist(), f"{attention[region]:.0%}", colour)])
     return image

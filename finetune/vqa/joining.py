@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 from finetune.data import in_split, require_labels
 from finetune.vqa.metric import Annotation
@@ -130,7 +131,8 @@ def _by_text(entries: Iterable[Question]) -> dict[str, Question]:
     """Key entries by their image and their question, and number any repeats."""
     by_text, counts = dict[str, Question](), Counter[str]()
     for entry in entries:
-        counts[key := f"{whole_number(str(entry.image))}: {' '.join(entry.text.split())}"] += 1
+        key = normalize("NFC", f"{whole_number(str(entry.image))}: {' '.join(entry.text.split())}")
+        counts[key] += 1
         by_text[key if counts[key] == 1 else f"{key} ({counts[key]})"] = entry
     return by_text
 

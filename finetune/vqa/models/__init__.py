@@ -1,4 +1,4 @@
-"""The VQA models, a file each. docs/extending.md shows how to add one.
+"""The VQA models. docs/extending.md shows how to add one.
 
 Inputs are packed as in pretrain.model, whose letters apply here too, with these beside them:
 
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 ARCHITECTURES = {
     "ernie-vil": "finetune.vqa.models.ernie_vil:ErnieVilVqa",
-    "butd": "finetune.vqa.models.butd:Butd",
-    "updn": "finetune.vqa.models.updn:UpDn",
+    "butd": "finetune.vqa.models.bottom_up:Butd",
+    "updn": "finetune.vqa.models.bottom_up:UpDn",
     "mcan": "finetune.vqa.models.mcan:Mcan",
-    "question-only": "finetune.vqa.models.question_only:QuestionOnly",
+    "question-only": "finetune.vqa.models.words:QuestionOnly",
 }
 
 

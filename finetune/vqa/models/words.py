@@ -1,4 +1,4 @@
-"""What the baselines share: whole words, embeddings that start from GloVe, and a recurrent reader."""
+"""The base of the baselines, which read whole words through a GRU or an LSTM, and the blind baseline."""
 
 import logging
 from collections.abc import Sequence
@@ -13,11 +13,12 @@ from tokenizers import Regex, normalizers
 from torch import Tensor, nn
 
 from finetune.vqa.glove import read_glove
-from finetune.vqa.models.base import VqaModel
+from finetune.vqa.models.base import Encoded, VqaModel
 from finetune.vqa.models.inputs import spread
 from pretrain.common.migrations import refuse
 from pretrain.model.config import Dropout
-from pretrain.model.packing import TextInput
+from pretrain.model.packing import RegionInput, TextInput
+from pretrain.model.primitives import QuickDropout
 from pretrain.model.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class WordModel(VqaModel):
     @classmethod
     def new_tokenizer(cls, config: WordModelConfig, questions: Sequence[str]) -> Tokenizer:
         replacements = [normalizers.Replace(Regex(old), new) for old, new in cls.spelling.items()]
-        normalizer = normalizers.Sequence([normalizers.Lowercase(), *replacements])
+        normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase(), *replacements])
         # Spelling never reaches across a blank, so each distinct piece is normalised just once.
         pieces = {piece for question in questions for piece in question.split()}
         words = sorted({word for piece in pieces for word in normalizer.normalize_str(piece).split()})
@@ -93,3 +94,25 @@ class WordModel(VqaModel):
         states = self.read(text)
         last_words = text.layout.grid.occupied.sum(1) - 1
         return states.take_along_dim(last_words[:, None, None], 1)[:, 0]
+
+
+@dataclass
+class QuestionOnlyConfig(WordModelConfig):
+    width: PositiveInt = 512
+
+
+class QuestionOnly(WordModel):
+    """A blind baseline, which shows what the questions alone give away."""
+
+    config_type = QuestionOnlyConfig
+    exposes_attention = False
+
+    def build(self) -> tuple[int, int]:
+        width = self.config.width
+        self.build_reader(nn.GRU, width)
+        self.classifier = nn.Sequential(QuickDropout(self.config.dropout), nn.Linear(width, width), nn.ReLU())
+        return width, width
+
+    def encode(self, text: TextInput, regions: RegionInput) -> Encoded:
+        question = self.read_to_end(text)
+        return Encoded(question, self.classifier(question))

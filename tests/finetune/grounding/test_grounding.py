@@ -17,8 +17,8 @@ from torch.testing import assert_close
 from benchmarks.support.shard_sets import Sample, write_shards
 from finetune import GroundingModel
 from finetune.data import in_split
+from finetune.grounding.data import HIT, overlaps
 from finetune.grounding.files import read_expressions
-from finetune.grounding.metric import HIT, overlaps
 from finetune.model import ABSENT
 from finetune.training import choice_term
 from pretrain.common.errors import InputError

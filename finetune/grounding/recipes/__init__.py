@@ -1,1 +1,0 @@
-"""The keys of a grounding recipe, and the shipped recipes."""

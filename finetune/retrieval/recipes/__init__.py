@@ -1,1 +1,0 @@
-"""The keys of a retrieval recipe, and the shipped recipes."""

@@ -1,1 +1,0 @@
-"""The keys of a VCR recipe, and the shipped recipes."""

@@ -1,1 +1,0 @@
-"""Shipped fine-tuning recipes, and their keys."""
