@@ -138,7 +138,7 @@ def visual_genome_examples(
     training, validation, excluded = splits
     path = path / "question_answers.json" if path.is_dir() else path
     images_file, by_coco_id = path.with_name("image_data.json"), _images_by_coco_id(training + validation)
-    images = {
+    images: dict[object, int] = {
         image.id: by_coco_id[image.coco_id]
         for image in read_image_data(images_file).values()
         if image.coco_id in by_coco_id
