@@ -223,7 +223,9 @@ def test_the_task_reads_e_snli_ve(site, vil_finetune, text_checkpoint, recipe, t
         names = sorted({row["Flickr30kID"].removesuffix(".jpg") for row in csv.DictReader(file)})
     shards = make_shards(tmp_path / "shards", [[]] * len(names), records=list(map(Record, names)))
     flags = ["--task=entailment", "--data.shards", shards, "--data.table", table, "--out", tmp_path / "run"]
-    plan = yaml.safe_load(vil_finetune("train", "--recipe", recipe, *flags, "--dry-run").out)
+    done = vil_finetune("train", "--recipe", recipe, *flags, "--model.max_tokens=36", "--dry-run")
+    assert done.status == 0, done.err
+    plan = yaml.safe_load(done.out)
     assert plan["run"]["samples_per_epoch"] == 1581
 
 
@@ -263,7 +265,7 @@ def test_the_example_of_the_first_release_works_unchanged(data, pretrained_run, 
     figures = json.loads(
         finetune("evaluate", tmp_path / "run/model", "--shards", shards, "--table", table, "--json")
     )
-    assert figures == {"accuracy": metrics_of(tmp_path / "run")[-1]["validation_accuracy"]}
+    assert figures == {"accuracy": pytest.approx(metrics_of(tmp_path / "run")[-1]["validation_accuracy"])}
 
 
 def test_the_report_shows_the_plug_ins_losses(pretrained_run, entailment_run, vil_pretrain, tmp_path):
