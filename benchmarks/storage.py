@@ -47,7 +47,7 @@ from pretrain.shards.storage.location import location
 from pretrain.shards.writer import IMAGES_PER_SHARD
 
 DELAY_SECONDS, NODES, BATCH_SIZE, WORKERS = 0.03, 4, 32, 3
-PAIR_BYTES = 153_088  # of the corpus that `http` reads
+PAIR_BYTES = 154_696  # of the corpus that `http` reads
 _CPU = torch.device("cpu")
 _FORK = multiprocessing.get_context("fork")
 

@@ -14,9 +14,9 @@ from pretrain.common.errors import InputError
 from pretrain.model.config import ModelConfig
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.shards.catalog import manifest_at, shards_at
+from pretrain.shards.damage import find_damage
 from pretrain.shards.reader import Shards
 from pretrain.shards.storage.location import Location, location_argument
-from pretrain.shards.verification import find_damage
 
 log = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from pretrain.corpora.rows import Roles
 from pretrain.corpora.splits import split_of_image, splits_of_files
 from pretrain.corpora.tables import image_columns, rows_and_images
 from pretrain.corpora.text import refuse_unread_format
-from pretrain.regions.images import ORIENTATION, decode_image, is_image, read_bytes, upright_size
+from pretrain.regions.images import MAX_BYTES, ORIENTATION, decode_image, is_image, read_bytes, upright_size
 from pretrain.regions.types import ExtractorInfo, Vector
 from pretrain.sharding.sources import (
     ExtractedRegions,
@@ -201,11 +201,13 @@ class Webdataset:
         return self.label
 
     def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
-        scan, settings = partial(_scan_tar, self.encoding), f"captions in {self.encoding}"
+        # Looking for copies later would cost a request for each remote image.
+        with_digests = any(isinstance(tar, RemoteFile) for tar in self.tars)
+        scan, settings = partial(_scan_tar, self.encoding, with_digests), repr((self.encoding, with_digests))
         results = scanner.scan(scan, _chunks(self.tars), settings, portable=True)
         for tar, split, content in zip(self.tars, _splits(self.tars), results, strict=True):
             file = str(tar) if isinstance(tar, Path) else tar.url.with_secrets()
-            samples, broken_at, suffixes, other_files = content
+            samples, broken_at, suffixes, other_files, digests = content
             stats.skipped["other_files"] += other_files
             stats.suffixes.update(suffixes)
             stats.read["tars"] += 1
@@ -214,9 +216,9 @@ class Webdataset:
                 stats.skip("truncated_tars", f"{message}, after {len(samples):,} whole samples")
             if self.encoding and (failed := _failed_downloads(tar)):  # or the captions tell
                 stats.skipped["missing_images"] += failed
-            for name, offset, length, note in samples:
+            for (name, offset, length, note), digest in zip(samples, digests, strict=True):
                 own_split = note[-1] or split or split_of_image(name)
-                yield Item(name, f"{tar}: {name}", file, offset, length, *note[:-1], own_split)
+                yield Item(name, f"{tar}: {name}", file, offset, length, *note[:-1], own_split, digest)
         stats.check_damage(self, "truncated_tars", len(self.tars))
 
 
@@ -237,8 +239,10 @@ def _failed_downloads(tar: Archive) -> int:
     return 0
 
 
-def _scan_tar(encoding: str | None, chunk: FileChunk) -> object:
-    return img2dataset.read_tar(chunk.path, encoding)
+def _scan_tar(encoding: str | None, with_digests: bool, chunk: FileChunk) -> object:
+    content = img2dataset.read_tar(chunk.path, encoding)
+    extents = [(offset, min(length, MAX_BYTES)) for _, offset, length, _ in content.samples]
+    return *content, [digest_of(read_bytes(chunk.path, *extent)) if with_digests else 0 for extent in extents]
 
 
 def image_files_at(

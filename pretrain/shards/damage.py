@@ -1,18 +1,26 @@
-"""What a run does about an image that fails its checksum: it stops, or skips it if the recipe allows."""
+"""Damage in shards: replacing a run's samples that fail their checksum, and finding every fault in a set."""
 
+import json
 import logging
+import os
 import tarfile
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from tqdm import tqdm
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import visible_entries
 from pretrain.common.rng import Stream, below
+from pretrain.shards.catalog import StoredShard, check_present, indexes_of
 from pretrain.shards.order import Indices
+from pretrain.shards.storage.reading import Extent, ExtentReader
 
 log = logging.getLogger(__name__)
 
@@ -22,25 +30,29 @@ DAMAGED_FOLDER = "damaged"
 DAMAGE_TALLY = "replaced_samples"
 
 # Near enough to lie in shards that are open anyway, and far enough to be seldom in the same batch.
-_STAND_IN_REACH = 2**15
-_STAND_IN_ATTEMPTS = 100
+_REPLACEMENT_REACH = 2**15
+_REPLACEMENT_ATTEMPTS = 100
+_PIECES_READ_TOGETHER = 128
+_MOST_THREADS = 8
 
 
 class Damage(NamedTuple):
+    """A sample that failed its checksum twice."""
+
     key: str
     """The same for all damage to one image, wherever its shard is kept."""
     message: str
 
 
 def bad_checksum(tar: object, image_id: str, tar_header: bytes, offset: int) -> str:
-    """`tar_header` is that of a member of the sample, as the only place that has its webdataset key."""
+    """Word a checksum failure. `tar_header` is a member's, the only place that has the sample's key."""
     key = tar_header[: tarfile.LENGTH_NAME].partition(b".")[0].strip(b"\0").decode("ascii", "replace")
     return f"{tar}: image {image_id} is damaged: bad checksum at byte {offset}, under the key {key!r}"
 
 
 @dataclass
 class SkipAllowance:
-    """A file per skipped image in `folder` makes one count for all ranks, workers and attempts of a run."""
+    """Counts a run's skipped images against a limit, by a file for each that all ranks and attempts see."""
 
     limit: int
     folder: Path
@@ -66,21 +78,111 @@ class SkipAllowance:
 def with_stand_ins(
     read: Callable[[Indices], Sequence[Sample | None]], positions: Indices, seed: int
 ) -> tuple[list[Sample], int]:
-    """The sample at each position, and how many of them are replacements.
+    """Read the sample at each position, and count those that are replacements.
 
     `read` gives None for a damaged sample. One from a little further along the stream takes its place, so
     every other position keeps its sample, and the stream stays a function of the seed and the position.
     """
     samples = list(read(positions))
     damaged = pending = [place for place, sample in enumerate(samples) if sample is None]
-    for attempt in range(_STAND_IN_ATTEMPTS):
+    for attempt in range(_REPLACEMENT_ATTEMPTS):
         if not pending:
             return [sample for sample in samples if sample is not None], len(damaged)
         own = positions[np.array(pending)]
-        others = own + 1 + below(_STAND_IN_REACH, seed, Stream.STAND_IN, own, attempt)
+        others = own + 1 + below(_REPLACEMENT_REACH, seed, Stream.STAND_IN, own, attempt)
         for place, sample in zip(pending, read(others), strict=True):
             samples[place] = sample
         pending = [place for place in pending if samples[place] is None]
     raise InputError(
         "the shards hold hardly an image that is not damaged; see `vil-pretrain inspect --verify`"
     )
+
+
+def find_damage(shards: Sequence[StoredShard]) -> Iterator[str]:
+    """Read every byte, and yield a line for each fault, in the order of the shards."""
+    total = sum(shard.about.tar_bytes for shard in shards)
+    with (
+        ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as pool,
+        tqdm(total=total, unit="B", unit_scale=True, disable=None) as progress,
+    ):
+        for shard, faults in zip(shards, pool.map(_faults_of, shards), strict=True):
+            progress.update(shard.about.tar_bytes)
+            yield from faults
+
+
+def _faults_of(shard: StoredShard) -> list[str]:
+    try:
+        check_present([shard])
+        return list(_Verifier(shard).faults())
+    except InputError as error:
+        return [str(error)]
+
+
+class _Verifier:
+    """Checks one tar in pieces, cut where the index puts each image's regions, so no fault hides another."""
+
+    def __init__(self, shard: StoredShard) -> None:
+        (index,) = indexes_of([shard])
+        self._shard, self._reader = shard, ExtentReader()
+        self._images, self._captions = index["images"], index["captions"]
+        columns = (index[column].tolist() for column in ("ids", "files", "coco_ids"))
+        self._names = [
+            {"id": image_id, "file": file, "coco_id": None if coco_id < 0 else coco_id}
+            for image_id, file, coco_id in zip(*columns, strict=True)
+        ]
+
+    def faults(self) -> Iterator[str]:
+        cuts = [0, *(self._images["offset"] - tarfile.BLOCKSIZE).tolist(), self._shard.about.tar_bytes]
+        pieces = [Extent(self._shard.tar, start, end - start) for start, end in pairwise(cuts)]
+        for first in range(0, len(pieces), _PIECES_READ_TOGETHER):
+            some = pieces[first : first + _PIECES_READ_TOGETHER]
+            for number, (piece, content) in enumerate(zip(some, self._reader.read(some), strict=True), first):
+                # A second reading tells damage in storage from damage on the way.
+                if self._fault_in(number, piece.offset, content) and (
+                    fault := self._fault_in(number, piece.offset, next(self._reader.read([piece])))
+                ):
+                    yield fault
+
+    def _fault_in(self, number: int, start: int, content: bytes) -> str | None:
+        """Check piece n: the regions and the captions of image n - 1, and then the names of image n."""
+        if number:
+            *extent, first, count = self._images.item(number - 1)
+            for offset, length, crc32, *_ in [extent, *self._captions[first : first + count].tolist()]:
+                if zlib.crc32(memoryview(content)[offset - start :][:length]) != crc32:
+                    return bad_checksum(self._shard.tar, self._names[number - 1]["id"], content, offset)
+        names = self._names[min(number, len(self._names) - 1)] if self._names else {}
+        if (place := _bad_member(content, names)) is not None:
+            return (
+                f"{self._shard.tar}: the tar member at byte {start + place}, near image {names.get('id')},"
+                " is damaged in a part that only other programs read"
+            )
+        return None
+
+
+def _bad_member(content: bytes, names: dict[str, Any]) -> int | None:
+    """Check what no checksum in the index covers: headers, padding, and the JSON around the captions."""
+    place = 0
+    while place < len(content):
+        start = place + tarfile.BLOCKSIZE
+        try:
+            member = tarfile.TarInfo.frombuf(content[place:start], "utf-8", "replace")
+            end = start + member.size
+            kind = member.name.partition(".")[2]
+            value = json.loads(content[start:end]) if kind.endswith("json") else None
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            return place if _is_written(content[place:]) else None
+        except (tarfile.HeaderError, ValueError):
+            return place
+        following = end + -end % tarfile.BLOCKSIZE
+        if _is_written(content[end:following]) or (kind == "json" and not _has(value, names)):
+            return place
+        place = following
+    return None
+
+
+def _has(value: Any, names: dict[str, Any]) -> bool:
+    return isinstance(value, dict) and all(value.get(key, ...) == name for key, name in names.items())
+
+
+def _is_written(padding: bytes) -> bool:
+    return bool(np.frombuffer(padding, np.uint8).any())

@@ -5,21 +5,30 @@ The libraries' own messages quote URLs and keys, so none is passed on: a failure
 
 import asyncio
 import logging
+import netrc
 import os
 import random
+import re
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from asyncio import IncompleteReadError
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from email.utils import mktime_tz, parsedate_tz
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import fsspec.asyn  # type: ignore[import-untyped]
+from aiohttp import ClientResponse
+from fsspec.implementations.http import HTTPFileSystem  # type: ignore[import-untyped]
+from yarl import URL
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.shards.storage import web
+from pretrain.common.files import reading
 from pretrain.shards.storage.location import Url
-from pretrain.shards.storage.web import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +44,28 @@ FIRST_CONTACT_PATIENCE_SECONDS = 20.0
 
 _TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _QUIET_ATTEMPTS = 4
+_NOT_IN_A_URL = re.compile(r"[^!-~]|%(?![0-9a-fA-F]{2})")
+_ERROR_BODY_BYTES = 4096
 _PARTS_IN_FLIGHT = 4
 _SLOWEST_BYTES_PER_SECOND = 2**18
 
 _hosts_heard: set[str] = set()
 _not_before: dict[str, float] = {}
+
+
+class Refusal(Exception):
+    """An error status, with S3's code for it and the seconds that the server asks to be left alone."""
+
+    def __init__(self, status: int, headers: Mapping[str, str], code: str | None) -> None:
+        self.status, self.retry_after = status, _seconds(headers.get("retry-after", ""))
+        self.code = code if code and re.fullmatch(r"[A-Za-z][\w.]{,63}", code) else ""
+        super().__init__(f"HTTP status {status}" + (f", {self.code}" if self.code else ""))
+
+
+def _seconds(retry_after: str) -> float:
+    if date := parsedate_tz(retry_after):
+        return max(0, mktime_tz(date) - time.time())
+    return float(retry_after) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else 0
 
 
 class TransientError(Exception):
@@ -59,7 +85,7 @@ def fetch_all(
     """Call `request` with each of `arguments`, which start with a URL. None moves over `most_bytes`."""
     for scheme in {url.scheme for url, *_ in arguments}:
         # Made here, as it cannot be from inside fsspec's event loop.
-        (_s3 if scheme == "s3" else web.file_system)(os.getpid())
+        (_s3 if scheme == "s3" else _http)(os.getpid())
     return fsspec.asyn.sync(
         fsspec.asyn.get_loop(), _Fetch(request, most_bytes, patience or PATIENCE_SECONDS).all, arguments
     )
@@ -68,18 +94,37 @@ def fetch_all(
 async def size_of(url: Url) -> int:
     if url.scheme == "s3":
         return (await _s3(os.getpid())._info(str(url)))["size"]
-    return await web.size_of(url)
+    try:
+        async with _reply(url, "HEAD") as reply:
+            if reply.content_length and reply.content_type != "text/html":
+                return reply.content_length
+    except Refusal as refusal:  # a URL may be signed for GET alone
+        if refusal.retry_after:
+            raise
+    async with _reply(url) as reply:
+        if reply.content_length is None:
+            raise InputError(f"{url}: the server does not tell its size")
+        return reply.content_length
 
 
 async def content_of(url: Url) -> bytes:
-    return await (_s3(os.getpid())._cat_file(str(url)) if url.scheme == "s3" else web.content_of(url))
+    if url.scheme == "s3":
+        return await _s3(os.getpid())._cat_file(str(url))
+    async with _reply(url) as reply:
+        content = await reply.read()
+    if content.lstrip().startswith(b"<"):
+        raise InputError(f"{url}: the server sends a web page in its place, perhaps to sign in")
+    return content
 
 
 async def extent_of(url: Url, offset: int, length: int) -> bytes:
     if url.scheme == "s3":
         content = await _s3(os.getpid())._cat_file(str(url), start=offset, end=offset + length)
     else:
-        content = await web.extent_of(url, offset, length)
+        async with _reply(url, Range=f"bytes={offset}-{offset + length - 1}") as reply:
+            if reply.status != HTTPStatus.PARTIAL_CONTENT:  # its body would be a whole tar
+                raise InputError(f"{url}: the server ignores range requests, which reading shards depends on")
+            content = await reply.read()
     if len(content) != length:
         raise TransientError(f"a reply of {len(content)} bytes instead of {length}")
     return content
@@ -231,3 +276,45 @@ def _s3(process: int) -> Any:
     )
     file_system.retries = 1  # ours are the only ones
     return file_system
+
+
+@asynccontextmanager
+async def _reply(url: Url, method: str = "GET", **headers: str) -> AsyncIterator[ClientResponse]:
+    login, proxy = _login_and_proxy(url.scheme, url.host)
+    origin = URL(f"{url.scheme}://{url.login or login}@{url.host}")
+    # A signature covers the very bytes, so only what cannot be sent is escaped, and nothing is unescaped.
+    target = _NOT_IN_A_URL.sub(lambda found: quote(found[0]), url.path + (url.query and f"?{url.query}"))
+    headers["Accept-Encoding"] = "identity"  # a server that compresses drops the range and the size
+    session = await _http(os.getpid()).set_session()
+    address = URL(f"{origin}{target}", encoded=True)
+    async with session.request(method, address, headers=headers, proxy=proxy) as reply:
+        if not reply.ok:
+            code = re.search(rb"<Code>([\w.]+)</Code>", await _start_of_body(reply))
+            raise Refusal(reply.status, reply.headers, code[1].decode() if code else None)
+        yield reply
+
+
+async def _start_of_body(reply: ClientResponse) -> bytes:
+    try:
+        return await reply.content.readexactly(_ERROR_BODY_BYTES)
+    except IncompleteReadError as short:
+        return short.partial
+
+
+@cache
+def _login_and_proxy(scheme: str, host: str) -> tuple[str, str | None]:
+    """Look up a host's login and proxy once. aiohttp would do so for every request, each time in a thread."""
+    path = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
+    try:
+        with reading(path):
+            entry = path.exists() and netrc.netrc(path).authenticators(urlsplit(f"//{host}").hostname or "")
+    except netrc.NetrcParseError as error:
+        raise InputError(f"{path}: line {error.lineno} is malformed") from None
+    login = f"{quote(entry[0], safe='')}:{quote(entry[2], safe='')}" if entry else ""
+    return login, None if proxy_bypass(host) else getproxies().get(scheme)
+
+
+@cache
+def _http(process: int) -> HTTPFileSystem:
+    """This process's HTTP client, which owns the connections."""
+    return HTTPFileSystem(skip_instance_cache=True, client_kwargs={"requote_redirect_url": False})

@@ -91,6 +91,14 @@ def test_a_bucket_gives_and_gets_the_bytes_of_a_folder(shard, inputs, out, tmp_p
     assert visible(out) == file_bytes(tmp_path / "set") and out.files(".") == {}
 
 
+def test_placeholders_are_found_in_remote_tars_too(shard, out, tmp_path):
+    files = {f"{n}.jpg": jpeg((40 + n * (n < 2), 50 - (n < 2))) for n in range(6)}
+    source = Bucket(bucket_url(f"{out}-source"))
+    source.upload({"0.tar": write_tar(tmp_path / "0.tar", files)})
+    done = shard("--webdataset 0.tar", source, out, "--max_identical", 3)
+    assert json.loads(done.out)["skipped"] == {"placeholder_images": 4}
+
+
 def test_tars_on_a_web_server_leave_no_token(vil_pretrain, inputs, out, tmp_path):
     with servers.http_server(inputs) as port:
         url = f"http://me:hunter2@127.0.0.1:{port}/tars/{{0..2}}.tar?t0ken"

@@ -1,6 +1,7 @@
+import pytest
 import torch
 
-from benchmarks import leaks, seek
+from benchmarks import leaks, seek, storage
 from pretrain.engine.ranks import Ranks
 from pretrain.objectives.batches import PretrainingBatches
 
@@ -23,3 +24,9 @@ def test_the_last_rank_resumes_in_a_simulated_corpus(tmp_path, monkeypatch):
     assert [list(positions) for positions in read] == [
         [*range(end - 64, end)] for end in (10 * 512, 11 * 512)
     ]
+
+
+def test_the_simulation_gives_a_node_its_share_and_two_windows():
+    needs = storage.simulate(2**23, nodes=8)
+    assert (needs["lanes"], needs["share_of_the_corpus"]) == (16, 0.125)
+    assert needs["cache_gb"] == pytest.approx(2 * 2**20 / 8 * storage.PAIR_BYTES / 1e9, rel=0.1)

@@ -14,8 +14,8 @@ from pretrain.model.config import ModelConfig
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import ObjectivesConfig
 from pretrain.recipes.schema import ShardsConfig
+from pretrain.shards.damage import find_damage
 from pretrain.shards.reader import Shards
-from pretrain.shards.verification import find_damage
 from tests.support import damage_image, flip_bit, make_shards, scene_captions
 
 

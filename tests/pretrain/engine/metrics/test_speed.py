@@ -113,6 +113,29 @@ def test_a_dry_run_prints_the_recipe_and_the_arithmetic_and_writes_nothing(plan,
     assert not (tmp_path / "run").exists()
 
 
+def test_a_dry_run_gives_each_nodes_share_of_the_storage_and_the_hours(plan, shards, tmp_path):
+    order = ["--data.lanes=4", "--data.block_pairs=1", "--data.window_pairs=8", "--data.cache", tmp_path]
+    planned = plan("--gpus", 4, "--nodes", 4, "--train.batch_size", 16, *order)
+    time, storage = planned["time"], planned["storage"]
+    size, pairs = sum(shard.about.tar_bytes for shard in shards.sets[0]) / 1e9, shards.caption_count
+    assert "estimate for 4 x H100" in time["basis"]
+    assert time["hours"] == pytest.approx(6 * 16 / time["samples_per_second"] / 3600, rel=0.01)
+    assert storage["gb_per_second"] == pytest.approx(time["samples_per_second"] * size / pairs, rel=0.02)
+    assert storage["without_a_cache"]["requests_per_second"] == pytest.approx(
+        2 * time["samples_per_second"], rel=0.02
+    )
+    assert storage["cache_per_node_gb"]["to_fetch_nothing_twice"] == pytest.approx(size / 4, rel=0.01)
+    assert storage["cache_per_node_gb"]["needed"] == pytest.approx(size / 4 * 2 * 8 / pairs, rel=0.01)
+
+
+def test_a_dry_run_prefers_the_speed_that_gpus_have_measured(train_here, copied_run):
+    with (copied_run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "gpus": 8, "samples_per_second": 0.5}\n')
+    time = yaml.safe_load(train_here(copied_run, "--dry-run", "--gpus", 8).out)["time"]
+    assert (time["samples_per_second"], time["basis"]) == (0.5, "measured by this run on 8 GPUs")
+    train_here(copied_run, "--dry-run", "--gpu_name", "abacus").refused("--gpu_name abacus")
+
+
 def test_each_setting_that_saves_memory_shows_in_the_estimate(plan):
     def memory(*flags):
         return plan("--gpus", 8, *flags)["memory_per_gpu_gib"]

@@ -15,7 +15,7 @@ import pytest
 from pretrain.common.errors import CommandError, InputError
 from pretrain.recipes.schema import ShardsConfig
 from pretrain.shards.reader import Shards
-from pretrain.shards.storage import remote, web
+from pretrain.shards.storage import remote
 from pretrain.shards.storage.location import location
 from tests import servers
 from tests.support import damage_image, losses_of, metrics_of, run_forked
@@ -58,7 +58,7 @@ def stores(sets):
 def store(request, stores, monkeypatch):
     monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.01)
     store = stores[request.param]
-    web._login_and_proxy.cache_clear()
+    remote._login_and_proxy.cache_clear()
     yield store
     store.proxy.plan = lambda request: None
     store.proxy.injected.clear()
