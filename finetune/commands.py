@@ -3,6 +3,7 @@
 torch is imported only once the flags are parsed, so that --help is quick.
 """
 
+import logging
 import pkgutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,6 +29,8 @@ from sgparse.safe_text import printable
 if TYPE_CHECKING:
     from pretrain.engine.ranks import Ranks
     from pretrain.model.stored import StoredModel
+
+log = logging.getLogger(__name__)
 
 Figures = dict[str, Any]
 
@@ -115,8 +118,12 @@ def predict(spec: TaskSpec, program: str, arguments: list[str]) -> None:
         examples = predictor.read(model, images, options, False)
         predictions, counts = _predict(predictor, model, examples, options, ranks)
         written = ranks.on_main(lambda: write(examples, predictions, options.out))
-        if ranks.is_main:
-            print_result({"rows": len(examples), **counts, **(written or {})}, options.json)
+        counts = {"rows": len(examples), **counts, **(written or {})}
+        # The counts are a result of their own only where rows may have been left empty.
+        if ranks.is_main and (options.json or "rows_without_result" in counts):
+            print_result(counts, options.json)
+        else:
+            log.info("wrote %s: %s", options.out, ", ".join(f"{key} {counts[key]}" for key in counts))
 
 
 def ask(spec: TaskSpec, program: str, arguments: list[str]) -> None:

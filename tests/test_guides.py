@@ -62,8 +62,9 @@ def follow(vil_pretrain, vil_finetune, tmp_path, monkeypatch):
 def test_from_two_tables_to_an_answer(follow, text_checkpoint, tmp_path):
     captions, questions = blocks_of("guide-own-data.md", "csv")
     for colour in COLOURS:
-        captions += f"{colour}.jpg,a {colour} square,{'val' if colour == 'red' else 'train'}\n"
-        questions += f"{colour}.jpg,What colour is the square?,{colour}\n"
+        split = "val" if colour == "red" else "train"
+        captions += f"{colour}.jpg,a {colour} square,{split}\n"
+        questions += f"{colour}.jpg,What colour is the square?,{colour},{split}\n"
     photographs = {f"photos/{colour}.jpg": jpeg(colour=colour) for colour in COLOURS}
     others = {"photos/cat.jpg": jpeg(colour="black"), "photos/dog.jpg": jpeg(colour="brown")}
     tables = {"captions.csv": captions, "questions.csv": questions}
@@ -119,12 +120,12 @@ def test_from_the_paper_s_data_to_each_of_its_results(follow, tmp_path, monkeypa
         folder = "" if split == "test2015" else "trainval/"
         files[f"coco/{folder}{split}/COCO_{split}_{image:012d}.jpg"] = jpeg(colour=COLOURS[image])
         files[f"features/{folder or split}/{split}.tsv"] = row(image) + "\n"
-        ids = [{"question_id": 10 * image + number, "image_id": image} for number in range(5)]
+        ids = [{"question_id": 10 * image + number, "image_id": image} for number in range(9)]
         files[f"vqa-v2/v2_OpenEnded_mscoco_{split}_questions.json"] = {
             "questions": [{**each, "question": "What colour?"} for each in ids]
         }
         files[f"vqa-v2/v2_mscoco_{split}_annotations.json"] = {
-            "annotations": [{**each, "answers": [{"answer": "red"}] * 10} for each in ids]
+            "annotations": [{**each, "answers": [{"answer": COLOURS[image - 1]}] * 10} for each in ids]
         }
     further = [
         {"qa_id": number, "image_id": 7, "question": "Which?", "answer": "Red."} for number in range(4)
@@ -154,10 +155,11 @@ def test_from_the_paper_s_data_to_each_of_its_results(follow, tmp_path, monkeypa
     training = {"vil-pretrain train": quick + model_flags(sizes), "vil-finetune train": quick}
     follow("guide-paper-vqa.md", {"vil-pretrain shard": ["--workers", 1], **training})
 
-    assert len(metrics_of(tmp_path / "vqa")) == (5 + 5 + 4) / 2
+    assert len(metrics_of(tmp_path / "vqa")) == (9 + 9 + 4) / 2
     for file in ("results.json", "released/results.json"):
         results = json.loads((tmp_path / file).read_text())
-        assert results == [{"question_id": number, "answer": "red"} for number in range(30, 35)]
+        assert [each["question_id"] for each in results] == list(range(30, 39))
+        assert {each["answer"] for each in results} <= set(COLOURS[:2])
     started, tuned = (
         load_tensors(tmp_path / f"{name}/model.safetensors")
         for name in ("ernie-vil-base", "released/vqa/model")
