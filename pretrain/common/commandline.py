@@ -163,11 +163,18 @@ def _with_intervals(figures: Mapping[str, Any]) -> dict[str, Any]:
     return shown
 
 
+def _loggable(message: str) -> str:
+    """A message without control characters, and without the login or the query of any URL in it."""
+    return printable(re.sub(r"(?<=://)(?:[^\s/]*@)?([^\s?]*)(?:\?\S*[^\s,:;])?", r"\1", message))
+
+
 class _AboveProgressBars(logging.Handler):
+    """Writes log lines so that they do not tear a progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         with suppress(OSError):  # a run outlives whoever was reading its log
-            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+            tqdm.write(prefix + _loggable(record.getMessage()), file=sys.stderr)
 
 
 def _start_logging() -> None:
@@ -181,7 +188,7 @@ def _start_logging() -> None:
 def report(program: str, failure: object) -> None:
     """Print an error line to standard error, in one write so that ranks do not interleave."""
     with suppress(OSError):
-        sys.stderr.write(f"{program}: {printable(' '.join(str(failure).splitlines()))}\n")
+        sys.stderr.write(f"{program}: {_loggable(' '.join(str(failure).splitlines()))}\n")
         sys.stderr.flush()
 
 

@@ -1,4 +1,4 @@
-"""README.md of an exported model, which the Hugging Face hub shows as its model card."""
+"""An exported model's README.md, which the hub shows as its card, and keeping paths out of shared files."""
 
 import hashlib
 import re
@@ -57,6 +57,15 @@ def without_paths(value: Any) -> Any:
     if isinstance(value, str) and _PLACE.match(value):
         return PureWindowsPath(re.sub(r"^\w+://[^/]*|\?.*", "", value)).name or "remote"
     return value
+
+
+def with_short_places(text: str) -> str:
+    """Spell each absolute path or URL as its last name and a hash, which tells `a/val` from `b/val`."""
+
+    def shortened(place: re.Match[str]) -> str:
+        return f"{without_paths(place[0])}#{hashlib.sha256(ascii(place[0]).encode()).hexdigest()[:6]}"
+
+    return re.sub(r"(?<!\S)(/|\w+://).*?(?=[:;,] | /| \w+://| --|$)", shortened, text, flags=re.DOTALL)
 
 
 def _signature(text: bytes) -> bytes:

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import validating
+from pretrain.common.model_card import with_short_places
 from pretrain.corpora.records import Record
 from pretrain.engine.run.folder import CONFIG_FILE
 from pretrain.evaluation.measures import model_for
@@ -41,7 +42,7 @@ class Gallery:
 
     def note(self, text: str) -> None:
         log.warning(text)
-        self.notes.append(text)
+        self.notes.append(with_short_places(text))
 
 
 def gallery_of(
@@ -61,7 +62,7 @@ def gallery_of(
             raise
         gallery.note(f"no examples: {error}; name shards with --shards")
         return gallery
-    gallery.source = str(shards)
+    gallery.source = with_short_places(str(shards))
     gallery.examples = choose_examples(shards, photographs, count)
 
     for run in runs:

@@ -15,6 +15,7 @@ from pydantic import PositiveFloat
 from pretrain.common.errors import InputError
 from pretrain.common.files import check_version, read_versioned_json, read_yaml, write_json
 from pretrain.common.migrations import RECIPE_VERSION, task_of
+from pretrain.common.model_card import with_short_places
 from pretrain.engine.config import dotted
 from pretrain.engine.run.checkpoints import list_checkpoints
 from pretrain.engine.run.evaluations import read_evaluations
@@ -102,7 +103,8 @@ def _name(folder: Path, folders: list[Path]) -> str:
 
 def settings_of(run: RunRecord) -> dict[str, str]:
     """The run's recipe as text, by dotted key."""
-    return {key: _spelt(value) for key, value in dotted(run.settings) if key not in ("out", "format_version")}
+    shown = {key: value for key, value in dotted(run.settings) if key not in ("out", "format_version")}
+    return {key: with_short_places(_spelt(value)) for key, value in shown.items()}
 
 
 def seed_groups(runs: Sequence[RunRecord]) -> list[Group]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from pretrain.common.errors import CommandError
 from pretrain.common.files import read_versioned_json, sha256_of, write_json
-from pretrain.common.model_card import without_paths
+from pretrain.common.model_card import with_short_places
 from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.engine.config import dotted
 from pretrain.engine.run.checkpoints import CHECKPOINTS_FOLDER
@@ -48,7 +47,7 @@ def record_evaluation(model: Path, options: Mapping[str, Any], figures: dict[str
         return
     given = {key: value for key, value in options.items() if value and key not in _WITHOUT_EFFECT}
     given = {key: value for key, value in given.items() if (key, value) != ("precision", "fp32")}
-    flags = _without_paths(" ".join(f"--{key} {_spelt(value)}" for key, value in given.items()))
+    flags = with_short_places(" ".join(f"--{key} {_spelt(value)}" for key, value in given.items()))
     numbers = {key: value for key, value in dotted(figures) if type(value) in (int, float)}
     evaluation = Evaluation(FORMAT_VERSION, sha256_of(model / WEIGHTS_FILE), flags, numbers)
     name = hashlib.sha256(ascii((evaluation.weights_sha256, flags)).encode()).hexdigest()[:16]
@@ -66,16 +65,7 @@ def read_evaluations(model: Path) -> dict[str, dict[str, float]]:
         return {}
     weights = sha256_of(model / WEIGHTS_FILE)
     found = (read_versioned_json(path, Evaluation, FORMAT_VERSION) for path in paths)
-    return {_without_paths(each.flags): each.figures for each in found if each.weights_sha256 == weights}
-
-
-def _without_paths(flags: str) -> str:
-    """Spell each path or URL as its last name and a short hash, which tells `a/val` from `b/val`."""
-
-    def shortened(place: re.Match[str]) -> str:
-        return f"{without_paths(place[0])}#{hashlib.sha256(ascii(place[0]).encode()).hexdigest()[:6]}"
-
-    return re.sub(r"(?<= )(/|\w+://).*?(?= /| \w+://| --|$)", shortened, flags, flags=re.DOTALL)
+    return {with_short_places(each.flags): each.figures for each in found if each.weights_sha256 == weights}
 
 
 def _spelt(value: object) -> str:

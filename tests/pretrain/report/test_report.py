@@ -49,6 +49,7 @@ def test_a_finished_run_has_a_curve_for_each_objective_and_examples(report, pret
     assert titles[:2] == ["Total loss", "Matching accuracy"] and page.index("<svg") < page.index("<details")
     assert "Samples per second" in titles and "State finished Steps logged 6" in text_of(page)
     assert page.count('class="guesses') == 8 and shards.graph(0)["text"] in text_of(page)
+    assert str(shards.folders[0].parent) not in page
 
 
 def test_runs_that_are_under_way_show_what_they_have(report, pretrained, copied_run, tmp_path):
@@ -201,7 +202,7 @@ def test_evaluations_are_shown_while_the_weights_are_the_same(report, vil_pretra
         "evaluate", copied_run / "model", "--shards", shards, "--retrieval_images", 3, "--json"
     )
     figures, text = json.loads(done.out), text_of(report(copied_run, "--examples", 0))
-    assert f"Evaluation with --shards {shards} --retrieval_images 3" in text
+    assert re.search(r"Evaluation with --shards shards\d+#\w{6} --retrieval_images 3", text)
     assert f"image_retrieval.r1 {figures['image_retrieval']['r1']:g} " in text
     assert f"a caption, among 3 {figures['image_retrieval']['r1']:.1%} chance " in text
     assert f"of a caption {figures['cloze_overall']['top1']:.1%} with shuffled images" in text
