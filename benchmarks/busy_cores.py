@@ -79,7 +79,7 @@ def measure(folder: Path, recipe: str, turns: int, spins: int) -> dict[str, floa
 def main() -> None:
     parser = Parser("python -m benchmarks.busy_cores", __doc__)
     parser.add_argument("--recipe", default="tiny")
-    parser.add_argument("--turns", type=positive_int, default=5, help="of each run, on the idle cores")
+    parser.add_argument("--turns", type=positive_int, default=3, help="of each run, on the idle cores")
     parser.add_argument("--spins", type=positive_int, default=LIBGOMP_SPINS, help="of the run that spins")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

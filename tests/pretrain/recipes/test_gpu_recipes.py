@@ -9,7 +9,7 @@ from tests.support import as_release_0_1
 
 FAMILIES = {
     "{}": [],
-    "{}-in-domain": ["--data.exclude=none", "--init=model"],
+    "{}-in-domain": ["--data.shards=second", "--data.exclude=none", "--init=model"],
     "ernie-vil-{}": ["--data.questions=q.json", "--data.annotations=a.json"],
     "grounding-{}": ["--data.refs=refs.csv"],
     "retrieval-{}": [],
