@@ -9,7 +9,7 @@ from torch import Tensor
 from finetune.model import ABSENT, ScoreHead, ScoringModel
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import require_finite
-from pretrain.model.lazy_extractor import Photograph
+from pretrain.model.lazy_extractor import ImageLike
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.prompts import checked_text
 
@@ -31,12 +31,14 @@ class GroundingModel(ScoringModel):
     region_scorer: ScoreHead
 
     def locate(
-        self, photograph: Photograph, phrase: str, *, boxes: Sequence[Sequence[float]] | None = None
+        self, photograph: ImageLike, phrase: str, *, boxes: Sequence[Sequence[float]] | None = None
     ) -> Location:
         """Choose the box for `phrase` among the extractor's regions, or `boxes` (x1, y1, x2, y2)."""
         phrases = [checked_text(phrase, "phrase")]
         regions = (
-            self.sight.regions(photograph) if boxes is None else self.sight.regions_at(photograph, boxes)
+            self.lazy_extractor.regions(photograph)
+            if boxes is None
+            else self.lazy_extractor.regions_at(photograph, boxes)
         )
         if len(regions.boxes) < 2:
             raise InputError("there is nothing to choose among: give at least two boxes")

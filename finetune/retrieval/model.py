@@ -7,7 +7,7 @@ from torch import Tensor
 
 from finetune.model import ScoreHead, ScoringModel
 from pretrain.model.embedder import Embedder
-from pretrain.model.lazy_extractor import Photograph
+from pretrain.model.lazy_extractor import ImageLike
 from pretrain.model.metadata import ModelMetadata
 from pretrain.model.packing import PackedIndex
 from pretrain.model.pairs import match_odds, measure_arguments
@@ -28,7 +28,7 @@ class RetrievalModel(ScoringModel, Embedder):
         self.vector_head = VectorHead(self.config, self.extractor) if vectors else None
 
     def match(
-        self, photograph: Photograph | Sequence[Photograph], caption: str | Sequence[str]
+        self, photograph: ImageLike | Sequence[ImageLike], caption: str | Sequence[str]
     ) -> float | list[float]:
         """Score from 0 to 1 how well `caption` fits `photograph`. Lists give a list."""
         odds, many = measure_arguments(self, match_odds, photograph, caption, "caption")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from finetune.model import ScoreHead, ScoringModel
 from pretrain.common.errors import InputError
-from pretrain.model.lazy_extractor import Photograph
+from pretrain.model.lazy_extractor import ImageLike
 from pretrain.model.packing import Packer, pack_regions, pack_text
 from pretrain.model.prompts import checked_text, likeliest, listed
 from pretrain.model.shared_pairs import SharedPairs
@@ -54,7 +54,7 @@ class VcrModel(ScoringModel):
         """Whether it was trained with the boxes of the tagged objects. None if that is not known."""
 
     def choose(
-        self, photograph: Photograph, question: str, choices: Sequence[str], *, answer: str | None = None
+        self, photograph: ImageLike, question: str, choices: Sequence[str], *, answer: str | None = None
     ) -> dict[str, float]:
         """Rank `choices`, best first, with their probabilities. With an `answer`, they are rationales."""
         if len(choices := list(dict.fromkeys(listed(choices, "choice", checked_text)))) < 2:
@@ -64,7 +64,7 @@ class VcrModel(ScoringModel):
         context = [checked_text(question, "question"), *([checked_text(answer, "answer")] if answer else [])]
         texts = [(context, choice) for choice in choices]
         self.report_cut(list(map(as_one_text, texts)))
-        scores = self.infer(pack_choices(self.packer, texts, [self.sight.regions(photograph)]))
+        scores = self.infer(pack_choices(self.packer, texts, [self.lazy_extractor.regions(photograph)]))
         return likeliest(scores[:, len(context) - 1], choices.__getitem__, len(choices))
 
     def build_heads(self) -> dict[str, ScoreHead]:

@@ -67,7 +67,7 @@ Images = Shards | ImageFolderRegions
 def images_for(model: StoredModel, options: Namespace, *, any_name: bool = True) -> Images:
     """Open the images of --shards, or else of --images, where `any_name` is as for `ImageFolder`."""
     if not options.shards:
-        return ImageFolderRegions(ImageFolder(options.images, any_name), model.sight)
+        return ImageFolderRegions(ImageFolder(options.images, any_name), model.lazy_extractor)
     shards = Shards(options.shards, allow_other_extractor=options.allow_other_extractor)
     check_model_fits(model, shards.extractor, options.allow_other_extractor)
     return shards

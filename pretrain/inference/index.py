@@ -121,7 +121,8 @@ class Index:
         if (given := model.fingerprint()) != own:
             maker = f"{SIGLIP} with {encoder.settings.get('weights')}" if encoder else "a trained one"
             raise InputError(
-                f"{self}: is the index of another model ({maker}, {own[:12]}) than {model.sight.owner}"
+                f"{self}: is the index of another model ({maker}, {own[:12]})"
+                f" than {model.lazy_extractor.owner}"
                 f" ({given[:12]}); give that model, or write a new index"
             )
 

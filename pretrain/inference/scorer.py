@@ -50,7 +50,7 @@ class Scorer(StoredModel, Embedder):
                 f"is a {self.stored_kind} model, and has no matching head; pretrained and retrieval models do"
             )
             raise InputError(
-                f"{self.sight.owner}: {NO_HEADS if self.stored_kind == 'pretraining' else other}"
+                f"{self.lazy_extractor.owner}: {NO_HEADS if self.stored_kind == 'pretraining' else other}"
             )
         super().require_trained(layer)
 

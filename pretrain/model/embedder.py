@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import require_finite
-from pretrain.model.lazy_extractor import LazyExtractor, Photographs, checked_photograph
+from pretrain.model.lazy_extractor import ImagesLike, LazyExtractor, checked_image
 from pretrain.model.prompts import checked_text, is_list, listed
 from pretrain.model.stored import StoredModel
 from pretrain.model.vectors import VectorHead, image_vectors, text_vectors
@@ -32,14 +32,14 @@ class Embedder(nn.Module):
     """The methods of a model that may have a `vector_head`. Vectors are fp32, of length 1, and on the CPU."""
 
     extractor: ExtractorInfo
-    sight: LazyExtractor
+    lazy_extractor: LazyExtractor
     vector_head: VectorHead | None
 
-    def embed_images(self, photograph: Photographs) -> NDArray[np.float32]:
+    def embed_images(self, photograph: ImagesLike) -> NDArray[np.float32]:
         """Compute the vector of an image alone, or a row for each image of a list."""
-        images = listed(photograph, "photograph", checked_photograph)
+        images = listed(photograph, "photograph", checked_image)
         vectors = np.empty((len(images), self.vector_width), np.float32)
-        found = self.sight.regions_of_each(images)
+        found = self.lazy_extractor.regions_of_each(images)
         while batch := dict(islice(found, _BATCH_SIZE)):
             vectors[list(batch)] = self.vectors_of_regions(list(batch.values()))
         return vectors if is_list(photograph) else vectors[0]
@@ -57,7 +57,7 @@ class Embedder(nn.Module):
     def vectors_of_regions(self, images: Sequence[Regions]) -> Tensor:
         if self.extractor.vector_width and any(regions.vector is None for regions in images):
             raise InputError(
-                f"{self.sight.owner} needs the vectors of {self.extractor}, which these regions lack"
+                f"{self.lazy_extractor.owner} needs the vectors of {self.extractor}, which these regions lack"
             )
         return require_finite(self._project_images(images).cpu())
 
@@ -67,7 +67,7 @@ class Embedder(nn.Module):
             return require_finite(self._project_texts(texts, None).cpu())
         known = dict(stored or {})
         if new := [text for text in texts if text not in known]:
-            known.update(zip(new, self.sight.embed_texts(new), strict=True))
+            known.update(zip(new, self.lazy_extractor.embed_texts(new), strict=True))
         return require_finite(self._project_texts(texts, np.stack([known[text] for text in texts])).cpu())
 
     @property
@@ -104,7 +104,7 @@ class Embedder(nn.Module):
     def require_vectors(self) -> None:
         if not self.has_vectors:
             raise InputError(
-                f"{self.sight.owner}: has no vectors for an image alone or a text alone; pretrain with"
+                f"{self.lazy_extractor.owner}: has no vectors for an image or a text alone; pretrain with"
                 f" --objectives.weights.contrastive 1, or take `{SIGLIP}` as the model"
             )
 
@@ -119,7 +119,7 @@ class Siglip(Embedder):
     def __init__(self, extractor: ExtractorInfo) -> None:
         super().__init__()
         self.extractor = replace(extractor, given_boxes=False)  # its vectors do not depend on the regions
-        self.sight = LazyExtractor(self.extractor, SIGLIP)
+        self.lazy_extractor = LazyExtractor(self.extractor, SIGLIP)
 
     @classmethod
     def from_pretrained(cls, weights: str | Path | None = None) -> Self:
@@ -128,7 +128,7 @@ class Siglip(Embedder):
             weights = Path(weights).resolve()
         extractor = build_extractor(SIGLIP, {"weights": str(weights)} if weights else {})
         model = cls(extractor.info)
-        model.sight.loaded = extractor
+        model.lazy_extractor.loaded = extractor
         return model
 
     @property
@@ -137,7 +137,7 @@ class Siglip(Embedder):
 
     @property
     def logit_scale(self) -> float:
-        return self.sight.extractor.logit_scale
+        return self.lazy_extractor.extractor.logit_scale
 
     def _project_images(self, images: Sequence[Regions]) -> Tensor:
         return F.normalize(torch.tensor(np.array([regions.vector for regions in images])).float())

@@ -21,11 +21,11 @@ from pretrain.regions.types import ExtractorInfo, Regions, Vector
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
 
-Photograph = str | PathLike[str] | Image.Image | Regions
-Photographs = Photograph | Iterable[Photograph]
+ImageLike = str | PathLike[str] | Image.Image | Regions
+ImagesLike = ImageLike | Iterable[ImageLike]
 
 
-def checked_photograph(photograph: object, name: str) -> Path | Image.Image | Regions:
+def checked_image(photograph: object, name: str) -> Path | Image.Image | Regions:
     if isinstance(photograph, str | PathLike):
         return Path(photograph)
     if isinstance(photograph, Image.Image | Regions):
@@ -57,8 +57,8 @@ class LazyExtractor:
     def embed_texts(self, texts: Sequence[str]) -> Iterator[Vector]:
         return self._for_given_boxes.embed_texts(texts)
 
-    def regions(self, photograph: Photograph) -> Regions:
-        given = checked_photograph(photograph, "photograph")
+    def regions(self, photograph: ImageLike) -> Regions:
+        given = checked_image(photograph, "photograph")
         if isinstance(given, Regions):
             return self._fitting(given)
         extractor, image = self.extractor, _pixels(given)
@@ -66,9 +66,9 @@ class LazyExtractor:
             self._latest = image, readable(next(extractor.extract([lambda: image])))
         return self._latest[1]
 
-    def regions_at(self, photograph: Photograph, boxes: Sequence[Sequence[float]]) -> Regions:
+    def regions_at(self, photograph: ImageLike, boxes: Sequence[Sequence[float]]) -> Regions:
         """A region for each box: x1, y1, x2, y2 in the photograph's pixels."""
-        if isinstance(given := checked_photograph(photograph, "photograph"), Regions):
+        if isinstance(given := checked_image(photograph, "photograph"), Regions):
             raise WrongType("with boxes, photograph", "a path or a PIL image", photograph)
         image = _pixels(given)
         if np.asarray(boxes, object).shape[1:] != (4,) or not len(boxes):

@@ -46,7 +46,7 @@ class ModelMetadata:
 
 
 def model_folder(name: str | Path) -> Path:
-    """The folder of a model, which for a name such as `owner/model` is fetched from the Hugging Face hub."""
+    """The folder of a model, which for a name such as `owner/name` is fetched from the Hugging Face hub."""
     if not is_hub_name(name):
         return Path(name)
     # The config comes first, to spare gigabytes of another library's weights.

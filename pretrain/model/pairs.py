@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import nan_unless_finite, require_finite
-from pretrain.model.lazy_extractor import checked_photograph
+from pretrain.model.lazy_extractor import checked_image
 from pretrain.model.packing import Grid, Packer, RegionInput, TextInput
 from pretrain.model.prompts import WrongType, checked_text, is_list, listed
 from pretrain.model.stored import StoredModel
@@ -111,7 +111,7 @@ def measure_arguments(
 
     Two lists pair off, and a single image or text goes with every item of the other.
     """
-    photographs = listed(photograph, "photograph", checked_photograph)
+    photographs = listed(photograph, "photograph", checked_image)
     texts = listed(text, role, checked_text)
     if not is_list(photograph):
         photographs *= len(texts)
@@ -120,7 +120,9 @@ def measure_arguments(
     if len(photographs) != len(texts):
         raise InputError(f"photograph has {len(photographs)} items, but {role} has {len(texts)}")
     model.report_cut(texts)
-    pairs = ((place, texts[place], regions) for place, regions in model.sight.regions_of_each(photographs))
+    pairs = (
+        (place, texts[place], regions) for place, regions in model.lazy_extractor.regions_of_each(photographs)
+    )
     results: dict[int, Tensor] = {}
     for places, rows in measure_batches(model, measure, pairs, BATCH_SIZE):
         results.update(zip(places, rows, strict=True))

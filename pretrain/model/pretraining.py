@@ -19,7 +19,7 @@ from pretrain.model import pairs
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.embedder import Embedder
-from pretrain.model.lazy_extractor import Photograph, Photographs
+from pretrain.model.lazy_extractor import ImageLike, ImagesLike
 from pretrain.model.packing import PackedIndex, RegionInput, TextInput, pack_regions, pack_text
 from pretrain.model.pairs import Batch, Outputs, Pair, measure_arguments, odds_of, padded
 from pretrain.model.primitives import AlignedLinear, QuickDropout, aligned_linear
@@ -113,13 +113,13 @@ class PretrainingModel(StoredModel, Embedder):
 
     def require_heads(self) -> None:
         if not self.has_heads:
-            raise InputError(f"{self.sight.owner}: {NO_HEADS}")
+            raise InputError(f"{self.lazy_extractor.owner}: {NO_HEADS}")
 
     @overload
-    def match(self, photograph: Photograph, caption: str) -> float: ...  # type: ignore[overload-overlap]
+    def match(self, photograph: ImageLike, caption: str) -> float: ...  # type: ignore[overload-overlap]
     @overload
-    def match(self, photograph: Photographs, caption: Iterable[str]) -> list[float]: ...
-    def match(self, photograph: Photographs, caption: Iterable[str]) -> float | list[float]:
+    def match(self, photograph: ImagesLike, caption: Iterable[str]) -> list[float]: ...
+    def match(self, photograph: ImagesLike, caption: Iterable[str]) -> float | list[float]:
         """The probability that `caption` describes `photograph`: a path, a PIL image, or kept `Regions`.
 
         Either may be a list, and then so is the result.
@@ -129,7 +129,7 @@ class PretrainingModel(StoredModel, Embedder):
         results, are_many = measure_arguments(self, pairs.match_probabilities, photograph, caption, "caption")
         return list(map(float, results)) if are_many else float(results[0])
 
-    def embed(self, photograph: Photographs, caption: Iterable[str]) -> NDArray[np.float32]:
+    def embed(self, photograph: ImagesLike, caption: Iterable[str]) -> NDArray[np.float32]:
         """The fused vector of a pair, [co_width]. Where either argument is a list, [pairs, co_width]."""
         self.require_trained("backbone.text_pooler")
         results, are_many = measure_arguments(self, pairs.fused_vectors, photograph, caption, "caption")
@@ -156,7 +156,7 @@ class PretrainingModel(StoredModel, Embedder):
             *padded(encoding.region_targets, regions.layout.output_grid),
         )
 
-    def fill(self, photograph: Photograph, caption: str, *, top: int = 5) -> dict[str, float]:
+    def fill(self, photograph: ImageLike, caption: str, *, top: int = 5) -> dict[str, float]:
         """The likeliest tokens for the one `[MASK]` in `caption`, best first, with their probabilities."""
         self.require_heads()
         self.require_trained("token_transform.0")
@@ -171,7 +171,7 @@ class PretrainingModel(StoredModel, Embedder):
         ids = np.append(words[: limit - 1], right[-1])
         self.report_cut([caption.replace(BLANK, " a ")])
         text = pack_text(ids, np.array([len(ids)]), ids == self.tokenizer.mask_id)
-        regions = pack_regions([self.sight.regions(photograph)], self.config.image_token)
+        regions = pack_regions([self.lazy_extractor.regions(photograph)], self.config.image_token)
         return likeliest(self.infer(text, regions).tokens[0], self.tokenizer.spelling, top)
 
     def reusable_parts(self, earlier: ModelMetadata) -> set[str]:

@@ -17,7 +17,7 @@ from pretrain.common.model_card import without_paths, write_card
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
 from pretrain.model.bert import start_text_stream
 from pretrain.model.config import ModelConfig
-from pretrain.model.lazy_extractor import LazyExtractor, Photographs, checked_photograph
+from pretrain.model.lazy_extractor import ImagesLike, LazyExtractor, checked_image
 from pretrain.model.metadata import (
     CONFIG_FILE,
     ERNIE_VIL,
@@ -62,7 +62,7 @@ class StoredModel(nn.Module):
     def __init__(self, config: Any, tokenizer: Tokenizer, extractor: ExtractorInfo) -> None:
         super().__init__()
         self.config, self.tokenizer, self.extractor = config, tokenizer, extractor
-        self.sight = LazyExtractor(extractor)
+        self.lazy_extractor = LazyExtractor(extractor)
         self.training_images = TrainingImages()
 
     @property
@@ -113,7 +113,7 @@ class StoredModel(nn.Module):
         if extractor_weights:  # also for `save_pretrained` to keep
             path = Path(extractor_weights)
             model.extractor.settings["weights"] = str(path.resolve() if path.exists() else extractor_weights)
-        model.sight = LazyExtractor(model.extractor, str(name))
+        model.lazy_extractor = LazyExtractor(model.extractor, str(name))
         return model.eval()
 
     @classmethod
@@ -125,9 +125,9 @@ class StoredModel(nn.Module):
         config = metadata.config(folder, model_class.config_type)
         return model_class(config, Tokenizer.load(folder), metadata.extractor, **metadata.head)
 
-    def extract(self, photograph: Photographs) -> Any:
+    def extract(self, photograph: ImagesLike) -> Any:
         """The `Regions` of a photograph, or a list for a list. Every method takes them in its place."""
-        found = dict(self.sight.regions_of_each(listed(photograph, "photograph", checked_photograph)))
+        found = dict(self.lazy_extractor.regions_of_each(listed(photograph, "photograph", checked_image)))
         return [found[place] for place in range(len(found))] if is_list(photograph) else found[0]
 
     @property
@@ -138,7 +138,7 @@ class StoredModel(nn.Module):
         """Warn of the texts whose ends this model does not read, and return how many they are."""
         if cut := self.tokenizer.count_cut(texts, limit := self.config.max_tokens):
             which = f"{cut:,} texts are" if cut > 1 else "a text is"
-            log.warning(f"{which} cut at {limit} tokens, the max_tokens of {self.sight.owner}")
+            log.warning(f"{which} cut at {limit} tokens, the max_tokens of {self.lazy_extractor.owner}")
         return cut
 
     def is_trained(self, layer: str) -> bool:
@@ -150,7 +150,7 @@ class StoredModel(nn.Module):
         """Refuse to use a head that training never reached, as its outputs would be random."""
         if not self.is_trained(layer):
             raise InputError(
-                f"{self.sight.owner}: its {layer} was never trained, as no loss of its runs depended on it;"
+                f"{self.lazy_extractor.owner}: its {layer} was never trained, as no loss depended on it;"
                 " train it with --init and a weight for that objective"
             )
 
@@ -231,5 +231,7 @@ def load_model_for(
 
 def check_model_fits(model: StoredModel, extractor: ExtractorInfo, allow_other: bool) -> None:
     flag = "--allow_other_extractor"
-    check_extractor(model.sight.owner, model.extractor, extractor, allow_other=allow_other, flag=flag)
+    check_extractor(
+        model.lazy_extractor.owner, model.extractor, extractor, allow_other=allow_other, flag=flag
+    )
     check_shards_fit(model.config, extractor)

@@ -13,7 +13,7 @@ from finetune.vqa.models import architectures, model_class
 from finetune.vqa.models.inputs import Packer
 from pretrain.common.accuracy import is_ahead
 from pretrain.common.errors import InputError
-from pretrain.model.lazy_extractor import Photograph, Photographs
+from pretrain.model.lazy_extractor import ImageLike, ImagesLike
 from pretrain.model.metadata import ModelMetadata
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.pairs import measure_arguments
@@ -102,10 +102,10 @@ class VqaModel(StoredModel):
         self.mixin = Mixin(fused_width) if mixin else None
 
     @overload
-    def answer(self, photograph: Photograph, question: str, *, top: int = 5) -> Answers: ...  # type: ignore[overload-overlap]
+    def answer(self, photograph: ImageLike, question: str, *, top: int = 5) -> Answers: ...  # type: ignore[overload-overlap]
     @overload
-    def answer(self, photograph: Photographs, question: Iterable[str], *, top: int = 5) -> list[Answers]: ...
-    def answer(self, photograph: Photographs, question: Iterable[str], *, top: int = 5) -> Any:
+    def answer(self, photograph: ImagesLike, question: Iterable[str], *, top: int = 5) -> list[Answers]: ...
+    def answer(self, photograph: ImagesLike, question: Iterable[str], *, top: int = 5) -> Any:
         """Return the likeliest answers, best first, with their probabilities.
 
         `photograph` is a path, a PIL image or kept `Regions`. A list for either gives a list.

@@ -191,4 +191,7 @@ def test_tied_to_the_detector_it_reads_photographs(vil_pretrain, refused, releas
     vil_pretrain("import", write_small_release(tmp_path / "fitting", config.feature_width), *flags)
     model = PretrainingModel.from_pretrained(tmp_path / "model")
     assert model.extractor.class_names == list("abcde")
-    assert model.sight.regions(Image.new("RGB", (60, 40), "red")).features.shape[1] == config.feature_width
+    assert (
+        model.lazy_extractor.regions(Image.new("RGB", (60, 40), "red")).features.shape[1]
+        == config.feature_width
+    )
