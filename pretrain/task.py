@@ -38,6 +38,8 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     model = start_model(
         PretrainingModel, recipe, run, shards.extractor, objectives=extra, vectors=bool(group_size)
     )
+    if model.vector_head:
+        model.vector_head.corpus_size = len(captions.trained_images)
     heads = {name: model.objective(name) for name in extra}
     log.info(f"{shards.caption_count:,} captions of {shards.image_count:,} images, from {shards.extractor}")
     log.info("masked regions: %s", REGION_LOSSES[shards.extractor.class_scores])

@@ -56,7 +56,8 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
     check_pairs(model, run, shards, batches.negatives_at, "data.shards")
     record_training_images(model, run, captions.resolver, captions.trained_images)
     task = fine_tuning_task(recipe, model, shards, batches, losses, ["ranking"], fixed_shapes=True)
-    if group_size:
+    if model.vector_head and group_size:
+        model.vector_head.corpus_size = len(captions.trained_images)
         task.weights, task.group_size = {**task.weights, "contrastive": weight}, group_size
     task.fingerprints |= captions.fingerprints
     task.fingerprints["data.validation_shards"] = validation_shards.fingerprint if validation_shards else ""

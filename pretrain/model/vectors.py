@@ -25,9 +25,10 @@ VECTOR_WIDTH = 256
 
 _FIRST_SCALE, _FIRST_SCALE_OF_ENCODER, _MAX_SCALE = 14, 60, 100
 _MAX_DROPOUT = 0.25
+_PRIOR = 100  # the penalty on the correction's squared weights is this, over the number of training images
 
 # Adam's steps do not depend on the size of a gradient, so a factor on a parameter slows its learning as much.
-_CORRECTION_RATE = 0.01
+_CORRECTION_RATE = 0.05
 _TEMPERATURE_RATE = 0.02  # at the full rate, it sharpens as a small corpus is learnt by heart
 
 
@@ -54,6 +55,7 @@ class Vectors(NamedTuple):
     images: Tensor  # [B, E], fp32, of length 1
     texts: Tensor  # [B, E], likewise
     scale: Tensor  # [1], the inverse temperature, which turns a cosine into a logit
+    penalty: Tensor | float  # to add to each pair's loss
 
 
 def mean_rows(rows: Tensor, grid: Grid) -> Tensor:
@@ -108,6 +110,8 @@ class VectorHead(nn.Module):
         self.texts = Projection(2 * config.text_width, stored_width, dropout, config)
         self.first_scale = _FIRST_SCALE_OF_ENCODER if stored_width else _FIRST_SCALE
         self.scale_growth = nn.Parameter(torch.zeros(1))
+        self.corpus_size: int | None = None
+        """The number of training images, which a task sets. The fewer, the smaller the correction is kept."""
 
     def scale(self) -> Tensor:
         """The inverse temperature, [1]."""
@@ -123,9 +127,15 @@ class VectorHead(nn.Module):
 
     def forward(self, features: Tensor, words: Tensor, stored: StoredEmbeddings) -> Vectors:
         """Embed pairs from the `mean_rows` of their images' features and the `mean_words` of their texts."""
-        return Vectors(
-            self.of_images(features, stored), self.of_texts(words, stored.text_vectors), self.scale()
-        )
+        images, texts = self.of_images(features, stored), self.of_texts(words, stored.text_vectors)
+        return Vectors(images, texts, self.scale(), self._penalty())
+
+    def _penalty(self) -> Tensor | float:
+        """A Gaussian prior on the correction. It keeps the encoder's knowledge, however long the run."""
+        if not (self.training and self.corpus_size and self.images.corrects):
+            return 0.0
+        squares = sum(side.linear.weight.float().square().sum() for side in (self.images, self.texts))
+        return _PRIOR / self.corpus_size * _CORRECTION_RATE**2 * squares
 
 
 def image_vectors(model: Any, images: Sequence[Regions]) -> Tensor:

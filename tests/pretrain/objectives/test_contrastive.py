@@ -173,3 +173,16 @@ def test_a_plug_in_objective_is_given_every_pair(shards, tokenizer):
     assert np.flatnonzero(inputs.token_targets).tolist() == text.output_rows[2 * GROUP :].tolist()
     repacked = pack_regions(inputs.images, "mean", targets=inputs.region_targets)
     assert repacked.layout.output_rows.tolist() == regions.output_rows.tolist()
+
+
+def test_fewer_images_hold_the_correction_closer_to_zero_in_training_only(shards, tokenizer):
+    model = new_model(shards, tokenizer)
+    batch = batches_of(shards, model)[np.arange(GROUP)]
+
+    def loss(images, training=True):
+        model.train(training).vector_head.corpus_size = images
+        return pretraining_losses(model, batch)["contrastive"].loss.item()
+
+    few, many = loss(10) - loss(None), loss(40) - loss(None)
+    assert few == pytest.approx(4 * many, rel=1e-3) and (few > 0) == bool(shards.extractor.vector_width)
+    assert loss(10, training=False) == pytest.approx(loss(None))
