@@ -6,14 +6,15 @@ from functools import partial
 import pytest
 from huggingface_hub import constants
 from werkzeug import Request, Response
+from werkzeug.serving import make_server
 
 from benchmarks.support.jobs import Job
+from benchmarks.support.servers import running
 from finetune import VqaModel
 from pretrain import PretrainingModel
 from pretrain.common.errors import InputError
 from pretrain.common.hub import is_hub_name, weights_folder
 from tests.finetune.vqa.small import small_model
-from tests.servers import _wsgi_server
 from tests.support import write_questions
 
 _HUB_SETTINGS = ("HUGGINGFACE_CO_URL_TEMPLATE", "ENDPOINT", "HF_HUB_CACHE", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
@@ -46,8 +47,8 @@ def mirror(published, tmp_path, monkeypatch):
         content = (published[model] / name).read_bytes()
         return Response(content, headers={**headers, "ETag": hashlib.sha256(content).hexdigest()})
 
-    with _wsgi_server(serve) as port:
-        endpoint = f"http://127.0.0.1:{port}"
+    with running(make_server("127.0.0.1", 0, serve, threaded=True)) as server:
+        endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
