@@ -1,13 +1,17 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test lint gpu-test cluster-test
+.PHONY: demo test test-quick lint gpu-test cluster-test
 
 demo: .venv/runnable
 	sh launch/demo.sh demo
 
 test: lint
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
+
+# For use between commits: without the tests that launch ranks, servers or compilers.
+test-quick: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 # The first line fails without a usable GPU, where the tests would all skip. The benchmark runs even if a test fails.
 gpu-test: export DS_ACCELERATOR = cuda
