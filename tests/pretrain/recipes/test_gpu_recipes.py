@@ -3,7 +3,8 @@
 import pytest
 
 from finetune.tasks import installed_tasks
-from pretrain.recipes.reader import read_recipe
+from pretrain.common.commandline import Parser
+from pretrain.recipes.reader import read_recipe, read_request
 from pretrain.recipes.schema import PRETRAINING
 from tests.support import as_release_0_1
 
@@ -22,7 +23,7 @@ FAMILIES = {
 def test_each_compiles_and_saves_by_time(family, size, tmp_path):
     tasks = PRETRAINING if family.startswith("{") else installed_tasks()
     flags = [f"--recipe={family.format(size)}", f"--out={tmp_path}", "--data.shards=shards"]
-    train = read_recipe(tasks, [*flags, *FAMILIES[family]]).train
+    train = read_request(tasks, [*flags, *FAMILIES[family]], Parser("train")).recipe.train
     assert train.compile == "gpu"
     assert (
         train.checkpoint_every * 0.013 > 600 and train.checkpoint_minutes == 30
