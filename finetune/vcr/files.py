@@ -109,16 +109,18 @@ def _best_parser(cells: Sequence[tuple[Question, str]]) -> _LabelParser:
 
 
 def _label(question: Question, cell: str | None, choices: list[str], parser: _LabelParser) -> int | None:
-    place = question.place
+    """Return the number of the right choice, or else note in `question` why there is none."""
     if not cell:
-        question.label_error = f"{place}: has no label; without labels, only `vil-finetune predict` takes it"
-        return None
-    if (label := parser(cell, choices)) is None:
+        error = "has no label; without labels, only `vil-finetune predict` takes it"
+    elif (label := parser(cell, choices)) is None:
         hint = "; numbers of choices go in a column answer_label" if cell.isdigit() else ""
-        raise InputError(f"{place}: the answer {cell[:80]!r} is none of its choices{hint}")
-    if not 0 <= label < len(choices):
-        raise InputError(f"{place}: the label {cell} is past its {len(choices)} choices, which count from 0")
-    return label
+        error = f"the answer {cell[:80]!r} is none of its choices{hint}"
+    elif 0 <= label < len(choices):
+        return label
+    else:
+        error = f"the label {cell} is past its {len(choices)} choices, which count from 0"
+    question.label_error = f"{question.place}: {error}"
+    return None
 
 
 def _question(row: Row, number: int) -> Question:
@@ -153,12 +155,12 @@ def _question(row: Row, number: int) -> Question:
 
 def _check_choice_columns(row: Row, first_columns: set[int]) -> None:
     """Refuse a gap among choice_1, choice_2 and so on, which would shift the label to another choice."""
-    numbers = [int(match[1]) for name in row.names["choices"] if (match := re.search(r"(\d+)\W*$", name))]
-    if not numbers:
+    numbers = [int(re.findall(r"\d+", f"0 {name}")[-1]) for name in row.names["choices"]]  # `choice` is 0
+    if len(numbers) < 2:
         return
     first_columns.add(min(numbers[0], 1))
     start = min(first_columns)
-    if len(first_columns) > 1 or numbers != list(range(start, start + len(row.names["choices"]))):
+    if len(first_columns) > 1 or numbers != list(range(start, start + len(numbers))):
         refuse(
             f"{row.place}: has the choices {', '.join(row.names['choices'])[:200]}; their numbers must start"
             " at 0 or at 1, alike in every row, and have no gap"

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune import VcrModel
+from finetune.data import require_labels
 from finetune.vcr.data import MAX_REGIONS, join_regions
 from finetune.vcr.files import NAMES, read_questions
 from pretrain.common.errors import InputError
@@ -20,7 +21,7 @@ SENTENCES = st.lists(st.sampled_from(["a", "red", "star"]), max_size=9).map(" ".
 
 
 def read(path, labelled=True):
-    return read_questions(path, TableOptions(), labelled=labelled)
+    return require_labels(read_questions(path, TableOptions(), labelled=labelled))
 
 
 def rows_of(path):
@@ -104,6 +105,7 @@ def test_a_okvqa_is_read():
         'image,question,choices,answer\na,Q,"[2, 1, 0]",0.0\nb,Q,no|yes,No.\n',
         'image,question,choices,answer\na,Q,"[""2"", ""1"", ""0""]",2\nb,Q,"[\'no\', \'yes\']",0\n',
         "image,question,choice_3,choice_2,choice_1,answer\na,Q,0,1,2,C\nb,Q,,yes,no,a\n",
+        "image,question,choice,choice,choice,answer\na,Q,2,1,0,C\nb,Q,no,yes,,a\n",
         "image;question;choice_1;choice_2;choice_3;answer\na;Q;2;1;0;C\nb;Q;no;yes;;a\n",
         '[{"image": "a", "question": "Q", "choices": [2, 1, 0], "label": 2},'
         ' {"image": "b", "question": "Q", "choices": ["no", "yes"], "label": 0}]',
@@ -130,6 +132,13 @@ def test_a_table_that_would_train_on_the_wrong_thing_is_refused(table, message, 
     (tmp_path / "table.csv").write_text(f"image,question,{table}")
     with pytest.raises(InputError, match=message):
         read(tmp_path / "table.csv")
+
+
+def test_a_split_that_is_not_used_may_have_any_label(tmp_path):
+    rows = [["a", "Q", "x|y", 1, "train"], ["b", "Q", "x|y", -1, "test"]]  # as on the Hugging Face hub
+    path = write_csv(tmp_path / "q.csv", ["image", "question", "choices", "label", "split"], *rows)
+    trained, tested = read_questions(path, TableOptions(), labelled=True)
+    assert (trained.answer, trained.label_error) == (1, "") and "the label -1 is past" in tested.label_error
 
 
 def test_a_label_stays_with_its_column(tmp_path):
