@@ -28,7 +28,7 @@ from pretrain.shards.format import (
     read_manifest,
     tar_path,
 )
-from pretrain.shards.storage.cache import ShardCache, cache_names
+from pretrain.shards.storage.cache import ShardCache, cache_names, is_private
 from pretrain.shards.storage.location import Location
 from pretrain.shards.storage.reading import contents_of, sizes_of
 
@@ -115,7 +115,7 @@ def _fits(shard: StoredShard, index: bytes) -> bool:
 def _mapped(shard: StoredShard) -> Index:
     """Map the index from the cache, or else from its folder. Empty unless it is there and whole."""
     path = shard.cache.folder / cache_names(shard.about.index_sha256)[1] if shard.cache else shard.index_file
-    if isinstance(path, Path):
+    if isinstance(path, Path) and (not shard.cache or is_private(path.parent)):
         with suppress(OSError, ValueError), path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() == shard.about.index_sha256:
                 return dict(_views_of_npz(file))

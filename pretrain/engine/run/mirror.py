@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.common.files import atomic_write, make_folder, read_yaml, validating, visible_entries
+from pretrain.common.files import atomic_write, check_version, make_folder, read_yaml, visible_entries
 from pretrain.engine.config import RunRecipe
 from pretrain.engine.run import checkpoints
 from pretrain.engine.run.checkpoints import CHECKPOINTS_FOLDER, STATE_FILE, TrainingState, checkpoint_of
@@ -145,14 +145,10 @@ class Mirror:
         with_model, (files, theirs) = self._with_model, self._list()
         self.in_use = checkpoints.list_checkpoints(self._folder)
         ours = checkpoints.read_states(self._folder)
-        for step in theirs:  # only where the mirror was down as this attempt began
-            if (
-                step > max(ours, default=0)
-                and not checkpoints.set_aside(checkpoint_of(self._folder, step)).exists()
-            ):
-                raise _BehindError(
-                    f"{self._bucket} is at step {step}, and the same command goes on from there"
-                )
+        for step in theirs:
+            is_damaged = checkpoints.set_aside(checkpoint_of(self._folder, step)).exists()
+            if step > max(ours, default=0) and not is_damaged:  # so it was down as this attempt began
+                raise _BehindError(f"{self._bucket} is at step {step}, ahead of this attempt; run again")
         new = [step for step in checkpoints.worth_keeping(ours, 1) if ours[step] != theirs.get(step)]
         self.in_use = [checkpoint_of(self._folder, step) for step in new]
 
@@ -181,7 +177,9 @@ class Mirror:
             )
         markers = {step: name for step, name in _checkpoint_files(files) if name.endswith(f"/{STATE_FILE}")}
         for (step, name), content in zip(markers.items(), self._bucket.read(markers.values()), strict=True):
-            with suppress(InputError), validating(name):
+            if version := re.search(rb'"format_version": (\d+)', content):  # or it would be pruned as damaged
+                check_version(self._bucket.url / name, int(version[1]), checkpoints.FORMAT_VERSION)
+            with suppress(ValidationError):
                 states[step] = TypeAdapter(TrainingState).validate_json(content)
         if states and (self._folder / CONFIG_FILE).exists():
             (stored,) = self._bucket.read([markers[max(states)].replace(STATE_FILE, checkpoints.RECIPE_FILE)])

@@ -130,7 +130,9 @@ class ShardCache:
 
     def read(self, samples: Sequence[Sample], read_source: Reader) -> list[bytes | None]:
         """Read each sample from its copy, or else through `read_source`."""
-        contents = list(map(self._read_copy, samples))
+        contents: list[bytes | None] = [None] * len(samples)
+        if is_private(self.folder):
+            contents = list(map(self._read_copy, samples))
         if missed := [place for place, content in enumerate(contents) if content is None]:
             self._own_state()
             stored: dict[int, list[int]] = {}
@@ -272,18 +274,16 @@ class ShardCache:
             while True:
                 with self._ledger() as ledger:
                     if not (claimed := ledger.claim(self.limit(ledger.usage))):
-                        self._downloaders.discard(
-                            threading.current_thread()
-                        )  # before a new plan counts on it
+                        # Within the transaction, or a new plan could count on this thread.
+                        self._downloaders.discard(threading.current_thread())
                         return
                 self._download(*claimed)
         self._downloaders.discard(threading.current_thread())
 
     def _download(self, piece: int, span: Span) -> None:
+        extent = Extent(self._tars[span.file].source, span.start, span.stop - span.start)
         try:
-            (content,) = ExtentReader().read(
-                [Extent(self._tars[span.file].source, span.start, span.stop - span.start)]
-            )
+            (content,) = ExtentReader().read([extent])
             with os.fdopen(os.open(self.folder / span.file, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as copy:
                 copy.seek(span.start)
                 copy.write(content)
@@ -316,11 +316,17 @@ class ShardCache:
             log.error("the cache %s %s; this only costs speed", self.folder, problem)
 
 
+def is_private(folder: Path) -> bool:
+    """Whether it is this user's alone: in the temporary folder, anyone may have prepared it."""
+    with suppress(OSError):
+        status = folder.lstat()
+        return status.st_uid == os.getuid() and not status.st_mode & 0o077
+    return False
+
+
 def make_private_folder(folder: Path) -> None:
-    """The temporary folder is everyone's, so one in it that another user could have prepared is refused."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    status = folder.lstat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+    if not is_private(folder):
         raise OSError("it is not private to this user")
 
 

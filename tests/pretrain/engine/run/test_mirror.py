@@ -104,7 +104,7 @@ def test_a_damaged_copy_gives_way_to_the_one_before(mirror_of, bucket, copied_ru
 def test_a_folder_that_is_behind_its_mirror_goes_on_from_there(mirror_of, copied_run):
     upload(mirror_of(copied_run))
     shutil.rmtree(checkpoint_of(copied_run, 6))
-    with pytest.raises(CommandError, match="is at step 6, and the same command goes on from there"):
+    with pytest.raises(CommandError, match="is at step 6, ahead of this attempt"):
         upload(mirror_of(copied_run))
     mirror_of(copied_run).restore()
     assert steps_in(copied_run) == [3, 6]

@@ -219,10 +219,11 @@ def test_a_cache_that_cannot_be_filled_costs_one_warning(source, size, tmp_path,
 
 def test_a_folder_that_others_may_write_is_not_used(source, tmp_path, warnings):
     reader = Reader(source, tmp_path)
-    reader.cache.folder.mkdir()
+    reader.read(BATCH)
     reader.cache.folder.chmod(0o777)
-    assert reader.read(BATCH).hits == 0
-    assert reader.files("*") == [] and "not private" in warnings[0]
+    before = {path: path.stat().st_mtime_ns for path in reader.files("*")}
+    assert Reader(source, tmp_path).read(BATCH).hits == 0 and "not private" in warnings[0]
+    assert {path: path.stat().st_mtime_ns for path in reader.files("*")} == before
 
 
 def test_by_default_only_urls_are_cached_in_a_private_folder_with_no_token(source, tmp_path, monkeypatch):
