@@ -170,7 +170,8 @@ class ImageFolder:
             others.update(suffixes[name] or "no suffix" for name in files if name not in used)
             for name in images:
                 file, note = str(self.folder / name), notes.get(name, no_note)
-                yield Item(name, file, file, 0, None, *note[:-1], note.split or split_of_image(name))
+                split = note.split or split_of_image(name)
+                yield Item(name, file, file, 0, None, note.url, note.captions, note.changes, split)
         if others:
             stats.skipped["other_files"] += others.total()
             listed = first_few([f"{count:,} {suffix}" for suffix, count in others.most_common()])
@@ -217,8 +218,8 @@ class Webdataset:
             if self.encoding and (failed := _failed_downloads(tar)):  # or the captions tell
                 stats.skipped["missing_images"] += failed
             for (name, offset, length, note), digest in zip(samples, digests, strict=True):
-                own_split = note[-1] or split or split_of_image(name)
-                yield Item(name, f"{tar}: {name}", file, offset, length, *note[:-1], own_split, digest)
+                item = Item(name, f"{tar}: {name}", file, offset, length, *note)
+                yield item._replace(split=item.split or split or split_of_image(name), digest=digest)
         stats.check_damage(self, "truncated_tars", len(self.tars))
 
 
@@ -256,7 +257,7 @@ def image_files_at(
         return None
     label = str(location(patterns[0]) if is_url(patterns[0]) else patterns[0]) + ", ..." * (len(patterns) > 1)
     paths = expand([pattern for pattern in patterns if not is_url(pattern)])
-    files = [
+    files: list[Archive] = [
         *(file for path in paths for file in _archives_at(path)),
         *expand_urls(patterns, _ARCHIVE_SUFFIXES),
     ]

@@ -178,7 +178,7 @@ class Shards:
 
     def caption_vectors_of(self, images: Numbers) -> dict[str, Vector]:
         """Read whichever vectors these images' captions have, by their text. Damaged ones are left out."""
-        vectors = {}
+        vectors: dict[str, Vector] = {}
         for captions in self.captions_of(images) if self.extractor.vector_width else []:
             with suppress(InputError):
                 vectors |= {graph["text"]: caption_vectors([graph])[0] for graph in self.graphs_of(captions)}
@@ -276,9 +276,9 @@ class Shards:
         if self.cache:
             found += self.cache.read([samples[place] for place in cached], self._read_source)
         for place, content in zip(direct + cached, found, strict=True):
-            if not (content := content or self._damage(samples[place], *owners[place])):
+            contents[place] = content or self._damage(samples[place], *owners[place])
+            if not contents[place]:
                 return self._read(captions, images)
-            contents[place] = content
         return contents
 
     def _read_source(self, samples: Sequence[Sample]) -> list[bytes | None]:

@@ -88,7 +88,8 @@ class Mirror:
     def start(self) -> None:
         """Refuse a mirror that may not be written, and begin to upload."""
         if self._recipe.train.mirror:
-            self._unless_down(lambda: (self._list(), self._upload([self._folder / CONFIG_FILE])))
+            if self._unless_down(self._list):
+                self._unless_down(lambda: self._upload([self._folder / CONFIG_FILE]))
             self._is_open = self._is_due = True
             threading.Thread(target=self._work, daemon=True).start()
 

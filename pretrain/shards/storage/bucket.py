@@ -48,7 +48,7 @@ class Bucket:
 
     def files(self, prefix: str = "") -> dict[str, RemoteFile]:
         """List the files whose names start with `prefix`, at any depth."""
-        files, token = {}, ""
+        files, token = dict[str, RemoteFile](), ""
         while token is not None:
             ((page, token),) = fetch("page_of_listing", [(self.url, prefix, token)], patience=self._patience)
             files |= {name: RemoteFile(self.url / name, size, tag) for name, size, tag in page}

@@ -87,6 +87,9 @@ class ShardCache:
     No failure of the cache is raised. It is logged once, and the reader goes to the source.
     """
 
+    _plan: list[Span]
+    _plan_fits: bool
+
     def __init__(self, parent: Path | None = None, limit_bytes: int | None = None) -> None:
         self._serves_folders = parent is not None
         parent = parent or Path(tempfile.gettempdir())
@@ -175,7 +178,7 @@ class ShardCache:
     def _reset(self) -> None:
         self._pid, self._copies = os.getpid(), ExtentReader()
         self._tars: dict[str, Tar] = {}
-        self._plan: list[Span] = []
+        self._plan = []
         self._plan_fits = self._pinned = False
         self._paused_until = 0.0
         self._downloaders: set[threading.Thread] = set()
@@ -229,13 +232,14 @@ class ShardCache:
             if self.fetches_on_miss and time.monotonic() >= self._paused_until:
                 ledger.forget_dead_readers()
                 around = [
-                    self._span(self._tars[name], *ends, REQUEST_BYTES) for name, *ends in spans.values()
+                    self._span(self._tars[name], start, stop, REQUEST_BYTES)
+                    for name, start, stop in spans.values()
                 ]
                 if not self._reserve(ledger, around):
                     self._paused_until = time.monotonic() + _PAUSE_SECONDS
         if was_deleted and self._plan:
             self._follow_plan()
-        deadline, stored = time.monotonic() + (WAIT_SECONDS if self._plan else 0), {}
+        deadline, stored = time.monotonic() + (WAIT_SECONDS if self._plan else 0), dict[int, list[int]]()
         while True:
             with self._ledger() as ledger:
                 pieces = {place: ledger.pieces_of(span) for place, span in spans.items()}
