@@ -18,6 +18,8 @@ from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from benchmarks.support import servers
 from benchmarks.support.fixtures import (
     make_shards,
@@ -86,6 +88,8 @@ def _kill_reader(job: Job, run: Path, moment: str, _: random.Random) -> str:
         job.wait_until(lambda: _is_downloading(run), pause=0.002)
     else:
         job.wait_until(lambda: job.err().count("samples/s") >= steps + 6)
+    for worker in [child for rank in job.ranks for child in psutil.Process(rank.pid).children()]:
+        worker.kill()  # as with the node, or it would finish its downloads
     job.kill()
     return "inside_a_download" if _is_downloading(run) else "after_the_loss_of_the_caches"
 
@@ -173,7 +177,7 @@ def measure_bucket(folder: Path, kills: int, most_ranks: int, seed: int) -> dict
     remote = _starter(folder, 0, False, f"--data.shards=s3://{servers.BUCKET}/shards", *order, *cache)
     layouts = list(islice(cycle(Layout(nodes, 1) for nodes in (1, 2, 4) if nodes <= most_ranks), kills + 1))
     os.environ.update(servers.AWS_ENVIRONMENT)
-    with servers.s3_server(folder / "served") as port:
+    with servers.s3_server(folder / "served", delay=0.2) as port:
         os.environ["AWS_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL_S3"] = f"http://127.0.0.1:{port}"
         result = _trial(remote, folder, layouts, Layout(1, 0), random.Random(seed), from_folder=local)
     return result | {"passed": result["each_step_once"] and result["largest_loss_difference"] <= TOLERANCE}

@@ -113,7 +113,7 @@ def _mapped_value(key: Any) -> bytes | mmap.mmap:
 
 
 @contextmanager
-def s3_server(root: Path, served: Served | None = None) -> Iterator[int]:
+def s3_server(root: Path, served: Served | None = None, delay: float = 0) -> Iterator[int]:
     """Run moto's server, with the files under `root` in `BUCKET`. Yields the port."""
     from moto.s3.models import FakeKey
     from moto.server import create_backend_app
@@ -126,6 +126,7 @@ def s3_server(root: Path, served: Served | None = None) -> Iterator[int]:
 
     @application.after_request
     def count(reply: Any) -> Any:
+        time.sleep(delay)
         if served:
             served.add(len(reply.data))
         return reply
