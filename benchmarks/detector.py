@@ -22,12 +22,11 @@ from pretrain.common.commandline import print_result
 from pretrain.common.files import write_json
 from pretrain.corpora.scenes import SIDE, Thing, captions_of, draw_scene, random_scene
 from pretrain.detector.batches import DetectorBatches
-from pretrain.detector.examples import examples_of, find_images
+from pretrain.detector.examples import examples_of, find_images, read_visual_genome
 from pretrain.detector.validation import validate
-from pretrain.detector.visual_genome import read_visual_genome
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import METRICS_FILE, MODEL_FOLDER
-from pretrain.regions.bottom_up.stored import load_stored
+from pretrain.regions.bottom_up.checkpoints import load_stored
 
 _TRAINING_SCENES, _TEST_SCENES = range(1, 3001), range(3001, 3501)
 _PRETRAINING_STEPS, _AVERAGED_STEPS = 150, 20

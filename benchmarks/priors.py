@@ -8,7 +8,7 @@ from benchmarks.support.shifted_scenes import write_shifted_scenes
 from benchmarks.support.vqa_runs import accuracy, metrics_of, trained
 from pretrain.common.commandline import print_result
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.zero.process_group import joined_ranks
+from pretrain.engine.zero.setup import joined_ranks
 
 COMMON = "--model.width 64 --model.word_width 32 --train.batch_size 128 --train.log_every 1000"
 EPOCHS, FURTHER_EPOCHS = 15, 25

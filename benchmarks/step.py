@@ -15,9 +15,8 @@ from benchmarks.support.measuring import spread
 from benchmarks.support.sides import MAX_REGIONS, Side, seconds_of
 from benchmarks.support.useful_flops import useful_flops
 from pretrain.common.commandline import Parser, positive_int, print_result
-from pretrain.engine.parallel import DTYPES
-from pretrain.engine.ranks import Ranks
-from pretrain.engine.zero.process_group import joined_ranks
+from pretrain.engine.ranks import DTYPES, Ranks
+from pretrain.engine.zero.setup import joined_ranks
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.recipes.schema import PretrainingRecipe
 

@@ -18,11 +18,11 @@ from PIL import Image
 
 from finetune.data import ExampleBatches
 from finetune.tasks import AddFlags, TaskSpec
-from pretrain.commands.shared import add_model_and_shards
+from pretrain.commands.flags import add_model_and_shards
 from pretrain.common.accuracy import accuracy
 from pretrain.common.commandline import Parser, print_result
 from pretrain.common.files import atomic_write, to_json, writing
-from pretrain.corpora.columns import add_table_flags
+from pretrain.corpora.rows import add_table_flags
 from pretrain.inference.outputs import PICTURE_SUFFIXES, TABLE_SUFFIXES, prepare_destination
 from sgparse.safe_text import printable
 
@@ -86,7 +86,7 @@ class ModelCommand(Parser):
 
     def report(self, figures: Figures) -> None:
         """Print `figures` once, and keep them for the report of the model's run."""
-        from pretrain.engine.run.evaluations import record_evaluation
+        from pretrain.engine.run.results import record_evaluation
 
         if self.ranks.is_main:
             record_evaluation(self.options.model, vars(self.options), _in_brief(figures))

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from pretrain.common import plugins
 from pretrain.common.commandline import Parser
-from pretrain.corpora.columns import add_table_flags
+from pretrain.corpora.rows import add_table_flags
 from pretrain.engine import spec
 from pretrain.recipes.schema import ModelRecipe, ShardsConfig
 

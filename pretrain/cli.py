@@ -25,7 +25,7 @@ _FUNCTIONS = {
     "train-detector": "train:train_detector",
     "import": "models:import_",
     "export": "models:export",
-    **{command: f"bulk:{command}" for command in ("match", "embed")},
+    **{command: f"pairs:{command}" for command in ("match", "embed")},
     **{command: f"search:{command}" for command in ("index", "search", "classify")},
 }
 """Any other command is the function `main` of the module of its name."""

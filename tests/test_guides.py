@@ -10,7 +10,7 @@ import pytest
 from benchmarks.importing import pack
 from benchmarks.support.jobs import Job
 from pretrain.common.tensors import load_tensors
-from pretrain.regions.bottom_up import published
+from pretrain.regions.bottom_up import checkpoints
 from tests.finetune.small import vcr_record
 from tests.finetune.vqa.small import model_flags
 from tests.pretrain.importing.small import write_small_release
@@ -114,7 +114,7 @@ def files_of_the_other_tasks():
 def test_from_the_paper_s_data_to_each_of_its_results(follow, tmp_path, monkeypatch):
     config = small.config(caffe_strides=True)
     for name, value in {"CONFIG": config, "CLASS_COUNT": 5, "ATTRIBUTE_COUNT": 3}.items():
-        monkeypatch.setattr(published, name, value)
+        monkeypatch.setattr(checkpoints, name, value)
     files = {"detector/objects_vocab.txt": "\n".join("abcde"), "detector/attributes_vocab.txt": "f\ng\nh"}
     for image, split in enumerate(["train2014", "val2014", "test2015"], 1):
         folder = "" if split == "test2015" else "trainval/"

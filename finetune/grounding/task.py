@@ -22,16 +22,15 @@ from finetune.training import ChoiceLoss, add_validation, choice_term, examples_
 from pretrain.common.errors import CommandError
 from pretrain.common.migrations import refuse
 from pretrain.common.tensors import nan_unless_finite
-from pretrain.corpora.columns import TableOptions
+from pretrain.corpora.rows import TableOptions
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.run.evaluations import run_of
 from pretrain.engine.run.folder import Run
+from pretrain.engine.run.results import run_of
 from pretrain.engine.task import Forward, Task, Term
 from pretrain.inference.loop import map_examples
 from pretrain.inference.outputs import write_table
 from pretrain.recipes.start import start_model
-from pretrain.regions.drawing import Outline, draw_outlines
-from pretrain.regions.images import load_image
+from pretrain.regions.images import Outline, draw_outlines, load_image
 from pretrain.report.runs import Phrase, write_phrases
 from pretrain.shards.reader import Shards
 

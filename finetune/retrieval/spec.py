@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from finetune.tasks import TaskSpec
-from pretrain.commands.shared import add_pool_flags
+from pretrain.commands.flags import add_pool_flags
 from pretrain.common.commandline import Parser
 from pretrain.model.config import Dropout
 from pretrain.objectives.config import GroupSize

@@ -14,8 +14,8 @@ from finetune.data import Example
 from finetune.vqa.metric import answer_key
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run, refuse
-from pretrain.corpora.columns import COLUMNS, KEY, TableOptions
 from pretrain.corpora.records import whole_number
+from pretrain.corpora.rows import COLUMNS, KEY, TableOptions
 from pretrain.corpora.tables import Row, read_table
 from sgparse.safe_text import without_surrogates
 

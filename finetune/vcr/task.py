@@ -20,7 +20,7 @@ from finetune.vcr.files import Question, read_questions
 from finetune.vcr.model import VcrModel
 from finetune.vcr.spec import VcrData, VcrRecipe
 from pretrain.common.migrations import refuse
-from pretrain.corpora.columns import TableOptions
+from pretrain.corpora.rows import TableOptions
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term

@@ -21,7 +21,7 @@ from finetune.vqa.metric import (
 from finetune.vqa.spec import DEFAULT_MIN_ANSWER_COUNT, VqaData
 from pretrain.common.errors import InputError, first_few
 from pretrain.common.migrations import refuse
-from pretrain.corpora.answer_lists import read_answers
+from pretrain.corpora.lists import read_answers
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from finetune.vqa import metric
 from finetune.vqa.joining import read_annotated_results
 from finetune.vqa.spec import add_annotated_questions
 from pretrain.common.commandline import Parser
-from pretrain.corpora.columns import TableOptions, add_table_flags
+from pretrain.corpora.rows import TableOptions, add_table_flags
 
 _RANKINGS = ["attention", "gradcam"]
 

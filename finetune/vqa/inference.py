@@ -24,14 +24,13 @@ from finetune.vqa.questions import QuestionFile
 from pretrain.common.errors import InputError
 from pretrain.common.files import read_json, write_json
 from pretrain.common.tensors import nan_unless_finite
-from pretrain.corpora.columns import TableOptions
+from pretrain.corpora.rows import TableOptions
 from pretrain.corpora.splits import ALL
 from pretrain.engine.ranks import Ranks
 from pretrain.inference.loop import map_examples
 from pretrain.inference.table import Entry, PairTable
 from pretrain.model.packing import Indices, RegionInput, TextInput
-from pretrain.regions.drawing import Outline, draw_outlines
-from pretrain.regions.images import load_image
+from pretrain.regions.images import Outline, draw_outlines, load_image
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _OUTLINED_REGIONS, _DIMMEST = 3, 0.3

@@ -11,10 +11,9 @@ from finetune.data import in_split, require_labels
 from finetune.vqa.metric import Annotation
 from finetune.vqa.questions import ANSWER_ROLES, Question, QuestionFile
 from pretrain.common.errors import InputError, first_few
-from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.names import same_image
 from pretrain.corpora.records import whole_number
-from pretrain.corpora.rows import MissingColumns
+from pretrain.corpora.rows import MissingColumns, TableOptions
 
 _ASKED = ("image", "question")
 _DEFAULTS = TableOptions()

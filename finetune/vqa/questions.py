@@ -10,8 +10,7 @@ from typing import Any
 from finetune.data import Example
 from finetune.vqa.metric import Annotation
 from pretrain.common.errors import InputError
-from pretrain.corpora.columns import COLUMNS, KEY, TableOptions, columns_for
-from pretrain.corpora.rows import MissingColumns, Roles, Row
+from pretrain.corpora.rows import COLUMNS, KEY, MissingColumns, Roles, Row, TableOptions, columns_for
 from pretrain.corpora.tables import is_json, is_json_lines, is_parquet, rows_with
 from pretrain.corpora.text import head_of, read_document
 from sgparse.safe_text import without_surrogates

@@ -16,7 +16,7 @@ from finetune.vqa.models.words import WordModel
 from finetune.vqa.questions import Question
 from finetune.vqa.spec import VqaRecipe
 from pretrain.common.errors import InputError
-from pretrain.corpora.columns import TableOptions
+from pretrain.corpora.rows import TableOptions
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.model.metadata import ERNIE_VIL, read_metadata

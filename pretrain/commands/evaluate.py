@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pretrain.commands.shared import add_model_and_shards, add_pool_flags
+from pretrain.commands.flags import add_model_and_shards, add_pool_flags
 from pretrain.common.commandline import Parser, print_result
 from sgparse.safe_text import printable
 
@@ -23,7 +23,7 @@ def main(program: str, arguments: list[str]) -> None:
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
 
-    from pretrain.engine.run.evaluations import record_evaluation
+    from pretrain.engine.run.results import record_evaluation
     from pretrain.evaluation.measures import measure_foils, measure_pretraining
     from pretrain.inference.loop import running
     from pretrain.shards.reader import Shards

@@ -8,7 +8,7 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from pretrain.commands.shared import SHARDS_HELP
+from pretrain.commands.flags import SHARDS_HELP
 from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.common.errors import InputError
 from pretrain.model.config import ModelConfig

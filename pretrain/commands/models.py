@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pretrain.common.commandline import Parser
 from pretrain.common.files import reading, require_empty
-from pretrain.corpora.answer_lists import read_answers
+from pretrain.corpora.lists import read_answers
 from pretrain.engine.run.checkpoints import export_model, find_checkpoint, list_checkpoints
 from pretrain.regions.catalog import NAME_SETTINGS, build_extractor
 
@@ -23,7 +23,7 @@ def export(program: str, arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
 
     from pretrain.common.model_card import write_card
-    from pretrain.engine.run.export import card_sections
+    from pretrain.engine.run.results import card_sections
 
     checkpoint = find_checkpoint(
         [options.checkpoint, *list_checkpoints(options.checkpoint)][-1], model_only=True

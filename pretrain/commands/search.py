@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from jsonargparse import Namespace
 
-from pretrain.commands.shared import add_model_and_images, cosine
+from pretrain.commands.flags import add_model_and_images, cosine
 from pretrain.common.commandline import Parser, flag_groups, positive_int, print_result, split_flag
 from pretrain.common.environment import keep_freed_memory
 from pretrain.common.errors import InputError
 from pretrain.common.files import to_json
-from pretrain.corpora.columns import TableOptions, add_table_flags, columns_for
 from pretrain.corpora.records import Record
+from pretrain.corpora.rows import TableOptions, add_table_flags, columns_for
 from pretrain.corpora.tables import read_table
 from pretrain.corpora.text import head_of, read_lines
 from pretrain.inference.outputs import PICTURE_SUFFIXES, TABLE_SUFFIXES, prepare_destination, write_table

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from jsonargparse import Namespace
 
-from pretrain.commands.shared import cosine
+from pretrain.commands.flags import cosine
 from pretrain.common.commandline import Parser, positive_int, print_result
 from pretrain.common.environment import Launch, keep_freed_memory
 from pretrain.common.errors import CommandError, InputError
-from pretrain.corpora.columns import TableOptions, add_table_flags
 from pretrain.corpora.layouts.caption_file import CaptionFile, check_image_name
 from pretrain.corpora.layouts.catalog import LAYOUTS, read_captions
 from pretrain.corpora.layouts.coco_boxes import read_boxes
 from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats, Record
+from pretrain.corpora.rows import TableOptions, add_table_flags
 from pretrain.corpora.text import codec_of
 from pretrain.regions.catalog import (
     EXTRACTORS,

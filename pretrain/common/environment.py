@@ -15,6 +15,10 @@ _CGROUP = Path("/sys/fs/cgroup")
 # A container's quota and period, in cgroup v2 and v1.
 _CPU_LIMIT_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
+OPENMP_WAIT_SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME", "KMP_LIBRARY")
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
 
 class Launch(NamedTuple):
     rank: int = 0
@@ -89,9 +93,6 @@ def _number(name: str) -> int | None:
     return int(value) if value.isdecimal() else None
 
 
-OPENMP_WAIT_SETTINGS = ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME", "KMP_LIBRARY")
-
-
 def let_idle_threads_sleep() -> None:
     """Stop OpenMP's threads from spinning, unless the user has a setting. Call it before importing torch.
 
@@ -99,9 +100,6 @@ def let_idle_threads_sleep() -> None:
     """
     if not any(os.environ.get(name) for name in OPENMP_WAIT_SETTINGS):
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:

@@ -13,9 +13,8 @@ from typing import Any
 import ijson  # type: ignore[import-untyped]
 
 from pretrain.common.errors import InputError, first_line
-from pretrain.corpora.columns import KEY, Columns, TableOptions
 from pretrain.corpora.records import without_secrets
-from pretrain.corpora.rows import MissingColumns, Roles, Row
+from pretrain.corpora.rows import KEY, Columns, MissingColumns, Roles, Row, TableOptions
 from pretrain.corpora.text import head_of, json_events, opened, read_lines, read_list, start_of
 from sgparse.tables import (
     DELIMITERS,

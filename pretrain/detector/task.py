@@ -17,9 +17,9 @@ from pretrain.detector.validation import validate
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
+from pretrain.regions.bottom_up.checkpoints import load_weights, save_config
 from pretrain.regions.bottom_up.foreign import Place, check_shapes, shapes_at, take_weights, without_counters
 from pretrain.regions.bottom_up.network import Detector
-from pretrain.regions.bottom_up.stored import load_weights, save_config
 from pretrain.regions.importers import Names
 
 log = logging.getLogger(__name__)

@@ -22,14 +22,14 @@ from pretrain.common.errors import InputError
 from pretrain.engine.data.loader import PREFETCHED_STEPS, Locality
 from pretrain.engine.data.transfer import PackedBatch, map_parts
 from pretrain.engine.fit import check_task_fits
-from pretrain.engine.parallel import MOST_DEFAULT_WORKERS, ParallelConfig
+from pretrain.engine.ranks import MOST_DEFAULT_WORKERS, ParallelConfig
 from pretrain.engine.run.folder import METRICS_FILE, Run
 from pretrain.engine.run.mirror import Mirror
 from pretrain.engine.task import Batch, Task
-from pretrain.engine.zero.config import BUCKET_ELEMENTS, deepspeed_config
 from pretrain.engine.zero.fast_paths import obstacle_to_flat_step
 from pretrain.engine.zero.flops import FlopCount, peak_of
 from pretrain.engine.zero.layers import repeated_layers
+from pretrain.engine.zero.setup import BUCKET_ELEMENTS, deepspeed_config
 from pretrain.shards.storage.reading import Traffic, total_traffic
 
 SHARED_MEMORY = Path("/dev/shm")

@@ -14,15 +14,15 @@ from pretrain.engine.metrics.logger import MetricsLogger
 from pretrain.engine.metrics.speed import traced
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.checkpoints import out_of_patience, read_state
-from pretrain.engine.run.export import export_run, mark_finished
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
 from pretrain.engine.run.lease import Lease, owned
 from pretrain.engine.run.mirror import Mirror
+from pretrain.engine.run.results import export_run, mark_finished
 from pretrain.engine.run.status import write_status
 from pretrain.engine.task import Task
 from pretrain.engine.trainer import Trainer
 from pretrain.engine.zero.layers import repeated_layers
-from pretrain.engine.zero.process_group import joined_ranks
+from pretrain.engine.zero.setup import joined_ranks
 from pretrain.engine.zero.step import ZeroEngine
 
 log = logging.getLogger(__name__)

@@ -30,7 +30,7 @@ def running(model: nn.Module | None = None, precision: str = "fp32") -> Iterator
     """
     joining: Any = nullcontext()
     if Launch.from_environment().launched:  # a lone process needs no DeepSpeed, which takes seconds to import
-        from pretrain.engine.zero.process_group import joined_ranks
+        from pretrain.engine.zero.setup import joined_ranks
 
         joining = joined_ranks()
     with joining as joined:

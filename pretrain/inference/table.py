@@ -18,9 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.columns import TableOptions, columns_for
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.layouts.catalog import layout_of, read_captions
+from pretrain.corpora.rows import TableOptions, columns_for
 from pretrain.corpora.tables import Row, read_table
 from pretrain.engine.ranks import Ranks
 from pretrain.inference.images import Images, readable_regions

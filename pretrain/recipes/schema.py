@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from pretrain.common import plugins
 from pretrain.common.environment import Launch
 from pretrain.common.errors import InputError, refuse_url
-from pretrain.corpora.columns import TableOptions
+from pretrain.corpora.rows import TableOptions
 from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.engine.spec import TaskRecipe, TaskSpec
 from pretrain.model.config import ModelConfig

@@ -1,17 +1,21 @@
-"""Images as a viewer shows them: upright, in RGB, on white where they are transparent."""
+"""Decoding images as a viewer shows them (upright, in RGB, on white), resizing them, and drawing boxes."""
 
 import io
+import unicodedata
 import warnings
+from collections.abc import Iterable
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pi_heif  # type: ignore[import-untyped]
-from PIL import ExifTags, Image, ImageOps, ImageStat, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageDraw, ImageFont, ImageOps, ImageStat, UnidentifiedImageError
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import reading
+from sgparse.safe_text import printable
 
 MAX_PIXELS = 150_000_000
 MAX_BYTES = 2**29
@@ -142,3 +146,33 @@ def with_short_side(
     scale = pixels / max(min(image.size), max(image.size) / long_side_ratio)
     width, height = (max(narrowest, round(side * scale)) for side in image.size)
     return image.resize((width, height), Image.Resampling.BILINEAR)
+
+
+class Outline(NamedTuple):
+    """A box to draw, in pixels."""
+
+    box: list[float]
+    label: str
+    colour: str
+
+
+def font_of_size(size: int) -> ImageFont.FreeTypeFont:
+    """Roboto, which has the Latin, Greek and Cyrillic letters."""
+    return ImageFont.truetype(str(files("font_roboto") / "files" / "Roboto-Regular.ttf"), size)
+
+
+def drawable(text: str) -> str:
+    """The text with each accent joined to its letter, as Pillow may not place a separate one."""
+    return unicodedata.normalize("NFC", printable(text))
+
+
+def draw_outlines(image: Image.Image, outlines: Iterable[Outline]) -> None:
+    """Draw labelled boxes on the image itself. Later ones cover earlier ones."""
+    line = max(1, min(image.size) // 200)
+    canvas, font = ImageDraw.Draw(image), font_of_size(8 + 3 * line)
+    for box, text, colour in outlines:
+        label = drawable(text)
+        (left, right), (top, bottom) = sorted(box[::2]), sorted(box[1::2])
+        canvas.rectangle((left, top, right, bottom), outline=colour, width=line)
+        start = max(0, min(left + 2 * line, image.width - canvas.textlength(label, font) - line))
+        canvas.text((start, top + line), label, colour, font, stroke_width=2, stroke_fill="black")

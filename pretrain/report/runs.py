@@ -18,8 +18,8 @@ from pretrain.common.migrations import RECIPE_VERSION, task_of
 from pretrain.common.model_card import with_short_places
 from pretrain.engine.config import dotted
 from pretrain.engine.run.checkpoints import list_checkpoints
-from pretrain.engine.run.evaluations import read_evaluations
 from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER
+from pretrain.engine.run.results import read_evaluations
 from pretrain.engine.run.status import read_status
 from pretrain.report.curves import Curve, read_curves
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageOps
 from pretrain.common.errors import InputError
 from pretrain.common.files import atomic_write, make_folder, writing
 from pretrain.corpora.records import Record
-from pretrain.regions.drawing import Outline, draw_outlines, drawable, font_of_size
+from pretrain.regions.images import Outline, draw_outlines, drawable, font_of_size
 from pretrain.regions.types import ExtractorInfo, Regions
 from pretrain.sharding.images import ImageFiles, ImageFolder, decode_item, listed_items
 from pretrain.sharding.joining import items_of

@@ -18,11 +18,10 @@ from PIL import Image
 from pretrain.common.errors import InputError, first_few
 from pretrain.common.files import atomic_write
 from pretrain.corpora import img2dataset
-from pretrain.corpora.columns import COLUMNS, TableOptions, positions_of
 from pretrain.corpora.layouts.caption_file import CONVERSATION_COLUMNS, captions_of
 from pretrain.corpora.layouts.coco_boxes import Size, ignores_exif
 from pretrain.corpora.records import IMAGE_SUFFIXES, ReadStats, clean_name, without_secrets
-from pretrain.corpora.rows import Roles
+from pretrain.corpora.rows import COLUMNS, Roles, TableOptions, positions_of
 from pretrain.corpora.splits import split_of_image, splits_of_files
 from pretrain.corpora.tables import image_columns, rows_and_images
 from pretrain.corpora.text import refuse_unread_format

@@ -12,9 +12,8 @@ from urllib.parse import unquote
 import ijson  # type: ignore[import-untyped]
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.columns import COLUMNS, KEY, Columns, TableOptions
 from pretrain.corpora.records import ReadStats, Record, coco_id_at, image_id, without_secrets
-from pretrain.corpora.rows import Roles, Row
+from pretrain.corpora.rows import COLUMNS, KEY, Columns, Roles, Row, TableOptions
 from pretrain.corpora.tables import rows_with
 from pretrain.corpora.text import json_events
 

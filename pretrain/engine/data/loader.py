@@ -18,8 +18,7 @@ from pretrain.common.memory import arena
 from pretrain.common.rng import Indices
 from pretrain.engine.cluster.signals import obey_only_the_rank, signals_blocked
 from pretrain.engine.data.transfer import DeviceCopy, PackedBatch, SharedBuffers
-from pretrain.engine.parallel import micro_batch_sizes, worker_count
-from pretrain.engine.ranks import Ranks
+from pretrain.engine.ranks import Ranks, micro_batch_sizes, worker_count
 from pretrain.engine.task import BatchSource
 from pretrain.shards.storage.cache import Footprint
 

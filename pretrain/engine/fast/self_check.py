@@ -21,8 +21,7 @@ from pretrain.common.errors import InputError, first_line
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.data.transfer import map_parts
-from pretrain.engine.parallel import DTYPES, ParallelConfig
-from pretrain.engine.ranks import Ranks
+from pretrain.engine.ranks import DTYPES, ParallelConfig, Ranks
 from pretrain.engine.task import Batch
 from pretrain.engine.totals import COUNT, LOSS, Autocast, ForwardBackward, PassResult
 

@@ -18,8 +18,7 @@ from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.fast import graphs
 from pretrain.engine.fast.graphs import FilledBatches, Sizes
 from pretrain.engine.fast.self_check import Reference, SelfCheck, parts_with, set_switch, switched
-from pretrain.engine.parallel import DTYPES, ParallelConfig
-from pretrain.engine.ranks import Ranks
+from pretrain.engine.ranks import DTYPES, ParallelConfig, Ranks
 from pretrain.engine.task import Batch, BatchSource, Task
 from pretrain.engine.totals import Autocast, ForwardBackward
 from pretrain.engine.zero.flat_step import FlatParameters, FlatStep

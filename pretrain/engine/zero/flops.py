@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pretrain.engine.config import Precision
-from pretrain.engine.parallel import DTYPES
+from pretrain.engine.ranks import DTYPES
 
 # Dense 16-bit tensor-core TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {

@@ -16,11 +16,9 @@ from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.optimizer import fused_adam
-from pretrain.engine.parallel import ParallelConfig, probe_precision
-from pretrain.engine.ranks import Ranks
+from pretrain.engine.ranks import ParallelConfig, Ranks, probe_precision
 from pretrain.engine.task import Task
 from pretrain.engine.totals import LOSS
-from pretrain.engine.zero.config import deepspeed_config
 from pretrain.engine.zero.fast_paths import FastPaths
 from pretrain.engine.zero.hooked_step import HookedStep
 from pretrain.engine.zero.layers import (
@@ -30,6 +28,7 @@ from pretrain.engine.zero.layers import (
     repeated_layers,
 )
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
+from pretrain.engine.zero.setup import deepspeed_config
 from pretrain.engine.zero.state import ZeroState
 
 log = logging.getLogger(__name__)

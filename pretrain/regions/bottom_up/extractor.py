@@ -13,16 +13,21 @@ from torchvision.ops import box_iou
 from pretrain.common.errors import InputError
 from pretrain.common.files import sha256_of
 from pretrain.common.tensors import WEIGHTS_FILE
+from pretrain.regions.bottom_up.checkpoints import load_published, load_stored
 from pretrain.regions.bottom_up.network import PIXEL_MEAN, PIXEL_STD, Detector, resized
 from pretrain.regions.bottom_up.proposals import Size, whole_image
-from pretrain.regions.bottom_up.published import load_published
-from pretrain.regions.bottom_up.stored import load_stored
 from pretrain.regions.extractor import Extractor, ImageLoader, check_box_counts
 from pretrain.regions.importers import Names, read_names
 from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes, top_classes
 
+log = logging.getLogger(__name__)
+
 NMS_IOU = 0.3
 MIN_CONFIDENCE = 0.2
+
+_HUB_FILE = "pytorch_model.bin"
+# The last stage holds some 5 MB for each box.
+_BOXES_AT_ONCE = {"cpu": 32, "cuda": 320}
 
 
 def confidences(boxes: Tensor, probabilities: Tensor) -> Tensor:
@@ -46,13 +51,6 @@ def select(boxes: Tensor, probabilities: Tensor, min_boxes: int, max_boxes: int)
     confident = (confidence >= MIN_CONFIDENCE).nonzero().flatten()
     count = min(max(len(confident), min_boxes), max_boxes)
     return confident if count == len(confident) else confidence.argsort(descending=True, stable=True)[:count]
-
-
-log = logging.getLogger(__name__)
-
-_HUB_FILE = "pytorch_model.bin"
-# The last stage holds some 5 MB for each box.
-_BOXES_AT_ONCE = {"cpu": 32, "cuda": 320}
 
 
 class BottomUpExtractor(Extractor):

@@ -16,6 +16,11 @@ from pretrain.common.files import reading
 
 _NUMBER_TYPES = ("f2", "f4", "f8", "i4", "i8")
 
+_NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
+_NORM_EPSILON = 1e-5
+
+Shapes = Mapping[str, tuple[int, ...]]
+
 
 class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
@@ -66,12 +71,6 @@ class _Unpickler(pickle.Unpickler):
 def load_array_pickle(file: BinaryIO) -> Any:
     """Plain containers and values, with a `PickledArray` of fp32 for each array."""
     return _Unpickler(file, encoding="latin1").load()
-
-
-_NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
-_NORM_EPSILON = 1e-5
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Place(NamedTuple):

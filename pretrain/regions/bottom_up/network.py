@@ -20,6 +20,16 @@ from pretrain.regions.images import with_short_side
 OFFSET_UNITS = (0.1, 0.1, 0.2, 0.2)
 """The head predicts offsets in these, their usual deviations."""
 
+Sampler = Callable[[list[Anchors]], tuple[list[Tensor], Tensor]]
+"""From the anchors to each image's boxes to train on, and the true classes of them all."""
+
+# The published detector's mean, in RGB. With one deviation for all channels, this is so near to
+# ImageNet's normalisation that a classifier's weights fit as they are.
+PIXEL_MEAN = (122.7717 / 255, 115.9465 / 255, 102.9801 / 255)
+PIXEL_STD = 0.225
+
+_LONG_SIDE_RATIO = 1000 / 600
+
 
 class Predictions(NamedTuple):
     """The head's output for R boxes, in fp32."""
@@ -49,10 +59,6 @@ class Output(NamedTuple):
     def images(self) -> list[Detected]:
         boxes, *parts = (part.split(self.box_counts) for part in (self.boxes, *self.predictions))
         return list(map(Detected, self.anchors.images(), boxes, map(Predictions, *parts)))
-
-
-Sampler = Callable[[list[Anchors]], tuple[list[Tensor], Tensor]]
-"""From the anchors to each image's boxes to train on, and the true classes of them all."""
 
 
 class RegionHead(nn.Module):
@@ -118,14 +124,6 @@ class Detector(nn.Module):
 
     def proposals(self, anchors: Anchors, size: Size) -> Tensor:
         return propose(anchors, size, self.config.candidates, self.config.proposals)
-
-
-# The published detector's mean, in RGB. With one deviation for all channels, this is so near to
-# ImageNet's normalisation that a classifier's weights fit as they are.
-PIXEL_MEAN = (122.7717 / 255, 115.9465 / 255, 102.9801 / 255)
-PIXEL_STD = 0.225
-
-_LONG_SIDE_RATIO = 1000 / 600
 
 
 def resized(image: Image.Image, short_side: int) -> Image.Image:

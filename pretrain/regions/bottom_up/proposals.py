@@ -14,6 +14,9 @@ Size = tuple[int, int]  # width, height
 
 _MAX_LOG_GROWTH = math.log(1000 / 16)
 
+_MIN_SIDE = 16
+_NMS_IOU = 0.7
+
 
 def offsets_between(boxes: Tensor, targets: Tensor) -> Tensor:
     """The centre's shift in widths and heights, and the logarithm of each side's growth."""
@@ -34,10 +37,6 @@ def whole_image(size: Size, device: torch.device) -> Tensor:
 
 def _centres_and_sides(boxes: Tensor) -> tuple[Tensor, ...]:
     return box_convert(boxes, "xyxy", "cxcywh").chunk(2, -1)
-
-
-_MIN_SIDE = 16
-_NMS_IOU = 0.7
 
 
 class Anchors(NamedTuple):

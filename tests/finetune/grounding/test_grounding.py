@@ -22,10 +22,10 @@ from finetune.grounding.files import read_expressions
 from finetune.model import ABSENT
 from finetune.training import choice_term
 from pretrain.common.errors import InputError
-from pretrain.corpora.columns import TableOptions
-from pretrain.corpora.image_lists import read_image_list
 from pretrain.corpora.layouts.coco_boxes import corners_of
+from pretrain.corpora.lists import read_image_list
 from pretrain.corpora.records import Record
+from pretrain.corpora.rows import TableOptions
 from pretrain.regions.catalog import build_extractor
 from pretrain.shards.exclusion import excluded_images
 from tests.finetune.small import phrase_rows, small_model, task_of, training_flags, write_csv, write_jsonl

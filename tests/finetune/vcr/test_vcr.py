@@ -12,8 +12,8 @@ from finetune.data import require_labels
 from finetune.vcr.data import MAX_REGIONS, join_regions
 from finetune.vcr.files import NAMES, read_questions
 from pretrain.common.errors import InputError
-from pretrain.corpora.columns import TableOptions
 from pretrain.corpora.records import Record
+from pretrain.corpora.rows import TableOptions
 from tests.finetune.small import small_model, task_of, training_flags, vcr_record, write_csv, write_jsonl
 from tests.support import make_shards, random_regions, shared
 

@@ -10,7 +10,7 @@ from finetune.vqa.task import vqa_task
 from pretrain.common.errors import InputError
 from pretrain.engine.fit import train
 from pretrain.engine.run.folder import Run
-from pretrain.engine.zero.process_group import joined_ranks
+from pretrain.engine.zero.setup import joined_ranks
 from pretrain.recipes.reader import read_recipe
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from finetune.vqa.answers import frequent_answers, soft_targets
 from finetune.vqa.metric import Annotation, accuracy, normalise
 from pretrain.common.errors import InputError
-from pretrain.corpora.answer_lists import read_answers
+from pretrain.corpora.lists import read_answers
 from tests.support import shared, write_json
 
 

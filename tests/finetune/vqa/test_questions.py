@@ -16,7 +16,7 @@ from finetune.vqa.joining import (
 )
 from finetune.vqa.metric import score
 from pretrain.common.errors import InputError
-from pretrain.corpora.columns import TableOptions
+from pretrain.corpora.rows import TableOptions
 from tests.support import write_json
 
 TEN = ["café"] * 7 + ["2"] * 3

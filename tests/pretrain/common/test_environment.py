@@ -11,7 +11,7 @@ from pretrain.common import environment as module
 from pretrain.common.devices import own_device
 from pretrain.common.environment import OPENMP_WAIT_SETTINGS, Launch, reserved_port
 from pretrain.common.errors import CommandError, InputError
-from pretrain.engine.parallel import worker_count
+from pretrain.engine.ranks import worker_count
 from pretrain.engine.zero.flops import published_peak
 from tests.support import run_process
 

@@ -4,7 +4,7 @@ import pytest
 
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import rules_of
-from pretrain.corpora.image_lists import read_image_list
+from pretrain.corpora.lists import read_image_list
 from pretrain.corpora.splits import (
     BLANK,
     choose_splits,

@@ -13,8 +13,8 @@ import torch
 from pretrain.common.errors import CommandError
 from pretrain.engine.fit import train
 from pretrain.engine.run.folder import Run
-from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
+from pretrain.engine.zero.setup import joined_ranks
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING
 from pretrain.task import pretraining_task

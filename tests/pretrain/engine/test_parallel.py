@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain.engine.parallel import micro_batch_sizes
+from pretrain.engine.ranks import micro_batch_sizes
 
 
 @given(st.integers(1, 300), st.integers(1, 80), st.integers(1, 9))

@@ -16,10 +16,10 @@ from benchmarks.importing import BASE, official_shapes, pack, paddle_bytes
 from pretrain import PretrainingModel
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import load_checked_tensors
-from pretrain.importing import archives
-from pretrain.importing.archives import read_parameter
+from pretrain.importing import ernie_vil
+from pretrain.importing.ernie_vil import read_parameter
 from pretrain.model.metadata import read_metadata
-from pretrain.regions.bottom_up import published
+from pretrain.regions.bottom_up import checkpoints
 from tests.pretrain.importing.small import CONFIG, write_small_release
 from tests.pretrain.regions.bottom_up import small
 from tests.pretrain.regions.bottom_up.port_layout import port_shapes, random_weights, write_pickle
@@ -165,7 +165,7 @@ def test_what_is_ambiguous_or_too_large_is_refused(refused, release, tmp_path, m
     refused(release, "1 missing (match_fc.b_0)", flags=["--head", "retrieval"])
     shutil.copytree(release / "params", release / "step_2")
     refused(release, "several models (params, step_2)")
-    monkeypatch.setattr(archives, "MAX_BYTES", 1000)
+    monkeypatch.setattr(ernie_vil, "MAX_BYTES", 1000)
     refused(release, "holds more than")
 
 
@@ -181,7 +181,7 @@ def test_one_vcr_head_serves_both_steps_and_a_head_can_be_left_out(vil_pretrain,
 def test_tied_to_the_detector_it_reads_photographs(vil_pretrain, refused, release, tmp_path, monkeypatch):
     config = small.config(caffe_strides=True)
     for name, value in {"CONFIG": config, "CLASS_COUNT": 5, "ATTRIBUTE_COUNT": 3}.items():
-        monkeypatch.setattr(published, name, value)
+        monkeypatch.setattr(checkpoints, name, value)
     weights = random_weights(port_shapes(config.blocks, config.width, config.proposer_width, 5, 3))
     write_pickle(detector := tmp_path / "detector.pkl", weights)
     refused(release, detector, "features, not 13", flags=["--detector", detector])

@@ -1,7 +1,7 @@
 import pytest
 from PIL import Image
 
-from pretrain.regions.drawing import Outline, draw_outlines
+from pretrain.regions.images import Outline, draw_outlines
 
 
 def drawn(label):

@@ -6,7 +6,7 @@ import pytest
 
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import rules_of
-from pretrain.corpora.image_lists import read_image_list
+from pretrain.corpora.lists import read_image_list
 from pretrain.corpora.records import Record
 from pretrain.shards.exclusion import excluded_images
 from pretrain.shards.reader import Shards

@@ -17,8 +17,8 @@ from pretrain.engine.fit import train
 from pretrain.engine.run.folder import Run
 from pretrain.engine.zero import step
 from pretrain.engine.zero.flat_step import FlatStep
-from pretrain.engine.zero.process_group import joined_ranks
 from pretrain.engine.zero.quiet_deepspeed import deepspeed
+from pretrain.engine.zero.setup import joined_ranks
 from pretrain.engine.zero.step import ZeroEngine
 from pretrain.model import filler, triton_attention
 from pretrain.recipes.reader import read_recipe

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pretrain.engine.config import TrainConfig
 from pretrain.engine.fast import graphs
 from pretrain.engine.fast.graphs import PROBED_BATCHES, FilledBatches
-from pretrain.engine.parallel import ParallelConfig
+from pretrain.engine.ranks import ParallelConfig
 from pretrain.engine.zero.fast_paths import overlap_gains_more
 from pretrain.model.filler import extended
 

@@ -10,8 +10,7 @@ from finetune.tasks import installed_tasks
 from pretrain.common import plugins
 from pretrain.engine.fast import graphs
 from pretrain.engine.fast.self_check import Mismatch, Reference
-from pretrain.engine.parallel import ParallelConfig
-from pretrain.engine.ranks import Ranks
+from pretrain.engine.ranks import ParallelConfig, Ranks
 from pretrain.engine.run.folder import Run
 from pretrain.engine.totals import PassResult
 from pretrain.engine.zero.fast_paths import FastPaths

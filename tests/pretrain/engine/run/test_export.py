@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pretrain.engine.run.export import export_run, mark_finished
+from pretrain.engine.run.results import export_run, mark_finished
 from pretrain.engine.run.status import write_status
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from pretrain.common.errors import InputError
-from pretrain.regions.bottom_up import published
+from pretrain.regions.bottom_up import checkpoints
 from pretrain.regions.bottom_up.extractor import BottomUpExtractor
 from pretrain.regions.catalog import extractor_of_model
 from pretrain.shards.reader import Shards
@@ -38,9 +38,9 @@ def regions_of(extractor, *images, boxes=()):
 @pytest.fixture
 def weights(monkeypatch):
     """Of a published detector that is small."""
-    monkeypatch.setattr(published, "CONFIG", CONFIG)
-    monkeypatch.setattr(published, "CLASS_COUNT", 5)
-    monkeypatch.setattr(published, "ATTRIBUTE_COUNT", 3)
+    monkeypatch.setattr(checkpoints, "CONFIG", CONFIG)
+    monkeypatch.setattr(checkpoints, "CLASS_COUNT", 5)
+    monkeypatch.setattr(checkpoints, "ATTRIBUTE_COUNT", 3)
     return random_weights(port_shapes(CONFIG.blocks, CONFIG.width, CONFIG.proposer_width, 5, 3))
 
 
@@ -98,7 +98,7 @@ def test_proposals_start_from_the_file_s_anchors(weights, tmp_path):
     weights[f"{RPN}.objectness_logits.bias"][7] = 1
     weights[f"{RPN}.anchor_deltas.bias"][4 * 7] = 0.5  # half a width to the right
     weights[ANCHORS][7] = torch.tensor([2, 3, 22, 33])
-    detector = published.load_published(write_pickle(tmp_path / "weights.pkl", weights))
+    detector = checkpoints.load_published(write_pickle(tmp_path / "weights.pkl", weights))
     [image] = detector(torch.zeros(1, 3, 64, 64), [(64, 64)]).images()
     assert_close(image.boxes[:2], torch.tensor([[12, 3, 32, 33], [28, 3, 48, 33.0]]))
 
@@ -107,7 +107,7 @@ def test_tensors_without_a_place_are_named(weights, tmp_path):
     del weights[f"{PREDICTOR}.fc_attr.bias"]
     weights |= {"mask_head.weight": torch.ones(1), f"{PREDICTOR}.cls_score.bias": torch.ones(81)}
     with pytest.raises(InputError) as refusal:
-        published.load_published(write_pickle(tmp_path / "other.pkl", weights))
+        checkpoints.load_published(write_pickle(tmp_path / "other.pkl", weights))
     assert str(refusal.value).endswith(
         f"1 missing ({PREDICTOR}.fc_attr.bias); 1 without a place (mask_head.weight);"
         f" 1 of another shape ({PREDICTOR}.cls_score.bias is [81] for [6])"
@@ -128,7 +128,7 @@ def test_no_code_in_a_file_runs(name, tmp_path):
     with (tmp_path / name).open("wb") as file:
         (pickle.dump if name.endswith("pkl") else torch.save)(content, file)
     with pytest.raises(InputError, match="cannot be read as weights"):
-        published.load_published(tmp_path / name)
+        checkpoints.load_published(tmp_path / name)
     assert not (tmp_path / "ran").exists()
 
 
@@ -147,7 +147,7 @@ def test_no_code_in_a_file_runs(name, tmp_path):
 def test_a_file_that_holds_no_weights(content, cause, tmp_path):
     (tmp_path / "weights.pkl").write_bytes(content)
     with pytest.raises(InputError, match=f"weights.pkl: .*{cause}"):
-        published.load_published(tmp_path / "weights.pkl")
+        checkpoints.load_published(tmp_path / "weights.pkl")
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 5000), (5000, 1), (300, 20)])

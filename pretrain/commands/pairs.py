@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from pretrain.commands.shared import add_model_and_images
+from pretrain.commands.flags import add_model_and_images
 from pretrain.common.commandline import Parser, print_result
 from pretrain.common.errors import InputError
-from pretrain.corpora.columns import TableOptions, add_table_flags
+from pretrain.corpora.rows import TableOptions, add_table_flags
 from pretrain.inference.outputs import TABLE_SUFFIXES, prepare_destination
 
 

@@ -1,20 +1,28 @@
-"""The images that a file names: one a line, a table, questions, COCO's or Karpathy's JSON, or refs."""
+"""Users' lists, in any of their usual formats: of images to exclude, and of the answers to choose from."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run
-from pretrain.corpora.columns import COLUMNS, TableOptions, columns_for
 from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number, without_secrets
-from pretrain.corpora.rows import Roles, Row
+from pretrain.corpora.rows import COLUMNS, Roles, Row, TableOptions, columns_for
 from pretrain.corpora.splits import held_out_splits
-from pretrain.corpora.tables import is_json_lines, is_parquet, rows_with
-from pretrain.corpora.text import PICKLE_SUFFIXES, head_of, opened, read_document, read_refs
+from pretrain.corpora.tables import MissingColumns, is_json, is_json_lines, is_parquet, read_table, rows_with
+from pretrain.corpora.text import (
+    PICKLE_SUFFIXES,
+    head_of,
+    opened,
+    read_document,
+    read_lines,
+    read_pickle,
+    read_refs,
+)
+from sgparse.safe_text import without_surrogates
 from sgparse.tables import DELIMITERS, cells_of, find_header
 
 _LISTS = ("questions", "images", "annotations")
@@ -129,3 +137,59 @@ def _plain_name(cells: list[str], place: str) -> str:
             " give a file name or one plain id a line, or a header with image_id"
         )
     return cells[0] if cells else ""
+
+
+def read_answers(path: Path) -> list[str]:
+    """Read an answer a line, a table's `answer` column, or a list or numbered answers in JSON or a pickle."""
+    suffixes = {suffix.lower() for suffix in path.suffixes}
+    if suffixes & {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}:
+        answers = _in_table(path)
+    elif path.suffix.lower() in PICKLE_SUFFIXES:
+        answers = _in_content(path, read_pickle(path))
+    elif ".json" in suffixes or is_json(head_of(path, "utf-8")):
+        answers = _in_content(path, read_document(path, "utf-8"))
+    else:
+        answers = _in_lines(path)
+    if not any(answers):
+        raise InputError(f"{path}: lists no answers")
+    [(commonest, count)] = Counter(answers).most_common(1)
+    if count > 1:
+        raise InputError(f"{path}: lists the answer {commonest!r} {count} times")
+    return answers
+
+
+def _in_lines(path: Path) -> list[str]:
+    """An answer a line. A lone empty line counts: the standard list has an empty answer."""
+    answers = [line.strip() for line in "".join(read_lines(path, "utf-8")).strip().split("\n")]
+    if all("\t" in answer for answer in answers if answer) and any(answers):
+        raise InputError(f"{path}: has several columns; save it as .tsv, with `answer` above the answers")
+    return [answer for answer in answers if answer] if answers.count("") > 1 else answers
+
+
+def _in_table(path: Path) -> list[str]:
+    try:
+        return [row["answer"] for row in read_table(path, columns_for("answer"))]
+    except MissingColumns:
+        if path.suffix.lower() not in (".csv", ".tsv") or any(map(_has_cells, lines := _in_lines(path))):
+            raise
+        return lines
+
+
+def _has_cells(line: str) -> bool:
+    return line.startswith('"') or any(mark in line for mark in ",;\t")
+
+
+def _in_content(path: Path, content: Any) -> list[str]:
+    if isinstance(content, dict) and all(type(number) is int for number in content.values()):
+        content = _in_order(path, list(content), list(content.values()))
+    elif isinstance(content, dict) and all(str(key).isdecimal() for key in content):
+        content = _in_order(path, list(content.values()), list(map(int, content)))
+    if not isinstance(content, list) or not all(type(answer) in (str, int) for answer in content):
+        raise InputError(f'{path}: is neither a list of answers nor an object like {{"yes": 0, "no": 1}}')
+    return [without_surrogates(str(answer)) for answer in content]
+
+
+def _in_order(path: Path, answers: list[str], numbers: Sequence[int]) -> list[str]:
+    if sorted(numbers) != list(range(first := min(numbers, default=0), first + len(numbers))):
+        raise InputError(f"{path}: its numbers must count the answers, each once and without a gap")
+    return [answers[place] for place in sorted(range(len(numbers)), key=numbers.__getitem__)]

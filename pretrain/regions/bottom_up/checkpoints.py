@@ -1,9 +1,16 @@
-"""The published detector, as its Detectron2 port and unc-nlp/frcnn-vg-finetuned store it."""
+"""The detector's weights: a folder of `train-detector`, or the published ones in Detectron2's layout."""
 
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
+from torch import Tensor
 
+from pretrain.common.errors import InputError
+from pretrain.common.files import read_versioned_json, write_json
+from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
 from pretrain.regions.bottom_up.config import DetectorConfig
 from pretrain.regions.bottom_up.foreign import (
     Place,
@@ -15,6 +22,11 @@ from pretrain.regions.bottom_up.foreign import (
 )
 from pretrain.regions.bottom_up.network import PIXEL_STD, Detector
 from pretrain.regions.bottom_up.resnet import FoldedConv
+from pretrain.regions.importers import Names
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+FIXED_FILE = "fixed.safetensors"
 
 CONFIG = DetectorConfig(caffe_strides=True)
 CLASS_COUNT, ATTRIBUTE_COUNT = 1600, 400
@@ -30,6 +42,40 @@ _PLAIN_LAYERS = {
     "head.attribute_hidden": "roi_heads.box_predictor.fc_attr",
     "head.attributes": "roi_heads.box_predictor.attr_score",
 }
+
+
+@dataclass
+class _Description:
+    format_version: int
+    kind: Literal["detector"]
+    model: DetectorConfig
+    class_names: list[str]
+    attribute_names: list[str]
+
+
+def save_config(config: DetectorConfig, names: Names, fixed: Mapping[str, Tensor], folder: Path) -> None:
+    """Write everything but the trained tensors, which the engine saves."""
+    write_json(folder / CONFIG_FILE, asdict(_Description(FORMAT_VERSION, "detector", config, *names)))
+    save_tensors(folder / FIXED_FILE, fixed)
+
+
+def load_stored(folder: Path) -> tuple[Detector, Names]:
+    """An exported detector, or a checkpoint."""
+    if not (folder / FIXED_FILE).exists():
+        hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
+        raise InputError(f"{folder}: no detector of train-detector here (no {FIXED_FILE}){hint}")
+    description = read_versioned_json(folder / CONFIG_FILE, _Description, FORMAT_VERSION)
+    names = Names(description.class_names, description.attribute_names)
+    detector = Detector(description.model, *map(len, names))
+    load_weights(detector, folder)
+    return detector, names
+
+
+def load_weights(detector: Detector, folder: Path) -> None:
+    tensors = load_checked_tensors(folder / FIXED_FILE) | load_checked_tensors(folder / WEIGHTS_FILE)
+    shapes = {name: tuple(tensor.shape) for name, tensor in detector.state_dict().items()}
+    check_shapes(folder, "the detector's settings", tensors, shapes)
+    detector.load_state_dict(tensors)
 
 
 def load_published(path: Path) -> Detector:
