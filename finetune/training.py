@@ -1,4 +1,4 @@
-"""What turns a task's model, batches and losses into the engine's `Task`."""
+"""Building the engine's `Task` from a fine-tuning task's model, batches and losses."""
 
 import logging
 import math

@@ -14,6 +14,8 @@ from pretrain.recipes.schema import ModelRecipe
 
 @dataclass(kw_only=True)
 class GroundingData(ExamplesData):
+    """The `data` section of a grounding recipe."""
+
     refs: Path
     """RefCOCO's refs(unc).p or its JSON form, MDETR's JSON, or a table of image, phrase and box."""
     instances: Path | None = None
@@ -31,11 +33,13 @@ class GroundingData(ExamplesData):
 
 @dataclass(kw_only=True)
 class GroundingRecipe(ModelRecipe):
+    """The recipe of a grounding run."""
+
     data: GroundingData
     loss: Literal["sigmoid", "softmax"] = "sigmoid"
-    """On each candidate, as in the paper, or over all of an image's."""
+    """A sigmoid on each candidate, as in the paper, or a softmax over all of an image's."""
     head_dropout: Dropout = 0.0
-    """Before the layer that scores a region."""
+    """The dropout before the layer that scores a region."""
 
     free_keys = ModelRecipe.free_keys | {
         f"data.{key}" for key in ("refs", "instances", "validation_refs", "*_column")

@@ -87,7 +87,7 @@ def read(model: GroundingModel, shards: Shards, options: Namespace, labelled: bo
 def predict(
     model: Forward, batches: GroundingBatches, ranks: Ranks, batch_size: int, workers: int | None
 ) -> Tensor:
-    """[expressions, 3]: the chosen candidate's probability, its number, and whether it is a hit."""
+    """Choose a candidate for each expression. A row is its probability, its number, and whether it hits."""
 
     def choose(batch: GroundingBatch) -> Tensor:
         scores = model(batch.text, batch.regions)

@@ -33,6 +33,8 @@ _RANDOM_IMAGES = {"circle": 20, "softmax": 1}
 
 
 class RetrievalBatch(NamedTuple):
+    """B true pairs, each with its negatives."""
+
     pairs: SharedPairs
     """For each sample: the true pair, its caption with other images, and its image with other captions."""
     present: Tensor  # [B, pairs of a sample]; false where no draw gave a pair that is really wrong

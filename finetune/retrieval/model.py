@@ -23,7 +23,7 @@ class RetrievalModel(ScoringModel, Embedder):
     matching_decoder: ScoreHead
 
     def __init__(self, *arguments: Any, vectors: bool = False, **settings: Any) -> None:
-        """With `vectors` it also embeds an image alone and a text alone, as a pretrained model may."""
+        """Build the model. With `vectors` it also embeds an image alone and a text alone."""
         super().__init__(*arguments, **settings)
         self.vector_head = VectorHead(self.config, self.extractor) if vectors else None
 

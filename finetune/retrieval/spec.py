@@ -22,9 +22,9 @@ class RankingConfig:
     random_images: Annotated[int, Field(ge=1, le=1000)] | None = None
     """How many other images each caption meets: by default 20 for `circle`, and 1 for `softmax`."""
     margin: Annotated[float, Field(ge=0, lt=1)] = 0.3
-    """Of the circle loss."""
+    """The margin of the circle loss."""
     scale: PositiveFloat = 32.0
-    """Of the circle loss."""
+    """The scale of the circle loss."""
     neighbours: PositiveInt = 100
     """For `softmax`: how many of an image's nearest others may lend it a caption."""
     contrastive: NonNegativeFloat | None = None
@@ -35,10 +35,12 @@ class RankingConfig:
 
 @dataclass(kw_only=True)
 class RetrievalRecipe(ModelRecipe):
+    """The recipe of a retrieval run."""
+
     data: CaptionsConfig
     ranking: RankingConfig = field(default_factory=RankingConfig)
     head_dropout: Dropout = 0.1
-    """Before the matching head."""
+    """The dropout before the matching head."""
 
     free_keys = ModelRecipe.free_keys | {"data.validation_shards"}
 

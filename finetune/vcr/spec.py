@@ -13,6 +13,8 @@ from pretrain.shards.storage.location import RecipeLocation, location_argument
 
 @dataclass(kw_only=True)
 class VcrData(QuestionsData):
+    """The `data` section of a multiple-choice recipe."""
+
     questions: list[Path]
     """VCR's JSON Lines, A-OKVQA's JSON, or tables with the columns image, question, choices and answer."""
     object_shards: list[RecipeLocation] = field(default_factory=list)
@@ -25,11 +27,13 @@ class VcrData(QuestionsData):
 
 @dataclass(kw_only=True)
 class VcrRecipe(ModelRecipe):
+    """The recipe of a multiple-choice run."""
+
     data: VcrData
     loss: Literal["sigmoid", "softmax"] = "sigmoid"
-    """On each choice, as in the official code, or over all of a question's, as in ViLBERT."""
+    """A sigmoid on each choice, as in the official code, or a softmax over a question's, as in ViLBERT."""
     head_dropout: Dropout = 0.1
-    """Before the layers that score a choice."""
+    """The dropout before the layers that score a choice."""
 
     free_keys = ModelRecipe.free_keys | {
         f"data.{key}" for key in ("questions", "validation_questions", "object_shards", "*_column")

@@ -142,7 +142,7 @@ def _open_objects(settings: VcrData | Namespace, like: Shards) -> Shards | None:
 
 
 def _choice_scores(model: Forward, batch: VcrBatch) -> Tensor:
-    """[B, G, K]: the first group by the head for answers, and the others by that for rationales."""
+    """Score [B, G, K] choices: the first group by the head for answers, the others by that for rationales."""
     both = model(batch.pairs).view(*batch.present.shape, 2)
     return torch.cat([both[:, :1, :, 0], both[:, 1:, :, 1]], 1).masked_fill(~batch.present, ABSENT)
 

@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class VqaBatch(NamedTuple):
+    """B questions with their images, and their soft targets as a sparse matrix."""
+
     text: TextInput
     regions: RegionInput
     numbers: Tensor  # [B], of the questions

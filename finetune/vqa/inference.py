@@ -67,7 +67,10 @@ def read(model: VqaModel, images: Any, options: Namespace, labelled: bool) -> Vq
 def predict(
     model: Any, batches: VqaBatches | _Rows, ranks: Ranks, batch_size: int, workers: int | None
 ) -> Any:
-    """[questions, 2]: the number of the best answer, and the loss. Rows keep their results themselves."""
+    """Answer each question, as a row of the best answer's number and the loss.
+
+    `_Rows` keep their own results.
+    """
 
     def answer_and_loss(batch: VqaBatch) -> Tensor:
         logits = model(batch.text, batch.regions).logits

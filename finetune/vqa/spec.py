@@ -24,6 +24,8 @@ DEFAULT_MIN_ANSWER_COUNT = 9
 
 @dataclass(kw_only=True)
 class VqaData(QuestionsData):
+    """The `data` section of a VQA recipe."""
+
     questions: list[Path]
     """JSON of VQA, VizWiz, GQA, TextVQA, LXMERT or ALBEF, or tables of image, question and answer."""
     annotations: list[Path] = field(default_factory=list)
@@ -75,12 +77,14 @@ class AttRegConfig:
 
 @dataclass(kw_only=True)
 class VqaRecipe(ModelRecipe):
+    """The recipe of a VQA run, with any architecture and loss."""
+
     architecture: str = ERNIE_VIL
     """Decides the keys under `model`; give --recipe with --help to see them."""
     model: Any = None
     data: VqaData
     head_dropout: Dropout = 0.5
-    """Before the last layer of the answer head."""
+    """The dropout before the last layer of the answer head."""
     lmh: LmhConfig = field(default_factory=LmhConfig)
     attreg: AttRegConfig = field(default_factory=AttRegConfig)
 

@@ -1,1 +1,1 @@
-"""The subcommands of vil-pretrain, a module each."""
+"""The subcommands of vil-pretrain. Each imports torch only once its flags are parsed."""

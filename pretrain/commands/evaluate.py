@@ -44,7 +44,7 @@ def main(program: str, arguments: list[str]) -> None:
 
 
 def _rounded(number: str) -> float:
-    """Round to four places, but a tiny chance level keeps two digits."""
+    """Round to four places, or a tiny chance level to two digits."""
     return round(float(number), 4) if float(number) > 1e-3 else float(f"{float(number):.2g}")
 
 

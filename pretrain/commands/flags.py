@@ -1,4 +1,4 @@
-"""The arguments that the commands which run a model share."""
+"""The flags shared by the commands that run a model."""
 
 import argparse
 from contextlib import suppress

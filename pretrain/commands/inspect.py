@@ -112,7 +112,7 @@ def _contents(shards: Shards) -> dict[str, Any]:
 
 
 def _tokenizer(name: str | None) -> Tokenizer | None:
-    """A node without a network still gets the figures that need no tokenizer."""
+    """Load the tokenizer. None if the default one is out of reach, as on a node without a network."""
     try:
         return Tokenizer.of_checkpoint(name or DEFAULT_TOKENIZER)
     except InputError as error:

@@ -112,24 +112,16 @@ def _search_options(program: str, arguments: list[str]) -> Namespace:
     options = parser.parse_args(arguments)
     _require_one(parser, options, "sentence", "--sentences", "--like")
     has_regions = options.images or options.shards
-    for is_wrong, rule in (
-        (not has_regions and not options.index, "give --index, --shards or --images"),
-        (
-            options.rerank and not has_regions,
-            "an index holds no regions, so --rerank needs --shards or --images",
-        ),
-        (
-            options.rerank and options.like,
-            "the matching head reads a text, so --rerank does not go with --like",
-        ),
-        (options.picture and not options.images, "only a folder holds pixels, so --picture needs --images"),
-        (
-            options.picture and options.sentences,
-            "--picture draws one query, and does not go with --sentences",
-        ),
-    ):
-        if is_wrong:
-            parser.error(rule)
+    if not has_regions and not options.index:
+        parser.error("give --index, --shards or --images")
+    if options.rerank and not has_regions:
+        parser.error("an index holds no regions, so --rerank needs --shards or --images")
+    if options.rerank and options.like:
+        parser.error("the matching head reads a text, so --rerank does not go with --like")
+    if options.picture and not options.images:
+        parser.error("only a folder holds pixels, so --picture needs --images")
+    if options.picture and options.sentences:
+        parser.error("--picture draws one query, and does not go with --sentences")
     for path, suffixes in ((options.picture, PICTURE_SUFFIXES), (options.out, TABLE_SUFFIXES)):
         if path:
             prepare_destination(

@@ -231,9 +231,9 @@ def _write(options: Namespace, workspace: Workspace, worker_count: int) -> Manif
         source.corpus if isinstance(source, FinishedShards) else Path(str(workspace)).resolve().name
     )
     splits = [name for names in options.split or [] for name in re.split("[,+]", names)]
-    rest = options.images_per_shard, boxes, options.max_identical, options.min_similarity, splits
+    settings = options.images_per_shard, boxes, options.max_identical, options.min_similarity, splits
     with Workers(worker_count) as workers:
-        job = ShardingJob(source, workspace, workers, stats, corpus, *rest)
+        job = ShardingJob(source, workspace, workers, stats, corpus, *settings)
         try:
             return job.run(records)
         except BrokenExecutor as error:

@@ -30,12 +30,8 @@ def main(program: str, arguments: list[str]) -> None:
 def train_detector(program: str, arguments: list[str]) -> None:
     from pretrain.detector.spec import DETECTOR
 
-    train(
-        DETECTOR,
-        "Train the bottom-up detector on Visual Genome's objects and attributes.",
-        program,
-        arguments,
-    )
+    about = "Train the bottom-up detector on Visual Genome's objects and attributes."
+    train(DETECTOR, about, program, arguments)
 
 
 def train(tasks: TaskSpec | plugins.Table, about: str, program: str, arguments: list[str]) -> None:

@@ -16,7 +16,7 @@ _ROUNDING = 2e-6  # equal inputs may score this far apart in fp32, by their plac
 def accuracy(
     name: str, hits: ArrayLike, chance: ArrayLike, images: ArrayLike | None = None, scale: float = 1
 ) -> dict[str, Any]:
-    """The figures `name`, `name_chance` and `name_interval`, which are None if there is no example.
+    """Compute the metrics `name`, `name_chance` and `name_interval`, which are None without examples.
 
     `hits` has a score from 0 to 1 for each example, and `chance` what a guess would get: one number, or one
     for each example. Examples with the same entry in `images` count as related. `scale` is 100 for percent.
@@ -44,9 +44,9 @@ def interval(hits: NDArray[Any], images: ArrayLike) -> list[float]:
 
 
 def rivals(scores: "Tensor", right: "Tensor") -> "Tensor":
-    """For scores [B, K], how many wrong candidates beat or tie the best of the `right` ones.
+    """Count the wrong candidates that beat or tie the best `right` one, in each row of `scores` [B, K].
 
-    A row is a hit among the best `top` if it has fewer rivals than that. Without a right one it has K.
+    A row is a hit among the best `top` if its count is below that. Without a right candidate it is K.
     """
     best = scores.masked_fill(~right, -math.inf).amax(1, keepdim=True)
     return (~is_ahead(best, scores) & ~right).sum(1)

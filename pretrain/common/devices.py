@@ -12,7 +12,7 @@ from pretrain.common.errors import CommandError, InputError
 
 
 def own_device(*, may_share: bool = False) -> torch.device:
-    """This rank's GPU, made the current one. The CPU only if there is none, or with DS_ACCELERATOR=cpu."""
+    """Select this rank's GPU. Returns the CPU only if there is none, or with DS_ACCELERATOR=cpu."""
     if os.environ.get("DS_ACCELERATOR") == "cpu":
         return torch.device("cpu")
     count = torch.cuda.device_count()  # also those that the driver is too old to let torch use
@@ -48,7 +48,7 @@ def to_device(values: Sequence[Any], device: torch.device) -> Tensor:
 
 
 class HostCopy:
-    """A tensor on its way to the host, behind whatever the device has still to compute."""
+    """An asynchronous copy of a tensor to the host, queued behind the device's pending work."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor.to("cpu", non_blocking=tensor.is_cuda)  # into pinned memory

@@ -21,6 +21,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 class Launch(NamedTuple):
+    """This process's rank and the number of ranks, as a launcher's environment variables give them."""
+
     rank: int = 0
     count: int = 1  # type: ignore[assignment]
     local_rank: int = 0
@@ -30,9 +32,10 @@ class Launch(NamedTuple):
 
     @classmethod
     def from_environment(cls, *, meeting: bool = True) -> Self:
-        """Some clusters set RANK and WORLD_SIZE for every job, so those alone prove no launcher.
+        """Read the launcher's variables. Without a launcher, this is the only rank.
 
-        LOCAL_RANK does. So does MASTER_ADDR for ranks that are `meeting`, as they would miss an absent one.
+        Some clusters set RANK and WORLD_SIZE for every job, so those alone prove no launcher. LOCAL_RANK
+        does. So does MASTER_ADDR for ranks that are `meeting`, as they would miss an absent one.
         """
         rank, count = _number("RANK"), _number("WORLD_SIZE")
         proven = "LOCAL_RANK" in os.environ or (meeting and "MASTER_ADDR" in os.environ)
@@ -42,7 +45,7 @@ class Launch(NamedTuple):
         return cls(rank, count, _number("LOCAL_RANK") or 0, local_count, launched=True)
 
     def cores(self) -> int:
-        """This rank's share of those that the job was granted, by Slurm, a container or `taskset`."""
+        """This rank's share of the CPU cores that Slurm, a container or `taskset` granted the job."""
         visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Slurm may have bound this rank to its share already, so what it sees is then not divided again.
         on_node = _number("SLURM_CPUS_ON_NODE") or visible
@@ -71,14 +74,14 @@ def is_running(pid: int, started: float) -> bool | None:
 
 
 def granted_gpus() -> int:
-    """Those that Slurm gave the job on this node."""
+    """The number of GPUs that Slurm gave the job on this node."""
     listed = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
     return _number("SLURM_GPUS_ON_NODE") or (len(listed.split(",")) if listed else 0)
 
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """A port for rank 0 to listen on, which Linux gives to no other socket meanwhile.
+    """Reserve a port for rank 0 to listen on. Linux gives it to no other socket meanwhile.
 
     One that was merely found free can go to any connection in the seconds that rank 0 takes to start.
     """

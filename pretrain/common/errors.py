@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 
 
 class CommandError(Exception):
-    """The work cannot go on, though the input may be fine."""
+    """A failure that ends a command with status 1, though the input may be fine."""
 
     exit_status = 1
 
 
 class InputError(CommandError, ValueError):
-    """A file or a setting is at fault. The message names it, the place and the cause."""
+    """Bad input, which ends a command with status 2. The message names the file, the place and the cause."""
 
     exit_status = 2
 
@@ -33,5 +33,5 @@ def first_few(items: Sequence[object], limit: int = 5) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's message, which may go on for a page."""
+    """The first line of a library's message, which may go on for a page."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

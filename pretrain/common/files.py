@@ -199,7 +199,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """What an output folder holds already, apart from hidden files such as locks."""
+    """List a folder, apart from hidden files such as locks. A missing one is empty."""
     if not folder.exists():
         return []
     with reading(folder):

@@ -11,7 +11,7 @@ ALIGNMENT = 64
 
 
 class Arena:
-    """A stretch of bytes that is given out from the front. What does not fit gets ordinary memory."""
+    """A bump allocator over one buffer. What does not fit gets ordinary memory."""
 
     def __init__(self) -> None:
         self.reset()
@@ -27,13 +27,13 @@ class Arena:
         return self.memory[start : self.used].view(dtype).reshape(shape)
 
     def offset_of(self, tensor: Tensor) -> int | None:
-        """None unless it lies here, whole and aligned."""
+        """The tensor's offset in the buffer; None unless it lies there, contiguous and aligned."""
         offset = tensor.data_ptr() - self.memory.ctypes.data if self.used else -1
         lies_here = 0 <= offset < self.used and not offset % ALIGNMENT and tensor.is_contiguous()
         return offset if lies_here else None
 
     def lengthened(self, tensor: Tensor, rows: int) -> Tensor:
-        """`tensor`, followed by rows that are not yet set. The latest array here grows without a copy."""
+        """Extend `tensor` to `rows` with uninitialised ones. The latest array here grows without a copy."""
         shape, start = (rows, *tensor.shape[1:]), self.used - tensor.nbytes
         if self.offset_of(tensor) == start and start + math.prod(shape) * tensor.itemsize < len(self.memory):
             self.used = start
@@ -44,4 +44,4 @@ class Arena:
 
 
 arena = Arena()
-"""That of the step being built. Only in a loader worker does it have any memory."""
+"""The arena of the step being built. Only in a loader worker does it have any memory."""

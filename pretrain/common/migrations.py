@@ -1,4 +1,4 @@
-"""What lets this release open the runs of earlier ones, and resume each as it began.
+"""Migrations, which let this release open the runs of earlier ones and resume each as it began.
 
 A run keeps, for life, the recipe version that it began under. While its task is built, `is_legacy_run`
 tells a changed default to keep its earlier behaviour, and `refuse` turns a newer refusal into a warning.

@@ -14,7 +14,7 @@ Table = Mapping[str, str]
 
 
 def with_plugins(group: str, built_in: Table) -> Table:
-    """`built_in`, and then the entry points of `scenevil.<group>`, which cannot replace one of those."""
+    """Add the entry points of `scenevil.<group>` to `built_in`. They cannot replace a built-in name."""
     plugins = {point.name: point.value for point in entry_points(group=f"scenevil.{group}")}
     return {**built_in, **{name: plugins[name] for name in sorted(plugins.keys() - built_in.keys())}}
 
@@ -34,7 +34,7 @@ def load(what: str, name: str, table: Table, source: object = None) -> Any:
 
 
 def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
-    """A package's `__getattr__`, which imports each name from its module on first use, as torch is slow."""
+    """Make a package's `__getattr__`, which imports each name on first use, as torch is slow."""
 
     def find(name: str) -> Any:
         if name not in modules:

@@ -1,6 +1,6 @@
 """Randomness as a pure function of integers.
 
-A draw depends on its keys alone (seed, purpose, position, ...), so it is the same on any rank, in
+A draw depends on its keys alone (seed, stream, position, ...), so it is the same on any rank, in
 any worker and in any batch. No library generator is involved: an upgrade cannot change a run.
 """
 
@@ -24,7 +24,7 @@ _MIXING_STEPS = [
 
 
 class Stream(IntEnum):
-    """Keeps draws for different decisions apart. Changing a number changes every run."""
+    """An independent stream of draws for each kind of decision. Changing a number changes every run."""
 
     BLOCK_ORDER = 1
     WINDOW_ORDER = 2
@@ -52,18 +52,22 @@ class Stream(IntEnum):
 
 
 def hash_keys(*keys: ArrayLike) -> NDArray[np.uint64]:
-    """64 random bits for each element of the broadcast keys, by SplitMix64's mixing steps."""
+    """Hash each element of the broadcast keys to 64 random bits."""
     numbers = cast(tuple[int, ...], tuple(takewhile(lambda key: isinstance(key, int), keys)))
     return reduce(_mixed, keys[len(numbers) :], _hash_of_numbers(numbers).copy())
 
 
-@lru_cache(maxsize=256)  # most draws begin with the same seed and one of a few purposes
+@lru_cache(maxsize=256)  # most draws begin with the same seed and one of a few streams
 def _hash_of_numbers(numbers: tuple[int, ...]) -> NDArray[np.uint64]:
     return reduce(_mixed, numbers, np.zeros(1, np.uint64))
 
 
 def _mixed(state: NDArray[np.uint64], key: ArrayLike) -> NDArray[np.uint64]:
-    state = (state ^ np.asarray(key).astype(np.uint64, copy=False)) + _INCREMENT
+    return mix_bits((state ^ np.asarray(key).astype(np.uint64, copy=False)) + _INCREMENT)
+
+
+def mix_bits(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Apply SplitMix64's finalizer, in place."""
     for shift, factor in _MIXING_STEPS:
         state ^= state >> shift
         state *= factor
@@ -72,24 +76,24 @@ def _mixed(state: NDArray[np.uint64], key: ArrayLike) -> NDArray[np.uint64]:
 
 
 def uniform(*keys: ArrayLike) -> NDArray[np.float64]:
-    """Draws from [0, 1)."""
+    """Draw floats from [0, 1)."""
     return (hash_keys(*keys) >> np.uint64(11)) * 2.0**-53
 
 
 def below(bound: ArrayLike, *keys: ArrayLike) -> Indices:
-    """Draws from 0 to `bound` - 1."""
+    """Draw integers from 0 to `bound` - 1."""
     return (hash_keys(*keys) % np.asarray(bound).astype(np.uint64)).astype(np.int64)
 
 
 def hold_out(ids: ArrayLike, share: float) -> tuple[Indices, Indices]:
-    """The places in `ids` to train on and to hold out: the same for every seed, so that runs compare."""
+    """Split the places in `ids` into training and held-out ones. No seed has a say, so that runs compare."""
     order = np.argsort(hash_keys(Stream.HELD_OUT, ids))
     count = math.ceil(share * len(order))
     return order[count:], order[:count]
 
 
 def derange(ids: NDArray[np.int64], *keys: ArrayLike) -> Indices:
-    """Each id gives way to the next one on a random cycle, so that of two or more none stays."""
+    """Replace each id by the next one on a random cycle, so that of two or more none stays."""
     distinct, inverse = np.unique(ids, return_inverse=True)
     cycle = np.argsort(hash_keys(*keys, distinct))
     replacements = np.empty_like(distinct)
@@ -98,7 +102,7 @@ def derange(ids: NDArray[np.int64], *keys: ArrayLike) -> Indices:
 
 
 def permute(indices: ArrayLike, size: ArrayLike, *keys: ArrayLike) -> Indices:
-    """Where `indices` land in a random permutation of `size` things, without building it.
+    """Map `indices` through a random permutation of `size` things, without building it.
 
     A Feistel network permutes the next power of four; values past `size` go through it again.
     """

@@ -30,7 +30,7 @@ def load_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def load_checked_tensors(path: Path) -> dict[str, Tensor]:
-    """Reads every byte. A file that another program wrote has no checksum, and is taken as it is."""
+    """Load tensors and verify their checksum. Another program's file has none, and is taken as it is."""
     tensors = load_tensors(path)
     with safetensors.safe_open(path, "pt") as file:
         stored = (file.metadata() or {}).get(_CHECKSUM_KEY)
@@ -69,7 +69,7 @@ def require_finite(scores: Tensor) -> Tensor:
 
 
 def nan_unless_finite(results: Tensor, *scores: Tensor) -> Tensor:
-    """`results` as doubles, all NaN unless the `scores` that they come from are finite.
+    """Return `results` as doubles, all NaN unless the `scores` that they come from are finite.
 
     This does not wait for the device, and the NaN survives a sum over ranks, so that all fail together.
     """

@@ -1,1 +1,1 @@
-"""Caption files as records, and the generated scenes."""
+"""Reading users' tables, lists and caption files, and drawing the generated scenes."""

@@ -1,4 +1,4 @@
-"""Samples as img2dataset leaves them, in tars or in folders: an image, its caption and a JSON note."""
+"""Samples as img2dataset leaves them, in tars or in folders: an image, with text and JSON sidecar files."""
 
 import json
 import posixpath
@@ -37,7 +37,7 @@ _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
 class Note(NamedTuple):
-    """What the files beside an image say about it."""
+    """What the sidecar files beside an image say about it."""
 
     url: str
     captions: list[str]
@@ -47,22 +47,22 @@ class Note(NamedTuple):
 
 
 Sample = tuple[str, int, int, Note]
-"""An image's name, its offset and length in a tar, and its note."""
+"""An image's name, its offset and length in a tar, and what its sidecars say."""
 
 
 class TarContent(NamedTuple):
-    """What a scan of one tar shows."""
+    """The samples that a scan finds in one tar."""
 
     samples: list[Sample]
     broken_at: int | None
     """The byte at which the tar breaks off, if it does."""
     suffixes: list[str]
     other_files: int
-    """How many members are neither an image nor its note."""
+    """How many members are neither an image nor a sidecar."""
 
 
 def _json_object(content: Any) -> dict[str, Any]:
-    """The object, or an empty one: any program may have put a JSON file of another shape beside an image."""
+    """Parse an object, or give an empty one: any program may have put other JSON beside an image."""
     try:
         value = json.loads(content)
     except (ValueError, TypeError, RecursionError):
@@ -92,7 +92,7 @@ def failed_downloads(tar: Path) -> int:
 def samples_among(
     files: Iterable[tuple[str, T]], other_images: Container[str] = ()
 ) -> list[tuple[T, dict[str, T]]]:
-    """Each image among some named files, and those that go with it by their suffixes, such as `.txt`.
+    """Group named files into images and their sidecars, which are keyed by suffixes such as `.txt`.
 
     `other_images` are the files that are images though their suffix does not say so.
     """
@@ -147,7 +147,7 @@ def read_note(files: Mapping[str, T], read: Callable[[T], tuple[str, bytes]], en
 
 
 def _captions_in(text: str) -> list[str]:
-    """A caption for each line. A sentence that starts with a capital may go on in lower case on the next."""
+    """Split a text into a caption a line. A sentence that starts with a capital may wrap in lower case."""
     text = _WRAPPED.sub(" ", text) if text[:1].isupper() else text
     return [line.strip() for line in re.split(r"[\r\n]+", text) if line.strip()] or [""]
 
@@ -176,7 +176,7 @@ def read_tar(path: Path, encoding: str | None) -> TarContent:
         file.seek(end)
         is_whole = file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
         if not is_whole and groups and (len(groups) == 1 or groups[-1][1].keys() < groups[0][1].keys()):
-            groups.pop()  # its caption or its note may be in the part that was lost
+            groups.pop()  # a sidecar may be in the part that was lost
         samples = [
             (image.name.removeprefix("./"), image.offset_data, image.size, read_note(rest, read, encoding))
             for image, rest in groups
@@ -188,7 +188,7 @@ def read_tar(path: Path, encoding: str | None) -> TarContent:
 
 
 def _members(file: Any, size: int) -> Iterator[tuple[tarfile.TarInfo, int]]:
-    """Each member that is there in full, with the offset of the next."""
+    """Yield each member that is there in full, with the offset of the next."""
     try:
         with tarfile.open(fileobj=file, mode="r:") as tar:
             while (member := tar.next()) and 0 <= member.size <= size - member.offset_data:

@@ -37,9 +37,9 @@ _FILE_END = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?=[\s#]|$
 _SplitsAndNames = Iterator[tuple[str, str]]
 
 
-def read_image_list(path: Path, options: TableOptions | str = "utf-8") -> set[str]:
-    """The names of the images that a file lists. Of a file with splits, those outside training."""
-    options = TableOptions(options) if isinstance(options, str) else options
+def read_image_list(path: Path, options: TableOptions | None = None) -> set[str]:
+    """Read the names of the images that a file lists. Of a file with splits, those outside training."""
+    options = options or TableOptions()
     # The column that was chosen for a command's own tables need not be in this one.
     columns = columns_for("split", image=(*options.chosen.get("image", ()), *COLUMNS["image"]))
     by_split = defaultdict(set)
@@ -159,7 +159,7 @@ def read_answers(path: Path) -> list[str]:
 
 
 def _in_lines(path: Path) -> list[str]:
-    """An answer a line. A lone empty line counts: the standard list has an empty answer."""
+    """Read an answer a line. A lone empty line counts: the standard list has an empty answer."""
     answers = [line.strip() for line in "".join(read_lines(path, "utf-8")).strip().split("\n")]
     if all("\t" in answer for answer in answers if answer) and any(answers):
         raise InputError(f"{path}: has several columns; save it as .tsv, with `answer` above the answers")

@@ -42,7 +42,7 @@ def parts_of(name: str) -> list[str]:
 
 
 def path_key(name: str) -> str:
-    """`A/b/c.jpg` as `c/b/a/`: the paths that end alike then stand together in a sorted index."""
+    """Spell `A/b/c.jpg` as `c/b/a/`, so that the paths which end alike stand together in a sorted index."""
     stem, *folders = parts_of(normalize("NFC", normalize("NFD", name).casefold()))
     return "/".join([whole_number(stem), *folders, ""])
 
@@ -73,7 +73,7 @@ def closest(name: str, candidates: Mapping[int, str]) -> list[int]:
 
 
 class NameIndex:
-    """Paths in memory, to be found by the rule."""
+    """An index of paths in memory, which finds those that end like a name."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
@@ -122,7 +122,7 @@ def path_endings(paths: Sequence[str]) -> PathEndings:
 
 @lru_cache(maxsize=1)  # images' ids are often just their paths
 def _endings_of_lines(text: str) -> PathEndings:
-    """By a polynomial hash, of which one running sum gives that of every substring."""
+    """Hash each line's endings. One running sum of a polynomial hash gives that of every substring."""
     codes = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
     is_separator = (codes == ord("\n")) | (codes == ord("/"))
     separators = np.flatnonzero(is_separator)
@@ -150,7 +150,7 @@ def ends_alike(one: str, other: str) -> bool:
 
 
 def is_doubtful(name: str) -> bool:
-    """Whether it is twelve digits with no sign of whose they are."""
+    """Whether a name is twelve digits, like COCO's, with no sign that they are COCO's."""
     return twelve_digits_in(name) is not None and coco_id_in(name) is None
 
 

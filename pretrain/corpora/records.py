@@ -54,7 +54,7 @@ class Record:
 
     @property
     def name(self) -> str:
-        """What a user knows it by."""
+        """The name that a user knows the image by."""
         return self.file or self.id
 
     @classmethod
@@ -142,6 +142,6 @@ class ReadStats:
 
 
 def too_many(count: int, total: int, share: float) -> str:
-    """Words for a count that is over this share of the total, and more than a handful; otherwise empty."""
+    """Word the excess if `count` is over this share of the total, and over a handful. Otherwise empty."""
     tolerated = share and max(share * total, min(ALWAYS_TOLERATED, (total + 1) // 2))
     return f"among {total:,} are more than {100 * share:g}%" if count > tolerated else ""

@@ -55,7 +55,7 @@ class Thing:
 
 
 def random_scene(rng: random.Random) -> list[Thing]:
-    """Two or three things apart from each other. No shape or colour comes twice, so either names one."""
+    """Place two or three things apart. No shape or colour comes twice, so either names one."""
     count = rng.randint(2, 3)
     looks = [
         (shape, colour, rng.choice(list(RADII)))
@@ -101,7 +101,7 @@ class SceneQuestion(NamedTuple):
 
 
 def captions_of(things: list[Thing], rng: random.Random) -> list[str]:
-    """One caption for each ordered pair of things."""
+    """Write a caption for each ordered pair of things."""
 
     def phrase(thing: Thing) -> str:
         return f"a {thing.size} {thing.colour} {thing.shape}"
@@ -110,7 +110,7 @@ def captions_of(things: list[Thing], rng: random.Random) -> list[str]:
 
 
 def questions_of(things: list[Thing], rng: random.Random) -> list[SceneQuestion]:
-    """Questions about a scene. Each has one right answer, which takes the image to find."""
+    """Write questions about a scene. Each has one right answer, which takes the image to find."""
     questions = [SceneQuestion("How many shapes are there?", str(len(things)), "how many", "number")]
     for thing in things:
         questions += [

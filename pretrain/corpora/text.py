@@ -94,7 +94,7 @@ def opened(path: Path, encoding: str) -> Iterator[TextIO]:
 
 
 def head_of(path: Path, encoding: str) -> str:
-    """Enough of a text file to tell its layout."""
+    """Read enough of a text file to tell its layout."""
     with opened(path, encoding) as file:
         head = file.read(_HEAD_CHARACTERS)
     if "\0" in head[:_CHECKED_FOR_NUL]:
@@ -105,13 +105,13 @@ def head_of(path: Path, encoding: str) -> str:
 
 
 def read_document(path: Path, encoding: str, **hooks: Any) -> Any:
-    """A whole JSON file at once."""
+    """Parse a whole JSON file at once."""
     with opened(path, encoding) as file:
         return parse_json(path, file.read(), **hooks)
 
 
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Each line, with its end."""
+    """Yield each line, with its line end."""
     with opened(path, encoding) as file:
         yield from (line for _, line in numbered_lines(file))
 
@@ -133,7 +133,7 @@ class _Utf8Lines:
 
 @contextmanager
 def json_events(path: Path, encoding: str) -> Iterator[Iterator[tuple[str, str, Any]]]:
-    """ijson's (prefix, event, value) triples."""
+    """Stream a JSON file as ijson's (prefix, event, value) triples."""
 
     def shallow(events: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         depth = 0
@@ -151,7 +151,7 @@ def json_events(path: Path, encoding: str) -> Iterator[Iterator[tuple[str, str, 
 
 
 def read_list(path: Path, encoding: str, key: str, shape: type[T]) -> Iterator[tuple[str, T]]:
-    """Each entry of the list under `key`, or of the file's own if `key` is empty, after its place."""
+    """Yield the place and the checked value of each entry of the JSON list under `key`, or at the top."""
     adapter = TypeAdapter(shape)
     with json_events(path, encoding) as events:
         for number, entry in enumerate(ijson.items(events, f"{key}.item".lstrip("."))):
@@ -162,7 +162,7 @@ def read_list(path: Path, encoding: str, key: str, shape: type[T]) -> Iterator[t
 
 
 class _PlainData(pickle._Unpickler):
-    """Builds lists, dicts, texts and numbers only. The C unpickler would allocate whatever a file claims."""
+    """An unpickler of lists, dicts, texts and numbers. The C one would allocate whatever a file claims."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and no code is run from a data file")

@@ -26,7 +26,7 @@ class ImageSize(NamedTuple):
 
 
 class Truth(NamedTuple):
-    """The N true objects of one or more images."""
+    """The ground truth of one or more images: N objects."""
 
     boxes: Tensor  # [N, 4], in the resized image's pixels
     classes: Tensor  # [N]
@@ -39,10 +39,10 @@ class DetectorBatch(NamedTuple):
     pixels: Tensor  # [B, H, W, 3], uint8, padded below and on the right
     sizes: list[ImageSize]
     objects: Truth
-    """Those of all images, end to end."""
+    """The objects of all images, end to end."""
     object_counts: list[int]
     keys: list[int]
-    """What each image's draws follow from."""
+    """The seed of each image's random draws."""
     counts: dict[str, int]
 
     def normalised(self) -> Tensor:

@@ -131,7 +131,7 @@ class Example(NamedTuple):
     classes: NDArray[np.int32]  # [N]
     attributes: NDArray[np.int32]  # [pairs, 2]: an object and one of its attributes
     drawn_size: tuple[int, int] | None
-    """Of the image that the boxes were drawn on. Without it they do not follow its EXIF turn."""
+    """The size of the image that the boxes were drawn on. Without it they do not follow its EXIF turn."""
 
 
 class Splits(NamedTuple):
@@ -207,7 +207,7 @@ def find_images(
 
 
 def _originals(images: Sequence[AnnotatedImage], files: dict[int, Path]) -> dict[int, int]:
-    """For each image's id, one id that it shares with its copies, by COCO id or bytes."""
+    """Map each image's id to one id that it shares with its copies, by COCO id or bytes."""
 
     def tail(file: Path) -> bytes:
         return read_bytes(file, max(0, file.stat().st_size - 256), 256)

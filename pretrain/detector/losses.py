@@ -53,7 +53,7 @@ class DetectorLosses:
         return sampled, torch.cat(classes)
 
     def _match(self, boxes: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
-        """Each box's closest object, and its class, or the background's if that is too far."""
+        """Match each box to its closest object. Its class is the background if that is too far."""
         overlaps, objects = box_iou(boxes, truth.boxes).max(1)
         return objects, truth.classes[objects].where(overlaps >= _POSITIVE_REGION_IOU, self.class_count)
 
@@ -91,7 +91,7 @@ class DetectorLosses:
 def _sample(
     is_positive: Tensor, is_negative: Tensor, count: int, key: int, purpose: Stream
 ) -> tuple[Tensor, Tensor]:
-    """Random positive rows, up to half of `count`, and negative ones to make up the rest."""
+    """Sample positive rows, up to half of `count`, and negative ones to make up the rest."""
     draws = uniform(np.uint64(key), purpose, np.arange(len(is_positive)))
     order = torch.from_numpy(draws).to(is_positive.device).argsort()
     positive = order[is_positive[order]][: (count + 1) // 2]

@@ -31,9 +31,9 @@ class DetectorData:
     class_names: Path | None = None
     """One class a line, with commas between synonyms. By default the commonest names in training."""
     attribute_names: Path | None = None
-    """Likewise."""
+    """One attribute a line, in the same form."""
     max_classes: PositiveInt = 1600
-    """For a list that is not given."""
+    """How many of the commonest names to take, where no list is given."""
     max_attributes: PositiveInt = 400
     flip: bool = True
     """Mirror half of the training images."""
@@ -44,13 +44,13 @@ class LossConfig:
     """How the losses sample their boxes, and how they are weighted."""
 
     anchors: PositiveInt = 256
-    """Sampled from each image, at most half of them on objects."""
+    """The anchors sampled from each image, at most half of them on objects."""
     regions: PositiveInt = 64
-    """Likewise, from the proposals and the true boxes."""
+    """The regions sampled in the same way, from the proposals and the true boxes."""
     candidates: PositiveInt = 12_000
-    """In training, for `model.candidates`."""
+    """Replaces `model.candidates` in training."""
     proposals: PositiveInt = 2000
-    """In training, for `model.proposals`."""
+    """Replaces `model.proposals` in training."""
     attribute_weight: NonNegativeFloat = 0.5
 
 

@@ -1,4 +1,4 @@
-"""How well a detector finds objects and their attributes, at an IoU of 0.5."""
+"""Validating a detector: its mAP and its attribute accuracy, at an IoU of 0.5."""
 
 import io
 from collections import defaultdict
@@ -29,7 +29,7 @@ _CANDIDATES, _DETECTIONS = 1000, 100  # of an image
 
 
 class Detections(NamedTuple):
-    """The likeliest first."""
+    """The detections in one image, the likeliest first."""
 
     boxes: Tensor
     classes: Tensor
@@ -38,7 +38,7 @@ class Detections(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """One image. Each row is a class, a score, and a box's x, y, width and height."""
+    """One image's truth and detections, as rows of class, score, x, y, width and height."""
 
     truth: NDArray[np.float32]
     detections: NDArray[np.float32]
@@ -65,7 +65,7 @@ def validate(
 
 
 def detections_of(image: Detected, size: Size) -> Detections:
-    """Unlike regions, these are moved by their class's offsets, and a proposal may give several."""
+    """Pick an image's detections. Unlike regions, they move by their class's offsets, and share proposals."""
     predicted = image.predictions
     probabilities = predicted.class_logits.softmax(1)[:, :-1]
     scores, places = probabilities.flatten().topk(min(_CANDIDATES, probabilities.numel()))
@@ -76,7 +76,7 @@ def detections_of(image: Detected, size: Size) -> Detections:
 
 
 def scored(detections: Detections, truth: Truth) -> Scored:
-    """An object with k attributes gets the k best guesses of its likeliest detection, if it has one."""
+    """Score an image. An object with k attributes gets the k best guesses of its likeliest detection."""
     is_detected, likeliest = (box_iou(truth.boxes, detections.boxes) >= _MATCH_IOU).max(1)
     places = detections.attribute_logits[likeliest].argsort(1, descending=True).argsort(1)
     guessed = (places < truth.attributes.sum(1, keepdim=True)) & is_detected[:, None]
@@ -89,7 +89,7 @@ def scored(detections: Detections, truth: Truth) -> Scored:
 
 
 def figures(images: list[Scored]) -> dict[str, float]:
-    """The mAP is over the classes that occur."""
+    """Compute the mAP over the classes that occur, and the attribute accuracy."""
     truth, detections = (
         _by_class(image.truth for image in images),
         _by_class(image.detections for image in images),
@@ -115,7 +115,7 @@ def _by_class(images: Iterator[NDArray[np.float32]]) -> dict[int, list[dict[str,
 
 
 def _average_precision(truth: list[dict[str, Any]], detections: list[dict[str, Any]]) -> float:
-    """One class and the images that have it: COCOeval would visit each of millions of such pairs."""
+    """Compute one class's AP on just the images that have it: COCOeval would visit every image."""
     note_progress()
     images = [{"id": image} for image in {each["image_id"] for each in (*truth, *detections)}]
 

@@ -55,6 +55,8 @@ _OWNED_BY = {
 
 @dataclass
 class OptimizerConfig:
+    """The `optimizer` section of a recipe: the algorithm, the schedule and the clipping."""
+
     name: Literal["adamw", "adamax", "adadelta"] = "adamw"
     """`adamw` without weight decay is Adam."""
     learning_rate: PositiveFloat = 1e-4
@@ -85,6 +87,8 @@ class OptimizerConfig:
 
 @dataclass
 class TrainConfig:
+    """The `train` section of a recipe: the run's length, batches, precision, checkpoints and fast paths."""
+
     steps: PositiveInt | None = None
     """The length of the run in optimizer steps. It wins over `epochs`."""
     epochs: PositiveFloat | None = None
@@ -161,6 +165,8 @@ class TrainConfig:
 
 @dataclass(kw_only=True)
 class RunRecipe:
+    """The settings that every run has, whatever its task."""
+
     format_version: PositiveInt = RECIPE_VERSION
     out: Path
     """The run's folder. The same command with the same folder resumes."""
@@ -197,7 +203,7 @@ class RunRecipe:
     """Folders that only the start reads, where a recipe has them. They are compared by their weights."""
 
     def check(self) -> None:
-        """Not in `__post_init__`, which a subclass may well replace."""
+        """Refuse settings that conflict. This is not `__post_init__`, which a subclass may well replace."""
         if self.skip_steps and not self.branch_from:
             raise InputError("skip_steps needs branch_from, the checkpoint after which to skip")
         if self.train.apex_adam and self.optimizer.name != "adamw":

@@ -1,4 +1,4 @@
-"""What the `train` command knows of a task before it imports torch."""
+"""The declaration of a task, which the `train` command reads before it imports torch."""
 
 import pkgutil
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""What the engine asks of anything that it trains."""
+"""The interface between the training loop and anything that it trains."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ class BatchSource(Protocol):
 
 @dataclass
 class Task:
-    """All that the training loop needs: a module, its batches and losses, an optimizer and a schedule."""
+    """A job for the training loop: a module, its batches and losses, an optimizer and a schedule."""
 
     module: nn.Module
     """The model. For ZeRO, every pass must use the same parameters in the same order, on every rank."""

@@ -1,7 +1,7 @@
 """A task's losses in the engine: their sums and counts in one tensor, their gradient, and their means."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +61,8 @@ class Autocast(nn.Module):
 
 
 class PassResult(NamedTuple):
+    """The outcome of a forward and backward pass."""
+
     sums: Tensor  # [losses and tallies, 3]
     gradients: tuple[Tensor, ...]
 
@@ -96,6 +98,17 @@ def mean_metrics(
 
 
 @torch.no_grad()
+def summed_totals(
+    losses: Losses, model: Forward, micro_batches: Iterable[MicroBatch], names: Collection[str], ranks: Ranks
+) -> list[list[float]]:
+    """Run the forward pass of each batch, and add up the totals of all ranks."""
+    totals = torch.zeros(len(names), 3, dtype=torch.float64, device=ranks.device)
+    for micro_batch in micro_batches:
+        totals += loss_sums(losses, model, micro_batch, names)
+        totals[:, COUNT] += target_counts([micro_batch], names, ranks.device)
+    return ranks.sum(totals).tolist()
+
+
 def evaluate(
     model: Forward,
     ranks: Ranks,
@@ -108,8 +121,5 @@ def evaluate(
     group_size: int = 1,
 ) -> dict[str, float]:
     """Compute the mean losses and accuracies over one epoch of `source`, each sample counted once."""
-    totals = torch.zeros(len(weights), 3, dtype=torch.float64, device=ranks.device)
-    for micro_batch in load_epoch(source, micro_batch_size, ranks, workers, group_size):
-        totals += loss_sums(losses, model, micro_batch, weights)
-        totals[:, COUNT] += target_counts([micro_batch], weights, ranks.device)
-    return mean_metrics(ranks.sum(totals).tolist(), weights)
+    batches = load_epoch(source, micro_batch_size, ranks, workers, group_size)
+    return mean_metrics(summed_totals(losses, model, batches, weights, ranks), weights)

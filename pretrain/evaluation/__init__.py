@@ -1,1 +1,1 @@
-"""What a pretrained model has learnt, beyond its losses. docs/evaluation.md defines each figure."""
+"""Evaluating a pretrained model beyond its losses. docs/evaluation.md defines each metric."""

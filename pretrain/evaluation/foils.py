@@ -1,4 +1,4 @@
-"""Does the model read the sentence? It must put a caption above a foil that differs in a word or two."""
+"""Foil benchmarks: the model must score a caption above a foil that differs in a word or two."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Item:
 
 
 Categories = dict[tuple[str, str], list[Item]]
-"""By the benchmark and the category's name."""
+"""The items, by benchmark and category."""
 
 
 def read_foils(paths: Sequence[Path]) -> Categories:
@@ -78,7 +78,7 @@ def _read_category(path: Path) -> tuple[str, list[Item]]:
 def score_foils(
     model: StoredModel, shards: Shards, categories: Categories, ranks: Ranks, *, seed: int, batch_size: int
 ) -> dict[str, Any]:
-    """For each benchmark, the figures of all its items and of each category, on the images of `shards`."""
+    """Score each benchmark as a whole and by category, on the images of `shards`."""
     names = list(dict.fromkeys(item.image for items in categories.values() for item in items))
     resolver = ImageResolver(shards)
     image_of = dict(zip(names, resolver.find(names, "--foils", missing_ok=True).tolist(), strict=True))
@@ -113,7 +113,7 @@ def score_foils(
 def _odds(
     model: StoredModel, shards: Shards, pairs: list[tuple[int, str]], ranks: Ranks, batch_size: int
 ) -> tuple[NDArray[np.float64], int]:
-    """Each pair's log-odds, on the main rank, and the count of cut texts.
+    """Compute each pair's log-odds, on the main rank, and count the texts that are cut.
 
     Texts with the same tokens are scored once, so that rounding picks no winner.
     """

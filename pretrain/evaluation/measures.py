@@ -1,4 +1,4 @@
-"""The two things that `vil-pretrain evaluate` does, each from its flags to its figures."""
+"""The work of `vil-pretrain evaluate`: the metrics of pretraining's heads, or those of foil benchmarks."""
 
 import logging
 from dataclasses import asdict
@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from jsonargparse import Namespace
 
 from pretrain.common.accuracy import accuracy
 from pretrain.common.errors import InputError
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.totals import COUNT, loss_sums, mean_metrics, target_counts
+from pretrain.engine.totals import COUNT, mean_metrics, summed_totals
 from pretrain.evaluation.foils import read_foils, score_foils
 from pretrain.evaluation.probes import probe
 from pretrain.evaluation.retrieval import retrieval_settings, retrieve
@@ -49,7 +48,7 @@ def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> Pret
 
 
 def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
-    """The figures of every head that the model has trained."""
+    """Compute the metrics of every head that the model has trained."""
     model = model_for(options.model, shards, options.allow_other_extractor).to(ranks.device)
     search = retrieval_settings(model, options)
     if options.rerank:
@@ -76,7 +75,6 @@ def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dic
     return figures
 
 
-@torch.no_grad()
 def _losses(
     model: PretrainingModel, shards: Shards, ranks: Ranks, options: Namespace, trained: set[str], images: int
 ) -> dict[str, Any]:
@@ -84,11 +82,9 @@ def _losses(
     objectives = ObjectivesConfig()
     weights = {name: weight * (name in trained) for name, weight in asdict(objectives.weights).items()}
     source = PretrainingBatches(shards, model.tokenizer, model.config, objectives, options.seed)
-    totals = torch.zeros(len(weights), 3, dtype=torch.float64, device=ranks.device)
-    for micro_batch in epoch_with_progress(source, options.batch_size, ranks):
-        totals += loss_sums(pretraining_losses, model, micro_batch, weights)
-        totals[:, COUNT] += target_counts([micro_batch], weights, ranks.device)
-    figures: dict[str, Any] = mean_metrics(rows := ranks.sum(totals).tolist(), weights)
+    batches = epoch_with_progress(source, options.batch_size, ranks)
+    rows = summed_totals(pretraining_losses, model, batches, weights, ranks)
+    figures: dict[str, Any] = mean_metrics(rows, weights)
     choices = {"matching": 2, "region": model.extractor.class_count}
     for name, row in zip(weights, rows, strict=True):
         if (share := figures.get(key := f"{name}_accuracy")) is not None:
@@ -99,7 +95,7 @@ def _losses(
 
 
 def measure_foils(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
-    """The figures of the benchmarks that --foils names."""
+    """Score the benchmarks that --foils names."""
     categories, model = read_foils(options.foils), Scorer.from_pretrained(options.model)
     model.require_trained(_HEADS["matching"])
     check_model_fits(model, shards.extractor, options.allow_other_extractor)

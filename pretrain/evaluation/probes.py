@@ -52,7 +52,7 @@ class _Blanks(NamedTuple):
 
 @dataclass
 class Probes:
-    """Each caption whole, and once more for each kind of node that it has, with one such node blanked."""
+    """The batches of both probes: each caption whole, and with one node of each of its kinds blanked."""
 
     mixture: Mixture
     shards: Shards
@@ -131,7 +131,10 @@ def probe(
     batch_size: int,
     trained: Container[str] = ("token", "matching"),
 ) -> dict[str, Any]:
-    """The figures of matching and of the cloze test. Those of a head that is not `trained` are None."""
+    """Compute the metrics of matching and of the cloze test.
+
+    Those of a head that is not `trained` are None.
+    """
     source, own, cut_texts = Probes(Mixture(shards, seed), shards, model.packer, seed), [], 0
     for batch, counted in epoch_with_progress(source, max(1, batch_size // (WHOLE + 1)), ranks):
         if counted:
@@ -165,7 +168,7 @@ def probe(
 
 
 def _rivals(model: PretrainingModel, batch: ProbeBatch, *, is_true: bool) -> Tensor:
-    """For each probe, the wrong answers that beat or tie the right one; for a node, of its worst token."""
+    """Count each probe's wrong answers that beat or tie the right one; for a node, at its worst token."""
     predictions = model(batch.text, batch.true_regions if is_true else batch.other_regions)
     tokens, matching = predictions.tokens.float(), predictions.matching.float()
     of_tokens = rivals(tokens, batch.labels[:, None] == torch.arange(tokens.shape[1], device=tokens.device))

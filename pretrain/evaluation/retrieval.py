@@ -63,7 +63,7 @@ class Pool(NamedTuple):
 
 
 Scores = tuple[Tensor, Tensor]
-"""What a pool's captions give its images, [captions, images], and its images their captions."""
+"""A pool's scores for image retrieval, [captions, images], and for text retrieval, [images, captions]."""
 
 
 def retrieval_settings(model: Matcher, options: Namespace) -> dict[str, int]:
@@ -85,7 +85,7 @@ def retrieve(
     pools: int = 1,
     rerank: int = 0,
 ) -> dict[str, Any]:
-    """The model's recalls over at most `pools` disjoint pools, and those of the shards' encoder, if any.
+    """Compute the model's recalls over at most `pools` disjoint pools, and those of the shards' encoder.
 
     With `rerank`, that many of the vectors' best are ranked again with the matching head's help.
     """
@@ -124,7 +124,7 @@ def choose_pools(shards: Shards, size: int, seed: int, most: int = 1) -> list[Po
 
 
 def recalls(pools: Sequence[Pool], scores: Iterator[Scores]) -> dict[str, dict[str, Any]]:
-    """In each direction, the share of queries with a relevant candidate among their best few."""
+    """Compute, in each direction, the share of queries with a relevant candidate among their best few."""
     queries = defaultdict(list)
     for pool, both in zip(pools, scores, strict=True):
         sides = zip(
@@ -223,7 +223,7 @@ def score_all(
 
 
 def _captioned_images(shards: Shards, seed: int, block: int) -> Iterator[tuple[int, range]]:
-    """Images in random order, with the numbers of their captions. Not those that a run skips as damaged."""
+    """Yield images in random order, with their captions' numbers, but none that a run skips as damaged."""
     order = PairOrder(shards.image_count, seed)
     for start in range(0, shards.image_count, block):
         images = order.pairs_at(np.arange(start, min(start + block, shards.image_count))).tolist()
@@ -243,7 +243,7 @@ def _pool(shards: Shards, captioned: Sequence[tuple[int, range]]) -> Pool:
 
 
 def _relevance(texts: Sequence[str], texts_of: Sequence[Sequence[str]], digests: Sequence[int]) -> Tensor:
-    """[texts, images]: whether the image, or a copy of it, has a caption like the text."""
+    """Mark [texts, images] where the image, or a copy of it, has a caption like the text."""
     owners, copies = defaultdict[int, list[int]](list), defaultdict(list)
     for image, digest in enumerate(digests):
         copies[digest].append(image)

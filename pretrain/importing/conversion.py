@@ -120,7 +120,7 @@ def shape_in(source: Path, tensors: Mapping[str, Tensor], name: str) -> tuple[in
 def converted(
     source: Path, what: str, tensors: dict[str, Tensor], shapes: Shapes, parts_of: Callable[[str], list[str]]
 ) -> dict[str, Tensor]:
-    """Our parameters, each joined from its foreign parts. `tensors` is emptied meanwhile, to save memory."""
+    """Build our parameters, each from its foreign parts. `tensors` is emptied meanwhile, to save memory."""
     plan = {name: parts_of(name) for name in shapes}
     wanted = {
         part: (rows // len(plan[name]), *rest)

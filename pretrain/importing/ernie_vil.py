@@ -107,7 +107,7 @@ def read_release(source: Path, is_wanted: Callable[[str], object]) -> dict[Path,
 
 
 def _members(source: Path) -> Iterator[tuple[Path, int, Callable[[], bytes]]]:
-    """Each file's name and size, and a function that reads it."""
+    """Yield each file's name and size, and a function that reads it."""
     if source.is_dir():
         for depth in ("*", "*/*", "*/*/*"):
             for path in filter(Path.is_file, source.glob(depth)):
@@ -138,7 +138,7 @@ def read_parameter(content: bytes, place: str) -> np.ndarray:
 def import_ernie_vil(
     source: Path, config_file: Path | None, vocabulary_file: Path | None, answers: list[str], task: str | None
 ) -> conversion.Imported:
-    """`task` is one of `HEADS`, or "none"; by default, that of the head among the files."""
+    """Convert a release. `task` is one of `HEADS` or "none", and by default that of the files' head."""
     files = read_release(
         source,
         lambda name: _BACKBONE_FILE.fullmatch(name) or name in _TASK_OF or name.endswith((".json", ".txt")),

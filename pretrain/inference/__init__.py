@@ -1,1 +1,1 @@
-"""Running a model over many pairs of a photograph and a text. docs/inference.md describes the commands."""
+"""Running a model over many images and texts. See docs/inference.md and docs/search.md."""

@@ -18,7 +18,7 @@ Place = str | PathLike[str]
 
 
 class ShardDataset(Dataset[Pair]):
-    """Each caption of one shard set or several, with its image's regions, read when it is asked for.
+    """A dataset of the captions of one shard set or several, each with its image's regions.
 
     Given a `model`, it refuses shards from another extractor than that model's.
     """

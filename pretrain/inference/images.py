@@ -1,4 +1,4 @@
-"""Where a bulk command's regions come from: shards, or image files that are extracted on the way."""
+"""The images that a command runs a model on: shards, or image files that are extracted on the way."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,7 +43,7 @@ class ImageFolderRegions:
         return self._extractor.extractor.extract([partial(self._decoded, image) for image in images])
 
     def regions_of(self, images: Sequence[int]) -> list[Regions]:
-        """Raise if an image cannot be read."""
+        """Extract these images' regions, and raise if one cannot be read."""
         return list(map(readable, self.regions_or_errors(images)))
 
     def files(self) -> Iterator[Path]:

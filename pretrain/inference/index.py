@@ -35,14 +35,14 @@ MANIFEST_FILE, VECTORS_FILE, NAMES_FILE, KEYS_FILE = (
 )
 
 KEY = np.dtype([("name", "<u8"), ("content", "<u8"), ("source", "<u8"), ("stamp", "<u8")])
-"""What a second run knows an image by: hashes of its name and bytes, and of a file's folder and date."""
+"""An image's identity for a later run: hashes of its name and bytes, and of a file's folder and date."""
 
 Keys = NDArray[np.void]
 
 
 @dataclass
 class IndexManifest:
-    """What an index says of itself. It names no path."""
+    """The content of an index's `manifest.json`. It names no path."""
 
     format_version: int
     model_hash: str

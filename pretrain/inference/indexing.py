@@ -43,8 +43,8 @@ def embed_in_parts(
     size = (IMAGES_PER_SLOW_PART if is_slow else IMAGES_PER_PART) * ranks.count
     starts = range(0, len(numbers), size)
     shares = [np.array_split(numbers[start : start + size], ranks.count)[ranks.rank] for start in starts]
-    found = (pair for own in shares for pair in zip(own, readable_regions(images, own.tolist()), strict=True))
-    found = with_progress(found, sum(map(len, shares)), "image", ranks)
+    pairs = (pair for own in shares for pair in zip(own, readable_regions(images, own.tolist()), strict=True))
+    found = with_progress(pairs, sum(map(len, shares)), "image", ranks)
     for own in shares:
         readable = ((image, regions) for image, regions in islice(found, len(own)) if regions is not None)
         done, vectors = [], [np.empty((0, model.vector_width), np.float32)]

@@ -68,7 +68,7 @@ def map_examples(
     batch_size: int,
     workers: int | None = None,
 ) -> Tensor:
-    """The rows [B, n] that `measure` gives for each batch, as [examples, n] on every rank.
+    """Collect the rows [B, n] that `measure` gives for each batch, as [examples, n] on every rank.
 
     A batch says which examples it holds in a tensor `numbers`.
     """

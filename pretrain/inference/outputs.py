@@ -1,4 +1,4 @@
-"""The files that bulk commands write: tables that a spreadsheet opens safely, and arrays of any length."""
+"""Writing results: tables that a spreadsheet opens safely, and arrays of any length."""
 
 import csv
 import json
@@ -42,7 +42,7 @@ def prepare_destination(path: Path, suffixes: Collection[str], inputs: Iterable[
 
 
 def spreadsheet_cell(value: object) -> str:
-    """`value` as text, behind an apostrophe if a spreadsheet would take it for a formula."""
+    """Spell `value` as text, behind an apostrophe if a spreadsheet would take it for a formula."""
     text = "" if value is None else json.dumps(value) if isinstance(value, dict | list) else str(value)
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE_NUMBER.fullmatch(text) else text
 

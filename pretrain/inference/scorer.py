@@ -1,4 +1,4 @@
-"""What the commands over many images need of a stored model, whichever task it was trained for."""
+"""Loading the parts of a stored model that score and embed, whichever task it was trained for."""
 
 from collections.abc import Sequence
 from dataclasses import replace

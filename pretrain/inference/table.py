@@ -65,7 +65,7 @@ class _Pair(NamedTuple):
 
 
 class PairTable:
-    """Pairs to measure, and then their results. If `numbered`, entries give their images by number."""
+    """Pairs of an image and a text, and a model's results for them. `numbered` images have no names."""
 
     def __init__(self, entries: Iterable[Entry], source: object, *, numbered: bool = False) -> None:
         self._db, self._source, self._numbered = sqlite3.connect(""), source, numbered
@@ -138,7 +138,10 @@ class PairTable:
         Call it while `running`. `replace` gives other images. `similarity` appends the cosine of the model's
         vectors to each result.
         """
-        numbers = np.array(self._names) if self._numbered else self._find(images, missing_ok=not strict)
+        if self._numbered:
+            numbers = np.array(self._names)
+        else:
+            numbers = ImageResolver(images).find(self._names, self._source, missing_ok=not strict)
         names = np.flatnonzero(numbers >= 0)
         shown = replace(numbers[names]) if replace else numbers[names]
         is_own = np.isin(shown, np.array_split(np.unique(shown), ranks.count)[ranks.rank])
@@ -220,9 +223,6 @@ class PairTable:
                 log.info(f"{path}: {long:,} texts are cut at {limit} characters, and whole in `{name}.ROW`")
         vectors = (np.full(width, np.nan) if result is None else result for result in self.results())
         write_arrays(path, arrays | {"vector": ("f4", (len(self), width), vectors)})
-
-    def _find(self, images: Images, *, missing_ok: bool) -> Indices:
-        return ImageResolver(images).find(self._names, self._source, missing_ok=missing_ok)
 
     def _count(self, clause: str) -> int:
         return self._db.execute(f"SELECT count(*) {clause}").fetchone()[0]

@@ -29,14 +29,14 @@ _NUMBER = re.compile(r"\d+(\.?\d*e[+-]?\d+)?")
 
 
 class Request(NamedTuple):
-    """What a `train` command line asks for."""
+    """A parsed `train` command line."""
 
     spec: TaskSpec
     recipe: TaskRecipe
     flags: frozenset[str]
     """The recipe's keys that were given as flags."""
     by_hand: frozenset[str]
-    """Those, and the keys of the user's own YAML files."""
+    """The keys that the user set: the flags, and those of the user's own YAML files."""
     options: Any
     """The flags that are no keys, such as --dry-run."""
 
@@ -113,13 +113,13 @@ def read_request(tasks: TaskSpec | plugins.Table, arguments: list[str], parser: 
 
 
 def _overridden(settings: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` with `later` on top. Steps would win over later epochs, and a branch would skip again."""
+    """Put `later` on top of `settings`. Later epochs void steps, and a later branch voids `skip_steps`."""
     void = {_VOIDED_BY.get(name) for name, value in later.items() if value is not None}
     return {name: value for name, value in settings.items() if name not in void} | dict(later)
 
 
 def _settings_as_begun(given: Mapping[str, Any], open_keys: Set[str]) -> dict[str, Any]:
-    """What a resume or a branch takes from its checkpoint, among the keys that were not given by hand."""
+    """The settings that a resume or a branch takes from its checkpoint, among `open_keys`."""
     own = list_checkpoints(Path(str(given.get("out"))))
     for checkpoint in own[::-1] or [Path(str(path)) for path in [given.get("branch_from")] if path]:
         with suppress(InputError):  # the run reports a damaged checkpoint

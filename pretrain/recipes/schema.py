@@ -55,7 +55,7 @@ class ShardsConfig:
     free_keys: ClassVar[frozenset[str]] = frozenset(
         {"data.shards", "data.exclude", "data.max_damaged_images", "data.encoding", "data.cache*"}
     )
-    """May differ on a resume. A task compares the fingerprints of the first two instead."""
+    """The keys that may differ on a resume. A task compares the fingerprints of the first two instead."""
 
     def open(self, run: Path) -> Shards:
         """Open the shards for the run in the folder `run`, which is where skipped images are listed."""
@@ -79,13 +79,9 @@ class ShardsConfig:
         launch = Launch.from_environment()
         share = slice(launch.rank, None, launch.count)
         allowance = SkipAllowance(limit, run / DAMAGED_FOLDER) if limit else None
+        cache = self._new_cache()
         return Shards(
-            folders,
-            like,
-            allowance,
-            share,
-            self._new_cache(),
-            allow_other_extractor=self.allow_other_extractor,
+            folders, like, allowance, share, cache, allow_other_extractor=self.allow_other_extractor
         )
 
 
@@ -156,7 +152,7 @@ class PretrainingRecipe(ModelRecipe):
 
     @classmethod
     def schema_for(cls, settings: Mapping[str, Any]) -> Any:
-        """This class, with a section for each plug-in objective that `settings` name."""
+        """Extend this class with a section for each plug-in objective that `settings` name."""
         names = sorted({key.split(".")[1] for key in settings if key.startswith(f"{EXTRA_OBJECTIVES}.")})
         if not names:
             return cls

@@ -1,4 +1,4 @@
-"""The extractors that can be run, by name, and the way back from stored features to their extractor."""
+"""Building an extractor by name, or again from the description that shards and models store."""
 
 import inspect
 import logging
@@ -72,7 +72,7 @@ def check_can_extract(model: object, info: ExtractorInfo, *, with_boxes: bool = 
 
 
 def without_local_paths(info: ExtractorInfo) -> ExtractorInfo:
-    """The description to store: local weights by their file name and hash, but not by their folder.
+    """Make a description fit to store: local weights go by file name and hash, but not by folder.
 
     A link in the user's cache remembers the folder, so that this machine finds them without `--weights`.
     """

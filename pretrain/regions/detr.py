@@ -90,7 +90,7 @@ class DetrExtractor(Extractor):
     def regions_at(
         self, pixels: Tensor, original_sizes: list[tuple[int, int]], boxes: list[Tensor]
     ) -> list[Regions]:
-        """DETR classifies only its own boxes, so each given one has the classes of the closest."""
+        """Pool features at given boxes. Each takes the classes of the closest box that DETR finds."""
         return [
             detections.regions(given, generalized_box_iou(given, detections.boxes).argmax(1))
             for detections, given in zip(self._detect(pixels, original_sizes), boxes, strict=True)

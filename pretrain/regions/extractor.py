@@ -175,14 +175,14 @@ class Extractor(ABC):
 
 
 def _waiting_like(first: _Pending, images: Iterator[_Pending | InputError]) -> Iterator[_Pending]:
-    """The waiting images of the same shape. Padding would make regions depend on an image's batch mates."""
+    """Yield the waiting images of the same shape. Padding would make regions depend on the batch."""
     for image in images:
         if isinstance(image, _Pending) and image.regions is None and image.pixels.shape == first.pixels.shape:
             yield image
 
 
 def pool_boxes(feature_map: Tensor, boxes: Tensor) -> Tensor:
-    """The mean of a [D, H, W] map under each box in [0, 1], a cell counting by its area inside the box."""
+    """Average a [D, H, W] map under each box in [0, 1], a cell counting by its area inside the box."""
 
     def shares(start: Tensor, end: Tensor, cells: int) -> Tensor:
         edges = torch.linspace(0, 1, cells + 1, device=boxes.device)

@@ -31,7 +31,7 @@ def grid_shape(grid: int | str) -> tuple[int, int]:
 
 
 class EncoderExtractor(Extractor):
-    """Any vision model of timm or transformers. A region is the mean of the map under a cell of the grid.
+    """Extracts a grid of regions with any vision model of timm or transformers: the map's mean in each cell.
 
     The image is squashed and never cropped, so that the regions cover it all.
     """
@@ -109,7 +109,7 @@ class EncoderExtractor(Extractor):
 
 
 class GridExtractor(EncoderExtractor):
-    """The cheapest: a small classifier, which also gives each cell a class distribution."""
+    """The cheapest extractor: a small classifier, which also gives each cell a class distribution."""
 
     name = "grid"
 
@@ -122,14 +122,14 @@ class GridExtractor(EncoderExtractor):
         return super()._preprocessing()._replace(resampling=Image.Resampling.BICUBIC)
 
     def _pool(self, feature_map: Tensor, boxes: Tensor) -> Tensor:
-        """A cell of the grid takes in whole every place of the map that it touches."""
+        """Pool the map. A cell of the grid takes in whole every place that it touches."""
         if boxes is self.cells:
             return F.adaptive_avg_pool2d(feature_map, self.grid).flatten(1).T.contiguous()
         return super()._pool(feature_map, boxes)
 
 
 class DinoExtractor(EncoderExtractor):
-    """DINOv2 at a small size: the best regions for their cost, but without classes."""
+    """Extracts a grid with DINOv2 at a small size: the best regions for their cost, but without classes."""
 
     name = "dino"
 
@@ -139,7 +139,7 @@ class DinoExtractor(EncoderExtractor):
         super().__init__(weights, image_size, grid)
 
     def _preprocessing(self) -> Preprocessing:
-        """The same for every DINOv2, so its folder needs no file that says so."""
+        """The preprocessing of every DINOv2, so its folder needs no file that says so."""
         if not type(self.encoder.network).__name__.startswith("Dinov2"):
             raise InputError(
                 f"{self.encoder.name}: not a DINOv2 model of transformers; use --extractor encoder"

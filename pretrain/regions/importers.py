@@ -249,7 +249,7 @@ def name_in(line: bytes) -> str:
 
 
 def scan_lines(path: Path, start: int, end: int) -> Iterator[Line]:
-    """The lines that begin in bytes [start, end), so that chunks of a file can be scanned apart."""
+    """Yield the lines that begin in bytes [start, end), so that chunks of a file can be scanned apart."""
     with reading(path), path.open("rb", buffering=2**20) as file:
         if start:
             file.seek(start - 1)
@@ -265,7 +265,7 @@ def scan_lines(path: Path, start: int, end: int) -> Iterator[Line]:
 
 
 def _cells(line: bytes) -> Iterator[bytes]:
-    """The line's cells. `split` looks at one byte at a time, which is slow on cells this long."""
+    """Yield a line's cells. `split` looks at one byte at a time, which is slow on cells this long."""
     start = 0
     while (end := line.find(b"\t", start)) >= 0:
         yield line[start:end]

@@ -125,7 +125,7 @@ class SiglipExtractor(EncoderExtractor):
             return DualEncoder(weights, weights_file_of(weights), self.device)
 
     def resize(self, image: Image.Image) -> Image.Image:
-        """Regions must cover the whole image, but CLIP's vector is that of a crop. Then stack both views."""
+        """Squash the image for its regions. For CLIP, whose vector is of a crop, stack that crop below."""
         squashed = super().resize(image)
         if not self.encoder.crops:
             return squashed

@@ -101,7 +101,7 @@ class FeatureSignature:
 
 @dataclass
 class ExtractorInfo:
-    """Which extractor made some regions. Shards and models record it, so that a mismatch is refused."""
+    """A description of the extractor of some regions. Shards and models record it, to refuse a mismatch."""
 
     name: str
     """An extractor that we can run, or `imported`."""
@@ -119,7 +119,7 @@ class ExtractorInfo:
     vector_width: int = 0
     """The width of the vector that each image and each caption has; 0 without a dual encoder."""
     signature: FeatureSignature | None = None
-    """Of imported features. Older shards and imported models have none."""
+    """The statistics of imported features. Older shards and imported models have none."""
 
     def __str__(self) -> str:
         identity = repr(self.identity) if self.name == "imported" else self.identity[:12]
@@ -158,14 +158,8 @@ def check_extractor(
     """Refuse shards whose features would mean nothing to `model`, unless the user insists by `flag`."""
     command = f"vil-pretrain shard {_flags_like(model, trained_on)} --out SHARDS"
     advice = f"make shards that fit with `{command}` and any --captions"
-    _check_match(
-        f"the features that {model} was trained on and those of the shards",
-        trained_on,
-        given,
-        advice,
-        allow_other,
-        flag,
-    )
+    names = f"the features that {model} was trained on and those of the shards"
+    _check_match(names, trained_on, given, advice, allow_other, flag)
 
 
 def check_sets_match(names: str, first: ExtractorInfo, other: ExtractorInfo, *, allow_other: bool) -> None:

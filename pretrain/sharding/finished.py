@@ -44,7 +44,7 @@ class FinishedShards:
         return (item for _, item in self._images())
 
     def samples(self, stats: ReadStats) -> Iterator[tuple[Record, Item]]:
-        """Each image with the captions that it has here."""
+        """Yield each image with the captions that it has here."""
         for image, (record, item) in enumerate(self._images()):
             stats.read["images"] += 1
             try:
@@ -75,20 +75,10 @@ class FinishedShards:
         urls = (without_secrets(url) for shard in self.shards.sets[0] for url in _urls_in(shard))
         for image, (record, url) in enumerate(zip(self.shards.records(), urls, strict=True)):
             name, details = record.name, (image, record.digest, fingerprint)
+            place, split = f"{self}: image {name}", split_of_image(name)
             # Without a file: `Shards` does the reading, and checks it.
-            item = Item(
-                name,
-                f"{self}: image {name}",
-                "",
-                0,
-                None,
-                url,
-                (),
-                details,
-                split_of_image(name),
-                record.digest,
-            )
-            yield replace(record, url=url, place=item.place), item
+            item = Item(name, place, file="", url=url, details=details, split=split, digest=record.digest)
+            yield replace(record, url=url, place=place), item
 
 
 def _urls_in(shard: StoredShard) -> list[str]:

@@ -1,4 +1,4 @@
-"""Filling the plan: which of a source's items is the image of which record."""
+"""Joining captions and boxes to a source's images, which fills the plan of a sharding job."""
 
 import io
 import logging

@@ -30,7 +30,7 @@ _LARGEST_GENOME_ID = 2_500_000
 class _List:
     """The images of one file: numbers, which COCO's file names count as, and paths."""
 
-    def __init__(self, file: Path, options: TableOptions) -> None:
+    def __init__(self, file: Path, options: TableOptions | None) -> None:
         self.file, self.names = file, set(map(clean_name, read_image_list(file, options)))
         self.paths = {name for name in self.names if not (_PLAIN_NUMBER.fullmatch(name) or coco_id_in(name))}
         self.numbers = {name: twelve_digits_in(name) or int(name) for name in self.names - self.paths}
@@ -74,7 +74,7 @@ def excluded_images(
     A list is refused if it matches nothing or its numbers are in doubt, unless `allow_overlap`.
     """
     resolver = images if isinstance(images, ImageResolver) else ImageResolver(images)
-    lists = [_List(file, options or TableOptions()) for file in files if not file.is_dir()]
+    lists = [_List(file, options) for file in files if not file.is_dir()]
     sets, named = _read_sets(resolver, lists) if lists else [], set[int]()
     for listed in lists:
         found, doubt = _match(listed, sets, resolver)
@@ -150,7 +150,10 @@ def _match(listed: _List, sets: Sequence[_ShardSet], resolver: ImageResolver) ->
 def _doubt_about_numbers(
     listed: _List, own: _ShardSet, hits: set[int], by_coco_id: Sequence[_Candidate]
 ) -> str | None:
-    """`hits` are the listed numbers that images of the set go by, and `by_coco_id` is of all sets."""
+    """Say why a list's numbers may not mean this set's images, if there is a reason.
+
+    `hits` are the listed numbers that images of the set go by, and `by_coco_id` is of all sets.
+    """
     if own.has_coco_ids:
         named = [each for each in own.candidates if each.numbers & listed.bare]
         others = len({min(each.numbers & listed.bare) for each in named if each.coco_id not in listed.values})

@@ -27,6 +27,8 @@ CAPTION_ENTRY = np.dtype([*_EXTENT, ("image", "<u4"), ("text_hash", "<u8")])
 
 @dataclass
 class Shard:
+    """A shard's entry in the manifest."""
+
     name: str
     images: int
     captions: int
@@ -43,13 +45,13 @@ def index_path(folder: Path, name: str) -> Path:
 
 
 def part_path(folder: Path, part: int) -> Path:
-    """Exists once that part has written all its shards."""
+    """The marker file that exists once that part has written all its shards."""
     return folder / WORK_FOLDER / f"part-{part}.finished"
 
 
 @dataclass
 class Job:
-    """Everything that the shards depend on. Its parts, and a second attempt, must agree on it."""
+    """The settings and the input of a sharding job. Its parts, and a second attempt, must agree on them."""
 
     format_version: int
     parts: int
@@ -71,6 +73,8 @@ class IdenticalImages:
 
 @dataclass
 class Manifest:
+    """The content of a shard set's `manifest.json`."""
+
     format_version: int
     corpus: str
     extractor: ExtractorInfo
@@ -84,7 +88,7 @@ class Manifest:
     most_identical: list[IdenticalImages] = field(default_factory=list)
     job: Job | None = None
     flags: dict[str, Any] = field(default_factory=dict)
-    """Those given that decide what is left out: `split`, `max_damaged` and `max_identical`."""
+    """The given flags that decide what is left out: `split`, `max_damaged` and `max_identical`."""
 
 
 def version_for(extractor: ExtractorInfo) -> int:

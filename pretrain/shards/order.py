@@ -32,7 +32,7 @@ class OrderConfig:
     lanes: int | None = 1
     block_pairs: int | None = None
     window_pairs: int = WINDOW_PAIRS
-    """Of all lanes together."""
+    """The pairs in the windows of all lanes together."""
     group_size: int = 1
     """So many consecutive positions lie in one lane."""
 
@@ -87,7 +87,7 @@ class Lanes:
 
 
 class _Windows(NamedTuple):
-    """For each of some turns, its window among the slots of its lane's epoch."""
+    """The window of each of some turns, among the slots of its lane's epoch."""
 
     first: Indices
     """Where the lane's pairs begin among those that were dealt."""

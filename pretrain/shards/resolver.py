@@ -1,4 +1,4 @@
-"""Which image a name means, and which images are the same.
+"""Finding the image that a name means, and telling which images are the same.
 
 Two images are the same if they share their bytes, a COCO id or a name. A running number is no name, as every
 corpus has its own 42, and within one shard set two records are two files, however alike their names.
@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pretrain.common.errors import InputError, first_few
+from pretrain.common.rng import mix_bits
 from pretrain.corpora.names import (
     NameIndex,
     PathEndings,
@@ -134,7 +135,7 @@ class ImageResolver:
         return np.flatnonzero(found)
 
     def originals(self, images: ArrayLike) -> Indices:
-        """For each of `images`, the lowest number among those of them that are the same image."""
+        """Map each of `images` to the lowest number among those of them that are the same image."""
         keys, owners = self.keys_of(images)
         distinct, groups = np.unique(keys - (keys & 3 == PATH_ENDING), return_inverse=True)
 
@@ -249,11 +250,8 @@ def _keys_in(block: ImageBlock, index: Index) -> BlockKeys:
 
 
 def as_keys(values: NDArray[Any], kinds: ArrayLike) -> Keys:
-    """Spread values over all 64 bits, as SplitMix64 does, and mark their kind. Models store the result."""
-    bits = values.astype(np.uint64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ bits >> shift) * np.uint64(factor)
-    return (bits ^ bits >> 31) >> 2 << 2 | np.asarray(kinds, np.uint64)
+    """Spread values over all 64 bits, and mark their kind. Models store the result."""
+    return mix_bits(values.astype(np.uint64)) >> 2 << 2 | np.asarray(kinds, np.uint64)
 
 
 def name_keys(endings: PathEndings) -> Keys:
@@ -261,7 +259,7 @@ def name_keys(endings: PathEndings) -> Keys:
 
 
 def matching_keys(keys: Keys) -> Keys:
-    """[2, keys]: those by which each would be found elsewhere. An ending matches only a whole path."""
+    """The keys [2, N] by which each would be found elsewhere. An ending matches only a whole path."""
     as_whole = keys - (keys & 3 == PATH_ENDING)
     return np.stack([as_whole, as_whole + (keys & 3 == WHOLE_PATH)])
 
@@ -281,7 +279,7 @@ class KeySet:
 
 
 class ImageLookup:
-    """The images of some records, by name.
+    """An index of some records by id, file name and COCO id.
 
     A name such as `dog.jpg` is clearly a file's. A bare `42` may be an id, a file's stem or a COCO id.
     """

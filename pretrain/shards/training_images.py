@@ -64,7 +64,7 @@ class TrainingImages:
             )
 
     def with_images(self, resolver: ImageResolver, images: ArrayLike) -> Self:
-        """This record with these images added. It works in parts, to spare memory."""
+        """Return this record with these images added. It works in parts, to spare memory."""
         chosen, counts = resolver.mask_of(images), np.zeros_like(self.counts)
         low_bits = np.empty(len(self.low_bits) + sum(len(block.keys) for block in resolver.keys), np.uint32)
         for part in range(_PARTS):
@@ -79,7 +79,7 @@ class TrainingImages:
         return replace(self, counts=counts, low_bits=low_bits[: counts.sum()])
 
     def overlap(self, resolver: ImageResolver, images: ArrayLike) -> dict[str, int | None]:
-        """The figures for how many of `images` the model was trained on. Warns if there is any."""
+        """Count how many of `images` the model was trained on, and warn if there is any."""
         distinct = np.unique(images)
         keys, owners = resolver.keys_of(distinct)
         is_known = np.zeros((keys := matching_keys(keys)).shape, bool)

@@ -52,11 +52,13 @@ class StoredGraph(NamedTuple):
 
 
 class StoredSample(NamedTuple):
+    """An image as a shard holds it: its names, its regions and its captions' graphs."""
+
     record: Record
     regions: Regions
     graphs: list[StoredGraph]
     digest: int = 0
-    """Of the bytes that the regions came from; 0 if they are unknown."""
+    """The hash of the bytes that the regions came from; 0 if they are unknown."""
 
 
 def shard_name(number: int) -> str:
@@ -72,7 +74,7 @@ def check_empty(folder: Path) -> None:
 def write_shard(
     folder: Path, name: str, samples: Iterable[StoredSample], first_key: int, counts: Counter[str]
 ) -> Shard:
-    """One tar and its index. What it holds is added to `counts`."""
+    """Write one tar and its index, and add what it holds to `counts`."""
     records: list[Record] = []
     digests: list[int] = []
     images: list[tuple[int, ...]] = []
@@ -124,7 +126,7 @@ def _add_regions(tar: tarfile.TarFile, key: str, regions: Regions) -> tuple[int,
 
 
 def _add_captions(tar: tarfile.TarFile, key: str, graphs: list[StoredGraph]) -> list[tuple[int, int, int]]:
-    """One JSON list for other readers, with the extent of each element for ours."""
+    """Append the captions as one JSON list, for other readers, and return each one's extent, for ours."""
     elements = [graph.content for graph in graphs]
     offset = _add_member(tar, f"{key}.captions.json", b"[" + b",".join(elements) + b"]")
     extents = []

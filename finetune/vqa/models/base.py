@@ -29,7 +29,7 @@ TIED = -1
 
 
 class Encoded(NamedTuple):
-    """What a VQA model's `encode` returns."""
+    """The encoding of B questions with their images, as a VQA model's `encode` returns it."""
 
     fused: Tensor  # [B, fused width], where question and image first meet as one vector
     hidden: Tensor  # [B, hidden width], what the answers are read from
@@ -37,14 +37,14 @@ class Encoded(NamedTuple):
 
 
 class Mixing(NamedTuple):
-    """What LMH's `Mixin` returns."""
+    """The weight and the smoothing that LMH gives the bias."""
 
     gate: Tensor  # [B, 1]
     smoothing: Tensor  # [1]
 
 
 class Output(NamedTuple):
-    """What a VQA model's `forward` returns."""
+    """The answer logits of a VQA model, with its attention over the regions and LMH's mixing."""
 
     logits: Tensor  # [B, A]
     attention: Tensor | None

@@ -17,6 +17,8 @@ from pretrain.model.primitives import QuickDropout
 
 @dataclass
 class ButdConfig(WordModelConfig):
+    """The `model` keys of BUTD."""
+
     width: PositiveInt = 512
     normalise_features: bool = True
     """Scale each region's features to one length, at which their mean square is 1."""
@@ -28,7 +30,7 @@ def gated_tanh(both_halves: Tensor) -> Tensor:
 
 
 class Butd(WordModel):
-    """The paper's form: a GRU, and one glimpse of attention over the regions, in gated tanh layers."""
+    """BUTD as in the paper: a GRU, and one glimpse of attention over the regions, in gated tanh layers."""
 
     config_type = ButdConfig
 
@@ -69,6 +71,8 @@ class Butd(WordModel):
 
 @dataclass
 class UpDnConfig(WordModelConfig):
+    """The `model` keys of UpDn."""
+
     width: PositiveInt = 1024
     dropout: Dropout = 0.2
 
@@ -86,7 +90,7 @@ class NormedLinear(nn.Linear):
 
 
 class UpDn(WordModel):
-    """The form that LMH and AttReg build on: weight norm, ReLU, and product attention."""
+    """UpDn, the form that LMH and AttReg build on: weight norm, ReLU, and product attention."""
 
     config_type = UpDnConfig
 

@@ -26,7 +26,10 @@ def for_each_row(samples: Tensor, grid: Grid) -> Tensor:
 
 
 def pooled(rows: Tensor, scores: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """Each sample's mean of `rows` [N, D] under a softmax of `scores` [N, 1], and those weights [B, L]."""
+    """Average each sample's `rows` [N, D] under a softmax of `scores` [N, 1].
+
+    Also returns the weights [B, L].
+    """
     weights = spread(scores[:, 0].float(), grid).masked_fill(~grid.occupied, -math.inf).softmax(1)
     return torch.bmm(weights[:, None].to(rows.dtype), spread(rows, grid))[:, 0], weights
 

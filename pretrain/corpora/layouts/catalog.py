@@ -91,7 +91,7 @@ def _json_layout(file: CaptionFile) -> str:
 
 
 def read_captions(files: Sequence[CaptionFile], layout: str | None = None) -> Iterator[Record]:
-    """The records of these files. Their layouts are told at once, to refuse a wrong file before long work."""
+    """Read these files as records. Their layouts are told at once, to refuse a wrong file early."""
     layouts = [layout or layout_of(file) for file in files]
     if len(files) == 2:
         for main, other in ((0, 1), (1, 0)):

@@ -164,7 +164,7 @@ def lies_within(box: Sequence[float], size: Sequence[float]) -> bool:
 
 
 def read_boxes(path: Path, encoding: str) -> Iterator[tuple[Record, GivenBoxes]]:
-    """Every image that the file or folder lists. One without boxes has itself as its only box."""
+    """Yield the boxes of every image that the file or folder lists. One without any is its own box."""
     if path.is_dir():
         listed = _read_vcr(path)
     else:

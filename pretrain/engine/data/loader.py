@@ -27,7 +27,7 @@ _STEPS_BEFORE_PREFETCH = 2  # training cannot begin without these, so they wait 
 
 
 class Locality(Protocol):
-    """What a source may offer as its `locality`, if its samples lie in blocks that are dealt to lanes."""
+    """A batch source's optional `locality`, which keeps each node to the blocks of its own lanes."""
 
     @property
     def cache_limit(self) -> int | None:
@@ -65,6 +65,8 @@ def rank_shares(
 
 @dataclass
 class _Steps(Dataset[PackedBatch | CommandError]):
+    """A dataset whose item n is this rank's packed micro-batches of step n."""
+
     source: BatchSource
     samples: range
     batch_size: int

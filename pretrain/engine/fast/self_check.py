@@ -215,7 +215,7 @@ class SelfCheck:
 
 @contextmanager
 def _weights_in_fp32(module: nn.Module) -> Iterator[None]:
-    """Afterwards each weight lies in its own memory again, which may be a part of the flat parameters."""
+    """Hold the weights in fp32 for a block. Afterwards each lies in its own memory again, flat or not."""
     weights = [each for each in (*module.parameters(), *module.buffers()) if each.is_floating_point()]
     before = [weight.data for weight in weights]
     try:

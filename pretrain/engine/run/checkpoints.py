@@ -149,7 +149,7 @@ def prune(run: Path, recent_count: int, in_use: Collection[Path] = ()) -> None:
 
 
 def set_aside(checkpoint: Path) -> Path:
-    """Where a damaged checkpoint is kept."""
+    """The path at which a damaged checkpoint is kept."""
     return checkpoint.with_name(f"damaged-{checkpoint.name}")
 
 

@@ -119,7 +119,7 @@ def _read_owner(path: Path) -> _Owner | None:
 
 
 def _process_space() -> str:
-    """Equal where a process id means the same process: not across machines, boots or containers."""
+    """Name the space in which a process id means one process: a boot of a machine, and a container."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
         return f"{boot} {Path('/proc/self/ns/pid').readlink()}"

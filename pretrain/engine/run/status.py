@@ -17,6 +17,8 @@ State = Literal["running", "interrupted", "stopped", "diverged", "finished"]
 
 @dataclass
 class Status:
+    """The content of `status.json`."""
+
     state: State
     checkpoint_step: int | None
     time: str = field(default_factory=lambda: datetime.now(UTC).isoformat())

@@ -31,7 +31,7 @@ ALIGNMENT = 128
 
 
 class FlatParameters(nn.Module):
-    """What DeepSpeed partitions in the model's place. The model computes on views of these."""
+    """A few flat parameters that DeepSpeed partitions in the model's place. The model computes on views."""
 
     def __init__(self, module: nn.Module, optimizer: Optimizer, rank_count: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The arithmetic that a forward pass does, and the most that the processor could do."""
+"""Counting a forward pass's FLOPs, and the processor's peak rate, for MFU."""
 
 import re
 import time

@@ -60,7 +60,7 @@ def save_config(config: DetectorConfig, names: Names, fixed: Mapping[str, Tensor
 
 
 def load_stored(folder: Path) -> tuple[Detector, Names]:
-    """An exported detector, or a checkpoint."""
+    """Load a detector of `train-detector`, from its export or from a checkpoint."""
     if not (folder / FIXED_FILE).exists():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise InputError(f"{folder}: no detector of train-detector here (no {FIXED_FILE}){hint}")

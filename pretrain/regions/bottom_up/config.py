@@ -10,9 +10,9 @@ class DetectorConfig:
     """The sizes of the detector's ResNet, anchors and proposals."""
 
     blocks: list[PositiveInt] = field(default_factory=lambda: [3, 4, 23, 3])
-    """In each of the ResNet's four stages. ResNet-50 has 3 4 6 3."""
+    """The blocks in each of the ResNet's four stages. ResNet-50 has 3 4 6 3."""
     width: PositiveInt = 64
-    """Of the ResNet's first convolution. A region has 32 times as many features."""
+    """The channels of the ResNet's first convolution. A region has 32 times as many features."""
     caffe_strides: bool = False
     """Stride in the 1x1 convolutions and pool without padding, as the published detector does."""
     image_size: PositiveInt = 600

@@ -31,7 +31,7 @@ _BOXES_AT_ONCE = {"cpu": 32, "cuda": 320}
 
 
 def confidences(boxes: Tensor, probabilities: Tensor) -> Tensor:
-    """Each box's highest probability among the classes in whose NMS it survives, or 0.
+    """Compute each box's highest probability among the classes in whose NMS it survives, or 0.
 
     `probabilities` is [N, C], without the background. All classes share the boxes, and so one table of
     overlaps: in each round, every class keeps its best remaining box and drops those that overlap it.
@@ -46,7 +46,7 @@ def confidences(boxes: Tensor, probabilities: Tensor) -> Tensor:
 
 
 def select(boxes: Tensor, probabilities: Tensor, min_boxes: int, max_boxes: int) -> Tensor:
-    """The confident boxes in their order; or, if those are too few or too many, the best by confidence."""
+    """Select the confident boxes in order; or, if those are too few or too many, the best by confidence."""
     confidence = confidences(boxes, probabilities)
     confident = (confidence >= MIN_CONFIDENCE).nonzero().flatten()
     count = min(max(len(confident), min_boxes), max_boxes)
@@ -132,7 +132,7 @@ class BottomUpExtractor(Extractor):
     def _regions(
         self, feature_map: Tensor, boxes: Tensor, original_size: Size, size: Size, *, selects: bool
     ) -> Regions:
-        """The whole image goes through the head as a last box, for the pooled features."""
+        """Run the head on one image's boxes. The whole image is a last box, for the pooled features."""
         chunks = torch.cat([boxes, whole_image(size, self.device)]).split(_BOXES_AT_ONCE[self.device.type])
         parts = zip(*(self.network.head(feature_map[None], [chunk]) for chunk in chunks), strict=True)
         features, class_logits, _, attribute_logits = map(torch.cat, parts)
@@ -156,7 +156,7 @@ class BottomUpExtractor(Extractor):
 
 
 def _check_finite(*scores: Tensor) -> None:
-    """NMS would pass over the others in silence."""
+    """Raise on scores that are not finite, which NMS would pass over in silence."""
     if not all(each.isfinite().all() for each in scores):
         raise FloatingPointError
 

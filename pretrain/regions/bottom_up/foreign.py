@@ -1,4 +1,4 @@
-"""Weights that others trained, under their names and with their batch norms."""
+"""Loading weights that others trained: reading them safely, renaming them and folding their batch norms."""
 
 import pickle
 from collections import OrderedDict
@@ -33,7 +33,7 @@ class _Dtype:
 
 
 class PickledArray:
-    """Stands in for NumPy's own constructors, which would let a file forge pointers to objects."""
+    """An unpickled array. It replaces NumPy's constructors, which would let a file forge pointers."""
 
     def __init__(self, *_: object) -> None:
         self.values: NDArray[np.float32] = np.empty(0, np.float32)
@@ -69,12 +69,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_array_pickle(file: BinaryIO) -> Any:
-    """Plain containers and values, with a `PickledArray` of fp32 for each array."""
+    """Unpickle plain containers and values, with a `PickledArray` of fp32 for each array."""
     return _Unpickler(file, encoding="latin1").load()
 
 
 class Place(NamedTuple):
-    """What a file calls one of our layers, and the batch norm that follows it there."""
+    """The names that a foreign file gives one of our layers, and the batch norm that follows it there."""
 
     layer: str
     norm: str | None = None
@@ -110,7 +110,7 @@ def shapes_at(model: nn.Module, places: Mapping[str, Place]) -> dict[str, tuple[
 
 
 def without_counters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A batch norm's count of its batches is no weight."""
+    """Drop each batch norm's count of its batches, which is no weight."""
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(".num_batches_tracked")}
 
 

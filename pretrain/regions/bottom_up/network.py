@@ -21,7 +21,7 @@ OFFSET_UNITS = (0.1, 0.1, 0.2, 0.2)
 """The head predicts offsets in these, their usual deviations."""
 
 Sampler = Callable[[list[Anchors]], tuple[list[Tensor], Tensor]]
-"""From the anchors to each image's boxes to train on, and the true classes of them all."""
+"""Picks each image's boxes to train on from its anchors, and returns them with all their true classes."""
 
 # The published detector's mean, in RGB. With one deviation for all channels, this is so near to
 # ImageNet's normalisation that a classifier's weights fit as they are.
@@ -77,7 +77,7 @@ class RegionHead(nn.Module):
             nn.init.normal_(layer.weight, std=deviation)
 
     def forward(self, maps: Tensor, boxes: list[Tensor], true_classes: Tensor | None = None) -> Predictions:
-        """Attributes are predicted for the true class if it is given, and else for the likeliest."""
+        """Predict for each box. Attributes are for its true class if given, and else for the likeliest."""
         crops = roi_pool(maps.float(), boxes, self.pool_size, 1 / STRIDE)
         crops = crops.to(maps.dtype, memory_format=torch.channels_last)
         for block in self.res5:
@@ -105,7 +105,7 @@ class Detector(nn.Module):
         self.head = RegionHead(config, class_count, attribute_count)
 
     def forward(self, pixels: Tensor, sizes: Sequence[Size], sampler: Sampler | None = None) -> Output:
-        """ZeRO-3 needs each layer to run as often, and to return as many tensors, on every rank."""
+        """Detect in a batch. Every rank runs each layer as often, with as many outputs, as ZeRO-3 needs."""
         maps, inside = self.feature_maps(pixels, sizes)
         anchors = self.proposer(maps, inside)
         if sampler:
@@ -127,5 +127,5 @@ class Detector(nn.Module):
 
 
 def resized(image: Image.Image, short_side: int) -> Image.Image:
-    """A sliver is stretched to one cell of the feature map."""
+    """Resize an image for the detector. A sliver is stretched to one cell of the feature map."""
     return with_short_side(image, short_side, _LONG_SIDE_RATIO, narrowest=STRIDE)

@@ -19,13 +19,13 @@ _NMS_IOU = 0.7
 
 
 def offsets_between(boxes: Tensor, targets: Tensor) -> Tensor:
-    """The centre's shift in widths and heights, and the logarithm of each side's growth."""
+    """Encode boxes as the centre's shift in widths and heights, and the log of each side's growth."""
     (centres, sides), (target_centres, target_sides) = _centres_and_sides(boxes), _centres_and_sides(targets)
     return torch.cat([(target_centres - centres) / sides, (target_sides / sides).log()], -1)
 
 
 def moved(boxes: Tensor, offsets: Tensor, size: Size) -> Tensor:
-    """The inverse of `offsets_between`, cut off at the image's edges."""
+    """Apply offsets to boxes, as the inverse of `offsets_between`, and clip them to the image."""
     (centres, sides), (shifts, growths) = _centres_and_sides(boxes), offsets.chunk(2, -1)
     result = torch.cat([centres + shifts * sides, sides * growths.clamp(max=_MAX_LOG_GROWTH).exp()], -1)
     return box_convert(result, "cxcywh", "xyxy").clamp(min=0).minimum(boxes.new_tensor(size * 2))
@@ -93,7 +93,10 @@ class Proposer(nn.Module):
 
 @torch.no_grad()
 def propose(anchors: Anchors, size: Size, candidates: int, proposals: int) -> Tensor:
-    """The likeliest first. If all are too small, the whole image is the one proposal."""
+    """Propose boxes by NMS, the likeliest first.
+
+    If all are too small, the whole image is the one proposal.
+    """
     best = anchors.logits.argsort(descending=True, stable=True)[:candidates]
     boxes = moved(anchors.boxes[best], anchors.offsets[best], size)
     large = remove_small_boxes(boxes, _MIN_SIDE)

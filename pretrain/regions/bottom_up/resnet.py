@@ -16,7 +16,7 @@ _EXPANSION = 4
 
 
 class FoldedConv(nn.Conv2d):
-    """The norm's scale stays apart, so that training moves weights of the size that they were learnt at."""
+    """A convolution with a fixed batch norm. Its scale stays apart, so weights keep their learnt size."""
 
     scale: Tensor
     bias: Tensor
@@ -35,10 +35,9 @@ class FoldedConv(nn.Conv2d):
 
 
 class Bottleneck(nn.Module):
-    """A ResNet block of three convolutions."""
+    """A ResNet block of three convolutions, of which the first two have these `strides`."""
 
     def __init__(self, inputs: int, width: int, strides: tuple[int, int], dilation: int) -> None:
-        """`strides` are those of the first two convolutions."""
         super().__init__()
         outputs = _EXPANSION * width
         self.conv1 = FoldedConv(inputs, width, 1, strides[0])
@@ -56,7 +55,7 @@ class Bottleneck(nn.Module):
 
 
 def stage(config: DetectorConfig, number: int, stride: int = 1, dilation: int = 1) -> nn.ModuleList:
-    """Stages count from 0."""
+    """Build one of the ResNet's stages, which count from 0."""
     width = config.width * 2**number
     strides = (stride, 1) if config.caffe_strides else (1, stride)
     first = Bottleneck(2 * width if number else width, width, strides, dilation)
@@ -67,7 +66,7 @@ def stage(config: DetectorConfig, number: int, stride: int = 1, dilation: int = 
 
 
 class Backbone(nn.Module):
-    """The first three stages. The fourth runs on each region."""
+    """The ResNet's first three stages. The fourth runs on each region."""
 
     def __init__(self, config: DetectorConfig) -> None:
         super().__init__()

@@ -111,7 +111,7 @@ class ShardCache:
         self._reset()
 
     def serves(self, source: Location) -> bool:
-        """URLs are always cached, and folders only where the user has chosen a place for that."""
+        """Whether to cache `source`: a URL always, and a folder only if the user chose a cache folder."""
         return self._serves_folders or not isinstance(source, Path)
 
     def limit(self, usage: int = 0) -> int:
@@ -184,12 +184,12 @@ class ShardCache:
         self._downloaders: set[threading.Thread] = set()
 
     def _own_state(self) -> None:
-        """A forked worker has neither its parent's threads nor its pins."""
+        """Reset the state after a fork, as a worker has neither its parent's threads nor its pins."""
         if self._pid != os.getpid():
             self._reset()
 
     def _span(self, tar: Tar, start: int, stop: int, unit: int = mmap.PAGESIZE) -> Span:
-        """Whole pages, since only those can be freed again."""
+        """Round a range out to whole pages, since only those can be freed again."""
         self._tars[tar.name] = tar
         return Span(tar.name, start - start % unit, min(stop + -stop % unit, tar.size))
 
@@ -314,7 +314,7 @@ class ShardCache:
             self._warn(f"cannot be filled: {getattr(error, 'strerror', None) or error}")
 
     def _warn(self, problem: str) -> None:
-        """Once for each node, at the level at which any rank is heard."""
+        """Log a problem once for each node, at the level at which any rank is heard."""
         if not self._warned[0] and not Launch.from_environment().local_rank:
             self._warned[0] = 1
             log.error("the cache %s %s; this only costs speed", self.folder, problem)

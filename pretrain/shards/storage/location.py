@@ -77,7 +77,7 @@ def location(given: str | Location) -> Location:
 
 
 def location_argument(given: str | Location) -> Location:
-    """`location` as a flag's type. A parser would quote the argument after any other kind of error."""
+    """Parse a flag's path or URL. A parser would quote the argument after any other kind of error."""
     try:
         return location(given)
     except InputError as error:

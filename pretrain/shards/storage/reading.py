@@ -75,7 +75,7 @@ class ExtentReader:
             os.close(descriptor)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Descriptors do not survive the way into a spawned worker."""
+        """Pickle it without its descriptors, which do not survive the way into a spawned worker."""
         return ExtentReader, ()
 
     def read(self, extents: Sequence[Extent]) -> Iterator[bytes]:
