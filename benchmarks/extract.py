@@ -150,7 +150,7 @@ def recall(scratch: Path, images: Path, true_boxes: Path, image_size: int) -> di
     lookup = ImageLookup(shards.records())
     for record, truth in read_boxes(true_boxes, "utf-8"):
         # An image without annotations comes with the whole of it as its box.
-        if (image := lookup.find(record.file)) is not None and truth.corners != [WHOLE_IMAGE]:
+        if (image := lookup.find_all([record.file])[0]) is not None and truth.corners != [WHOLE_IMAGE]:
             regions = shards.regions(image)
             boxes = torch.tensor(regions.boxes / np.tile(regions.image_size, 2))
             found += (box_iou(boxes.new_tensor(truth.corners), boxes).amax(1) >= 0.5).tolist()

@@ -130,10 +130,9 @@ class PairTable:
         batch_size: int,
         replace: Callable[[Indices], Indices] | None = None,
         *,
-        strict: bool = False,
         similarity: bool = False,
     ) -> dict[str, int]:
-        """Give the main rank every result, and count the rows that get none, or if `strict` refuse them.
+        """Give the main rank every result, and count the rows that get none.
 
         Call it while `running`. `replace` gives other images. `similarity` appends the cosine of the model's
         vectors to each result.
@@ -141,7 +140,7 @@ class PairTable:
         if self._numbered:
             numbers = np.array(self._names)
         else:
-            numbers = ImageResolver(images).find(self._names, self._source, missing_ok=not strict)
+            numbers = ImageResolver(images).find(self._names, self._source, missing_ok=True)
         names = np.flatnonzero(numbers >= 0)
         shown = replace(numbers[names]) if replace else numbers[names]
         is_own = np.isin(shown, np.array_split(np.unique(shown), ranks.count)[ranks.rank])
@@ -170,20 +169,15 @@ class PairTable:
         self._gather(ranks)
         if not (measured := ranks.gather(self._count("FROM results"))[0]):
             raise InputError(f"{self._source}: no row has both a text and an image that can be read")
-        counts = {
+        texts = (text for (text,) in self._db.execute("SELECT text FROM pairs"))
+        return {
             "rows": len(self),
             "rows_without_result": len(self) - measured,
             "empty_texts": self._count("FROM pairs WHERE text = ''"),
             "missing_images": len(numbers) - len(names),
             "unreadable_images": sum(ranks.gather(len(unreadable))),
+            "cut_texts": model.report_cut(texts) if ranks.is_main else 0,
         }
-        if strict and measured < len(self):
-            causes = ", ".join(f"{count:,} {key}" for key, count in list(counts.items())[2:] if count)
-            raise InputError(
-                f"{self._source}: every row needs a result, but it has {causes.replace('_', ' ')}"
-            )
-        texts = (text for (text,) in self._db.execute("SELECT text FROM pairs"))
-        return counts | {"cut_texts": model.report_cut(texts) if ranks.is_main else 0}
 
     def cells(self) -> Iterator[dict[str, Any]]:
         return (json.loads(cells) for (cells,) in self._db.execute("SELECT cells FROM pairs ORDER BY row"))

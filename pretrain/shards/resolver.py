@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -297,11 +297,6 @@ class ImageLookup:
                 self._coco_ids[str(record.coco_id)].append(number)
             elif (digits := twelve_digits_in(name)) is not None:
                 (self._coco_ids if is_coco or coco_id_in(name) else self._padded)[str(digits)].append(number)
-
-    def find(self, name: Name) -> int | None:
-        """The number of the one record that `name` can mean."""
-        numbers = list(chain(*self._readings(name)))
-        return self._only(name, numbers) if numbers else None
 
     def find_all(self, names: Sequence[Name]) -> list[int | None]:
         """Find many names. Bare ones must be of one kind, or a renumbered COCO subset would half match."""

@@ -27,14 +27,14 @@ class RemoteFile(NamedTuple):
     def __str__(self) -> str:
         return str(self.url)
 
-    def download(self, path: Path, patience: float | None = None) -> None:
+    def download(self, path: Path) -> None:
         ranges = [
             (self.url, at, min(_RANGE_BYTES, self.size - at)) for at in range(0, self.size, _RANGE_BYTES)
         ]
         with writing(path), path.open("wb") as file:
             for first in range(0, len(ranges), _RANGES_TOGETHER):
                 some = ranges[first : first + _RANGES_TOGETHER]
-                file.writelines(fetch("extent_of", some, some[0][2], patience))
+                file.writelines(fetch("extent_of", some, some[0][2]))
 
 
 class Bucket:
