@@ -101,7 +101,7 @@ def files_of_the_other_tasks():
     for number, split in enumerate(["train", "val", "test"]):
         for colour in COLOURS[:2]:
             name, sentences = f"{split}-{colour}.jpg", [{"raw": f"a {colour} star on a square"}]
-            files[f"flickr30k/images/{name}"] = jpeg(colour=colour)
+            files[f"flickr30k/images/{name}"] = jpeg(colour=(100 * number, 50 * len(colour), 0))  # no copies
             karpathy.append({"filename": name, "split": split, "sentences": sentences})
         still = f"film/{split}@0"
         files[f"vcr1/vcr1images/{still}.jpg"] = jpeg(colour=COLOURS[number])
