@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from finetune.vqa.models import architectures, model_class
 from finetune.vqa.models.inputs import Packer
-from pretrain.common.accuracy import is_ahead
 from pretrain.common.errors import InputError
 from pretrain.model.lazy_extractor import ImageLike, ImagesLike
 from pretrain.model.metadata import ModelMetadata
@@ -66,7 +65,7 @@ class Mixin(nn.Module):
 def best_answers(logits: Tensor) -> Tensor:
     """The number of the best answer for `logits` [..., A], or `TIED`."""
     highest, best = logits.max(-1, keepdim=True)
-    return torch.where((~is_ahead(highest, logits)).sum(-1) == 1, best[..., 0], TIED)
+    return torch.where((logits == highest).sum(-1) == 1, best[..., 0], TIED)
 
 
 def _answer_logits(model: "VqaModel", text: TextInput, regions: RegionInput) -> Tensor:
