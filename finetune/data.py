@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +19,7 @@ from finetune.tasks import ExamplesData, QuestionsData
 from pretrain.common.errors import InputError, first_few
 from pretrain.common.migrations import is_legacy_run
 from pretrain.common.rng import Indices, Stream, derange, hold_out, permute
-from pretrain.corpora.splits import ALL, choose_splits, select_splits
+from pretrain.corpora.splits import ALL, choose_splits, select_splits, split_of_image, splits_of_files
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import with_stand_ins
 from pretrain.shards.reader import Shards
@@ -42,6 +42,10 @@ class Example:
     """The file and the line, for messages."""
     label_error: str = ""
     """Why it has no label. That is an error only in a split that is trained on or scored."""
+
+    def repeat_keys(self) -> list[Hashable]:
+        """What it asks of its image. Two examples about one image repeat each other if they share a key."""
+        return [" ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", self.text).casefold()))]
 
 
 E = TypeVar("E", bound=Example)
@@ -98,10 +102,19 @@ def in_split(items: list[E], split: str | None, source: object, flag: str = "--s
     """Select the examples to score. Where a file has several splits, the user must name one."""
     if split and is_legacy_run():  # it knew a split by its exact name only
         return [item for item in items if split == ALL or item.split in ("", split.lower())]
+    if split and split != ALL:
+        _name_splits([(Path(str(source)), items)])
     if not split and len(present := {item.split for item in items}) > 1:
         listed = first_few(sorted(present), 10)
         raise InputError(f"{source}: its splits are {listed}; choose with {flag}, which also takes `{ALL}`")
     return select_splits(items, lambda item: item.split, [split or ALL], source, flag)
+
+
+def _name_splits(files: ExampleFiles[E]) -> None:
+    """Give each example without a split that of its file's name, or else of its image's folder."""
+    for (_, items), split in zip(files, splits_of_files([path for path, _ in files]), strict=True):
+        for item in items:
+            item.split = item.split or split or split_of_image(str(item.image))
 
 
 def find_examples(
@@ -122,10 +135,11 @@ def split_examples(
     """
     if is_legacy_run() and isinstance(data, QuestionsData):  # it knew no splits
         data = replace(data, split=ALL, validation_split=None)
-    resolver, source = ImageResolver(shards), files[0][0]
+    resolver, source = ImageResolver(shards), first_few([path for path, _ in files])
     training = validation = unused = Examples[E]([], np.empty(0, np.int64), resolver)
+    training_splits = _training_splits(files, data, source)
     for path, items in files:
-        chosen = _training_split(items, data, path)
+        chosen = [item for item in items if item.split in training_splits]
         training += _with_images(require_labels(chosen), resolver, path)
         unused += (others := _other_splits(items, chosen, resolver))
         if not (validation_files or data.hold_out) and _has_validation_split(others, data):
@@ -163,10 +177,14 @@ def _with_images(items: list[E], resolver: ImageResolver, source: Path) -> Examp
     return Examples(items, resolver.find([item.image for item in items], source, places), resolver)
 
 
-def _training_split(items: list[E], data: ExamplesData, source: Path) -> list[E]:
-    if data.split != ExamplesData.split or is_legacy_run():
-        return in_split(items, data.split, source, "data.split")
-    return select_splits(items, lambda item: item.split, (), source, "data.split")
+def _training_splits(files: ExampleFiles[E], data: ExamplesData, source: str) -> set[str]:
+    """Choose among the splits of all the files together, as each may hold just one."""
+    items = [item for _, own in files for item in own]
+    if is_legacy_run():
+        return {item.split for item in in_split(items, data.split, source)}
+    _name_splits(files)
+    wanted = [data.split] if data.split != ExamplesData.split else []
+    return set(select_splits((item.split for item in items), str, wanted, source, "data.split"))
 
 
 def _other_splits(items: list[E], chosen: list[E], resolver: ImageResolver) -> Examples[E]:
@@ -186,16 +204,15 @@ def _has_validation_split(examples: Examples[E], data: ExamplesData) -> bool:
 
 
 def _repeats(examples: Examples[E], others: Examples[E]) -> ArrayLike:
-    """Mark the examples that have the text and the image of one of `others`, however they are spelt."""
+    """Mark the examples that ask of an image what one of `others` does, however they are spelt."""
     both, marks = examples + others, examples.are_about(others.images)
 
-    def key(row: int) -> tuple[int, str]:
-        text = unicodedata.normalize("NFKC", both.items[row].text).casefold()
-        return both.originals.item(row), " ".join(re.findall(r"\w+", text))
+    def keys(row: int) -> list[tuple[int, Hashable]]:
+        return [(both.originals.item(row), key) for key in both.items[row].repeat_keys()]
 
     if marks.any():
-        keys = set(map(key, range(len(examples), len(both))))
-        marks[marks] = [key(row) in keys for row in np.flatnonzero(marks).tolist()]
+        held = {key for row in range(len(examples), len(both)) for key in keys(row)}
+        marks[marks] = [not held.isdisjoint(keys(row)) for row in np.flatnonzero(marks).tolist()]
     return marks
 
 

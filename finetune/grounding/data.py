@@ -17,6 +17,7 @@ from finetune.grounding.files import Expression
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run
 from pretrain.corpora.layouts.coco_boxes import Corners, ignores_exif, lies_within, upright_boxes
+from pretrain.corpora.records import MAX_DAMAGED_SHARE, too_many
 from pretrain.model.filler import filled_inputs, input_sizes
 from pretrain.model.packing import Indices, Packer, RegionInput, TextInput
 from pretrain.shards.damage import DAMAGE_TALLY
@@ -83,6 +84,8 @@ class GroundingBatches(ExampleBatches[Expression]):
         if errors := [each for each in found if isinstance(each, InputError)]:
             if len(errors) == len(found):
                 raise errors[0]
+            if excess := too_many(len(errors), len(found), MAX_DAMAGED_SHARE):
+                raise InputError(f"{errors[0]} ({len(errors):,} such expressions {excess})")
             log.warning(f"leaving out {len(errors):,} expressions whose box cannot be placed: {errors[0]}")
         is_kept = [isinstance(each, Candidates) for each in found]
         super().__init__(shards, packer, examples.where(is_kept), seed)

@@ -153,7 +153,7 @@ def _with_intervals(figures: Mapping[str, Any]) -> dict[str, Any]:
     shown: dict[str, Any] = {name: "unknown" if value is None else value for name, value in figures.items()}
     for name in [name for name in figures if {f"{name}_interval", f"{name}_chance"} <= figures.keys()]:
         bounds, chance = shown.pop(f"{name}_interval"), shown.pop(f"{name}_chance")
-        if figures[name] is None or figures[name] == chance == 1:  # there was nothing to choose among
+        if figures[name] is None or figures[name] == chance == bounds[1] == 1:  # any guess would be right
             shown[name] = "no score"
         else:
             value, low, high, chance = (

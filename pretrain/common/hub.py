@@ -1,6 +1,7 @@
 """Pretrained weights, from a folder or by their name on the Hugging Face hub."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -17,6 +18,13 @@ log = logging.getLogger(__name__)
 MODEL_FILES = ("config.json", "model.safetensors")
 TRAINING_IMAGES_FILE = "training_images.npz"
 """The one file that a model may lack."""
+
+# The manual's names for a run's folder, and other usual ones. HF_ENDPOINT may be a mirror of the public hub.
+_RUN_FOLDER = re.compile(
+    r"run|out|exp|demo|test|results|checkpoint|ckpt|train|tun(ed|ing)|stage|in-domain|sbu|bert|ernie"
+    r"|vqa|grounding|retrieval|vcr|detector|tiny|small|base|large",
+    re.IGNORECASE,
+)
 
 
 def weights_folder(name: str, files: Sequence[str] = MODEL_FILES, *, newest: bool = False) -> Path:
@@ -66,7 +74,7 @@ def is_hub_name(name: str | Path) -> bool:
     if len(path.parts) != 2 or path.parent.exists() or str(name).startswith("."):
         return False
     is_own_hub = constants.ENDPOINT != "https://huggingface.co"
-    is_like_a_run = path.name == "model" and (not is_own_hub or str(path).lower().startswith("run"))
+    is_like_a_run = path.name == "model" and (not is_own_hub or bool(_RUN_FOLDER.search(path.parts[0])))
     return not is_like_a_run or is_cached(str(name), *MODEL_FILES)
 
 

@@ -51,7 +51,7 @@ def split_of_cell(column: str, cell: str) -> str:
     split = split_name(cell)
     if "split" in column.lower():
         return split or BLANK
-    return split if split in _SPLIT_WORDS else ""
+    return split if _split_named(split) or _REFCOCO_TEST.fullmatch(split) else ""
 
 
 def _words(name: str) -> list[str]:
@@ -64,6 +64,12 @@ def _split_among(words: Iterable[str]) -> str:
     return ([word for word in named if word in _HELD_OUT] or named or [""])[-1]
 
 
+def _split_named(name: str) -> str:
+    """The split that a name stands for, if it says nothing else: `test-dev`, `val2017`, `train_images`."""
+    words = set(_words(name)) - _FILLERS
+    return _split_among(sorted(words)) if words <= _SPLIT_WORDS else ""
+
+
 @lru_cache(1024)
 def is_training(split: str) -> bool:
     """Whether a split is meant for training: `train`, `restval`, `train2014`, `train_balanced`..."""
@@ -73,10 +79,7 @@ def is_training(split: str) -> bool:
 @lru_cache(4096)
 def split_of_folder(folder: str) -> str:
     """The split of the images in a folder, from the outermost part of its path that is a split's name."""
-    for part in _COCO_VAL_2014.sub("", folder).split("/"):
-        if (words := set(_words(part)) - _FILLERS) and words <= _SPLIT_WORDS:
-            return _split_among(sorted(words))
-    return ""
+    return next(filter(None, map(_split_named, _COCO_VAL_2014.sub("", folder).split("/"))), "")
 
 
 def split_of_image(name: str) -> str:

@@ -16,7 +16,7 @@ import sgparse
 from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.names import parts_of
-from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats, Record, coco_id_in, image_id, is_absolute
+from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats, Record, clean_name, coco_id_in, is_absolute
 from pretrain.regions.catalog import FILE_SETTINGS, without_local_paths
 from pretrain.regions.types import ExtractorInfo, Regions, Vector, cosines
 from pretrain.sharding.finished import FinishedShards
@@ -158,7 +158,7 @@ class ShardingJob:
             for name in (name for name in own if name not in written):
                 before, counts = stats.skipped.copy(), Counter[str]()
                 entries = list(plan.entries(shards[name]))
-                samples = self._samples(entries, stats, total, bar)
+                samples = self._samples(entries, plan.root or "", stats, total, bar)
                 shard = write_shard(self.workspace.folder, name, samples, shards[name].start, counts)
                 written[name] = ShardRecord(
                     version_for(self._extractor), shard, counts, stats.skipped - before
@@ -169,7 +169,7 @@ class ShardingJob:
         return list(written.values())
 
     def _samples(
-        self, entries: list[Entry], stats: ReadStats, total: int, bar: tqdm
+        self, entries: list[Entry], root: str, stats: ReadStats, total: int, bar: tqdm
     ) -> Iterator[StoredSample]:
         captions = [text for entry in entries for text in entry.record.captions]
         graphs = self.workers.map(_parse, captions, _CAPTIONS_PER_BATCH)
@@ -193,7 +193,7 @@ class ShardingJob:
                 [result] = self.source.regions([item], self.workers)
             else:
                 stats.skipped["duplicates"] += len(spares)
-                _complete_names(record, item, self.source.holds_images)
+                _complete_names(record, item, root, self.source.holds_images)
                 if own_vectors:
                     own_graphs = self._similar_captions(result.regions, own_graphs, own_vectors, stats)
                     if not own_graphs:
@@ -255,13 +255,16 @@ class ShardingJob:
         return manifest
 
 
-def _complete_names(record: Record, item: Item, is_file: bool) -> None:
+def _complete_names(record: Record, item: Item, root: str, is_file: bool) -> None:
     """Fill in what only the item knows, and cut an absolute path down to the part that names the image."""
-    if is_absolute(record.file):
-        relative = "/".join(record.file.split("/")[-len(parts_of(item.name)) :]).lstrip("/")
-        record.id = image_id(relative) if is_absolute(record.id) else record.id
-        record.file = relative
-    record.file = record.file or (item.name if is_file else "")
+
+    def relative(name: str) -> str:
+        if not is_absolute(name):
+            return name
+        depth = len(parts_of(clean_name(item.name).removeprefix(root)))
+        return "/".join(clean_name(name).split("/")[-depth:]).lstrip("/")
+
+    record.id, record.file = relative(record.id), relative(record.file or (item.name if is_file else ""))
     record.coco_id = record.coco_id or coco_id_in(item.name)
 
 

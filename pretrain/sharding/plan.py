@@ -5,6 +5,7 @@ It lives in a temporary SQLite file, so memory does not grow with the corpus, an
 
 import hashlib
 import json
+import posixpath
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.names import closest, is_coco_corpus, keys_to_search, path_key, same_image
-from pretrain.corpora.records import Record, twelve_digits_in
+from pretrain.corpora.records import Record, clean_name, is_absolute, twelve_digits_in
 from pretrain.sharding.sources import Item, digest_of
 from sgparse.safe_text import without_surrogates
 
@@ -66,6 +67,8 @@ class Plan:
         self._db = sqlite3.connect("")
         self._db.executescript(_SCHEMA)
         self._folders: set[str] = set()
+        self.root: str | None = None
+        """What the items' names start with, where they are whole paths on someone's machine."""
 
     def close(self) -> None:
         self._db.close()
@@ -103,6 +106,11 @@ class Plan:
         name = without_surrogates(item.name)
         key, url = path_key(name), without_surrogates(item.url)
         self._folders.update(key.split("/")[1:-1][-1:])
+        if is_absolute(name):
+            shared = posixpath.commonprefix(
+                [path := clean_name(name), path if self.root is None else self.root]
+            )
+            self.root = shared[: shared.rfind("/") + 1]
         values = (key, name, twelve_digits_in(name), url, json.dumps(item), item.digest >> 1)
         return self._insert("items (path, name, digits, url, item, digest) VALUES (?, ?, ?, ?, ?, ?)", values)
 

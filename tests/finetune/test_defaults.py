@@ -102,6 +102,31 @@ def test_only_the_training_splits_of_a_file_are_trained_on(task, build, table):
         build(table("mixed.csv", *MIXED, unlabelled=["test"]), "--data.split", "test")
 
 
+@pytest.mark.parametrize("task", ["vqa", "vcr"])
+@pytest.mark.parametrize("named_by", ["column", "file"])
+def test_splits_in_several_files_are_chosen_among_together(task, named_by, build, table):
+    def file(image, split):
+        path = table(f"{split if named_by == 'file' else image}.csv", (image, "a", split))
+        path.write_text(path.read_text().replace("split", "other" if named_by == "file" else "split"))
+        return path
+
+    first, *others = map(file, range(3), ["test", "train", "val"])
+    built = build(first, *others)
+    assert built.batches.images.tolist() == [1] and built.validate
+    assert len(build(first, *others, "--data.split", "all").batches) == 3
+    assert len(build(first, *others, version=1).batches) == 3
+
+
+@each_task
+def test_the_folders_of_the_images_name_splits_where_nothing_else_does(task, model, build, run, table):
+    path = table("rows.csv", *((image, "a", "") for image in range(3)))
+    header, *rows = path.read_text().replace("split", "other").splitlines()
+    path.write_text("\n".join([header, *map("/".join, zip(["train", "val", "test"], rows, strict=True))]))
+    built = build(path)
+    assert built.batches.images.tolist() == [0] and built.validate
+    assert json.loads(run("evaluate", model, path, "--split", "test", "--json").out)["images_evaluated"] == 1
+
+
 @each_task
 def test_evaluate_scores_only_a_named_split_and_predict_takes_all(task, model, run, table, tmp_path):
     path = table("mixed.csv", *MIXED)

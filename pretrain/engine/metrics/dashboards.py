@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch.utils.tensorboard import SummaryWriter
 
 from pretrain.common.files import atomic_write, read_text
+from pretrain.common.model_card import without_paths
 from pretrain.engine.run.folder import Run
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ def _wandb(run: Run, seconds: float) -> _Dashboard:
         resume="allow",
         name=run.folder.name,
         dir=run.folder,
-        config=run.settings,
+        config=without_paths(run.settings),
         allow_val_change=True,
         settings=settings,
     )

@@ -145,8 +145,7 @@ class Run:
         entries = [entry for entry in visible_entries(self.folder) if entry.name != STOP_FILE]
         if not entries:
             return
-        earlier = read_yaml(config) if config in entries else {}
-        if not {"format_version", "out", "train"} <= earlier.keys():
+        if not (earlier := stored_settings(self.folder)):
             raise InputError(
                 f"{self.folder}: is not empty (it holds {entries[0].name}); choose another --out"
             )
@@ -183,6 +182,12 @@ class Run:
             f"{self.folder}: holds a run with {key} = {before}, not {now};"
             " resume with the same settings, or choose another --out and perhaps --branch_from"
         )
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """The settings of the run in `folder`. Empty if it has no config.yaml, or one that no run wrote."""
+    settings = read_yaml(path) if (path := folder / CONFIG_FILE).exists() else {}
+    return settings if {"format_version", "out", "train"} <= settings.keys() else {}
 
 
 def without_free_keys(recipe: RunRecipe, settings: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,13 @@ from pretrain.common.files import atomic_write, check_version, make_folder, read
 from pretrain.engine.config import RunRecipe
 from pretrain.engine.run import checkpoints
 from pretrain.engine.run.checkpoints import CHECKPOINTS_FOLDER, STATE_FILE, TrainingState, checkpoint_of
-from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, without_free_keys
+from pretrain.engine.run.folder import (
+    CONFIG_FILE,
+    METRICS_FILE,
+    MODEL_FOLDER,
+    stored_settings,
+    without_free_keys,
+)
 from pretrain.engine.run.lease import owned
 from pretrain.engine.run.status import STATUS_FILE, STOP_FILE
 from pretrain.shards.storage.bucket import Bucket, RemoteFile
@@ -61,7 +67,7 @@ class Mirror:
     def restore(self, *, dry_run: bool = False) -> None:
         """Fetch the mirror's newest checkpoint, unless the folder has that one or a later one."""
         entries = [entry.name for entry in visible_entries(self._folder) if entry.name != STOP_FILE]
-        if entries and CONFIG_FILE not in entries:  # no run's folder, which `Run` refuses
+        if entries and not stored_settings(self._folder):  # no run's folder, which `Run` refuses
             return
         if (listed := self._unless_down(self._list)) is None:
             return

@@ -38,3 +38,10 @@ def test_a_tie_is_a_rival_even_if_rounding_breaks_it():
 def test_chance_is_the_share_of_all_rankings_that_hit(right, top):
     hits = [min(order[:top]) < right for order in itertools.permutations(range(5))]
     assert chance_of_hit([right], 5, top) == pytest.approx([np.mean(hits)])
+
+
+def test_one_percent_at_a_chance_of_one_percent_is_still_a_score(capsys):
+    figures = accuracy("overall", np.arange(100) < 1, 0.01, scale=100) | accuracy("r10", [1, 1], 1)
+    print_result(figures, as_json=False)
+    overall, recall = capsys.readouterr().out.splitlines()
+    assert "1.0  (95% interval" in overall and recall.endswith("no score")

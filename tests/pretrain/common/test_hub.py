@@ -126,10 +126,11 @@ def test_a_run_s_export_typed_in_the_wrong_folder_is_not_fetched(mirror, publish
     published["run/model"] = pretrained / "model"
     with pytest.raises(InputError, match=r"no such folder.*hf download run/model"):
         PretrainingModel.from_pretrained("run/model")
-    assert not mirror and is_hub_name("vqa/model")
+    assert not mirror and is_hub_name("lab/model")
+    assert not any(is_hub_name(f"{run}/model") for run in ("vqa", "grounding", "cc-sbu", "my_run", "out2"))
     weights_folder("run/model")
     monkeypatch.setattr(constants, "ENDPOINT", "https://huggingface.co")  # only compared, and never asked
-    assert is_hub_name("run/model") and not is_hub_name("vqa/model")
+    assert is_hub_name("run/model") and not is_hub_name("lab/model")
 
 
 def _use_hub(settings):

@@ -163,3 +163,12 @@ def test_a_log_shows_the_progress_within_a_shard(shard, monkeypatch):
     monkeypatch.setattr(sources, "SECONDS_BETWEEN_LOGS", 0)
     log = shard({"rows.tsv": "\n".join(map(row, range(3)))}, "--features rows.tsv").err
     assert log.index("planned") < log.index("images: 2 of 3") < log.index("wrote")
+
+
+def test_whole_paths_inside_the_source_lose_the_folder_that_they_share(shard, tmp_path):
+    names = ["/home/alice/cats/1", "/home/alice/dogs/1"]
+    write_tar(tmp_path / "0.tar", captioned(names[0], 41) | captioned(names[1], 42))
+    for flags in "--webdataset 0.tar", "--features rows.tsv":
+        shard({"rows.tsv": "\n".join(map(row, names))}, flags)
+        assert stored(tmp_path / "out").keys() == {"cats/1", "dogs/1"}
+        assert not any(b"alice" in path.read_bytes() for path in tmp_path.glob("out/[!.]*"))

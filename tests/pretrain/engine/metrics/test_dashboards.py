@@ -1,6 +1,7 @@
 import sys
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -45,3 +46,10 @@ def test_wandb_that_hangs_is_dropped(tmp_path, monkeypatch, hanging):
         show(2, {"loss": 1.0})
     released.set()
     assert heard.count("going on without W&B: it did not answer within 0.5 s") == 1
+
+
+def test_wandb_is_told_no_folder_of_this_machine(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    (run := run_in(tmp_path, project="p")).settings = {"data": {"shards": ["/home/alice/coco"]}}
+    with dashboards.dashboards(run):
+        assert wandb.init.call_args.kwargs["config"] == {"data": {"shards": ["coco"]}}

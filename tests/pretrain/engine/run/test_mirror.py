@@ -84,6 +84,14 @@ def test_a_lost_folder_gets_back_its_newest_checkpoint_and_its_metrics(
         assert (tmp_path / "new" / name).read_bytes() == (copied_run / name).read_bytes()
 
 
+def test_a_users_own_config_is_not_replaced_by_the_mirrors(mirror_of, copied_run, tmp_path):
+    upload(mirror_of(copied_run))
+    (project := tmp_path / "project").mkdir()
+    (project / "config.yaml").write_text("mine: 1\n")
+    mirror_of(project).restore()
+    assert [path.read_text() for path in project.iterdir()] == ["mine: 1\n"]
+
+
 def test_half_an_upload_is_never_taken_for_a_checkpoint(mirror_of, s3, copied_run, tmp_path):
     s3.plan = lambda request: 503 if request.command == "PUT" and request.path.endswith(WEIGHTS) else None
     with pytest.raises(CommandError, match="HTTP status 503"):
