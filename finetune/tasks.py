@@ -41,7 +41,7 @@ class ExamplesData(ShardsConfig):
     """The `data` section of a task that reads files of labelled examples."""
 
     split: str = "train"
-    """What to train on, where a file has several splits, or `all`. `train` also takes `restval`."""
+    """What to train on, where the files have several splits, or `all`. `train` also takes `restval`."""
     validation_split: str | None = "val"
     """Scored after each epoch, and the best model is kept. `val` is passed over if the shards lack it."""
     hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.0

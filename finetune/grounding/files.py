@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,10 @@ class Expression(Example):
     """The size that the box refers to. By default that of the image in the shards."""
     from_instances: bool = False
     """Whether the box comes from a file in COCO's layout, and not from a table."""
+
+    def repeat_keys(self) -> list[Hashable]:
+        """Its phrase and its box: another phrase for the same box gives the answer away too."""
+        return Example.repeat_keys(self) + ([tuple(map(round, self.box))] if self.box else [])
 
 
 @dataclass

@@ -37,7 +37,7 @@ _REQUIRED = {
 }
 _OPTIONAL = {
     "id": ("annot_id", "question_id", "id", KEY),
-    "split": ("split",),
+    "split": COLUMNS["split"],
     "objects": ("objects",),
     "label": ("answer_label", "correct_choice_idx"),
     "answer": ("answer", "label"),

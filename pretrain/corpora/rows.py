@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pretrain.common.errors import InputError, first_few
+from pretrain.common.migrations import is_legacy_run
 from pretrain.corpora.records import whole_number, without_secrets
 from pretrain.corpora.splits import split_of_cell
 from sgparse.safe_text import without_surrogates
@@ -115,7 +116,9 @@ class Row:
     @property
     def split(self) -> str:
         """The row's split in lower case; empty if the table has no column with the role "split"."""
-        return split_of_cell(self.names["split"][0], self["split"]) if "split" in self else ""
+        if "split" not in self or (is_legacy_run() and plain(self.names["split"][0]) != "split"):
+            return ""
+        return split_of_cell(self.names["split"][0], self["split"])
 
     def raw(self, role: str) -> Any:
         """The cell as the file has it: `5` is a number in JSON, and text in a CSV."""

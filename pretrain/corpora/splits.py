@@ -11,6 +11,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path, PurePath
 from typing import Generic, TypeVar
 from unicodedata import normalize
@@ -37,6 +38,8 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _FILLERS = {"a", "b", "data", "image", "images", "img", "imgs", "photos", "set", "split"}
 # Karpathy's splits, VQA and the in-domain recipes all train on most of it; `data.exclude` names the rest.
 _COCO_VAL_2014 = re.compile("val2014", re.IGNORECASE)
+# A user may be called Dev or Val, and files may lie in /dev/shm.
+_SYSTEM_FOLDER = re.compile(r"^(?:\w:)?/(?:(?:home|Users)/[^/]+|dev)(?=/|$)")
 
 
 @lru_cache(1024)
@@ -84,16 +87,22 @@ def split_of_folder(folder: str) -> str:
 
 def split_of_image(name: str) -> str:
     """The split of an image by the folders in its name. Those of an absolute path only next to the image."""
-    folder = name.replace("\\", "/").rpartition("/")[0]
+    folder = _SYSTEM_FOLDER.sub("", name.replace("\\", "/").rpartition("/")[0])
     return split_of_folder("/".join(folder.split("/")[-2:]) if is_absolute(name) else folder)
 
 
 def splits_of_files(paths: Sequence[Path]) -> list[str]:
-    """The split of each data file, from a word in its name or in a folder that not all of them share."""
-    absolute = [path.absolute() for path in paths]
+    """The split of each data file, from a word in its name or in a folder that not all of them share.
+
+    Unless the folders name several splits, one must end with the word: `cc_val` does, and `test_tubes` not.
+    """
+    absolute = [Path("/", _SYSTEM_FOLDER.sub("", str(path.absolute()))) for path in paths]
     root = os.path.commonpath([path.parent for path in absolute]) if paths else ""
     parts = [PurePath(_COCO_VAL_2014.sub("", os.path.relpath(path, root))).parts for path in absolute]
-    words = [[word for part in each for word in _words(part)] for each in parts]
+    folders = {folder: _words(folder) for each in parts for folder in each[:-1]}
+    if len(_SPLIT_WORDS.intersection(chain(*folders.values()))) < 2:
+        folders = {name: own if _split_named(name) else own[-1:] for name, own in folders.items()}
+    words = [[*chain(*map(folders.__getitem__, each[:-1])), *_words("".join(each[-1:]))] for each in parts]
     # A word that all have, as in `eval_data-train` and `eval_data-test`, tells none from another.
     shared = set.intersection(*map(set, words)) if words else set()
     own = [_split_among(word for word in each if word not in shared) for each in words]

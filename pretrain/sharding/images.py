@@ -154,7 +154,7 @@ class ImageFolder:
     def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
         read_notes, no_note = partial(_read_notes, self.folder, self.encoding), img2dataset.note_of({})
         others = Counter[str]()
-        for files in files_under(self.folder):
+        for files in files_under(self.folder, counts=others):
             suffixes = {name: posixpath.splitext(name)[1] for name in files}
             stats.suffixes.update(suffixes.values())
             images = dict.fromkeys(name for name in files if self._is_image(name, suffixes[name].lower()))

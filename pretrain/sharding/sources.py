@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -230,8 +231,13 @@ def all_files_under(folder: Path) -> Iterator[str]:
     return chain.from_iterable(files_under(folder))
 
 
-def files_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[list[str]]:
-    """The relative paths of the files that are not hidden: a sorted list per folder, through links too."""
+def files_under(
+    folder: Path, prefix: str = "", above: tuple[Path, ...] = (), counts: Counter[str] | None = None
+) -> Iterator[list[str]]:
+    """The relative paths of the files that are not hidden: a sorted list per folder, through links too.
+
+    Hidden files are added to `counts`. Hidden folders, such as `.git`, are not entered.
+    """
     if folder.resolve() in above:
         return
     files, folders = list[str](), list[str]()
@@ -239,6 +245,8 @@ def files_under(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) ->
         for entry in entries:
             if not entry.name.startswith("."):
                 (folders if entry.is_dir() else files).append(entry.name)
+            elif counts is not None and not entry.is_dir():
+                counts["hidden"] += 1
     yield [prefix + name for name in sorted(files)]
     for name in sorted(folders):
-        yield from files_under(folder / name, f"{prefix}{name}/", (*above, folder.resolve()))
+        yield from files_under(folder / name, f"{prefix}{name}/", (*above, folder.resolve()), counts)

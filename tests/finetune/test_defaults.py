@@ -27,7 +27,7 @@ def table(shards, tmp_path):
 
     def table(name, *rows, unlabelled=()):
         def cells(image, text, split):
-            labels = ["red", *shards.regions(image).boxes[0]]
+            labels = ["red", *shards.regions(image).boxes[-1 if "circle" in text else 0]]
             return [
                 image,
                 text,
@@ -147,6 +147,19 @@ def test_an_evaluated_example_is_not_trained_on_but_its_image_may_be(task, build
     assert len(build(path, *validation, "--data.allow_overlap", "true").batches) == 4
     with pytest.raises(InputError, match="no example is left to train on"):
         build(same := table("same.csv", *rows), validation[0], same)
+
+
+@pytest.mark.parametrize("task", ["grounding"])
+def test_a_box_that_is_evaluated_on_is_not_trained_on_under_another_phrase(task, build, table):
+    rows = [(0, "a star", "train"), (0, "a circle", "train"), (0, "the red one", "val")]
+    assert build(table("mixed.csv", *rows)).batches.texts == ["a circle"]
+
+
+@each_task
+def test_a_split_column_goes_by_other_names_too_but_not_in_an_older_run(task, build, table):
+    path = table("mixed.csv", (0, "a", "train"), (1, "a", "testA"))
+    path.write_text(path.read_text().replace("split", "subset"))
+    assert [len(build(path, version=version).batches) for version in (2, 1)] == [1, 2]
 
 
 @pytest.mark.parametrize(("task", "images"), [("vqa", [0, 1, 2, 3, 4]), ("grounding", [0])])

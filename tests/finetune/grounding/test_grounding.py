@@ -231,6 +231,7 @@ def test_boxes_follow_the_exif_turn_or_are_left_out(halves, tmp_path):
     figures = json.loads(halves("evaluate", [UPRIGHT, TURNED[2], (1, *TURNED[0][1:])]).out)
     assert (figures["expressions"], figures["expressions_left_out"]) == (1, 2)
     halves("evaluate", TURNED[2:]).refused("EXIF")
+    halves("evaluate", [UPRIGHT, *TURNED[2:] * 4]).refused("4 such expressions among 5")
 
 
 def test_the_table_of_predict_reads_back_as_its_boxes(halves, tmp_path):

@@ -11,6 +11,7 @@ from pretrain.corpora.splits import (
     select_splits,
     split_of_cell,
     split_of_folder,
+    split_of_image,
     splits_of_files,
 )
 
@@ -60,6 +61,9 @@ def test_other_splits_are_counted_in_the_log(caplog):
         {"/home/dev/d/train/0.tar": "train", "/home/dev/d/test/0.tar": "test", "/home/dev/d/0.tar": ""},
         {"eval_data-train.csv": "train", "eval_data-TestSet.csv": "test", "eval_data_devset.csv": "dev"},
         {"captions_train2014.json": "train", "captions_val2014.json": "", "captions_val2017.json": "val"},
+        {"test_project/a.csv": "", "coco/train.csv": "train", "/home/val/b.csv": "", "/dev/shm/c.csv": ""},
+        {"sbu/0.tar": "", "cc_val/0.tar": "val", "val_images/0.tar": "val"},
+        {"train_cc/0.tar": "train", "test_cc/0.tar": "test"},
         {"test-0.tar": "test", "test-1.tar": "test"},
     ],
 )
@@ -70,6 +74,7 @@ def test_a_file_has_the_split_of_its_name_or_folder(splits):
 def test_only_a_folder_that_is_named_for_a_split_is_one():
     folders = {"Test/train": "test", "a/train_images": "train", "val2017": "val", "test_tubes": "", "": ""}
     assert {folder: split_of_folder(folder) for folder in folders} == folders
+    assert [split_of_image(f"/home/dev/{folder}/1.jpg") for folder in ("photos", "val")] == ["", "val"]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +92,8 @@ def test_an_exclusion_list_with_several_splits_spares_its_training_rows(tmp_path
 
 
 def test_a_column_of_other_subsets_names_no_split():
-    assert [split_of_cell("Subset", cell) for cell in ("Test", "animals", "")] == ["test", "", ""]
+    splits, others = ["test", "testa", "test-dev", "val2014", "train_set"], ["animals", "test tubes", "a", ""]
+    assert [split_of_cell("Subset", cell.title()) for cell in splits + others] == splits + [""] * len(others)
 
 
 def test_a_run_of_release_0_1_keeps_excluding_a_tables_training_rows(tmp_path):

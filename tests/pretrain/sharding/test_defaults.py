@@ -132,9 +132,9 @@ def test_no_folder_of_this_machine_is_stored(shard, tmp_path):
 def test_every_file_in_a_folder_is_read_or_counted(shard, tmp_path):
     files = {"a.jfif": image(41), "a.txt": "One dog.\r\nA dog that sits on\r\nthe lawn.\r\n\r\n"}
     files |= {"b": image(42), "b.txt": "a cat\na tabby cat", "c.jpg": image(43), "c.png": image(44)}
-    files |= {"c.mov": "video", "d.heic": "cut short", "stray.txt": "no image", "e.cr3": "raw"}
+    files |= {"c.mov": "video", "d.heic": "cut short", "stray.txt": "no image", "e.cr3": "raw", ".f.jpg": ""}
     outcome = shard({f"photos/{name}": content for name, content in files.items()}, "--images photos")
-    assert skipped(outcome) == {"other_files": 3, "unreadable_images": 1} and "1 .cr3" in outcome.err
+    assert skipped(outcome) == {"other_files": 4, "unreadable_images": 1} and "1 .cr3" in outcome.err
     assert captions_by_width(tmp_path / "out") == {
         **{41: ["One dog.", "A dog that sits on the lawn."], 42: ["a cat", "a tabby cat"]},
         **{43: [], 44: []},
