@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class Predictor:
     """(model, shards, flags, labelled) -> the examples, usually `ExampleBatches`."""
     predict: Callable[[Any, Any, "Ranks", int, int | None], Any]
     """(model, examples, ranks, batch size, workers) -> the predictions, usually from `map_examples`."""
-    score: Callable[[Any, Any], Figures]
-    """(examples, predictions) -> the figures."""
-    write: Callable[[Any, Any, Path], Figures | None] | None = None
+    score: Callable[[Any, Any], Metrics]
+    """(examples, predictions) -> the metrics."""
+    write: Callable[[Any, Any, Path], Metrics | None] | None = None
     """(examples, predictions, path) writes the file of `predict`, and may return counts to print."""
-    ask: Callable[[Any, Namespace], Figures | list[Figures]] | None = None
+    ask: Callable[[Any, Namespace], Metrics | list[Metrics]] | None = None
     """(model, flags) -> the result, or a list of texts, each with its `probability`."""
     suffixes: Collection[str] = TABLE_SUFFIXES
     """The kinds of file that `write` takes. Empty for any."""
@@ -84,13 +84,13 @@ class ModelCommand(Parser):
         with running(model, options.precision) as self.ranks:
             yield options, model, images, self.ranks
 
-    def report(self, figures: Figures) -> None:
-        """Print `figures` once, and keep them for the report of the model's run."""
+    def report(self, metrics: Metrics) -> None:
+        """Print `metrics` once, and keep them for the report of the model's run."""
         from pretrain.engine.run.results import record_evaluation
 
         if self.ranks.is_main:
-            record_evaluation(self.options.model, vars(self.options), _in_brief(figures))
-            print_figures(figures, self.options.json)
+            record_evaluation(self.options.model, vars(self.options), _in_brief(metrics))
+            print_metrics(metrics, self.options.json)
 
 
 def evaluate(spec: TaskSpec, program: str, arguments: list[str]) -> None:
@@ -152,19 +152,19 @@ def ask(spec: TaskSpec, program: str, arguments: list[str]) -> None:
 GENERIC_COMMANDS = {"evaluate": evaluate, "predict": predict, "ask": ask}
 
 
-def percent(name: str, hits: ArrayLike, chance: ArrayLike, images: ArrayLike | None = None) -> Figures:
+def percent(name: str, hits: ArrayLike, chance: ArrayLike, images: ArrayLike | None = None) -> Metrics:
     """An `accuracy` with its chance level and its 95% interval, in percent and to two decimals."""
-    figures = accuracy(name, hits, chance, images, scale=100)
-    return {key: np.round(value, 2).tolist() for key, value in figures.items()}
+    metrics = accuracy(name, hits, chance, images, scale=100)
+    return {key: np.round(value, 2).tolist() for key, value in metrics.items()}
 
 
-def print_figures(figures: Figures, as_json: bool) -> None:
-    print_result(figures if as_json else _in_brief(figures), as_json)
+def print_metrics(metrics: Metrics, as_json: bool) -> None:
+    print_result(metrics if as_json else _in_brief(metrics), as_json)
 
 
-def _in_brief(figures: Figures) -> Figures:
-    """Fit VQA's figures to a terminal: without the 65 question types, and each answer type on one line."""
-    brief = {key: value for key, value in figures.items() if not key.startswith("per_question_type")}
+def _in_brief(metrics: Metrics) -> Metrics:
+    """Fit VQA's metrics to a terminal: without the 65 question types, and each answer type on one line."""
+    brief = {key: value for key, value in metrics.items() if not key.startswith("per_question_type")}
     for suffix in ("_chance", "_interval"):
         for name, value in brief.pop(f"per_answer_type{suffix}", {}).items():
             brief["per_answer_type"] = brief["per_answer_type"] | {name + suffix: value}
@@ -179,7 +179,7 @@ def save_picture(image: Image.Image, path: Path) -> None:
 
 def _predict(
     predictor: Predictor, model: Any, examples: Any, options: Namespace, ranks: "Ranks"
-) -> tuple[Any, Figures]:
+) -> tuple[Any, Metrics]:
     """Return the predictions, and the count of texts that were cut."""
     import torch
 

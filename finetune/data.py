@@ -21,7 +21,7 @@ from pretrain.common.migrations import is_legacy_run
 from pretrain.common.rng import Indices, Stream, derange, hold_out, permute
 from pretrain.corpora.splits import ALL, choose_splits, select_splits, split_of_image, splits_of_files
 from pretrain.regions.types import Regions
-from pretrain.shards.damage import with_stand_ins
+from pretrain.shards.damage import with_replacements
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
 
@@ -72,7 +72,7 @@ class Examples(Generic[E]):
 
     @cached_property
     def originals(self) -> Indices:
-        """For each example, a number that its image shares with its copies among these examples."""
+        """A number for each example's image, which it shares with its copies among these examples."""
         return self.resolver.originals(self.images)
 
     def are_about(self, images: Indices) -> NDArray[np.bool_]:
@@ -224,7 +224,7 @@ def _drop(training: Examples[E], mask: ArrayLike, reason: str) -> Examples[E]:
 
 
 class ExamplesRead(NamedTuple):
-    """What `ImageExamples.read` returns."""
+    """The examples at some positions of the stream, with their images' regions."""
 
     numbers: Indices
     """Which example stands at each position."""
@@ -247,7 +247,7 @@ class ImageExamples:
         return len(self.images)
 
     def read(self, positions: Indices) -> ExamplesRead:
-        samples, replaced = with_stand_ins(self._read, positions, self.seed or 0)
+        samples, replaced = with_replacements(self._read, positions, self.seed or 0)
         numbers, images = zip(*samples, strict=True)
         return ExamplesRead(np.array(numbers), list(images), replaced)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pretrain.common.accuracy import rivals
+from pretrain.common.accuracy import count_ahead
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.metadata import ModelMetadata
@@ -55,4 +55,4 @@ class ScoringModel(StoredModel):
 
 def is_hit(scores: Tensor, right: Tensor) -> Tensor:
     """Whether, in each row of `scores` [B, K], a candidate marked `right` beats all others. A tie is none."""
-    return rivals(scores, right) == 0
+    return count_ahead(scores, right) == 0

@@ -20,7 +20,7 @@ from pretrain.model.stored import StoredModel
 from pretrain.objectives.survey import check_cut_texts
 from pretrain.recipes.schema import ModelRecipe
 from pretrain.recipes.start import record_training_images
-from pretrain.shards.damage import DAMAGE_TALLY
+from pretrain.shards.damage import DAMAGE_COUNTER
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def fine_tuning_task(
         batches=batches,
         losses=losses,
         weights=dict.fromkeys(names, 1.0),
-        tallies=[DAMAGE_TALLY] if recipe.data.max_damaged_images else [],
+        counters=[DAMAGE_COUNTER] if recipe.data.max_damaged_images else [],
         optimizer=build_optimizer(model, recipe.optimizer),
         schedule=Schedule(recipe.optimizer, len(batches) / recipe.train.batch_size),
         fingerprints={"data.shards": shards.fingerprint},
@@ -86,8 +86,8 @@ def add_validation(
         predictions = predictor.predict(model, batches, ranks, train.micro_batch_size, train.workers)
         if not predictions.isfinite().all():  # the run may yet recover, but this model is never its best
             return {maximised: math.nan}
-        figures = ranks.on_main(lambda: predictor.score(batches, predictions))
-        return {name: value for name, value in figures.items() if isinstance(value, float)}
+        metrics = ranks.on_main(lambda: predictor.score(batches, predictions))
+        return {name: value for name, value in metrics.items() if isinstance(value, float)}
 
     task.validate, task.maximised = validate, maximised
 

@@ -68,7 +68,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
         schedule=Schedule(recipe.optimizer, len(batches) / train.batch_size),
         fingerprints=captions.fingerprints,
         save_config=model.save_config,
-        tallies=batches.tallies,
+        counters=batches.counters,
         group_size=group_size or 1,
         fixed_shapes=not extra,
     )

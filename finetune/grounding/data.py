@@ -20,7 +20,7 @@ from pretrain.corpora.layouts.coco_boxes import Corners, ignores_exif, lies_with
 from pretrain.corpora.records import MAX_DAMAGED_SHARE, too_many
 from pretrain.model.filler import filled_inputs, input_sizes
 from pretrain.model.packing import Indices, Packer, RegionInput, TextInput
-from pretrain.shards.damage import DAMAGE_TALLY
+from pretrain.shards.damage import DAMAGE_COUNTER
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,8 @@ class _StoredImage(NamedTuple):
 
 
 class GroundingBatch(NamedTuple):
+    """B phrases with their images, each of which has up to K candidate boxes."""
+
     text: TextInput
     regions: RegionInput
     numbers: Tensor  # [B], of the examples
@@ -101,11 +103,11 @@ class GroundingBatches(ExampleBatches[Expression]):
         for row, number in zip(targets, numbers, strict=True):
             overlap = self.candidates[number].overlaps
             row[: len(overlap)] = overlap * (overlap >= HIT)
-        counts = {"grounding": len(numbers), DAMAGE_TALLY: replaced}
+        counts = {"grounding": len(numbers), DAMAGE_COUNTER: replaced}
         return GroundingBatch(text, regions, torch.from_numpy(numbers), torch.from_numpy(targets), counts)
 
     def chances(self) -> NDArray[np.float64]:
-        """For each expression, the share of its candidates that are hits."""
+        """The share of each expression's candidates that are hits."""
         return np.array([(each.overlaps >= HIT).sum() / max(1, len(each.boxes)) for each in self.candidates])
 
 

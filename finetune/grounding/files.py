@@ -15,8 +15,8 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import validating
 from pretrain.common.migrations import is_legacy_run
 from pretrain.corpora.layouts.coco_boxes import Corners, corners_of, read_instances
-from pretrain.corpora.rows import KEY, TableOptions, columns_for
-from pretrain.corpora.tables import MissingColumns, Row, read_table
+from pretrain.corpora.rows import KEY, MissingColumns, Row, TableOptions, columns_for
+from pretrain.corpora.tables import read_table
 from pretrain.corpora.text import PICKLE_SUFFIXES, read_refs
 from sgparse.safe_text import without_surrogates
 

@@ -11,7 +11,7 @@ import torch
 from jsonargparse import Namespace
 from torch import Tensor
 
-from finetune.commands import Figures, Predictor, percent, save_picture
+from finetune.commands import Metrics, Predictor, percent, save_picture
 from finetune.data import Examples, find_examples, fingerprint, split_examples
 from finetune.grounding.data import GroundingBatch, GroundingBatches
 from finetune.grounding.files import CORNERS, IMAGE_SIZE, Expression, read_expressions
@@ -97,17 +97,17 @@ def predict(
     return map_examples(choose, batches, ranks, batch_size, workers)
 
 
-def score(batches: GroundingBatches, predictions: Tensor) -> Figures:
+def score(batches: GroundingBatches, predictions: Tensor) -> Metrics:
     if batches.run:
         with suppress(CommandError, OSError):  # a run that may only be read is scored all the same
             write_phrases(batches.run, _phrases(batches, predictions))
-    figures = percent("accuracy", predictions[:, 2], batches.chances(), batches.examples.originals)
-    figures |= {"ceiling": _ceiling(batches), "expressions": len(batches)}
+    metrics = percent("accuracy", predictions[:, 2], batches.chances(), batches.examples.originals)
+    metrics |= {"ceiling": _ceiling(batches), "expressions": len(batches)}
     if batches.left_out:
-        figures["expressions_left_out"] = batches.left_out
+        metrics["expressions_left_out"] = batches.left_out
     if _detector_saw_boxes(batches.examples, batches.shards):
-        figures["detector_saw_the_boxes"] = True
-    return figures
+        metrics["detector_saw_the_boxes"] = True
+    return metrics
 
 
 def write(batches: GroundingBatches, predictions: Tensor, path: Path) -> None:
@@ -119,7 +119,7 @@ def write(batches: GroundingBatches, predictions: Tensor, path: Path) -> None:
     write_table(path, ["id", "image", "phrase", *CORNERS, "probability", *IMAGE_SIZE], rows)
 
 
-def ask(model: GroundingModel, options: Namespace) -> Figures:
+def ask(model: GroundingModel, options: Namespace) -> Metrics:
     box, probability = model.locate(options.photograph, options.phrase, boxes=options.boxes)
     if options.picture:
         image = load_image(options.photograph)

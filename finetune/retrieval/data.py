@@ -22,7 +22,7 @@ from pretrain.model.vectors import StoredEmbeddings
 from pretrain.objectives.batches import NEGATIVE_ATTEMPTS
 from pretrain.objectives.contrastive import contrastive_inputs
 from pretrain.regions.types import Regions
-from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
+from pretrain.shards.damage import DAMAGE_COUNTER, with_replacements
 from pretrain.shards.mixture import Mixture
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import GraphJson, Numbers, Shards
@@ -49,7 +49,7 @@ class RetrievalBatch(NamedTuple):
         return self._replace(pairs=self.pairs.filled(capacity))
 
 
-class Drawn(NamedTuple):
+class DrawnPairs(NamedTuple):
     """The numbers of the images and captions that samples drew. The first column is the sample's own."""
 
     images: Indices  # [B, 1 + other images]
@@ -82,7 +82,7 @@ class RetrievalBatches:
         return len(self.mixture)
 
     def __getitem__(self, positions: Indices) -> RetrievalBatch:
-        samples, replaced = with_stand_ins(self._read, positions, self.seed)
+        samples, replaced = with_replacements(self._read, positions, self.seed)
         images, texts, present, own_images = zip(*samples, strict=True)
         image_numbers, text_numbers = (np.arange(len(samples) * len(each[0])) for each in (images, texts))
         image_of, text_of = _pair_up(
@@ -94,7 +94,7 @@ class RetrievalBatches:
         batch = RetrievalBatch(
             SharedPairs.of(*inputs, text_of.ravel(), image_of.ravel(), self.packer.grid_step),
             torch.from_numpy(np.stack(present)),
-            {"ranking": len(samples), "contrastive": len(samples), DAMAGE_TALLY: replaced},
+            {"ranking": len(samples), "contrastive": len(samples), DAMAGE_COUNTER: replaced},
         )
         if not self.group_size:
             return batch
@@ -108,7 +108,7 @@ class RetrievalBatches:
         """Whether each negative that is wanted there was found."""
         return self.drawn_at(positions).present[:, 1:]
 
-    def drawn_at(self, positions: Indices) -> Drawn:
+    def drawn_at(self, positions: Indices) -> DrawnPairs:
         own_captions = self.mixture.captions_at(positions)
         own_images = np.array(self.shards.images_of(own_captions))
 
@@ -131,7 +131,7 @@ class RetrievalBatches:
         draws += [] if self.neighbours is None else [random_caption, neighbours_caption]
         negatives = [self._wrong_pairs(draw, slot, len(positions)) for slot, draw in enumerate(draws)]
         images, captions, wrong = (np.stack(part, 1) for part in zip(*negatives, strict=True))
-        return Drawn(
+        return DrawnPairs(
             np.column_stack([own_images, images[:, : self.random_images]]),
             np.column_stack([own_captions, captions[:, self.random_images :]]),
             np.column_stack([np.ones(len(positions), bool), wrong]),

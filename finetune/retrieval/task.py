@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jsonargparse import Namespace
 from torch import Tensor
 
-from finetune.commands import Figures, Predictor
+from finetune.commands import Metrics, Predictor
 from finetune.model import ABSENT, is_hit
 from finetune.retrieval.data import RetrievalBatch, check_captioned, retrieval_batches
 from finetune.retrieval.model import RetrievalModel
@@ -113,18 +113,18 @@ def read(model: RetrievalModel, shards: Shards, options: Namespace, labelled: bo
     return SimpleNamespace(model=model, shards=shards, pools=pools, settings=settings)
 
 
-def predict(model: RetrievalModel, drawn: SimpleNamespace, ranks: Ranks, *_: int | None) -> Figures:
+def predict(model: RetrievalModel, drawn: SimpleNamespace, ranks: Ranks, *_: int | None) -> Metrics:
     return retrieve(model, drawn.shards, ranks, **drawn.settings)
 
 
-def score(drawn: SimpleNamespace, recalls: Figures) -> Figures:
+def score(drawn: SimpleNamespace, recalls: Metrics) -> Metrics:
     images = np.concatenate([pool.images for pool in drawn.pools])
     cut = drawn.model.report_cut(text for pool in drawn.pools for text in pool.texts)
     seen = drawn.model.training_images.overlap(ImageResolver(drawn.shards), images)
     return recalls | seen | {"cut_texts": cut}
 
 
-def ask(model: RetrievalModel, options: Namespace) -> Figures:
+def ask(model: RetrievalModel, options: Namespace) -> Metrics:
     return {"match": model.match(options.photograph, options.caption)}
 
 

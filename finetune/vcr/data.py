@@ -13,7 +13,7 @@ from finetune.vcr.model import Choice, as_one_text, pack_choices
 from pretrain.model.packing import Indices, Packer
 from pretrain.model.shared_pairs import SharedPairs
 from pretrain.regions.types import Regions
-from pretrain.shards.damage import DAMAGE_TALLY
+from pretrain.shards.damage import DAMAGE_COUNTER
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
 
@@ -82,7 +82,7 @@ class VcrBatches(ExampleBatches[Question]):
                 if self.labelled:
                     targets[row, group, label] = 1
             choices += [_NO_CHOICE] * (self.shape[0] - len(groups)) * self.shape[1]
-        counts = {"answer": len(numbers), "rationale": int(targets[:, 1:].sum()), DAMAGE_TALLY: replaced}
+        counts = {"answer": len(numbers), "rationale": int(targets[:, 1:].sum()), DAMAGE_COUNTER: replaced}
         numbered, marked, wanted = map(torch.from_numpy, (numbers, present, targets))
         return VcrBatch(pack_choices(self.packer, choices, images), numbered, marked, wanted, counts)
 

@@ -15,8 +15,8 @@ from finetune.vqa.metric import answer_key
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run, refuse
 from pretrain.corpora.records import whole_number
-from pretrain.corpora.rows import COLUMNS, KEY, TableOptions
-from pretrain.corpora.tables import Row, read_table
+from pretrain.corpora.rows import COLUMNS, KEY, Row, TableOptions
+from pretrain.corpora.tables import read_table
 from sgparse.safe_text import without_surrogates
 
 MAX_CHOICES = 26

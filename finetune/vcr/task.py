@@ -11,7 +11,7 @@ import torch
 from jsonargparse import Namespace
 from torch import Tensor
 
-from finetune.commands import Figures, Predictor, percent
+from finetune.commands import Metrics, Predictor, percent
 from finetune.data import Examples, find_examples, fingerprint, split_examples
 from finetune.model import ABSENT, is_hit
 from finetune.training import ChoiceLoss, add_validation, choice_term, examples_task
@@ -98,12 +98,12 @@ def predict(
     return rows.unflatten(1, batches.shape)
 
 
-def ask(model: VcrModel, options: Namespace) -> list[Figures]:
+def ask(model: VcrModel, options: Namespace) -> list[Metrics]:
     shares = model.choose(options.photograph, options.question, options.choices, answer=options.answer)
     return [{"choice": choice, "probability": share} for choice, share in shares.items()]
 
 
-def score(batches: VcrBatches, scores: Tensor) -> Figures:
+def score(batches: VcrBatches, scores: Tensor) -> Metrics:
     """Compute Q→A, QA→R given the true answer, and Q→AR, which needs both right, in percent."""
     questions, images = batches.items, batches.examples.originals
     labels = torch.tensor([(each.answer, each.rationale or 0) for each in questions])
@@ -112,12 +112,12 @@ def score(batches: VcrBatches, scores: Tensor) -> Figures:
         for group in (0, -1)
     )
     answers, rationales = np.array([(len(each.answers), len(each.rationales)) for each in questions]).T
-    figures = percent("q_a", answered, 1 / answers, images)
+    metrics = percent("q_a", answered, 1 / answers, images)
     if (rows := np.flatnonzero(rationales)).size:
         chances = 1 / rationales[rows]
-        figures |= percent("qa_r", explained[rows], chances, images[rows])
-        figures |= percent("q_ar", (answered & explained)[rows], chances / answers[rows], images[rows])
-    return figures | {"questions": len(questions)}
+        metrics |= percent("qa_r", explained[rows], chances, images[rows])
+        metrics |= percent("q_ar", (answered & explained)[rows], chances / answers[rows], images[rows])
+    return metrics | {"questions": len(questions)}
 
 
 def write(batches: VcrBatches, scores: Tensor, path: Path) -> None:

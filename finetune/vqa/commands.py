@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from finetune.commands import ModelCommand, print_figures
+from finetune.commands import ModelCommand, print_metrics
 from finetune.vqa import metric
 from finetune.vqa.joining import read_annotated_results
 from finetune.vqa.spec import add_annotated_questions
@@ -29,7 +29,7 @@ def score(program: str, arguments: list[str]) -> None:
     results = read_annotated_results(
         options.results, options.annotations, TableOptions.of(options), options.split
     )
-    print_figures(metric.score(*results), options.json)
+    print_metrics(metric.score(*results), options.json)
 
 
 def faithfulness(program: str, arguments: list[str]) -> None:

@@ -24,7 +24,7 @@ from pretrain.common.migrations import is_legacy_run
 from pretrain.corpora.layouts.published import read_image_data
 from pretrain.model.filler import extended, filled_inputs, input_sizes
 from pretrain.model.packing import Indices, RegionInput, TextInput, places_of
-from pretrain.shards.damage import DAMAGE_TALLY
+from pretrain.shards.damage import DAMAGE_COUNTER
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ class VqaBatches(ExampleBatches[Question]):
             *self.packer.pack([self.items[number].text for number in numbers], images),
             torch.from_numpy(numbers),
             *self._targets_of(numbers),
-            counts={"answer": len(numbers), DAMAGE_TALLY: replaced},
+            counts={"answer": len(numbers), DAMAGE_COUNTER: replaced},
         )
         if self.priors:
             priors = self.priors.of_type[self.priors.type_of_question[numbers]]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from finetune.commands import Figures, Predictor, save_picture
+from finetune.commands import Metrics, Predictor, save_picture
 from finetune.data import find_examples, in_split, shuffled_images
 from finetune.vqa import metric
 from finetune.vqa.data import VqaBatch, VqaBatches
@@ -83,23 +83,23 @@ def predict(
     return map_examples(answer_and_loss, batches, ranks, batch_size, workers)
 
 
-def score(batches: VqaBatches, predictions: Tensor) -> Figures:
+def score(batches: VqaBatches, predictions: Tensor) -> Metrics:
     answers = batches.spell(predictions[:, 0])
-    figures = metric.score(answers, annotations_of(batches.items), batches.examples.originals)
-    return figures | {"tied_answers": answers.count(None)}
+    metrics = metric.score(answers, annotations_of(batches.items), batches.examples.originals)
+    return metrics | {"tied_answers": answers.count(None)}
 
 
-def validation_figures(batches: VqaBatches, predictions: Tensor) -> Figures:
+def validation_metrics(batches: VqaBatches, predictions: Tensor) -> Metrics:
     """The plain cross-entropy, and the accuracies that `evaluate` would give, without their chance levels."""
     annotations = annotations_of(batches.items)
     hits = np.array(list(map(metric.accuracy, batches.spell(predictions[:, 0]), annotations)))
-    figures = {"loss": predictions[:, 1].mean().item(), "accuracy": np.round(100 * hits.mean(), 2).item()}
+    metrics = {"loss": predictions[:, 1].mean().item(), "accuracy": np.round(100 * hits.mean(), 2).item()}
     for name, rows in metric.rows_by_type(annotations, "answer_type").items():
-        figures[f"{name}_accuracy"] = np.round(100 * hits[rows].mean(), 2).item()
-    return figures
+        metrics[f"{name}_accuracy"] = np.round(100 * hits[rows].mean(), 2).item()
+    return metrics
 
 
-def write(batches: VqaBatches | _Rows, predictions: Any, path: Path) -> Figures:
+def write(batches: VqaBatches | _Rows, predictions: Any, path: Path) -> Metrics:
     """Write EvalAI's JSON, or the table's rows. Where the best answers tie, the answer is empty."""
 
     def cells(result: NDArray[np.float32]) -> tuple[str, float]:
@@ -116,7 +116,7 @@ def write(batches: VqaBatches | _Rows, predictions: Any, path: Path) -> Figures:
     return {"tied_answers": answers.count(None)}
 
 
-def ask(model: VqaModel, options: Namespace) -> list[Figures]:
+def ask(model: VqaModel, options: Namespace) -> list[Metrics]:
     if options.picture:
         if not model.exposes_attention:
             raise InputError(f"--picture: a {model.architecture} model does not attend to regions")

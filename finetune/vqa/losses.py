@@ -91,7 +91,7 @@ class VqaLosses:
         return {"answer": 1.0, "attreg": self.attreg.weight} if regularises else {"answer": 1.0}
 
     @property
-    def tallies(self) -> list[str]:
+    def counters(self) -> list[str]:
         return [IGNORED_KEY_OBJECTS] if self.attreg.enabled else []
 
     def __call__(self, model: Forward, batch: VqaBatch) -> dict[str, Term | Tensor]:

@@ -14,7 +14,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-from finetune.commands import Figures, percent
+from finetune.commands import Metrics, percent
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
 _NUMBER_WITH_COMMA = re.compile(r"\d,\d")
@@ -140,7 +140,7 @@ def rows_by_type(annotations: Sequence[Annotation], kind: str) -> dict[str, list
 
 def score(
     predictions: Sequence[str | None], annotations: Sequence[Annotation], images: ArrayLike | None = None
-) -> Figures:
+) -> Metrics:
     """Compute the accuracy in percent, overall and by the annotated types.
 
     Its chance level is the accuracy of giving every one of those questions their commonest answer.
@@ -149,15 +149,15 @@ def score(
     commonest = list(map(commonest_answer, annotations))
     images = np.arange(len(hits)) if images is None else np.asarray(images)
 
-    def figures_of(name: str, rows: list[int]) -> Figures:
+    def metrics_of(name: str, rows: list[int]) -> Metrics:
         [(guess, _)] = Counter(answer_key(commonest[row]) for row in rows).most_common(1)
         return percent(name, hits[rows], [accuracy(guess, annotations[row]) for row in rows], images[rows])
 
-    figures = figures_of("overall", list(range(len(hits))))
-    figures["questions"] = len(hits)
-    figures["scored_by_exact_match"] = sum(exact_scores(annotation) is not None for annotation in annotations)
+    metrics = metrics_of("overall", list(range(len(hits))))
+    metrics["questions"] = len(hits)
+    metrics["scored_by_exact_match"] = sum(exact_scores(annotation) is not None for annotation in annotations)
     for kind in ("answer_type", "question_type"):
-        by_type = {name: figures_of("", rows) for name, rows in rows_by_type(annotations, kind).items()}
+        by_type = {name: metrics_of("", rows) for name, rows in rows_by_type(annotations, kind).items()}
         for suffix in ("", "_chance", "_interval"):
-            figures[f"per_{kind}{suffix}"] = {name: own[suffix] for name, own in by_type.items()}
-    return figures
+            metrics[f"per_{kind}{suffix}"] = {name: own[suffix] for name, own in by_type.items()}
+    return metrics

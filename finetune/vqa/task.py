@@ -7,7 +7,7 @@ from finetune.data import Examples, fingerprint, split_examples
 from finetune.training import add_validation, examples_task
 from finetune.vqa.answers import answer_list, soft_targets
 from finetune.vqa.data import Priors, VqaBatches, visual_genome_examples
-from finetune.vqa.inference import PREDICTOR, validation_figures
+from finetune.vqa.inference import PREDICTOR, validation_metrics
 from finetune.vqa.joining import annotations_of, read_annotated_files
 from finetune.vqa.key_objects import KeyObjects
 from finetune.vqa.losses import VqaLosses, answer_priors, question_types
@@ -68,7 +68,7 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     losses = VqaLosses(model.packer, recipe.lmh, recipe.attreg)
     fixed_shapes = recipe.architecture == ERNIE_VIL and not recipe.attreg.enabled
     task = examples_task(recipe, run, model, batches, losses, [], fixed_shapes=fixed_shapes)
-    task.weights, task.tallies = losses.weights, [*losses.tallies, *task.tallies]
+    task.weights, task.counters = losses.weights, [*losses.counters, *task.counters]
     task.fingerprints |= exclusion_fingerprints(excluded) | _fingerprints(training, validation, answers)
     if recipe.lmh.enabled:
         types = question_types(training.items)
@@ -80,7 +80,7 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
             training.items, shards.extractor.class_names, data.glove, recipe.attreg
         )
         task.fingerprints["data.glove"] = batches.key_objects.fingerprint
-    add_validation(task, recipe, replace(PREDICTOR, score=validation_figures), held, "accuracy")
+    add_validation(task, recipe, replace(PREDICTOR, score=validation_metrics), held, "accuracy")
     return task
 
 

@@ -33,14 +33,14 @@ def main(program: str, arguments: list[str]) -> None:
         exact = (measure_foils if options.foils else measure_pretraining)(shards, ranks, options)
         if not ranks.is_main:
             return
-        figures = json.loads(json.dumps(exact), parse_float=_rounded)
+        metrics = json.loads(json.dumps(exact), parse_float=_rounded)
         if options.foils and not options.json:
-            _print_foils(figures["foils"])
-            print_result({key: value for key, value in figures.items() if key != "foils"}, as_json=False)
+            _print_foils(metrics["foils"])
+            print_result({key: value for key, value in metrics.items() if key != "foils"}, as_json=False)
         else:
-            print_result(figures, options.json)
+            print_result(metrics, options.json)
         unused = {"retrieval_images": 0} if options.foils else {}
-        record_evaluation(options.model, vars(options) | unused, figures)
+        record_evaluation(options.model, vars(options) | unused, metrics)
 
 
 def _rounded(number: str) -> float:

@@ -38,7 +38,7 @@ def _read_options(program: str, arguments: list[str]) -> Namespace:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--pictures", type=Path, metavar="DIR", help="draw a few samples into this folder")
     pictures = parser.add_argument_group("with --pictures")
-    pictures.add_argument("--images", type=Path, metavar="DIR", help="some or all of the photographs")
+    pictures.add_argument("--images", type=Path, metavar="DIR", help="some or all of the images")
     pictures.add_argument("--webdataset", "--parquet", nargs="+", metavar="FILES", help="or tars or Parquet")
     pictures.add_argument("--samples", type=positive_int, default=8, metavar="N", help="how many")
     options = parser.parse_args(arguments)
@@ -59,8 +59,8 @@ def main(program: str, arguments: list[str]) -> None:
     verified = {"verified_bytes": _verify(options.shards)} if options.verify else {}
     shards = Shards(options.shards, allow_other_extractor=True)
     result = _contents(shards) | verified | (survey.region_figures(shards) if shards.image_count else {})
-    if photographs := image_files_at(options.images, options.webdataset):
-        paths = draw_samples(shards, photographs, options.pictures, options.samples)
+    if image_files := image_files_at(options.images, options.webdataset):
+        paths = draw_samples(shards, image_files, options.pictures, options.samples)
         result["pictures"] = len(paths)
     examples = []
     if graphs := survey.sample_graphs(shards):

@@ -22,15 +22,15 @@ def main(program: str, arguments: list[str]) -> None:
     from pretrain.sharding.images import image_files_at
 
     check_destination(options.out)
-    photographs = image_files_at(options.images, options.webdataset)
+    image_files = image_files_at(options.images, options.webdataset)
     runs = read_runs(options.runs)
     gallery = Gallery()
     if (pretrained := [run for run in runs if run.kind == "Pretraining"]) and options.examples:
         gallery = gallery_of(
-            pretrained, options.shards, photographs, options.examples, options.allow_other_extractor
+            pretrained, options.shards, image_files, options.examples, options.allow_other_extractor
         )
-    gallery.phrases = phrases_of(runs, photographs, options.examples)
-    if options.examples and (options.shards or photographs) and not (pretrained or gallery.phrases):
+    gallery.phrases = phrases_of(runs, image_files, options.examples)
+    if options.examples and (options.shards or image_files) and not (pretrained or gallery.phrases):
         log.warning("no examples: only pretraining runs, and grounding runs with a validation, have them")
     write_page(options.out, runs, gallery)
     print(options.out)
@@ -48,7 +48,7 @@ def _read_options(program: str, arguments: list[str]) -> Namespace:
         nargs="+",
         help="where they come from; by default the first run's validation shards, or else its training ones",
     )
-    examples.add_argument("--images", type=Path, metavar="DIR", help="some or all of the photographs")
+    examples.add_argument("--images", type=Path, metavar="DIR", help="some or all of the images")
     examples.add_argument("--webdataset", "--parquet", nargs="+", metavar="FILES", help="or tars or Parquet")
     examples.add_argument(
         "--allow_other_extractor", action="store_true", help="accept shards that a model was not made for"

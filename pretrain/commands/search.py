@@ -159,7 +159,7 @@ def search(program: str, arguments: list[str]) -> None:
     if options.rerank or not model.has_vectors:
         model.require_trained("matching_decoder")
     wants_match = texts and (options.json or options.out) and not stored and model.has_matching_head
-    images = images_for(model, options, any_name=False) if options.rerank or not stored else None
+    images: Any = images_for(model, options, any_name=False) if options.rerank or not stored else None
     with running(model, options.precision) as ranks:
         if model.has_vectors:
             queries = model.embed_images([options.like]) if options.like else model.embed_texts(texts)

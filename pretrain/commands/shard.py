@@ -31,10 +31,10 @@ from pretrain.regions.catalog import (
     extractor_of_model,
 )
 from pretrain.regions.importers import read_names
-from pretrain.sharding.features import Features
+from pretrain.sharding.features import FeatureFiles
 from pretrain.sharding.finished import FinishedShards
-from pretrain.sharding.images import Extraction, image_files_at
-from pretrain.sharding.job import ShardingJob, Unmerged
+from pretrain.sharding.images import ExtractorSource, image_files_at
+from pretrain.sharding.job import PartResult, ShardingJob
 from pretrain.sharding.sources import Source, expand, expand_urls
 from pretrain.sharding.workspace import Part, Workspace, open_workspace
 from pretrain.shards.format import Manifest
@@ -222,7 +222,7 @@ def main(program: str, arguments: list[str]) -> None:
         print_result(_report(outcome), options.json)
 
 
-def _write(options: Namespace, workspace: Workspace, worker_count: int) -> Manifest | Unmerged:
+def _write(options: Namespace, workspace: Workspace, worker_count: int) -> Manifest | PartResult:
     stats = ReadStats(options.max_damaged)
     records = _records(options, stats) if options.captions else None
     boxes = read_boxes(options.boxes, options.encoding) if options.boxes else None
@@ -256,9 +256,9 @@ def _source(options: Namespace) -> Source:
         return FinishedShards(options.shards, options.weights)
     own_captions = None if options.captions else TableOptions.of(options)
     if images := image_files_at(options.images, options.webdataset, own_captions):
-        return Extraction(images, _builder(options))
+        return ExtractorSource(images, _builder(options))
     names = [read_names(options[name]) if options[name] else [] for name in NAME_SETTINGS]
-    return Features(options.features, options.features_name or "bottom-up", *names)
+    return FeatureFiles(options.features, options.features_name or "bottom-up", *names)
 
 
 def _builder(options: Namespace) -> Callable[[], "Extractor"]:
@@ -282,8 +282,8 @@ def _builder(options: Namespace) -> Callable[[], "Extractor"]:
     return partial(extractor_of_model, options.like, info, settings)
 
 
-def _report(outcome: Manifest | Unmerged) -> dict[str, Any]:
-    if isinstance(outcome, Unmerged):
+def _report(outcome: Manifest | PartResult) -> dict[str, Any]:
+    if isinstance(outcome, PartResult):
         return {**outcome.counts, "skipped": dict(outcome.skipped), "missing_parts": outcome.missing_parts}
     largest = {group.examples[0]: group.count for group in outcome.most_identical}
     return {

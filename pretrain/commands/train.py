@@ -88,7 +88,7 @@ def _parser(program: str, about: str) -> Parser:
 def _open_run(request: Request) -> "Run":
     from pretrain.engine.run.folder import Run
 
-    return Run(request.resolved_recipe(), request.by_hand)
+    return Run(request.resolved_recipe(), request.user_keys)
 
 
 def _train(program: str, request: Request, read_again: Callable[[], Request]) -> int:

@@ -43,7 +43,7 @@ def interval(hits: NDArray[Any], images: ArrayLike) -> list[float]:
     return [min(low, float(share)), max(high, float(share))]
 
 
-def rivals(scores: "Tensor", right: "Tensor") -> "Tensor":
+def count_ahead(scores: "Tensor", right: "Tensor") -> "Tensor":
     """Count the wrong candidates that beat or tie the best `right` one, in each row of `scores` [B, K].
 
     A row is a hit among the best `top` if its count is below that. Without a right candidate it is K.

@@ -51,7 +51,7 @@ def as_flag_value(value: object) -> str:
 
 
 def flag_groups(arguments: Sequence[str]) -> list[list[str]]:
-    """What precedes the first flag, and then each flag with the words that follow it."""
+    """Split arguments into what precedes the first flag, and then each flag with its values."""
     groups: list[list[str]] = [[]]
     for argument in arguments:
         if argument.startswith("--") and groups[-1][:1] != ["--"]:
@@ -134,7 +134,7 @@ def positive_int(text: str | int) -> int:
 
 
 def print_result(result: Mapping[str, Any], as_json: bool) -> None:
-    """Print a command's figures. An accuracy stands on one line with its interval and its chance level."""
+    """Print a command's metrics. An accuracy stands on one line with its interval and its chance level."""
     if as_json:
         print(to_json(result))
         return
@@ -148,23 +148,23 @@ def print_result(result: Mapping[str, Any], as_json: bool) -> None:
             print(printable(f"{label:<23} {line}").replace("\n", "\\n"))
 
 
-def _with_intervals(figures: Mapping[str, Any]) -> dict[str, Any]:
-    """`figures` as text for people, with the three keys of each `accuracy` made one."""
-    shown: dict[str, Any] = {name: "unknown" if value is None else value for name, value in figures.items()}
-    for name in [name for name in figures if {f"{name}_interval", f"{name}_chance"} <= figures.keys()]:
+def _with_intervals(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Format metrics for people, with the three keys of each `accuracy` made one."""
+    shown: dict[str, Any] = {name: "unknown" if value is None else value for name, value in metrics.items()}
+    for name in [name for name in metrics if {f"{name}_interval", f"{name}_chance"} <= metrics.keys()]:
         bounds, chance = shown.pop(f"{name}_interval"), shown.pop(f"{name}_chance")
-        if figures[name] is None or figures[name] == chance == bounds[1] == 1:  # any guess would be right
+        if metrics[name] is None or metrics[name] == chance == bounds[1] == 1:  # any guess would be right
             shown[name] = "no score"
         else:
             value, low, high, chance = (
-                round(number, 4) or number for number in (figures[name], *bounds, chance)
+                round(number, 4) or number for number in (metrics[name], *bounds, chance)
             )
             shown[name] = f"{value}  (95% interval {low} to {high}; chance {chance})"
     return shown
 
 
 def _loggable(message: str) -> str:
-    """A message without control characters, and without the login or the query of any URL in it."""
+    """Strip a message of control characters, and of the login and the query of any URL in it."""
     return printable(re.sub(r"(?<=://)(?:[^\s/]*@)?([^\s?]*)(?:\?\S*[^\s,:;])?", r"\1", message))
 
 

@@ -28,7 +28,7 @@ _RUN_FOLDER = re.compile(
 
 
 def weights_folder(name: str, files: Sequence[str] = MODEL_FILES, *, newest: bool = False) -> Path:
-    """The folder `name`, or the cache's folder with these `files` of the hub's model `name`.
+    """Return the folder `name`, or else the cache's folder with these `files` of the hub's model `name`.
 
     Files are fetched by name, as many mirrors cannot list a repository. Cached ones need no network:
     with `newest` the hub is asked all the same, and the cache serves if it does not answer.

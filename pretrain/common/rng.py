@@ -40,7 +40,7 @@ class Stream(IntEnum):
     DROPOUT = 12
     QUESTION_ORDER = 13
     SHUFFLED_IMAGE = 14
-    STAND_IN = 15
+    REPLACEMENT = 15
     HELD_OUT = 30
     IMAGE_ORDER = 40
     FLIP = 41

@@ -1,6 +1,6 @@
 """Named tensors on disk, and the check that a model's scores are finite.
 
-A NaN loses every comparison, so it would seem to have no rivals, and `argmax` turns it into a valid index.
+A NaN loses every comparison, so nothing would seem to beat it, and `argmax` turns it into a valid index.
 """
 
 import math

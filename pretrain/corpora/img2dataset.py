@@ -16,9 +16,9 @@ from pretrain.corpora.splits import split_name
 
 T = TypeVar("T")
 
-MAX_NOTE_BYTES = 2**22
+MAX_SIDECAR_BYTES = 2**22
 _CAPTION_SUFFIXES = (".txt", ".text", ".caption")
-NOTE_SUFFIXES = (".json", *_CAPTION_SUFFIXES)
+SIDECAR_SUFFIXES = (".json", *_CAPTION_SUFFIXES)
 _IMAGE = "image"
 
 # EXIF's values 2 to 8, as the exifread package spells them.
@@ -36,7 +36,7 @@ _WRAPPED = re.compile(r"(?<![.!?\s]) *\r?\n(?=[a-z])")
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
-class Note(NamedTuple):
+class Sidecar(NamedTuple):
     """What the sidecar files beside an image say about it."""
 
     url: str
@@ -46,7 +46,7 @@ class Note(NamedTuple):
     split: str
 
 
-Sample = tuple[str, int, int, Note]
+Sample = tuple[str, int, int, Sidecar]
 """An image's name, its offset and length in a tar, and what its sidecars say."""
 
 
@@ -70,14 +70,14 @@ def _json_object(content: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def note_of(about: Mapping[str, Any]) -> Note:
+def sidecar_of(about: Mapping[str, Any]) -> Sidecar:
     url, caption = about.get("url"), about.get("caption", about.get("captions"))
     size: Any = (about.get("original_width"), about.get("original_height"))
     is_size = all(isinstance(side, int) and 0 < side < 2**31 for side in size)
     orientation = _ORIENTATIONS.get(str(_json_object(about.get("exif")).get("Image Orientation")), 1)
     texts = [text for text in (caption if isinstance(caption, list) else [caption]) if isinstance(text, str)]
     url, split = (value.strip() if isinstance(value, str) else "" for value in (url, about.get("split")))
-    return Note(without_secrets(url), texts, (size if is_size else None, orientation), split_name(split))
+    return Sidecar(without_secrets(url), texts, (size if is_size else None, orientation), split_name(split))
 
 
 def failed_downloads(tar: Path) -> int:
@@ -115,7 +115,7 @@ def samples_among(
         if _IMAGE not in group and len(owners := images[start := _before_first_dot(key)]) == 1:
             owners[0] |= {f"-{key.removeprefix(start)}{kind}": file for kind, file in group.items()}
     return [
-        (group[_IMAGE], {kind: file for kind, file in group.items() if kind.endswith(NOTE_SUFFIXES)})
+        (group[_IMAGE], {kind: file for kind, file in group.items() if kind.endswith(SIDECAR_SUFFIXES)})
         for _, group in groups
         if _IMAGE in group
     ]
@@ -126,24 +126,28 @@ def _before_first_dot(key: str) -> str:
     return folder + slash + name.partition(".")[0]
 
 
-def read_note(files: Mapping[str, T], read: Callable[[T], tuple[str, bytes]], encoding: str | None) -> Note:
+def read_sidecar(
+    files: Mapping[str, T], read: Callable[[T], tuple[str, bytes]], encoding: str | None
+) -> Sidecar:
     """Read the files that go with an image. `read` gives one's place and bytes; captions need `encoding`."""
-    notes = (_json_object(read(file)[1]) for kind, file in files.items() if kind.endswith(".json"))
-    note, texts = note_of(next(notes, {})), {}
+    sidecars = (_json_object(read(file)[1]) for kind, file in files.items() if kind.endswith(".json"))
+    sidecar, texts = sidecar_of(next(sidecars, {})), {}
     for kind, file in files.items():
         if encoding and kind.endswith(_CAPTION_SUFFIXES):
             place, content = read(file)
-            if len(content) >= MAX_NOTE_BYTES:
-                raise InputError(f"{place}: is too large for one image's captions: {MAX_NOTE_BYTES:,} bytes")
+            if len(content) >= MAX_SIDECAR_BYTES:
+                raise InputError(
+                    f"{place}: is too large for one image's captions: {MAX_SIDECAR_BYTES:,} bytes"
+                )
             try:
                 texts[kind] = content.decode(encoding).removeprefix("\ufeff").strip()
             except UnicodeError as error:
                 raise InputError(f"{place} is not {encoding.upper()}; name its --encoding") from error
     texts = {kind: text for kind, text in texts.items() if not _YOLO_LABELS.fullmatch(text)}
     own = [texts[kind] for kind in _CAPTION_SUFFIXES if kind in texts] or list(texts.values())
-    if not note.url:  # a download has one caption, which may hold line breaks
-        own = [line for text in own for line in ([text] if text in note.captions else _captions_in(text))]
-    return note._replace(captions=own or note.captions)
+    if not sidecar.url:  # a download has one caption, which may hold line breaks
+        own = [line for text in own for line in ([text] if text in sidecar.captions else _captions_in(text))]
+    return sidecar._replace(captions=own or sidecar.captions)
 
 
 def _captions_in(text: str) -> list[str]:
@@ -159,8 +163,8 @@ def read_tar(path: Path, encoding: str | None) -> TarContent:
     """
 
     def read(member: tarfile.TarInfo) -> tuple[str, bytes]:
-        if member.size > MAX_NOTE_BYTES:
-            raise InputError(f"{path}: {member.name} is larger than {MAX_NOTE_BYTES:,} bytes")
+        if member.size > MAX_SIDECAR_BYTES:
+            raise InputError(f"{path}: {member.name} is larger than {MAX_SIDECAR_BYTES:,} bytes")
         file.seek(member.offset_data)
         return f"{path}: {member.name}", file.read(member.size)
 
@@ -178,7 +182,7 @@ def read_tar(path: Path, encoding: str | None) -> TarContent:
         if not is_whole and groups and (len(groups) == 1 or groups[-1][1].keys() < groups[0][1].keys()):
             groups.pop()  # a sidecar may be in the part that was lost
         samples = [
-            (image.name.removeprefix("./"), image.offset_data, image.size, read_note(rest, read, encoding))
+            (image.name.removeprefix("./"), image.offset_data, image.size, read_sidecar(rest, read, encoding))
             for image, rest in groups
         ]
     others = len(members) - sum(1 + len(rest) for _, rest in groups) if is_whole else 0

@@ -10,9 +10,9 @@ from typing import Any
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run
 from pretrain.corpora.records import IMAGE_SUFFIXES, whole_number, without_secrets
-from pretrain.corpora.rows import COLUMNS, Roles, Row, TableOptions, columns_for
+from pretrain.corpora.rows import COLUMNS, MissingColumns, Roles, Row, TableOptions, columns_for
 from pretrain.corpora.splits import held_out_splits
-from pretrain.corpora.tables import MissingColumns, is_json, is_json_lines, is_parquet, read_table, rows_with
+from pretrain.corpora.tables import is_json, is_json_lines, is_parquet, read_table, rows_with
 from pretrain.corpora.text import (
     PICKLE_SUFFIXES,
     head_of,

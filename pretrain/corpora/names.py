@@ -149,7 +149,7 @@ def ends_alike(one: str, other: str) -> bool:
     return longer.startswith(shorter)
 
 
-def is_doubtful(name: str) -> bool:
+def is_bare_twelve_digits(name: str) -> bool:
     """Whether a name is twelve digits, like COCO's, with no sign that they are COCO's."""
     return twelve_digits_in(name) is not None and coco_id_in(name) is None
 
@@ -160,7 +160,7 @@ def same_image(one: str | int, other: str | int) -> bool:
     if one == other or ends_alike(one, other):
         return True
     numbers = {str(twelve_digits_in(name) or image_id(name)) for name in (one, other)}
-    return len(numbers) == 1 and not (is_doubtful(one) and is_doubtful(other))
+    return len(numbers) == 1 and not (is_bare_twelve_digits(one) and is_bare_twelve_digits(other))
 
 
 def is_coco_corpus(names: Iterable[str]) -> bool:
@@ -169,7 +169,7 @@ def is_coco_corpus(names: Iterable[str]) -> bool:
     COCO's numbers are small, have gaps between them, and each occurs in one folder only.
     """
     seen: dict[int, str] = {}
-    for name in filter(is_doubtful, names):
+    for name in filter(is_bare_twelve_digits, names):
         number = twelve_digits_in(name) or 0
         if not 0 < number < LARGEST_COCO_ID or not ends_alike(seen.setdefault(number, name), name):
             return False

@@ -49,7 +49,7 @@ def columns_for(*roles: str, **others: Sequence[str]) -> Columns:
 
 @dataclass(frozen=True)
 class TableOptions:
-    """What the user said about a table."""
+    """The user's settings for reading a table: its encoding and its columns."""
 
     encoding: str = "utf-8"
     chosen: Columns = field(default_factory=dict)
@@ -88,7 +88,7 @@ def positions_of(header: Sequence[str], names: Sequence[str], *, numbered: bool)
 
 
 class MissingColumns(InputError):
-    """The file is no table with the wanted columns, though it may be something else."""
+    """Raised for a file that lacks the wanted columns, though it may be something other than a table."""
 
 
 @dataclass(slots=True)
@@ -136,7 +136,7 @@ class Row:
         return _items(raw := self.raw(role)) != [raw]
 
     def texts(self, role: str, *, keep_empty: bool = False) -> list[str]:
-        """Every text of the role: a list's items, and the cells of several columns that are not empty."""
+        """List the role's texts: a list's items, and the cells of several columns that are not empty."""
         names = self.names.get(role, [])
         texts = [self._text(name, item) for name in names for item in _items(self.cells[name])]
         return list(filter(None, texts)) if len(names) > 1 and not keep_empty else texts
@@ -161,7 +161,7 @@ def _items(value: Any) -> list[Any]:
 
 
 class Roles:
-    """The columns that a reader wants, after the user's choices."""
+    """Matches the roles that a reader wants, such as "image", to a table's columns."""
 
     def __init__(
         self,

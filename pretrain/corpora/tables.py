@@ -14,7 +14,7 @@ import ijson  # type: ignore[import-untyped]
 
 from pretrain.common.errors import InputError, first_line
 from pretrain.corpora.records import without_secrets
-from pretrain.corpora.rows import KEY, Columns, MissingColumns, Roles, Row, TableOptions
+from pretrain.corpora.rows import KEY, Columns, Roles, Row, TableOptions
 from pretrain.corpora.text import head_of, json_events, opened, read_lines, read_list, start_of
 from sgparse.tables import (
     DELIMITERS,
@@ -29,8 +29,6 @@ from sgparse.tables import (
     read_cells,
     read_rows,
 )
-
-__all__ = ["MissingColumns", "Row", "is_json", "is_json_lines", "is_parquet", "read_table", "rows_with"]
 
 _ROWS_PER_BATCH, _IMAGES_PER_BATCH = 1024, 16
 _ESCAPED_FORMULA = re.compile(r"'+\s*[=+\-@]")
@@ -49,7 +47,7 @@ def read_table(
     optional: Collection[str] = (),
     lists: Collection[str] = (),
 ) -> Iterator[Row]:
-    """The rows that are not empty. The format is told from the content, and text may be gzipped.
+    """Yield a table's rows that are not empty. The format is told from the content, and text may be gzipped.
 
     `columns` gives each role's names, and `options` the user's choices or just an encoding. The table may
     lack the roles in `optional`, and have several columns for those in `lists`: see `Row.texts`.
@@ -102,11 +100,11 @@ def _parse(line: str, place: str) -> Any:
 def _entries_of_object(path: Path, roles: Roles) -> Iterator[tuple[str, Any]]:
     """The rows in `{"data": [row, ...]}` or `{key: row, ...}`, or the object itself as the only row."""
     encoding = roles.options.encoding
-    if (home := _home_of_rows(path, roles)) not in (KEY, ""):
-        yield from read_list(path, encoding, home, object)
+    if (rows_key := _key_of_rows(path, roles)) not in (KEY, ""):
+        yield from read_list(path, encoding, rows_key, object)
         return
     with json_events(path, encoding) as events:
-        if home:
+        if rows_key:
             for key, entry in ijson.kvitems(events, ""):
                 yield (
                     f"{path}: {without_secrets(key)}",
@@ -116,29 +114,31 @@ def _entries_of_object(path: Path, roles: Roles) -> Iterator[tuple[str, Any]]:
             yield from ((str(path), entry) for entry in ijson.items(events, ""))
 
 
-def _home_of_rows(path: Path, roles: Roles) -> str:
+def _key_of_rows(path: Path, roles: Roles) -> str:
     """The key of the one list whose rows fit; `KEY` if the values are rows; empty if the object is one."""
     keys: dict[str, list[str]] = defaultdict(list)
-    home, fitting_values, closest = "", 0, list[str]()
+    rows_key, fitting_values, closest = "", 0, list[str]()
     with json_events(path, roles.options.encoding) as events:
         for prefix, event, value in events:
             if event == "map_key":
                 keys[prefix].append(value)
             elif event == "end_map" and prefix:
                 header, top = keys.pop(prefix, []), keys[""][-1]
-                if prefix == f"{top}.item" and top != home and roles.fit(header):
-                    if home:
-                        raise InputError(f"{path}: has rows under {home} and {top}; give each its own file")
-                    home = top
-                if home:
+                if prefix == f"{top}.item" and top != rows_key and roles.fit(header):
+                    if rows_key:
+                        raise InputError(
+                            f"{path}: has rows under {rows_key} and {top}; give each its own file"
+                        )
+                    rows_key = top
+                if rows_key:
                     continue
                 # One value that fits may be a header such as COCO's `info`, with the rows still to come.
                 if prefix == top and (fitting_values := fitting_values + roles.fit([*header, KEY])) > 1:
                     return KEY
                 if prefix in (top, f"{top}.item"):
                     closest = min(header, closest or header, key=lambda each: len(roles.missing_in(each)))
-    if home or roles.fit(keys[""]):
-        return home
+    if rows_key or roles.fit(keys[""]):
+        return rows_key
     if fitting_values == len(keys[""]) == 1:
         return KEY
     closest = min(closest or keys[""], keys[""], key=lambda each: len(roles.missing_in(each)))
@@ -237,7 +237,7 @@ def _is_hub_image(column: Any) -> bool:
 
 
 def rows_and_images(path: Path, roles: Roles, image_column: str = "") -> Iterator[tuple[Row, bytes | None]]:
-    """Each row, and the bytes in its `image_column`. Any other image counts as its path, and is not read."""
+    """Yield each row of a Parquet file, and the bytes in `image_column`. Other images count as paths."""
     with _parquet_file(path) as file:
         with_images = [column.name for column in file.schema_arrow if _is_hub_image(column)]
         header = [column.name for column in file.schema_arrow if not _is_binary(column)]

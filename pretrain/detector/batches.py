@@ -25,7 +25,7 @@ class ImageSize(NamedTuple):
     height: int
 
 
-class Truth(NamedTuple):
+class GroundTruth(NamedTuple):
     """The ground truth of one or more images: N objects."""
 
     boxes: Tensor  # [N, 4], in the resized image's pixels
@@ -38,7 +38,7 @@ class DetectorBatch(NamedTuple):
 
     pixels: Tensor  # [B, H, W, 3], uint8, padded below and on the right
     sizes: list[ImageSize]
-    objects: Truth
+    objects: GroundTruth
     """The objects of all images, end to end."""
     object_counts: list[int]
     keys: list[int]
@@ -49,8 +49,8 @@ class DetectorBatch(NamedTuple):
         mean = torch.tensor(PIXEL_MEAN, device=self.pixels.device)
         return ((self.pixels / 255 - mean) / PIXEL_STD).permute(0, 3, 1, 2)
 
-    def truths(self) -> Iterator[Truth]:
-        return map(Truth, *(part.split(self.object_counts) for part in self.objects))
+    def truths(self) -> Iterator[GroundTruth]:
+        return map(GroundTruth, *(part.split(self.object_counts) for part in self.objects))
 
 
 @dataclass
@@ -81,13 +81,13 @@ class DetectorBatches:
         return DetectorBatch(
             torch.from_numpy(pixels),
             [ImageSize(image.shape[1], image.shape[0]) for image in images],
-            Truth(*map(torch.cat, zip(*truths, strict=True))),
+            GroundTruth(*map(torch.cat, zip(*truths, strict=True))),
             [len(truth.classes) for truth in truths],
             keys.tolist(),
             dict.fromkeys(LOSSES, len(images)),
         )
 
-    def _load(self, number: int, flip: bool) -> tuple[NDArray[np.uint8], Truth]:
+    def _load(self, number: int, flip: bool) -> tuple[NDArray[np.uint8], GroundTruth]:
         example = self.examples[number]
         image, boxes = load_image(example.file), torch.tensor(example.boxes)
         if example.drawn_size and (orientation := image.info[ORIENTATION]) != 1:
@@ -99,6 +99,6 @@ class DetectorBatches:
             pixels, boxes[:, [0, 2]] = pixels[:, ::-1], 1 - boxes[:, [2, 0]]
         attributes = torch.zeros(len(boxes), self.attribute_count, dtype=torch.bool)
         attributes[*torch.tensor(example.attributes).T] = True
-        return pixels, Truth(
+        return pixels, GroundTruth(
             boxes * torch.tensor(image.size * 2), torch.tensor(example.classes).long(), attributes
         )

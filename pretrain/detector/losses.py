@@ -10,10 +10,10 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 from pretrain.common.rng import Stream, uniform
-from pretrain.detector.batches import LOSSES, DetectorBatch, Truth
+from pretrain.detector.batches import LOSSES, DetectorBatch, GroundTruth
 from pretrain.detector.spec import LossConfig
 from pretrain.engine.task import Forward, Term
-from pretrain.regions.bottom_up.network import OFFSET_UNITS, Detected
+from pretrain.regions.bottom_up.network import OFFSET_UNITS, ImageOutput
 from pretrain.regions.bottom_up.proposals import Anchors, offsets_between, propose
 
 _POSITIVE_ANCHOR_IOU, _NEGATIVE_ANCHOR_IOU = 0.7, 0.3
@@ -52,12 +52,12 @@ class DetectorLosses:
             classes.append(labels[rows])
         return sampled, torch.cat(classes)
 
-    def _match(self, boxes: Tensor, truth: Truth) -> tuple[Tensor, Tensor]:
+    def _match(self, boxes: Tensor, truth: GroundTruth) -> tuple[Tensor, Tensor]:
         """Match each box to its closest object. Its class is the background if that is too far."""
         overlaps, objects = box_iou(boxes, truth.boxes).max(1)
         return objects, truth.classes[objects].where(overlaps >= _POSITIVE_REGION_IOU, self.class_count)
 
-    def _anchor_losses(self, anchors: Anchors, truth: Truth, key: int) -> dict[str, Tensor]:
+    def _anchor_losses(self, anchors: Anchors, truth: GroundTruth, key: int) -> dict[str, Tensor]:
         table = box_iou(anchors.boxes, truth.boxes)
         overlaps, objects = table.max(1)
         # However odd an object's shape, its closest anchors count as on it.
@@ -73,7 +73,7 @@ class DetectorLosses:
             "anchor_box": errors / len(rows),
         }
 
-    def _region_losses(self, image: Detected, truth: Truth) -> dict[str, Tensor]:
+    def _region_losses(self, image: ImageOutput, truth: GroundTruth) -> dict[str, Tensor]:
         predicted, (objects, labels) = image.predictions, self._match(image.boxes, truth)
         rows = (labels < self.class_count).nonzero().flatten()
         wanted = offsets_between(image.boxes[rows], truth.boxes[objects[rows]])
@@ -89,10 +89,10 @@ class DetectorLosses:
 
 
 def _sample(
-    is_positive: Tensor, is_negative: Tensor, count: int, key: int, purpose: Stream
+    is_positive: Tensor, is_negative: Tensor, count: int, key: int, stream: Stream
 ) -> tuple[Tensor, Tensor]:
     """Sample positive rows, up to half of `count`, and negative ones to make up the rest."""
-    draws = uniform(np.uint64(key), purpose, np.arange(len(is_positive)))
+    draws = uniform(np.uint64(key), stream, np.arange(len(is_positive)))
     order = torch.from_numpy(draws).to(is_positive.device).argsort()
     positive = order[is_positive[order]][: (count + 1) // 2]
     return positive, order[is_negative[order]][: count - len(positive)]

@@ -15,14 +15,14 @@ from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 from torchvision.ops import batched_nms, box_convert, box_iou
 
-from pretrain.detector.batches import DetectorBatches, Truth
+from pretrain.detector.batches import DetectorBatches, GroundTruth
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.data.loader import load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
 from pretrain.regions.bottom_up.extractor import NMS_IOU
-from pretrain.regions.bottom_up.network import OFFSET_UNITS, Detected
-from pretrain.regions.bottom_up.proposals import Size, moved
+from pretrain.regions.bottom_up.network import OFFSET_UNITS, ImageOutput
+from pretrain.regions.bottom_up.proposals import Size, apply_offsets
 
 _MATCH_IOU = 0.5
 _CANDIDATES, _DETECTIONS = 1000, 100  # of an image
@@ -37,7 +37,7 @@ class Detections(NamedTuple):
     attribute_logits: Tensor  # without "none"
 
 
-class Scored(NamedTuple):
+class ImageResult(NamedTuple):
     """One image's truth and detections, as rows of class, score, x, y, width and height."""
 
     truth: NDArray[np.float32]
@@ -55,32 +55,34 @@ def validate(
     micro_batch_size: int,
     workers: int | None = None,
 ) -> dict[str, float]:
-    own: dict[int, Scored] = {}
+    own: dict[int, ImageResult] = {}
     for batch, counted in load_epoch(batches, micro_batch_size, ranks, workers):
         detections = map(detections_of, model(batch.normalised(), batch.sizes).images(), batch.sizes)
         if counted:
-            own.update(zip(batch.keys, map(scored, detections, batch.truths()), strict=True))
-    # In an order of their own, or tied scores would make the figure depend on the ranks.
-    return figures([image for _, image in sorted(chain(*(part.items() for part in ranks.gather(own))))])
+            own.update(zip(batch.keys, map(score_image, detections, batch.truths()), strict=True))
+    # In an order of their own, or tied scores would make the mAP depend on the ranks.
+    results = sorted(chain(*(part.items() for part in ranks.gather(own))))
+    return detection_metrics([image for _, image in results])
 
 
-def detections_of(image: Detected, size: Size) -> Detections:
+def detections_of(image: ImageOutput, size: Size) -> Detections:
     """Pick an image's detections. Unlike regions, they move by their class's offsets, and share proposals."""
     predicted = image.predictions
     probabilities = predicted.class_logits.softmax(1)[:, :-1]
     scores, places = probabilities.flatten().topk(min(_CANDIDATES, probabilities.numel()))
     rows, classes = places // probabilities.shape[1], places % probabilities.shape[1]
-    boxes = moved(image.boxes[rows], predicted.offsets[rows, classes] * scores.new_tensor(OFFSET_UNITS), size)
+    offsets = predicted.offsets[rows, classes] * scores.new_tensor(OFFSET_UNITS)
+    boxes = apply_offsets(image.boxes[rows], offsets, size)
     kept = batched_nms(boxes, scores, classes, NMS_IOU)[:_DETECTIONS]
     return Detections(boxes[kept], classes[kept], scores[kept], predicted.attribute_logits[rows[kept], :-1])
 
 
-def scored(detections: Detections, truth: Truth) -> Scored:
+def score_image(detections: Detections, truth: GroundTruth) -> ImageResult:
     """Score an image. An object with k attributes gets the k best guesses of its likeliest detection."""
     is_detected, likeliest = (box_iou(truth.boxes, detections.boxes) >= _MATCH_IOU).max(1)
     places = detections.attribute_logits[likeliest].argsort(1, descending=True).argsort(1)
     guessed = (places < truth.attributes.sum(1, keepdim=True)) & is_detected[:, None]
-    return Scored(
+    return ImageResult(
         _rows(truth.classes, torch.ones_like(truth.classes), truth.boxes),
         _rows(detections.classes, detections.scores, detections.boxes),
         int(truth.attributes.sum()),
@@ -88,7 +90,7 @@ def scored(detections: Detections, truth: Truth) -> Scored:
     )
 
 
-def figures(images: list[Scored]) -> dict[str, float]:
+def detection_metrics(images: list[ImageResult]) -> dict[str, float]:
     """Compute the mAP over the classes that occur, and the attribute accuracy."""
     truth, detections = (
         _by_class(image.truth for image in images),

@@ -102,7 +102,7 @@ def restore_optimizer(run: Run, engine: ZeroEngine) -> None:
         log.warning("it was trained in %s, and goes on in %s", saved.precision, engine.precision)
 
 
-class Saver:
+class CheckpointSaver:
     """Writes a run's checkpoints in a background thread, and deletes old ones.
 
     Training pauses only to copy the state into the main rank's memory. All ranks make the same calls.
@@ -131,7 +131,7 @@ class Saver:
         is_best = progress.best is not None and progress.best.step == progress.step
         return is_best or progress.step % self._config.checkpoint_every == 0 or self._is_milestone(progress)
 
-    def wishes_to_save(self) -> bool:
+    def wants_to_save(self) -> bool:
         """This rank's vote: whether a save is overdue, or a write has failed, which the next save raises."""
         if self._writing and self._writing.done() and self._writing.exception():
             return True

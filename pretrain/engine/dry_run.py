@@ -91,7 +91,7 @@ def _plan(task: Task, run: Run, gpus: int, nodes: int, gpu_name: str | None) -> 
     sample_flops = (3 + config.activation_checkpointing) * flops.forward / len(probed)
     rate, basis = _samples_per_second(run, layout, gpus, gpu_name, sample_flops, parameters)
     flat = config.flat_parameters != "never" and not obstacle_to_flat_step(
-        task, config, layout, nodes, micro_batch, tuned_by_hand=bool(recipe.deepspeed)
+        task, config, layout, nodes, micro_batch, has_own_settings=bool(recipe.deepspeed)
     )
     memory = _state_bytes(parameters, layout, gpus, flat=flat) | {
         "activations": activations * micro_batch / len(probed),

@@ -6,9 +6,14 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.engine.checkpointing import Saver, check_branch_fits, load_branch_weights, restore_optimizer
+from pretrain.engine.checkpointing import (
+    CheckpointSaver,
+    check_branch_fits,
+    load_branch_weights,
+    restore_optimizer,
+)
 from pretrain.engine.cluster.agreement import StopCheck, Stopped, check_same_folder, check_same_view
-from pretrain.engine.cluster.signals import noting_signals
+from pretrain.engine.cluster.signals import catching_signals
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.metrics.logger import MetricsLogger
 from pretrain.engine.metrics.speed import traced
@@ -49,7 +54,7 @@ def train(task: Task, run: Run, ranks: Ranks, *, profile: bool = False) -> Path:
     check_task_fits(task, run)
     last_step = config.last_step(len(task.batches))
 
-    with noting_signals() as signals, ExitStack() as ownership:
+    with catching_signals() as signals, ExitStack() as ownership:
         lease = ranks.on_main(lambda: ownership.enter_context(owned(run.folder)))
         check_same_folder(lease, config.timeout_seconds, ranks)
         ranks.on_main(run.check_unchanged)
@@ -119,7 +124,7 @@ def _take_steps(
     ranks.on_main(mirror.start)
     _log_plan(engine, run)
 
-    with Saver(run, engine, lease, mirror) as saver, MetricsLogger(run, engine, lease) as metrics:
+    with CheckpointSaver(run, engine, lease, mirror) as saver, MetricsLogger(run, engine, lease) as metrics:
         ranks.on_main(lambda: write_status(run.folder, "running", saver.published_step))
         if run.branch_point:  # the other run may soon delete it
             saver.save(run.progress)

@@ -26,7 +26,7 @@ class Term(NamedTuple):
 
 
 Losses = Callable[[Forward, Any], Mapping[str, Term | Tensor]]
-"""Runs a forward pass. Returns a `Term` for each loss, and a count for each tally that the batch lacks."""
+"""Runs a forward pass. Returns a `Term` for each loss, and a count for each counter that the batch lacks."""
 
 
 class Batch(Protocol):
@@ -34,7 +34,7 @@ class Batch(Protocol):
 
     @property
     def counts(self) -> Mapping[str, int]:
-        """How many targets each loss has here, and the tallies that the batch knows."""
+        """How many targets each loss has here, and the counters that the batch knows."""
 
 
 class FillableBatch(Batch, Protocol):
@@ -81,7 +81,7 @@ class Task:
     """Computes the validation metrics. Every rank calls it, and must return the same."""
     maximised: str | None = None
     """The name of a validation metric. The model with the highest is exported, instead of the last."""
-    tallies: Sequence[str] = ()
+    counters: Sequence[str] = ()
     """Counts that are no losses. Each is logged for every step, and summed over every epoch."""
     group_size: int = 1
     """A loss may compare the samples of a group: each run of this many from the start of a step. A step is

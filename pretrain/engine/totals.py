@@ -13,7 +13,7 @@ from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import BatchSource, Forward, Losses, Task, Term
 
 # Totals are [losses, 3]: for each named loss its sum, its correct guesses and its count of targets.
-# Tallies follow as further rows, with a count alone.
+# Counters follow as further rows, with a count alone.
 LOSS, CORRECT, COUNT = range(3)
 
 
@@ -63,7 +63,7 @@ class Autocast(nn.Module):
 class PassResult(NamedTuple):
     """The outcome of a forward and backward pass."""
 
-    sums: Tensor  # [losses and tallies, 3]
+    sums: Tensor  # [losses and counters, 3]
     gradients: tuple[Tensor, ...]
 
 
@@ -72,7 +72,7 @@ class ForwardBackward:
 
     def __init__(self, task: Task, model: Autocast) -> None:
         self.task, self.model = task, model
-        self.names = [*task.weights, *task.tallies]
+        self.names = [*task.weights, *task.counters]
         self.parameters = {name: each for name, each in task.module.named_parameters() if each.requires_grad}
 
     def __call__(self, micro_batch: MicroBatch, scales: Tensor) -> PassResult:
@@ -84,9 +84,9 @@ class ForwardBackward:
 
 
 def mean_metrics(
-    totals: Sequence[Sequence[float]], weights: Mapping[str, float], tallies: Sequence[str] = ()
+    totals: Sequence[Sequence[float]], weights: Mapping[str, float], counters: Sequence[str] = ()
 ) -> dict[str, float]:
-    """The weighted loss, the mean loss and accuracy of each term that had targets, and the tallies."""
+    """The weighted loss, the mean loss and accuracy of each term that had targets, and the counters."""
     result = {"loss": 0.0}
     for (name, weight), (loss, correct, count) in zip(weights.items(), totals[: len(weights)], strict=True):
         if weight and count:
@@ -94,7 +94,9 @@ def mean_metrics(
             result[f"{name}_loss"] = loss / count
             if not math.isnan(correct):
                 result[f"{name}_accuracy"] = correct / count
-    return result | {name: int(row[COUNT]) for name, row in zip(tallies, totals[len(weights) :], strict=True)}
+    return result | {
+        name: int(row[COUNT]) for name, row in zip(counters, totals[len(weights) :], strict=True)
+    }
 
 
 @torch.no_grad()

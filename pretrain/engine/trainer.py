@@ -11,7 +11,7 @@ import torch
 
 from pretrain.common.errors import CommandError
 from pretrain.common.rng import Stream, hash_keys
-from pretrain.engine.checkpointing import Saver
+from pretrain.engine.checkpointing import CheckpointSaver
 from pretrain.engine.cluster.agreement import Stop, StopCheck, Stopped
 from pretrain.engine.data.loader import MicroBatch, Prefetcher, load_steps
 from pretrain.engine.metrics.logger import Epochs, MetricsLogger
@@ -31,7 +31,12 @@ class Trainer:
     """
 
     def __init__(
-        self, run: Run, engine: ZeroEngine, saver: Saver, metrics: MetricsLogger, stop_check: StopCheck
+        self,
+        run: Run,
+        engine: ZeroEngine,
+        saver: CheckpointSaver,
+        metrics: MetricsLogger,
+        stop_check: StopCheck,
     ) -> None:
         self.engine, self.saver, self.metrics, self.stop_check = engine, saver, metrics, stop_check
         self.folder, self.config, self.progress = run.folder, run.recipe.train, replace(run.progress)
@@ -48,7 +53,7 @@ class Trainer:
         with closing(self._prefetcher()) as steps:
             for micro_batches in steps:
                 count_votes = self.stop_check.vote(
-                    saves=self.saver.wishes_to_save(), fails=bool(steps.failure)
+                    saves=self.saver.wants_to_save(), fails=bool(steps.failure)
                 )
                 self._launch_step(micro_batches)
                 decision = count_votes()

@@ -101,7 +101,7 @@ def score_foils(
             places[benchmark][name].append(place)
     return {
         "foils": {
-            benchmark: {name: _figures(hits[own], chances[own], images[own]) for name, own in groups.items()}
+            benchmark: {name: _metrics(hits[own], chances[own], images[own]) for name, own in groups.items()}
             for benchmark, groups in places.items()
         },
         **model.training_images.overlap(resolver, images),
@@ -133,9 +133,9 @@ def _odds(
     return np.array([odds[image, alike[text]] if ranks.is_main else [0] for image, text in pairs]), cut_texts
 
 
-def _figures(hits: NDArray[np.bool_], chances: NDArray[np.float64], images: Indices) -> dict[str, Any]:
-    figures: dict[str, Any] = {"items": len(hits), "images": len(set(images))}
+def _metrics(hits: NDArray[np.bool_], chances: NDArray[np.float64], images: Indices) -> dict[str, Any]:
+    metrics: dict[str, Any] = {"items": len(hits), "images": len(set(images))}
     for suffix, own in zip(("", "_shuffled"), hits.T, strict=True):
-        figures |= accuracy(f"accuracy{suffix}", own, chances, images)
-        figures[f"interval{suffix}"] = figures[f"accuracy{suffix}_interval"]
-    return figures
+        metrics |= accuracy(f"accuracy{suffix}", own, chances, images)
+        metrics[f"interval{suffix}"] = metrics[f"accuracy{suffix}_interval"]
+    return metrics

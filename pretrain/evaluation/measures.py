@@ -61,18 +61,18 @@ def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dic
 
     seed, batch_size, resolver = options.seed, options.batch_size, ImageResolver(shards)
     images = np.flatnonzero(resolver.captioned())
-    figures = {"pairs": shards.caption_count, **model.training_images.overlap(resolver, images)}
+    metrics = {"pairs": shards.caption_count, **model.training_images.overlap(resolver, images)}
     log.info(f"losses over {shards.caption_count:,} pairs")
-    figures |= _losses(model, shards, ranks, options, trained, len(images))
+    metrics |= _losses(model, shards, ranks, options, trained, len(images))
     log.info("matching and the cloze test")
     # The matching accuracy of the masked pairs gives way to that of the whole and balanced ones.
-    figures |= probe(model, shards, ranks, seed=seed, batch_size=batch_size, trained=trained)
+    metrics |= probe(model, shards, ranks, seed=seed, batch_size=batch_size, trained=trained)
     if (pool := options.retrieval_images) and (model.vector_head or "matching" in trained):
         log.info(f"retrieval among at most {pool:,} images")
-        figures |= retrieve(model, shards, ranks, **search)
-    if "matching" in trained and figures["matching_accuracy"] is None:
+        metrics |= retrieve(model, shards, ranks, **search)
+    if "matching" in trained and metrics["matching_accuracy"] is None:
         log.warning("%s: no caption has an image that lacks it, so matching cannot be measured", shards)
-    return figures
+    return metrics
 
 
 def _losses(
@@ -84,14 +84,14 @@ def _losses(
     source = PretrainingBatches(shards, model.tokenizer, model.config, objectives, options.seed)
     batches = epoch_with_progress(source, options.batch_size, ranks)
     rows = summed_totals(pretraining_losses, model, batches, weights, ranks)
-    figures: dict[str, Any] = mean_metrics(rows, weights)
+    metrics: dict[str, Any] = mean_metrics(rows, weights)
     choices = {"matching": 2, "region": model.extractor.class_count}
     for name, row in zip(weights, rows, strict=True):
-        if (share := figures.get(key := f"{name}_accuracy")) is not None:
+        if (share := metrics.get(key := f"{name}_accuracy")) is not None:
             # These are summed by batch, so the interval is that of one target an image: never too narrow.
             independent = np.full(min(images, int(row[COUNT])), share)
-            figures |= accuracy(key, independent, 1 / choices.get(name, model.tokenizer.size)) | {key: share}
-    return figures
+            metrics |= accuracy(key, independent, 1 / choices.get(name, model.tokenizer.size)) | {key: share}
+    return metrics
 
 
 def measure_foils(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pretrain.common.accuracy import accuracy, is_ahead, rivals
+from pretrain.common.accuracy import accuracy, count_ahead, is_ahead
 from pretrain.common.rng import Stream, uniform
 from pretrain.common.tensors import nan_unless_finite, require_finite
 from pretrain.engine.ranks import Ranks
@@ -139,18 +139,18 @@ def probe(
     for batch, counted in epoch_with_progress(source, max(1, batch_size // (WHOLE + 1)), ranks):
         if counted:
             cut_texts += batch.counts["cut_texts"]
-            counts = [_rivals(model, batch, is_true=is_true) for is_true in (True, False)]
+            counts = [_count_ahead(model, batch, is_true=is_true) for is_true in (True, False)]
             own.append(torch.stack([batch.images, batch.kinds, batch.has_other, *counts], 1).cpu().numpy())
     rows = np.concatenate([part for parts in ranks.gather(own) for part in parts])
     images, kinds, has_other, true, other = require_finite(torch.from_numpy(rows)).long().numpy().T
 
     def cloze(chosen: NDArray[np.bool_]) -> dict[str, Any]:
-        figures: dict[str, Any] = {"nodes": int(chosen.sum())}
+        metrics: dict[str, Any] = {"nodes": int(chosen.sum())}
         for suffix, ahead, kept in (("", true, chosen), ("_shuffled", other, chosen & (has_other == 1))):
             for top in _TOPS:
                 chance = min(1, top / model.tokenizer.size)  # at most: a node may have several tokens
-                figures |= accuracy(f"top{top}{suffix}", ahead[kept] < top, chance, images[kept])
-        return figures
+                metrics |= accuracy(f"top{top}{suffix}", ahead[kept] < top, chance, images[kept])
+        return metrics
 
     # A true pair counts for matching only beside its false one, which keeps the two exactly balanced.
     paired = (kinds == WHOLE) & (has_other == 1) & ("matching" in trained)
@@ -167,11 +167,13 @@ def probe(
     }
 
 
-def _rivals(model: PretrainingModel, batch: ProbeBatch, *, is_true: bool) -> Tensor:
+def _count_ahead(model: PretrainingModel, batch: ProbeBatch, *, is_true: bool) -> Tensor:
     """Count each probe's wrong answers that beat or tie the right one; for a node, at its worst token."""
     predictions = model(batch.text, batch.true_regions if is_true else batch.other_regions)
     tokens, matching = predictions.tokens.float(), predictions.matching.float()
-    of_tokens = rivals(tokens, batch.labels[:, None] == torch.arange(tokens.shape[1], device=tokens.device))
+    of_tokens = count_ahead(
+        tokens, batch.labels[:, None] == torch.arange(tokens.shape[1], device=tokens.device)
+    )
     worst = torch.zeros_like(batch.kinds).scatter_reduce(0, batch.probes, of_tokens, "amax")
     is_misjudged = ~is_ahead(matching[:, int(is_true)], matching[:, int(not is_true)])
     return nan_unless_finite(torch.where(batch.kinds == WHOLE, is_misjudged, worst), tokens, matching)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from jsonargparse import Namespace
 from torch import Tensor
 
-from pretrain.common.accuracy import accuracy, chance_of_hit, rivals
+from pretrain.common.accuracy import accuracy, chance_of_hit, count_ahead
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import require_finite
 from pretrain.engine.ranks import Ranks
@@ -90,15 +90,15 @@ def retrieve(
     With `rerank`, that many of the vectors' best are ranked again with the matching head's help.
     """
     chosen = choose_pools(shards, pool, seed, pools)
-    figures = recalls(chosen, (_scores(model, shards, each, ranks, batch_size, rerank) for each in chosen))
+    metrics = recalls(chosen, (_scores(model, shards, each, ranks, batch_size, rerank) for each in chosen))
     if shards.extractor.vector_width:
         of_encoder = recalls(chosen, (encoder_scores(shards, each) for each in chosen))
-        figures |= {f"encoder_{direction}": own for direction, own in of_encoder.items()}
+        metrics |= {f"encoder_{direction}": own for direction, own in of_encoder.items()}
     sizes = {
         "images": len(chosen[0].images),
         "captions": sum(len(each.graphs) for each in chosen) // len(chosen),
     }
-    return {"retrieval_pool": sizes | ({"pools": len(chosen)} if pools > 1 else {}), **figures}
+    return {"retrieval_pool": sizes | ({"pools": len(chosen)} if pools > 1 else {}), **metrics}
 
 
 def add_recalls_to_validation(task: Task, model: Matcher, shards: Shards, batch_size: int) -> None:
@@ -106,11 +106,11 @@ def add_recalls_to_validation(task: Task, model: Matcher, shards: Shards, batch_
     mean_losses: Any = task.validate
 
     def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
-        figures = mean_losses(forward, ranks)
+        metrics = mean_losses(forward, ranks)
         # Every rank embeds the same pools, so all call the same layers, as ZeRO-3 needs.
         found = retrieve(model, shards, ranks, pool=200, seed=0, batch_size=batch_size, pools=5)
-        figures |= {f"{name}_r1": own["r1"] for name, own in found.items() if "r1" in own}
-        return figures | {f"{name}_r1_chance": found[name]["r1_chance"] for name in _DIRECTIONS}
+        metrics |= {f"{name}_r1": own["r1"] for name, own in found.items() if "r1" in own}
+        return metrics | {f"{name}_r1_chance": found[name]["r1_chance"] for name in _DIRECTIONS}
 
     task.validate = validate
 
@@ -132,16 +132,18 @@ def recalls(pools: Sequence[Pool], scores: Iterator[Scores]) -> dict[str, dict[s
         )
         for direction, own, relevant, images in sides:
             candidates = np.full(len(images), relevant.shape[1])
-            queries[direction].append(np.stack([rivals(own, relevant), relevant.sum(1), candidates, images]))
-    figures: dict[str, dict[str, Any]] = defaultdict(dict)
+            queries[direction].append(
+                np.stack([count_ahead(own, relevant), relevant.sum(1), candidates, images])
+            )
+    metrics: dict[str, dict[str, Any]] = defaultdict(dict)
     for direction, parts in queries.items():
         table = np.hstack(parts)  # a query for which every candidate is right has no score
         ahead, right, candidates, images = table[:, table[1] < table[2]]
         for top in _TOPS:
-            figures[direction] |= accuracy(
+            metrics[direction] |= accuracy(
                 f"r{top}", ahead < top, chance_of_hit(right, candidates, top), images
             )
-    return dict(figures)
+    return dict(metrics)
 
 
 def encoder_scores(shards: Shards, pool: Pool) -> Scores:

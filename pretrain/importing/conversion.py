@@ -31,7 +31,7 @@ _Size = Annotated[int, Field(gt=0, le=2**20)]
 
 
 @dataclass
-class Imported:
+class ImportedModel:
     """Foreign weights under our names, with all that a stored model needs but its extractor."""
 
     config: ModelConfig

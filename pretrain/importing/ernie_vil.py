@@ -137,7 +137,7 @@ def read_parameter(content: bytes, place: str) -> np.ndarray:
 
 def import_ernie_vil(
     source: Path, config_file: Path | None, vocabulary_file: Path | None, answers: list[str], task: str | None
-) -> conversion.Imported:
+) -> conversion.ImportedModel:
     """Convert a release. `task` is one of `HEADS` or "none", and by default that of the files' head."""
     files = read_release(
         source,
@@ -184,9 +184,9 @@ def import_ernie_vil(
     shapes = conversion.parameter_shapes(config, tokenizer, width)
     weights = conversion.converted(source, "the config and the vocabulary", tensors, shapes, _official_names)
     if task not in HEADS:
-        return conversion.Imported(config, tokenizer, weights, "pretraining", {"heads": False})
+        return conversion.ImportedModel(config, tokenizer, weights, "pretraining", {"heads": False})
     weights |= _head_weights(source, task, head, config, len(answers))
-    return conversion.Imported(config, tokenizer, weights, task, {"answers": answers} if answers else {})
+    return conversion.ImportedModel(config, tokenizer, weights, task, {"answers": answers} if answers else {})
 
 
 def _model_config(text: str, place: Path) -> ModelConfig:

@@ -67,7 +67,7 @@ _LAYER_PARTS = {
 }
 
 
-def import_volta(source: Path, config_file: Path, vocabulary_file: Path | None) -> conversion.Imported:
+def import_volta(source: Path, config_file: Path, vocabulary_file: Path | None) -> conversion.ImportedModel:
     config = _model_config(config_file)
     tensors = {name.removeprefix("module."): tensor for name, tensor in read_tensors(source).items()}
     _, width = conversion.shape_in(source, tensors, f"{_MODULES['region_embedding.features']}.weight")
@@ -87,7 +87,7 @@ def import_volta(source: Path, config_file: Path, vocabulary_file: Path | None) 
     weights = conversion.converted(source, str(config_file), tensors, shapes, partial(_volta_names, config))
     # Its class 0 is a match, as our class 1 is.
     weights |= {name: rows.flip(0) for name, rows in weights.items() if name.startswith("matching_decoder.")}
-    return conversion.Imported(
+    return conversion.ImportedModel(
         config, tokenizer, weights, "pretraining", {} if has_heads else {"heads": False}
     )
 

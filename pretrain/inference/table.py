@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.layouts.catalog import layout_of, read_captions
-from pretrain.corpora.rows import TableOptions, columns_for
-from pretrain.corpora.tables import Row, read_table
+from pretrain.corpora.rows import Row, TableOptions, columns_for
+from pretrain.corpora.tables import read_table
 from pretrain.engine.ranks import Ranks
 from pretrain.inference.images import Images, readable_regions
 from pretrain.inference.loop import with_progress

@@ -31,7 +31,7 @@ from pretrain.objectives.contrastive import contrastive_inputs, false_pairs
 from pretrain.objectives.extra import ObjectiveInputs
 from pretrain.objectives.masking import NO_TARGET, Mask, mask_regions, mask_text
 from pretrain.regions.types import Regions
-from pretrain.shards.damage import DAMAGE_TALLY, with_stand_ins
+from pretrain.shards.damage import DAMAGE_COUNTER, with_replacements
 from pretrain.shards.mixture import Mixture, ReadAhead
 from pretrain.shards.order import ONE_LANE, OrderConfig
 from pretrain.shards.reader import GraphJson, Numbers, Shards
@@ -126,12 +126,12 @@ class PretrainingBatches:
         return len(self.mixture)
 
     @property
-    def tallies(self) -> list[str]:
+    def counters(self) -> list[str]:
         """What a batch counts besides its targets: the pairs of each set, and those that were damaged."""
         return list(self._tally([], 0))
 
     def __getitem__(self, positions: Indices) -> PretrainingBatch:
-        samples, replaced = with_stand_ins(self._read, positions, self.seed)
+        samples, replaced = with_replacements(self._read, positions, self.seed)
         _, images, graphs, own_captions, sets = zip(*samples, strict=True)
         is_true = np.array(own_captions)
 
@@ -197,7 +197,7 @@ class PretrainingBatches:
     def negatives_at(self, positions: Indices) -> Mask:
         """Whether a false caption is found, for each position that wants one."""
         if self.group_size:
-            samples, _ = with_stand_ins(self._read, positions, self.seed)
+            samples, _ = with_replacements(self._read, positions, self.seed)
             return self._contrastive_inputs(samples, self.group_size)[1].any(1)
         return ~self.pairs_at(positions)[2][self._wants_negative(positions)]
 
@@ -238,7 +238,7 @@ class PretrainingBatches:
 
     def _tally(self, sets: Sequence[int], replaced: int) -> dict[str, int]:
         counts = {name: sets.count(number) for number, name in enumerate(self._set_tallies)}
-        return counts | {DAMAGE_TALLY: replaced} if self.shards.allowance else counts
+        return counts | {DAMAGE_COUNTER: replaced} if self.shards.allowance else counts
 
 
 def _set_tallies(shards: Shards) -> list[str]:

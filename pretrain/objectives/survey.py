@@ -142,7 +142,7 @@ def check_cut_texts(texts: Sequence[str], model: StoredModel, run: Run, what: st
     sample, limit = texts[:: 1 + len(texts) // (_SAMPLE + 1)], model.config.max_tokens
     if (share := model.tokenizer.count_cut(sample, limit) / max(1, len(sample))) >= _MANY_CUT:
         problem = f"about {share:.0%} of the {what} are cut at model.max_tokens = {limit}"
-        if run.checkpoint or "model.max_tokens" in run.by_hand:
+        if run.checkpoint or "model.max_tokens" in run.user_keys:
             log.warning(problem)
         else:
             enough = np.quantile(model.tokenizer.encode(sample, 2**20).lengths, 0.99, method="higher")

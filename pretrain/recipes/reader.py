@@ -35,7 +35,7 @@ class Request(NamedTuple):
     recipe: TaskRecipe
     flags: frozenset[str]
     """The recipe's keys that were given as flags."""
-    by_hand: frozenset[str]
+    user_keys: frozenset[str]
     """The keys that the user set: the flags, and those of the user's own YAML files."""
     options: Any
     """The flags that are no keys, such as --dry-run."""
@@ -95,9 +95,9 @@ def read_request(tasks: TaskSpec | plugins.Table, arguments: list[str], parser: 
     for layer in layers:
         _check_known(layer.settings, keys, layer.path)
     typed = {name: _flag_value(name, values, keys, parser) for name, values in flags.items()}
-    by_hand = frozenset(flags).union(*(layer.settings for layer in layers if not layer.shipped_by))
+    user_keys = frozenset(flags).union(*(layer.settings for layer in layers if not layer.shipped_by))
     given = _overridden(from_file, typed)
-    given |= _settings_as_begun(given, keys.keys() - by_hand)
+    given |= _settings_as_begun(given, keys.keys() - user_keys)
     for name in (name for name, value in given.items() if value == MANDATORY):
         advice = "; give `none` to go without" * (name in keys and keys[name].is_list)
         parser.error(f"the recipe {options.recipe} requires --{name}{advice}")
@@ -109,7 +109,7 @@ def read_request(tasks: TaskSpec | plugins.Table, arguments: list[str], parser: 
     with validating(f"recipe {options.recipe}"):
         recipe = TypeAdapter(schema).validate_python({"train": {}} | _nested(settings))
     recipe.check()
-    return Request(spec, recipe, frozenset(flags), by_hand, options)
+    return Request(spec, recipe, frozenset(flags), user_keys, options)
 
 
 def _overridden(settings: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:

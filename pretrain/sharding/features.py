@@ -36,7 +36,7 @@ _TSV_NAME = re.compile(r".*\.tsv(\.\d+)?", re.IGNORECASE)
 _NPZ_NAME = re.compile(r"(.*)\.npz", re.IGNORECASE)
 
 
-class Features:
+class FeatureFiles:
     """A source that imports feature files."""
 
     holds_images = False

@@ -19,7 +19,7 @@ from pretrain.shards.reader import Shards
 from pretrain.shards.storage.location import Location
 from sgparse.workers import Workers
 
-_NOTE = re.compile(r"\d+\.json")
+_SIDECAR = re.compile(r"\d+\.json")
 
 
 class FinishedShards:
@@ -85,8 +85,8 @@ def _urls_in(shard: StoredShard) -> list[str]:
     """The samples' URLs, which are the one thing that the index lacks."""
     try:
         with tarfile.open(str(shard.tar), "r:") as archive:
-            notes = (archive.extractfile(member) for member in archive if _NOTE.fullmatch(member.name))
-            urls = [json.load(note).get("url", "") for note in notes if note]
+            sidecars = (archive.extractfile(member) for member in archive if _SIDECAR.fullmatch(member.name))
+            urls = [json.load(sidecar).get("url", "") for sidecar in sidecars if sidecar]
     except (tarfile.TarError, ValueError) as error:
         raise InputError(f"{shard.tar}: is damaged ({error}); copy it again") from error
     if len(urls) != shard.about.images:

@@ -54,7 +54,7 @@ _OTHER_SUFFIXES = frozenset(
     {".csv", ".json", ".jsonl", ".npz", ".parquet", ".tar", ".tsv", ".txt", ".xml", ".zip"}
 )
 _ARCHIVE_SUFFIXES = (".tar", ".parquet")
-_NOTES_PER_BATCH = 2048
+_SIDECARS_PER_BATCH = 2048
 _JPEG_HEADER_BYTES = 2**17
 _PARQUET_COLUMNS = {
     "name": [name for name in COLUMNS["image"] if "url" not in name],
@@ -81,7 +81,7 @@ def decode_item(item: Item, content: bytes) -> Image.Image:
     return decode_image(content, item.place, *item.details)
 
 
-class Extraction:
+class ExtractorSource:
     """A source that runs an extractor on images."""
 
     holds_images = True
@@ -103,7 +103,7 @@ class Extraction:
     def embed_captions(self, items: Sequence[Item], captions: Sequence[str]) -> Iterator[Vector]:
         return self._extractor().embed_texts(captions)
 
-    def study_boxes(self, items: Iterable[Item]) -> None:
+    def detect_exif_convention(self, items: Iterable[Item]) -> None:
         """Learn from the images that lie on their side whether the given boxes were drawn ignoring EXIF."""
 
         def sizes() -> Iterator[tuple[Size, Size, int]]:
@@ -136,13 +136,12 @@ class Extraction:
 
 
 class ImageFolder:
-    """The images under a folder, with the captions and notes beside them."""
+    """The images under a folder, with their sidecar files. Captions are read only if given their `encoding`.
+
+    With `any_name`, a file needs no image's suffix, as a caption file will tell which ones count.
+    """
 
     def __init__(self, folder: Path, any_name: bool, encoding: str | None = None) -> None:
-        """With `any_name`, a file needs no image's suffix, as the captions will tell which ones count.
-
-        `encoding` is that of the captions beside the images. Without one, they are not read.
-        """
         if not folder.is_dir():
             refuse_unread_format(folder)
             raise InputError(f"{folder}: no such folder of images")
@@ -152,7 +151,8 @@ class ImageFolder:
         return str(self.folder)
 
     def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
-        read_notes, no_note = partial(_read_notes, self.folder, self.encoding), img2dataset.note_of({})
+        read_sidecars = partial(_read_sidecars, self.folder, self.encoding)
+        no_sidecar = img2dataset.sidecar_of({})
         others = Counter[str]()
         for files in files_under(self.folder, counts=others):
             suffixes = {name: posixpath.splitext(name)[1] for name in files}
@@ -161,40 +161,41 @@ class ImageFolder:
             samples = img2dataset.samples_among(
                 zip(files, files, strict=True), () if self.any_name else images
             )
-            noted = {image: beside for image, beside in samples if beside}
-            notes = dict(
-                zip(noted, scanner.workers.map(read_notes, [*noted.values()], _NOTES_PER_BATCH), strict=True)
-            )
-            used = {*images, *(name for beside in noted.values() for name in beside.values())}
+            with_sidecars = {image: beside for image, beside in samples if beside}
+            read = scanner.workers.map(read_sidecars, [*with_sidecars.values()], _SIDECARS_PER_BATCH)
+            sidecars = dict(zip(with_sidecars, read, strict=True))
+            used = {*images, *(name for beside in with_sidecars.values() for name in beside.values())}
             others.update(suffixes[name] or "no suffix" for name in files if name not in used)
             for name in images:
-                file, note = str(self.folder / name), notes.get(name, no_note)
-                split = note.split or split_of_image(name)
-                yield Item(name, file, file, 0, None, note.url, note.captions, note.changes, split)
+                file, sidecar = str(self.folder / name), sidecars.get(name, no_sidecar)
+                split = sidecar.split or split_of_image(name)
+                yield Item(name, file, file, 0, None, sidecar.url, sidecar.captions, sidecar.changes, split)
         if others:
             stats.skipped["other_files"] += others.total()
             listed = first_few([f"{count:,} {suffix}" for suffix, count in others.most_common()])
             log.info("%s: left out files that are no images in a known format: %s", self, listed)
 
     def _is_image(self, name: str, suffix: str) -> bool:
-        if suffix in _OTHER_SUFFIXES or suffix in img2dataset.NOTE_SUFFIXES:
+        if suffix in _OTHER_SUFFIXES or suffix in img2dataset.SIDECAR_SUFFIXES:
             return False
         path = self.folder / name
         return self.any_name or suffix in IMAGE_SUFFIXES or (path.is_file() and is_image(path))
 
 
-def _read_notes(folder: Path, encoding: str | None, samples: Sequence[dict[str, str]]) -> list[Any]:
+def _read_sidecars(folder: Path, encoding: str | None, samples: Sequence[dict[str, str]]) -> list[Any]:
     def read(name: str) -> tuple[str, bytes]:
-        return str(folder / name), read_bytes(folder / name, 0, img2dataset.MAX_NOTE_BYTES)
+        return str(folder / name), read_bytes(folder / name, 0, img2dataset.MAX_SIDECAR_BYTES)
 
-    return [img2dataset.read_note(files, read, encoding) for files in samples]
+    return [img2dataset.read_sidecar(files, read, encoding) for files in samples]
 
 
 class Webdataset:
-    """The images in webdataset tars, with the captions and notes beside them."""
+    """The images in webdataset tars, with their sidecars.
+
+    Captions are read only if given their `encoding`.
+    """
 
     def __init__(self, label: str, tars: Sequence[Archive], encoding: str | None) -> None:
-        """`encoding` is that of the captions inside. Without one, they are not read."""
         self.label, self.tars, self.encoding = label, tars, encoding
 
     def __str__(self) -> str:
@@ -216,8 +217,8 @@ class Webdataset:
                 stats.skip("truncated_tars", f"{message}, after {len(samples):,} whole samples")
             if self.encoding and (failed := _failed_downloads(tar)):  # or the captions tell
                 stats.skipped["missing_images"] += failed
-            for (name, offset, length, note), digest in zip(samples, digests, strict=True):
-                item = Item(name, f"{tar}: {name}", file, offset, length, *note)
+            for (name, offset, length, sidecar), digest in zip(samples, digests, strict=True):
+                item = Item(name, f"{tar}: {name}", file, offset, length, *sidecar)
                 yield item._replace(split=item.split or split or split_of_image(name), digest=digest)
         stats.check_damage(self, "truncated_tars", len(self.tars))
 
@@ -318,13 +319,13 @@ def _unpack(folder: Path, captions: TableOptions | None, chunk: FileChunk) -> st
         temporary.open("wb") as file,
     ):
         for row, image in rows_and_images(chunk.path, roles, column):
-            note = img2dataset.note_of(row.cells)._replace(
+            sidecar = img2dataset.sidecar_of(row.cells)._replace(
                 captions=captions_of(row, ReadStats()), split=row.split
             )
             digest = digest_of(image := image or b"")
             name = row.get("name") or row.get("own name") or row.get("id") or f"{digest:016x}"
             file.write(
-                json.dumps([clean_name(without_secrets(name)), len(image), *note, digest]).encode() + b"\n"
+                json.dumps([clean_name(without_secrets(name)), len(image), *sidecar, digest]).encode() + b"\n"
             )
             file.write(image)
     return unpacked.name

@@ -20,7 +20,7 @@ from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats, Record, clean
 from pretrain.regions.catalog import FILE_SETTINGS, without_local_paths
 from pretrain.regions.types import ExtractorInfo, Regions, Vector, cosines
 from pretrain.sharding.finished import FinishedShards
-from pretrain.sharding.images import Extraction
+from pretrain.sharding.images import ExtractorSource
 from pretrain.sharding.joining import (
     drop_placeholders,
     join_boxes,
@@ -42,7 +42,7 @@ _CAPTIONS_PER_BATCH = 256
 
 
 @dataclass
-class Unmerged:
+class PartResult:
     """The outcome of a part that was not the last to finish."""
 
     counts: Counter[str]
@@ -52,25 +52,25 @@ class Unmerged:
 
 @dataclass
 class ShardingJob:
-    """One part's work of turning a source and its captions into shards."""
+    """Turns a source and its captions into shards, as one part of a job that others may share."""
 
     source: Source
     workspace: Workspace
     workers: Workers
     stats: ReadStats
-    """Of planning, which every part repeats. Each shard has its own."""
+    """The counts of planning, which every part repeats. Each shard has its own."""
     corpus: str
     images_per_shard: int
     boxes: Iterable[tuple[Record, GivenBoxes]] | None = None
-    """In place of detection."""
+    """The user's boxes, in place of detection."""
     max_identical: int | None = None
     """Bytes that more images share are taken for a placeholder."""
     min_similarity: float | None = None
     """A caption whose vector has a lower cosine with its image's is taken for false."""
     splits: Sequence[str] = ()
-    """By default those for training."""
+    """The splits to take; by default those for training."""
 
-    def run(self, records: Iterable[Record] | None) -> Manifest | Unmerged:
+    def run(self, records: Iterable[Record] | None) -> Manifest | PartResult:
         """Write the images that `records` name, or without those every image of the source."""
         with closing(Plan()) as plan:
             self._fill(plan, records)
@@ -87,7 +87,7 @@ class ShardingJob:
                 with self.workspace.exclusive():
                     self.workspace.finish_part()
                     if missing := job.missing_parts(self.workspace.folder):
-                        return Unmerged(*_totals(written), missing)
+                        return PartResult(*_totals(written), missing)
                     return self._merge(job, shards)
 
     @property
@@ -108,14 +108,14 @@ class ShardingJob:
             take_every_item(plan, self.source, items, self.stats, self.splits)
         if self.boxes:
             join_boxes(plan, self.boxes, self.source, self.stats)
-            cast(Extraction, self.source).study_boxes(item for _, item in plan.linked_items())
+            cast(ExtractorSource, self.source).detect_exif_convention(item for _, item in plan.linked_items())
         if self.max_identical or self.source.holds_images or plan.has_captions():
             dropped = drop_placeholders(plan, self.source, self.max_identical, self.workers)
             self.stats.skipped["placeholder_images"] += dropped
         warn_unless_captioned(plan, self.source, self.stats)
         if self.min_similarity is not None and not self.stats.read["captions"]:
             raise InputError(f"{self.source}: has no captions for --min_similarity to judge; give --captions")
-        plan.settle_ids()
+        plan.resolve_ids()
         plan.shuffle()
 
     @cached_property

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import sgparse
 from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
-from pretrain.corpora.names import ends_alike, is_doubtful, parts_of, same_image
+from pretrain.corpora.names import ends_alike, is_bare_twelve_digits, parts_of, same_image
 from pretrain.corpora.records import ReadStats, Record, coco_id_at, coco_id_in, image_id, twelve_digits_in
 from pretrain.corpora.splits import ALL, SplitFilter
 from pretrain.regions.images import is_image, read_bytes
@@ -301,7 +301,7 @@ def items_of(plan: Plan, record: Record, are_images: bool) -> dict[int, Item]:
         items = items or by_id
     names = {item.name for item in items.values()}
     distinct = {(twelve_digits_in(item.name) or item.name, item.digest) for item in items.values()}
-    if len(distinct) > 1 or sum(map(is_doubtful, names)) > 1:
+    if len(distinct) > 1 or sum(map(is_bare_twelve_digits, names)) > 1:
         raise _ambiguous(record, items)
     return items
 

@@ -1,4 +1,4 @@
-"""Which images a corpus will hold, with their captions and where to read them, in shuffled order.
+"""The plan of a sharding job: its images, with their captions and where to read them, in shuffled order.
 
 It lives in a temporary SQLite file, so memory does not grow with the corpus, and a kill leaves nothing.
 """
@@ -147,7 +147,7 @@ class Plan:
         self._db.execute("DELETE FROM links WHERE item IN (SELECT number FROM items WHERE boxes IS NULL)")
 
     def records(self) -> Iterator[tuple[int, Record, bool]]:
-        """Each record's number, its names without captions, and whether several URLs share them."""
+        """Yield each record's number, its names without captions, and whether several URLs share them."""
         rows = self._db.execute("SELECT * FROM records")
         for number, name, file, coco_id, url, neighbour, ambiguous in rows:
             yield number, Record(name, file, [], coco_id, url, neighbour=neighbour), bool(ambiguous)
@@ -201,7 +201,7 @@ class Plan:
     def unlinked_items(self) -> int:
         return self._value("SELECT count(*) FROM items WHERE number NOT IN (SELECT item FROM links)")
 
-    def settle_ids(self) -> None:
+    def resolve_ids(self) -> None:
         """Make twelve digits a COCO id if the whole corpus is COCO's, and refuse an id of two files."""
         linked = "number IN (SELECT record FROM links)"
         query = (

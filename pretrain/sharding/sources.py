@@ -40,7 +40,7 @@ SECONDS_BETWEEN_LOGS = 30
 
 
 class Item(NamedTuple):
-    """Where one image, or its features, can be read."""
+    """The location of one image, or of its features, and what its source knows about it."""
 
     name: str
     place: str
@@ -55,7 +55,7 @@ class Item(NamedTuple):
     """Whatever else the source wants back, as JSON."""
     split: str = ""
     digest: int = 0
-    """Of its bytes, where the source knows it without reading them again."""
+    """The hash of its bytes, where the source knows it without reading them again."""
     boxes: GivenBoxes | None = None
 
     def content(self, most: int | None = None) -> bytes:
@@ -84,11 +84,12 @@ class _LogWriter:
 
 
 def progress(what: str, items: Iterable[Any] | None = None, total: int | None = None, done: int = 0) -> tqdm:
-    """A progress bar on a terminal. A batch job's log gets a line twice a minute instead."""
+    """Make a progress bar on a terminal. A batch job's log gets a line twice a minute instead."""
     if sys.stderr.isatty():
         return tqdm(items, what, total, leave=False, initial=done)
     line = "{desc}: {n:,} of {total:,}, {remaining} left" if total else "{desc}: {n:,}"
-    timing = {"mininterval": SECONDS_BETWEEN_LOGS, "delay": SECONDS_BETWEEN_LOGS, "miniters": 1}
+    seconds = SECONDS_BETWEEN_LOGS
+    timing: dict[str, Any] = {"mininterval": seconds, "delay": seconds, "miniters": 1}
     return tqdm(items, what, total, False, _LogWriter(), initial=done, bar_format=line, position=0, **timing)
 
 
@@ -130,7 +131,7 @@ class Scanner:
         *,
         portable: bool = False,
     ) -> Iterator[Any]:
-        """What `read` returns for each chunk, after a trip through JSON.
+        """Run `read` on each chunk, and yield the results after a trip through JSON.
 
         A remote file is downloaded for that, and deleted again. A `portable` result holds on any machine.
         """
@@ -182,17 +183,17 @@ def _scan(read: Callable[[FileChunk], Any], tasks: Sequence[_Scan]) -> list[Path
 
 
 class Source(Protocol):
-    """Where a job gets its regions from."""
+    """A source of regions for a job: image files, feature files or finished shards."""
 
     holds_images: bool
-    """If so, items are named like image files. Features may also be named by a bare id."""
+    """Whether items are named like image files. Features may also be named by a bare id."""
 
     def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]: ...
 
     def extractor_info(self) -> ExtractorInfo: ...
 
     def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
-        """For each item in order, its regions or the reason why it is damaged."""
+        """Yield, for each item in order, its regions or the reason why it is damaged."""
 
 
 class VectorSource(Source, Protocol):

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 Sample = TypeVar("Sample")
 
 DAMAGED_FOLDER = "damaged"
-DAMAGE_TALLY = "replaced_samples"
+DAMAGE_COUNTER = "replaced_samples"
 
 # Near enough to lie in shards that are open anyway, and far enough to be seldom in the same batch.
 _REPLACEMENT_REACH = 2**15
@@ -75,7 +75,7 @@ class SkipAllowance:
         log.error("skipping %s", damage.message)  # the level at which every rank is heard
 
 
-def with_stand_ins(
+def with_replacements(
     read: Callable[[Indices], Sequence[Sample | None]], positions: Indices, seed: int
 ) -> tuple[list[Sample], int]:
     """Read the sample at each position, and count those that are replacements.
@@ -89,7 +89,7 @@ def with_stand_ins(
         if not pending:
             return [sample for sample in samples if sample is not None], len(damaged)
         own = positions[np.array(pending)]
-        others = own + 1 + below(_REPLACEMENT_REACH, seed, Stream.STAND_IN, own, attempt)
+        others = own + 1 + below(_REPLACEMENT_REACH, seed, Stream.REPLACEMENT, own, attempt)
         for place, sample in zip(pending, read(others), strict=True):
             samples[place] = sample
         pending = [place for place in pending if samples[place] is None]

@@ -65,7 +65,7 @@ class Shards:
 
     Images and captions are each numbered from 0, through all the sets. Indexes load on first use.
     Every checksum is verified. A bad one raises `InputError`, except that the `..._or_none` methods give
-    None for as many images as `allowance` covers. `damage.with_stand_ins` fills such gaps in a batch.
+    None for as many images as `allowance` covers. `damage.with_replacements` fills such gaps in a batch.
     """
 
     def __init__(

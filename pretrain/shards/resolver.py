@@ -22,8 +22,8 @@ from pretrain.common.rng import mix_bits
 from pretrain.corpora.names import (
     NameIndex,
     PathEndings,
+    is_bare_twelve_digits,
     is_coco_corpus,
-    is_doubtful,
     path_endings,
     same_image,
 )
@@ -322,11 +322,11 @@ class ImageLookup:
             by_file = self._files.find(name) or self._padded.get(name, [])
             return self._ids.get(name, []), by_file, self._coco_ids.get(name, [])
         by_number = self._coco_ids.get(str(digits), [])
-        if not is_doubtful(name):
+        if not is_bare_twelve_digits(name):
             found = by_number or self._files.find(name) or self._ids.get(key, [])
         elif not (found := self._files.find(name) or self._ids.get(key, [])):
             numbers = by_number or self._ids.get(str(digits), [])
-            found = [number for number in numbers if not is_doubtful(self._files.names[number])]
+            found = [number for number in numbers if not is_bare_twelve_digits(self._files.names[number])]
         return found, found, found
 
     def _only(self, name: Name, numbers: list[int]) -> int:

@@ -94,8 +94,8 @@ class TrainingImages:
                 " model's training images, so the figures may be higher than on new ones"
             )
         is_exact = self.is_complete or seen == total
-        figures = {"images_evaluated": total, "images_seen_in_training": seen if is_exact else None}
-        return figures if is_exact or not seen else figures | {"images_seen_at_least": seen}
+        metrics = {"images_evaluated": total, "images_seen_in_training": seen if is_exact else None}
+        return metrics if is_exact or not seen else metrics | {"images_seen_at_least": seen}
 
     def _keys_in(self, part: int) -> Keys:
         buckets = np.arange(part * _BUCKETS_PER_PART, (part + 1) * _BUCKETS_PER_PART, dtype=np.uint64)

@@ -50,7 +50,7 @@ class Output(NamedTuple):
     mixing: Mixing | None
 
 
-class Mixin(nn.Module):
+class LearnedMixin(nn.Module):
     """LMH's learned parts: how far to trust the bias for each question, and how much to smooth it."""
 
     def __init__(self, width: int) -> None:
@@ -98,7 +98,7 @@ class VqaModel(StoredModel):
         self.answer_decoder = self.new_decoder(hidden_width, len(answers))
         # Start at one right answer in all. From even odds, the first steps only push every logit down.
         nn.init.constant_(self.answer_decoder.bias, -math.log(len(answers)))
-        self.mixin = Mixin(fused_width) if mixin else None
+        self.mixin = LearnedMixin(fused_width) if mixin else None
 
     @overload
     def answer(self, photograph: ImageLike, question: str, *, top: int = 5) -> Answers: ...  # type: ignore[overload-overlap]

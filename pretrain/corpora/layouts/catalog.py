@@ -8,8 +8,9 @@ from pretrain.common.errors import InputError
 from pretrain.corpora.layouts import published
 from pretrain.corpora.layouts.caption_file import URL, CaptionFile, read_json_object, read_own_table, roles_of
 from pretrain.corpora.records import Record
+from pretrain.corpora.rows import MissingColumns
 from pretrain.corpora.splits import split_of_image, splits_of_files
-from pretrain.corpora.tables import MissingColumns, is_json, is_parquet
+from pretrain.corpora.tables import is_json, is_parquet
 from pretrain.corpora.text import head_of, json_events
 from sgparse.tables import DELIMITERS, BadLine, cells_of, find_header
 
@@ -29,7 +30,7 @@ LAYOUTS: dict[str, Callable[[CaptionFile], Iterator[Record]]] = {
 # Files that hold no captions themselves, and the layout that each completes.
 _COMPANIONS = {"image-data": "visual-genome", "urls": "sbu-lines"}
 
-_TELLING_KEYS = {
+_LAYOUT_BY_KEY = {
     "annotations.item": "coco",
     "images.item.sentences": "karpathy",
     "image_urls.item": "sbu-json",
@@ -75,8 +76,8 @@ def _json_layout(file: CaptionFile) -> str:
     keys, objects, texts = set(), 0, 0
     with json_events(file.path, file.encoding) as events:
         for prefix, event, _ in events:
-            if prefix in _TELLING_KEYS:
-                return _TELLING_KEYS[prefix]
+            if prefix in _LAYOUT_BY_KEY:
+                return _LAYOUT_BY_KEY[prefix]
             objects, texts = objects + (event == "start_map"), texts + (event == "string")
             if event == "end_map" and prefix in ("", "item", "images.item"):
                 break

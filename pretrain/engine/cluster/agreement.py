@@ -87,17 +87,17 @@ class StopCheck:
 
     def vote(self, *, saves: bool, fails: bool) -> Callable[[], Decision]:
         """Cast this rank's vote before a step. Call the result after launching it, and no GPU idles."""
-        wishes = {
+        requests = {
             _BY_FILE: self._ranks.is_main and self._stop_file.exists(),
             **{stop: number in self._signals for number, stop in _BY_SIGNAL.items()},
             _BY_CLOCK: self._deadline is not None and time.time() >= self._deadline,
         }
-        ballot = to_device([saves, fails, *wishes.values()], self._ranks.device)
+        ballot = to_device([saves, fails, *requests.values()], self._ranks.device)
         votes = HostCopy(self._ranks.sum(ballot))
 
         def count() -> Decision:
             save_votes, failures, *stop_votes = votes.receive().tolist()
-            stop = next((stop for stop, voters in zip(wishes, stop_votes, strict=True) if voters), None)
+            stop = next((stop for stop, voters in zip(requests, stop_votes, strict=True) if voters), None)
             return Decision(bool(save_votes or failures or stop), bool(failures), stop)
 
         return count

@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.5
 
 
 @contextmanager
-def noting_signals() -> Iterator[set[int]]:
+def catching_signals() -> Iterator[set[int]]:
     """Yield the set of the stop signals received. A second Ctrl-C ends the process at once."""
     received: set[int] = set()
 
@@ -46,7 +46,7 @@ def signals_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def obey_only_the_rank(_worker: int) -> None:
+def ignore_outside_signals(_worker: int) -> None:
     """Have a loader worker ignore all signals but its rank's, which needs it until the run is saved."""
     rank, parent = multiprocessing.parent_process(), os.getppid()
     assert rank

@@ -80,14 +80,14 @@ def _next_attempt(attempts_file: Path, recipe: RunRecipe) -> _Attempts:
     earlier = (
         read_versioned_json(attempts_file, _Attempts, FORMAT_VERSION) if attempts_file.exists() else None
     )
-    in_vain = earlier.begun_there if earlier and earlier.checkpoint == newest else 0
-    if in_vain >= recipe.train.max_failed_attempts:
+    failed = earlier.begun_there if earlier and earlier.checkpoint == newest else 0
+    if failed >= recipe.train.max_failed_attempts:
         attempts_file.unlink()
         raise CommandError(
-            f"{recipe.out}: {in_vain} attempts in a row saved no new checkpoint, so the job is not requeued"
+            f"{recipe.out}: {failed} attempts in a row saved no new checkpoint, so the job is not requeued"
             " (train.max_failed_attempts)"
         )
-    return _Attempts(FORMAT_VERSION, newest, in_vain + 1)
+    return _Attempts(FORMAT_VERSION, newest, failed + 1)
 
 
 def _srun(command: Sequence[str], port: int) -> int:

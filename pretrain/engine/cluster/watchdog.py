@@ -39,7 +39,7 @@ def note_progress(*_: object) -> None:
     _progress.set()
 
 
-class _Verdict(NamedTuple):
+class _ExitReason(NamedTuple):
     exit_status: int
     message: str
 
@@ -107,52 +107,54 @@ class _Watchdog:
         self._timeout = timeout_seconds
         self._longest_silence = timeout_seconds  # reading a large file at the start can stall our threads
         self._unanswered, self._suspicious = 0.0, False
-        self._verdict: _Verdict | None = None
-        self._own_failure: _Verdict | None = None
+        self._exit_reason: _ExitReason | None = None
+        self._own_failure: _ExitReason | None = None
         self._leaving, self._left = threading.Event(), threading.Event()
         self._ending = threading.Lock()
         _progress.clear()
-        self._messenger = threading.Thread(target=self._exchange_news, daemon=True)
-        self._messenger.start()
-        threading.Thread(target=self._judge, daemon=True).start()
+        self._heartbeat = threading.Thread(target=self._run_heartbeat, daemon=True)
+        self._heartbeat.start()
+        threading.Thread(target=self._exit_when_told, daemon=True).start()
 
     def leave(self) -> None:
         self._leaving.set()
-        self._messenger.join(2 * _GRACE_SECONDS)
+        self._heartbeat.join(2 * _GRACE_SECONDS)
         self._left.set()
 
     def fail(self, error: Exception) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher would cut the message off
         if _is_lost_connection(error):
             self._suspicious = True
-            self._messenger.join(6 * _SUSPECT_SECONDS)
-            self._end(self._verdict or _Verdict(1, f"{self._name} lost the others: {first_line(error)}"))
+            self._heartbeat.join(6 * _SUSPECT_SECONDS)
+            self._end(
+                self._exit_reason or _ExitReason(1, f"{self._name} lost the others: {first_line(error)}")
+            )
         if isinstance(error, CommandError | OSError):
-            verdict = _Verdict(getattr(error, "exit_status", 1), str(error))
+            reason = _ExitReason(getattr(error, "exit_status", 1), str(error))
         else:
             traceback.print_exception(error)
-            verdict = _Verdict(1, f"{type(error).__name__}: {first_line(error)}")
-        self._own_failure = verdict._replace(message=f"{self._name}: {verdict.message}")
-        self._messenger.join(2 * _GRACE_SECONDS)
-        self._end(verdict)
+            reason = _ExitReason(1, f"{type(error).__name__}: {first_line(error)}")
+        self._own_failure = reason._replace(message=f"{self._name}: {reason.message}")
+        self._heartbeat.join(2 * _GRACE_SECONDS)
+        self._end(reason)
 
-    def _end(self, verdict: _Verdict) -> NoReturn:
+    def _end(self, reason: _ExitReason) -> NoReturn:
         with self._ending:
-            report(self._program, verdict.message)
-            os._exit(verdict.exit_status)
+            report(self._program, reason.message)
+            os._exit(reason.exit_status)
 
-    def _judge(self) -> None:
-        """End the process on a verdict. It has its own thread, as a dead store may block the messenger."""
-        while not self._verdict:
+    def _exit_when_told(self) -> None:
+        """End the process once it has a reason. This has its own thread, as a dead store may block."""
+        while not self._exit_reason:
             if self._left.wait(_TICK_SECONDS):
                 return
             self._unanswered += _TICK_SECONDS
             if self._unanswered > self._longest_silence and not self._leaving.is_set():
-                self._verdict = self._dead(f"rank 0 on {os.environ.get('MASTER_ADDR')}")
+                self._exit_reason = self._dead(f"rank 0 on {os.environ.get('MASTER_ADDR')}")
         if not self._left.wait(_GRACE_SECONDS):  # for the main thread to tidy up, if it is not stuck
-            self._end(self._verdict)
+            self._end(self._exit_reason)
 
-    def _exchange_news(self) -> None:
+    def _run_heartbeat(self) -> None:
         try:
             self._watch()
             self._store.add("gone", 1)
@@ -164,13 +166,15 @@ class _Watchdog:
                 time.sleep(_TICK_SECONDS / 10)
         except dist.DistError:
             if not self._leaving.is_set():
-                self._verdict = self._verdict or self._dead(f"rank 0 on {os.environ.get('MASTER_ADDR')}")
+                self._exit_reason = self._exit_reason or self._dead(
+                    f"rank 0 on {os.environ.get('MASTER_ADDR')}"
+                )
 
     def _watch(self) -> None:
         """Watch the next rank's heartbeat, and the progress of this rank's main thread."""
         neighbour, last_beat = (self._rank + 1) % self._count, ""
         ticks, silent, idle = 0, 0.0, None
-        while not self._verdict and not self._leaving.wait(_TICK_SECONDS if ticks else 0):
+        while not self._exit_reason and not self._leaving.wait(_TICK_SECONDS if ticks else 0):
             ticks += 1
             self._store.set(f"beat/{self._rank}", f"{ticks}\t{self._name}\t{_main_threads_place()}")
             beat = self._beat_of(neighbour)
@@ -193,21 +197,21 @@ class _Watchdog:
                 self._announce(self._stall())
             if self._store.check(["verdict"]):
                 exit_status, _, message = self._store.get("verdict").decode().partition("\t")
-                self._verdict = _Verdict(int(exit_status), message)
+                self._exit_reason = _ExitReason(int(exit_status), message)
             self._unanswered = 0.0
 
     def _beat_of(self, rank: int) -> str:
         key = f"beat/{rank}"
         return self._store.get(key).decode() if self._store.check([key]) else f"0\trank {rank}\tthe start"
 
-    def _announce(self, verdict: _Verdict) -> None:
-        """Publish a verdict to all ranks, unless there is one already."""
-        self._store.compare_set("verdict", "", f"{verdict.exit_status}\t{verdict.message}")
+    def _announce(self, reason: _ExitReason) -> None:
+        """Tell all ranks why they must end, unless another has done so already."""
+        self._store.compare_set("verdict", "", f"{reason.exit_status}\t{reason.message}")
 
-    def _dead(self, name: str) -> _Verdict:
-        return _Verdict(1, f"{name} has died, is frozen or is cut off; the same command resumes")
+    def _dead(self, name: str) -> _ExitReason:
+        return _ExitReason(1, f"{name} has died, is frozen or is cut off; the same command resumes")
 
-    def _stall(self) -> _Verdict:
+    def _stall(self) -> _ExitReason:
         names_at = defaultdict(list)
         for rank in range(self._count):
             _, name, place = self._beat_of(rank).split("\t")
@@ -215,4 +219,4 @@ class _Watchdog:
         # The odd ones out first: the others are waiting for them.
         groups = sorted(names_at.items(), key=lambda group: len(group[1]))
         places = "; ".join(f"{first_few(names, 3)} in {place}" for place, names in groups)
-        return _Verdict(1, f"no progress for {self._timeout} s (train.timeout_seconds): {places}")
+        return _ExitReason(1, f"no progress for {self._timeout} s (train.timeout_seconds): {places}")

@@ -16,7 +16,7 @@ from pretrain.common.environment import keep_freed_memory
 from pretrain.common.errors import CommandError, InputError
 from pretrain.common.memory import arena
 from pretrain.common.rng import Indices
-from pretrain.engine.cluster.signals import obey_only_the_rank, signals_blocked
+from pretrain.engine.cluster.signals import ignore_outside_signals, signals_blocked
 from pretrain.engine.data.transfer import DeviceCopy, PackedBatch, SharedBuffers
 from pretrain.engine.ranks import Ranks, micro_batch_sizes, worker_count
 from pretrain.engine.task import BatchSource
@@ -102,7 +102,7 @@ def _unchanged(item: Any) -> Any:
 
 
 def _start_worker(number: int) -> None:
-    obey_only_the_rank(number)
+    ignore_outside_signals(number)
     keep_freed_memory()
     gc.freeze()  # or each full collection would walk through, and so copy, all that the rank has loaded
 

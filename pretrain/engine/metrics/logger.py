@@ -53,7 +53,7 @@ class MetricsLogger:
         self._opened = ExitStack()
         if self._ranks.is_main:
             truncate_metrics(self._path, run.first_step)
-            self._tallies = _EpochTallies(self._task.tallies, epochs, self._path)
+            self._counters = _EpochCounters(self._task.counters, epochs, self._path)
             self._show = self._opened.enter_context(dashboards(run))
         self.speed = SpeedMeter(engine, run.recipe.train)
         self._bar = self._ranks.progress_bar(self._last_step, "step", initial=run.progress.step)
@@ -103,7 +103,7 @@ class MetricsLogger:
         records: list[dict[str, Any]] = [
             {
                 "step": step,
-                **mean_metrics(step_totals, task.weights, task.tallies),
+                **mean_metrics(step_totals, task.weights, task.counters),
                 "learning_rate": task.schedule(step),
                 "gradient_norm": result.gradient_norm,
                 **({"skipped": True} if result.skipped else {}),
@@ -111,13 +111,13 @@ class MetricsLogger:
             for (step, result), step_totals in zip(results.items(), totals.tolist(), strict=True)
         ]
         for record in records:
-            self._tallies.add(record)
+            self._counters.add(record)
         last = records[-1]
         last |= {key: value for key, value in speed._asdict().items() if value is not None}
         last |= {f"validation_{key}": value for key, value in (validation or {}).items()}
 
         self._lease.check()
-        means = mean_metrics(totals.sum(0).tolist(), task.weights, task.tallies)
+        means = mean_metrics(totals.sum(0).tolist(), task.weights, task.counters)
         scalars = {key: value for key, value in (last | means).items() if key not in ("step", "skipped")}
         with writing(self._path):
             with self._path.open("a", encoding="utf-8") as file:
@@ -164,8 +164,8 @@ class Epochs:
         return self.of(step + 1) > self.of(step)
 
 
-class _EpochTallies:
-    """Sums a task's tallies over each epoch. On a resume, it reads the earlier steps from the file."""
+class _EpochCounters:
+    """Sums a task's counters over each epoch. On a resume, it reads the earlier steps from the file."""
 
     def __init__(self, names: Sequence[str], epochs: Epochs, metrics_file: Path) -> None:
         self._names, self._epochs = names, epochs
@@ -176,7 +176,7 @@ class _EpochTallies:
                     self._count(json.loads(line))
 
     def add(self, record: dict[str, Any]) -> None:
-        """Count a step. The record of an epoch's last step gains `epoch_NAME` for each tally."""
+        """Count a step. The record of an epoch's last step gains `epoch_NAME` for each counter."""
         if sums := self._count(record):
             record |= {f"epoch_{name}": total for name, total in sums.items()}
             shown = ", ".join(f"{name.replace('_', ' ')} {total:,}" for name, total in sums.items())

@@ -27,21 +27,21 @@ RECIPE_FILE = "recipe.yaml"
 
 
 @dataclass(frozen=True)
-class Best:
-    """The step with the highest validation figure so far."""
+class BestModel:
+    """The step with the highest validation metric so far."""
 
     step: int
     value: float
     validations_since: int = 0
 
 
-def after_validation(best: Best | None, step: int, value: float) -> Best | None:
+def after_validation(best: BestModel | None, step: int, value: float) -> BestModel | None:
     if math.isfinite(value) and (best is None or value > best.value):
-        return Best(step, value)
+        return BestModel(step, value)
     return best and replace(best, validations_since=best.validations_since + 1)
 
 
-def out_of_patience(best: Best | None, patience: int | None) -> bool:
+def out_of_patience(best: BestModel | None, patience: int | None) -> bool:
     return bool(best and patience and best.validations_since >= patience)
 
 
@@ -55,7 +55,7 @@ class Progress:
     updates: int = 0
     """The steps that were not skipped."""
     skipped_in_a_row: int = 0
-    best: Best | None = None
+    best: BestModel | None = None
     attention_kernel: bool | None = None
     """Whether it was faster, once timed. A resume keeps to that, as the kernel draws other dropout masks."""
 
@@ -70,7 +70,7 @@ class LossScale:
 
 
 @dataclass
-class Origin:
+class StartModel:
     """A model that the run started from."""
 
     path: str
@@ -85,7 +85,7 @@ class TrainingState:
     progress: Progress
     milestone: bool
     fingerprints: dict[str, str]
-    origins: dict[str, Origin]
+    origins: dict[str, StartModel]
     precision: Precision
     loss_scale: LossScale | None
     optimizer: str
@@ -125,7 +125,7 @@ def read_states(run: Path) -> dict[int, TrainingState]:
     return states
 
 
-def worth_keeping(states: Mapping[int, TrainingState], recent_count: int) -> list[int]:
+def steps_to_keep(states: Mapping[int, TrainingState], recent_count: int) -> list[int]:
     """The steps of the milestones, of the recent checkpoints, and of the best model as of each of those."""
     recent = sorted(states)[-recent_count:]
     if recent and states[recent[-1]].progress.skipped_in_a_row:  # a diverged run keeps its last sound state
@@ -139,7 +139,7 @@ def worth_keeping(states: Mapping[int, TrainingState], recent_count: int) -> lis
 def prune(run: Path, recent_count: int, in_use: Collection[Path] = ()) -> None:
     """Delete the checkpoints that are not worth keeping. One without a state stays: it may be a milestone."""
     states = read_states(run)
-    for step in states.keys() - worth_keeping(states, recent_count):
+    for step in states.keys() - steps_to_keep(states, recent_count):
         if (checkpoint := checkpoint_of(run, step)) not in in_use:
             ours = {*states[step].sha256, STATE_FILE}
             for path in [path for path in checkpoint.iterdir() if path.name not in ours]:  # a user's files
@@ -148,14 +148,14 @@ def prune(run: Path, recent_count: int, in_use: Collection[Path] = ()) -> None:
             remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))
 
 
-def set_aside(checkpoint: Path) -> Path:
+def damaged_path(checkpoint: Path) -> Path:
     """The path at which a damaged checkpoint is kept."""
     return checkpoint.with_name(f"damaged-{checkpoint.name}")
 
 
 def move_aside(checkpoint: Path) -> None:
     """Rename a damaged checkpoint. One from an earlier mishap stays too, under a further name."""
-    if (aside := set_aside(checkpoint)).exists():
+    if (aside := damaged_path(checkpoint)).exists():
         move_aside(aside)
     checkpoint.rename(aside)
 

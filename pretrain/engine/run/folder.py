@@ -28,9 +28,9 @@ from pretrain.engine.config import RunRecipe, dotted
 from pretrain.engine.run.checkpoints import (
     CHECKPOINTS_FOLDER,
     RECIPE_FILE,
-    Best,
-    Origin,
+    BestModel,
     Progress,
+    StartModel,
     checkpoint_of,
     damage_in,
     find_checkpoint,
@@ -54,9 +54,12 @@ class Run:
     Making one writes nothing, and refuses a folder that holds anything but this very run.
     """
 
-    def __init__(self, recipe: RunRecipe, by_hand: Collection[str] = ()) -> None:
-        """`by_hand` are the keys that the user set, in flags or in a recipe of their own."""
-        self.recipe, self.folder, self.by_hand = recipe, recipe.out, by_hand
+    def __init__(self, recipe: RunRecipe, user_keys: Collection[str] = ()) -> None:
+        """Open the run's folder.
+
+        `user_keys` are the keys that the user set, in flags or in their own recipe.
+        """
+        self.recipe, self.folder, self.user_keys = recipe, recipe.out, user_keys
         self._dump = partial(TypeAdapter(type(recipe)).dump_python, recipe, mode="json")
         self.settings: dict[str, Any] = self._dump()
         self._published = list_checkpoints(self.folder)
@@ -71,7 +74,7 @@ class Run:
             state = read_state(self.checkpoint)
             self.origins = state.origins
             self._check_origins()
-            self.progress = replace(state.progress, best=self.surviving(state.progress.best))
+            self.progress = replace(state.progress, best=self.best_if_intact(state.progress.best))
         else:
             self.branch_point = recipe.branch_from and find_checkpoint(recipe.branch_from)
             self.origins = {key: _origin(path) for key, path in self._origin_paths().items() if path}
@@ -98,8 +101,8 @@ class Run:
         if list_checkpoints(self.folder) != self._published:
             raise InputError(f"{self.folder}: another job wrote a checkpoint while this one was starting")
 
-    def surviving(self, best: Best | None) -> Best | None:
-        """`best`, unless its checkpoint is damaged."""
+    def best_if_intact(self, best: BestModel | None) -> BestModel | None:
+        """Return `best`, unless its checkpoint is damaged."""
         if best and (damage := damage_in(checkpoint_of(self.folder, best.step), model_only=True)):
             log.warning("%s; the best model so far is lost, so the choice is among the later ones", damage)
             return None
@@ -200,7 +203,9 @@ def without_free_keys(recipe: RunRecipe, settings: dict[str, Any]) -> dict[str, 
     }
 
 
-def _origin(folder: Path) -> Origin:
+def _origin(folder: Path) -> StartModel:
     is_from_hub = is_hub_name(folder) and is_cached(str(folder), WEIGHTS_FILE)
     weights = (weights_folder(str(folder), [WEIGHTS_FILE]) if is_from_hub else folder) / WEIGHTS_FILE
-    return Origin(str(folder), sha256_of(weights) if weights.exists() else "")  # the task names a missing one
+    return StartModel(
+        str(folder), sha256_of(weights) if weights.exists() else ""
+    )  # the task names a missing one

@@ -153,10 +153,10 @@ class Mirror:
         self.in_use = checkpoints.list_checkpoints(self._folder)
         ours = checkpoints.read_states(self._folder)
         for step in theirs:
-            is_damaged = checkpoints.set_aside(checkpoint_of(self._folder, step)).exists()
+            is_damaged = checkpoints.damaged_path(checkpoint_of(self._folder, step)).exists()
             if step > max(ours, default=0) and not is_damaged:  # so it was down as this attempt began
                 raise _BehindError(f"{self._bucket} is at step {step}, ahead of this attempt; run again")
-        new = [step for step in checkpoints.worth_keeping(ours, 1) if ours[step] != theirs.get(step)]
+        new = [step for step in checkpoints.steps_to_keep(ours, 1) if ours[step] != theirs.get(step)]
         self.in_use = [checkpoint_of(self._folder, step) for step in new]
 
         everything = (*self._folder.glob("*"), *self._folder.glob("damaged/*"))
@@ -170,7 +170,7 @@ class Mirror:
             self._upload_folder(self._folder / MODEL_FOLDER, last="config.json")
         self._upload([self._folder / STATUS_FILE])
 
-        kept = checkpoints.worth_keeping(theirs, self._recipe.train.keep_checkpoints)
+        kept = checkpoints.steps_to_keep(theirs, self._recipe.train.keep_checkpoints)
         old = [name for step, name in _checkpoint_files(files) if step not in kept]
         self._bucket.delete([name for name in old if name.endswith(f"/{STATE_FILE}")])
         self._bucket.delete(old)

@@ -1,4 +1,4 @@
-"""What a run leaves behind: its exported model with a model card, and the figures of each `evaluate`."""
+"""What a run leaves behind: its exported model with a model card, and the metrics of each `evaluate`."""
 
 import hashlib
 import logging
@@ -44,12 +44,12 @@ _WITHOUT_EFFECT = ("model", "json", "batch_size", "workers", "allow_other_extrac
 
 @dataclass
 class Evaluation:
-    """The stored figures of one `evaluate`."""
+    """The stored metrics of one `evaluate`."""
 
     format_version: int
     weights_sha256: str
     flags: str
-    """The flags that decide the figures. Evaluations with equal flags can be compared."""
+    """The flags that decide the metrics. Evaluations with equal flags can be compared."""
     figures: dict[str, int | float]
 
 
@@ -61,12 +61,12 @@ def run_of(model: Path) -> Path | None:
 
 
 def record_evaluation(model: Path, options: Mapping[str, Any], figures: dict[str, Any]) -> None:
-    """Keep the figures of a command with these `options`, if `model` belongs to a run."""
+    """Keep the metrics of a command with these `options`, if `model` belongs to a run."""
     if not (run := run_of(model)):
         return
     given = {key: value for key, value in options.items() if value and key not in _WITHOUT_EFFECT}
     given = {key: value for key, value in given.items() if (key, value) != ("precision", "fp32")}
-    flags = with_short_places(" ".join(f"--{key} {_spelt(value)}" for key, value in given.items()))
+    flags = with_short_places(" ".join(f"--{key} {_as_flag_text(value)}" for key, value in given.items()))
     numbers = {key: value for key, value in dotted(figures) if type(value) in (int, float)}
     evaluation = Evaluation(FORMAT_VERSION, sha256_of(model / WEIGHTS_FILE), flags, numbers)
     name = hashlib.sha256(ascii((evaluation.weights_sha256, flags)).encode()).hexdigest()[:16]
@@ -78,7 +78,7 @@ def record_evaluation(model: Path, options: Mapping[str, Any], figures: dict[str
 
 
 def read_evaluations(model: Path) -> dict[str, dict[str, float]]:
-    """The figures of these very weights, by the flags that gave them."""
+    """The metrics of these very weights, by the flags that gave them."""
     run = run_of(model)
     if not run or not (paths := sorted(run.glob(f"{EVALUATIONS_FOLDER}/[!.]*.json"))):
         return {}
@@ -87,7 +87,7 @@ def read_evaluations(model: Path) -> dict[str, dict[str, float]]:
     return {with_short_places(each.flags): each.figures for each in found if each.weights_sha256 == weights}
 
 
-def _spelt(value: object) -> str:
+def _as_flag_text(value: object) -> str:
     parts = value if isinstance(value, list) else [value]
     return " ".join(str(part.resolve() if isinstance(part, Path) else part) for part in parts)
 
@@ -147,7 +147,7 @@ def export_run(run: Run) -> None:
             f" {progress.step - progress.skipped_in_a_row + 1} to the last, which is saved; give the run more"
             " steps, or go on from an earlier checkpoint with --branch_from and a lower learning rate"
         )
-    best = run.surviving(progress.best)
+    best = run.best_if_intact(progress.best)
     chosen = checkpoint_of(run.folder, best.step) if best else find_checkpoint(last, model_only=True)
     had_finished = status and (status.state, status.checkpoint_step) == ("finished", progress.step)
     export_model(chosen, run.folder / MODEL_FOLDER, overwrite=not had_finished)

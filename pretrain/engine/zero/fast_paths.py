@@ -53,7 +53,7 @@ def obstacle_to_flat_step(
     nodes: int,
     samples: int,
     *,
-    tuned_by_hand: bool,
+    has_own_settings: bool,
 ) -> str | None:
     """Why a run with micro-batches of `samples` keeps DeepSpeed's own step, if it does."""
     parameters = list(task.module.parameters())
@@ -63,7 +63,7 @@ def obstacle_to_flat_step(
         return "ZeRO stage 3, offload, and fp16 at stage 0 take DeepSpeed's own step"
     if config.flat_parameters == "always":
         return None
-    if tuned_by_hand:
+    if has_own_settings:
         return "the recipe's deepspeed section tunes DeepSpeed's own step"
     mean_size = sum(parameter.numel() for parameter in parameters) / len(parameters)
     if overlap_gains_more(parallel, nodes, samples, mean_size):
@@ -119,13 +119,18 @@ class FastPaths:
             set_switch(module, "compiled", self.compiled)
 
     def choose_flat_step(
-        self, partition: Partition, clip_norm: float, *, tuned_by_hand: bool
+        self, partition: Partition, clip_norm: float, *, has_own_settings: bool
     ) -> FlatStep | None:
         if not self._is_wanted("flat_parameters"):
             return None
         nodes = len(set(self._ranks.gather(socket.gethostname())))
         if obstacle := obstacle_to_flat_step(
-            self._task, self._config, self._parallel, nodes, len(self._positions), tuned_by_hand=tuned_by_hand
+            self._task,
+            self._config,
+            self._parallel,
+            nodes,
+            len(self._positions),
+            has_own_settings=has_own_settings,
         ):
             log.info("no flat parameters and no CUDA graph: %s", obstacle)
             return None

@@ -112,7 +112,7 @@ def _precision_section(parallel: ParallelConfig) -> dict[str, Any]:
     return {"fp16": {"enabled": True}}
 
 
-class _NotingLookups(dict[str, Any]):
+class _LookupRecorder(dict[str, Any]):
     def __init__(self, content: dict[str, Any]) -> None:
         super().__init__(content)
         self.looked_up: set[str] = set()
@@ -132,16 +132,16 @@ class _NotingLookups(dict[str, Any]):
 
 def _check(config: dict[str, Any], passed_through: dict[str, Any]) -> None:
     """Refuse bad keys. DeepSpeed checks most sections, but ignores a top-level key that it does not know."""
-    noting = _NotingLookups(config)
+    recorder = _LookupRecorder(config)
     with validating("the recipe's deepspeed section"):
         try:
-            deepspeed.DeepSpeedConfig(noting)
+            deepspeed.DeepSpeedConfig(recorder)
         except Exception as error:
             if hasattr(error, "errors"):
                 raise
             raise InputError(f"the recipe's deepspeed section: {error}") from error
     for key in passed_through:
-        if key not in noting.looked_up:
+        if key not in recorder.looked_up:
             raise InputError(
-                f"deepspeed.{key}: DeepSpeed has no such key{did_you_mean(key, noting.looked_up)}"
+                f"deepspeed.{key}: DeepSpeed has no such key{did_you_mean(key, recorder.looked_up)}"
             )

@@ -95,7 +95,7 @@ class ZeroEngine:
 
         self.fast = FastPaths(task, config, parallel, ranks)
         self.fast.choose_kernels(kernel_was_faster)
-        flat_step = self.fast.choose_flat_step(partition, clip_norm, tuned_by_hand=bool(passed_through))
+        flat_step = self.fast.choose_flat_step(partition, clip_norm, has_own_settings=bool(passed_through))
         self.fast.choose_graphs(flat_step)
         self.fast.log_margins()
         self.compiled = self.fast.compiled

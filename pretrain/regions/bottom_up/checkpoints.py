@@ -13,7 +13,7 @@ from pretrain.common.files import read_versioned_json, write_json
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
 from pretrain.regions.bottom_up.config import DetectorConfig
 from pretrain.regions.bottom_up.foreign import (
-    Place,
+    ForeignLayer,
     check_shapes,
     read_tensors,
     shapes_at,
@@ -45,7 +45,7 @@ _PLAIN_LAYERS = {
 
 
 @dataclass
-class _Description:
+class _StoredConfig:
     format_version: int
     kind: Literal["detector"]
     model: DetectorConfig
@@ -55,7 +55,7 @@ class _Description:
 
 def save_config(config: DetectorConfig, names: Names, fixed: Mapping[str, Tensor], folder: Path) -> None:
     """Write everything but the trained tensors, which the engine saves."""
-    write_json(folder / CONFIG_FILE, asdict(_Description(FORMAT_VERSION, "detector", config, *names)))
+    write_json(folder / CONFIG_FILE, asdict(_StoredConfig(FORMAT_VERSION, "detector", config, *names)))
     save_tensors(folder / FIXED_FILE, fixed)
 
 
@@ -64,7 +64,7 @@ def load_stored(folder: Path) -> tuple[Detector, Names]:
     if not (folder / FIXED_FILE).exists():
         hint = f"; did you mean {folder / 'model'}?" if (folder / "model").is_dir() else ""
         raise InputError(f"{folder}: no detector of train-detector here (no {FIXED_FILE}){hint}")
-    description = read_versioned_json(folder / CONFIG_FILE, _Description, FORMAT_VERSION)
+    description = read_versioned_json(folder / CONFIG_FILE, _StoredConfig, FORMAT_VERSION)
     names = Names(description.class_names, description.attribute_names)
     detector = Detector(description.model, *map(len, names))
     load_weights(detector, folder)
@@ -95,10 +95,10 @@ def load_published(path: Path) -> Detector:
     return detector
 
 
-def _places(detector: Detector) -> dict[str, Place]:
-    places = {ours: Place(theirs) for ours, theirs in _PLAIN_LAYERS.items()}
+def _places(detector: Detector) -> dict[str, ForeignLayer]:
+    places = {ours: ForeignLayer(theirs) for ours, theirs in _PLAIN_LAYERS.items()}
     for name, layer in detector.named_modules():
         if isinstance(layer, FoldedConv):
             theirs = name.replace("stem", "stem.conv1").replace("head.", "roi_heads.")
-            places[name] = Place(theirs, norm=f"{theirs}.norm")
+            places[name] = ForeignLayer(theirs, norm=f"{theirs}.norm")
     return places

@@ -50,7 +50,7 @@ def _from_buffer(content: bytes | str, dtype: _Dtype, shape: tuple[int, ...], or
     return array
 
 
-_STAND_INS = {
+_ALLOWED_GLOBALS = {
     ("collections", "OrderedDict"): OrderedDict,
     # How protocol 2 spells bytes. They stay text until an array takes them.
     ("_codecs", "encode"): lambda text, _encoding: text,
@@ -63,8 +63,8 @@ _STAND_INS = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if stand_in := _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name)):
-            return stand_in
+        if allowed := _ALLOWED_GLOBALS.get((module.replace("numpy._core", "numpy.core"), name)):
+            return allowed
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays are read")
 
 
@@ -73,7 +73,7 @@ def load_array_pickle(file: BinaryIO) -> Any:
     return _Unpickler(file, encoding="latin1").load()
 
 
-class Place(NamedTuple):
+class ForeignLayer(NamedTuple):
     """The names that a foreign file gives one of our layers, and the batch norm that follows it there."""
 
     layer: str
@@ -97,7 +97,7 @@ def check_shapes(source: object, what: str, tensors: Mapping[str, Tensor], wante
         raise InputError(f"{source}: its tensors do not fit {what}: {'; '.join(listed)}")
 
 
-def shapes_at(model: nn.Module, places: Mapping[str, Place]) -> dict[str, tuple[int, ...]]:
+def shapes_at(model: nn.Module, places: Mapping[str, ForeignLayer]) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for name, place in places.items():
         own = {part: tuple(tensor.shape) for part, tensor in model.get_submodule(name).state_dict().items()}
@@ -114,7 +114,7 @@ def without_counters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(".num_batches_tracked")}
 
 
-def take_weights(model: nn.Module, places: Mapping[str, Place], tensors: Mapping[str, Tensor]) -> None:
+def take_weights(model: nn.Module, places: Mapping[str, ForeignLayer], tensors: Mapping[str, Tensor]) -> None:
     for name, place in places.items():
         layer = model.get_submodule(name)
         if place.norm:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchvision.ops import roi_pool
 
 from pretrain.regions.bottom_up.config import DetectorConfig
-from pretrain.regions.bottom_up.proposals import AnchorMaps, Anchors, Proposer, Size, propose
+from pretrain.regions.bottom_up.proposals import AnchorMaps, Anchors, RegionProposalNetwork, Size, propose
 from pretrain.regions.bottom_up.resnet import STRIDE, Backbone, stage
 from pretrain.regions.images import with_short_side
 
@@ -40,7 +40,7 @@ class Predictions(NamedTuple):
     attribute_logits: Tensor  # [R, A + 1]
 
 
-class Detected(NamedTuple):
+class ImageOutput(NamedTuple):
     """The detector's output for one image."""
 
     anchors: Anchors
@@ -56,9 +56,9 @@ class Output(NamedTuple):
     box_counts: list[int]
     predictions: Predictions
 
-    def images(self) -> list[Detected]:
+    def images(self) -> list[ImageOutput]:
         boxes, *parts = (part.split(self.box_counts) for part in (self.boxes, *self.predictions))
-        return list(map(Detected, self.anchors.images(), boxes, map(Predictions, *parts)))
+        return list(map(ImageOutput, self.anchors.images(), boxes, map(Predictions, *parts)))
 
 
 class RegionHead(nn.Module):
@@ -101,7 +101,7 @@ class Detector(nn.Module):
         super().__init__()
         self.config, self.class_count, self.attribute_count = config, class_count, attribute_count
         self.backbone = Backbone(config)
-        self.proposer = Proposer(config)
+        self.proposer = RegionProposalNetwork(config)
         self.head = RegionHead(config, class_count, attribute_count)
 
     def forward(self, pixels: Tensor, sizes: Sequence[Size], sampler: Sampler | None = None) -> Output:

@@ -24,7 +24,7 @@ def offsets_between(boxes: Tensor, targets: Tensor) -> Tensor:
     return torch.cat([(target_centres - centres) / sides, (target_sides / sides).log()], -1)
 
 
-def moved(boxes: Tensor, offsets: Tensor, size: Size) -> Tensor:
+def apply_offsets(boxes: Tensor, offsets: Tensor, size: Size) -> Tensor:
     """Apply offsets to boxes, as the inverse of `offsets_between`, and clip them to the image."""
     (centres, sides), (shifts, growths) = _centres_and_sides(boxes), offsets.chunk(2, -1)
     result = torch.cat([centres + shifts * sides, sides * growths.clamp(max=_MAX_LOG_GROWTH).exp()], -1)
@@ -62,7 +62,7 @@ class AnchorMaps(NamedTuple):
         ]
 
 
-class Proposer(nn.Module):
+class RegionProposalNetwork(nn.Module):
     """The region proposal network, which scores and shifts anchors."""
 
     def __init__(self, config: DetectorConfig) -> None:
@@ -98,7 +98,7 @@ def propose(anchors: Anchors, size: Size, candidates: int, proposals: int) -> Te
     If all are too small, the whole image is the one proposal.
     """
     best = anchors.logits.argsort(descending=True, stable=True)[:candidates]
-    boxes = moved(anchors.boxes[best], anchors.offsets[best], size)
+    boxes = apply_offsets(anchors.boxes[best], anchors.offsets[best], size)
     large = remove_small_boxes(boxes, _MIN_SIDE)
     kept = large[nms(boxes[large], anchors.logits[best[large]], _NMS_IOU)[:proposals]]
     return boxes[kept] if len(kept) else whole_image(size, boxes.device)

@@ -49,7 +49,7 @@ class Bottleneck(nn.Module):
     def forward(self, maps: Tensor, inside: Tensor | None = None) -> Tensor:
         hidden = self.conv1(maps).relu_()
         if inside is not None:
-            hidden = hidden * _thinned(inside, self.conv1.stride[0])
+            hidden = hidden * _strided(inside, self.conv1.stride[0])
         hidden = self.conv3(self.conv2(hidden).relu_())
         return (hidden + (self.shortcut(maps) if self.shortcut else maps)).relu_()
 
@@ -78,18 +78,18 @@ class Backbone(nn.Module):
 
     def forward(self, pixels: Tensor, inside: Tensor) -> tuple[Tensor, Tensor]:
         """The feature maps, and which of their cells are inside."""
-        maps, inside = self.stem(pixels * inside).relu_(), _thinned(inside, 2)
+        maps, inside = self.stem(pixels * inside).relu_(), _strided(inside, 2)
         if self.caffe_strides:
             maps, inside = F.max_pool2d(maps * inside, 3, 2, ceil_mode=True), inside[..., 1::2, 1::2]
         else:
-            maps, inside = F.max_pool2d(maps * inside, 3, 2, padding=1), _thinned(inside, 2)
+            maps, inside = F.max_pool2d(maps * inside, 3, 2, padding=1), _strided(inside, 2)
         for blocks, stride in ((self.res2, 1), (self.res3, 2), (self.res4, 2)):
             first, *further = blocks
-            maps, inside = first(maps, inside), _thinned(inside, stride)
+            maps, inside = first(maps, inside), _strided(inside, stride)
             for block in further:
                 maps = block(maps, inside)
         return maps * inside, inside
 
 
-def _thinned(inside: Tensor, stride: int) -> Tensor:
+def _strided(inside: Tensor, stride: int) -> Tensor:
     return inside[..., ::stride, ::stride]

@@ -53,7 +53,7 @@ _hosts_heard: set[str] = set()
 _not_before: dict[str, float] = {}
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """An error status, with S3's code for it and the seconds that the server asks to be left alone."""
 
     def __init__(self, status: int, headers: Mapping[str, str], code: str | None) -> None:
@@ -98,8 +98,8 @@ async def size_of(url: Url) -> int:
         async with _reply(url, "HEAD") as reply:
             if reply.content_length and reply.content_type != "text/html":
                 return reply.content_length
-    except Refusal as refusal:  # a URL may be signed for GET alone
-        if refusal.retry_after:
+    except HttpError as http_error:  # a URL may be signed for GET alone
+        if http_error.retry_after:
             raise
     async with _reply(url) as reply:
         if reply.content_length is None:
@@ -161,7 +161,7 @@ class _Fetch:
 
         async def work() -> None:
             for number, (url, *others) in remaining:
-                results[number] = await self._persist(url, others)
+                results[number] = await self._with_retries(url, others)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -171,7 +171,7 @@ class _Fetch:
             raise failures.exceptions[0] from None
         return results
 
-    async def _persist(self, url: Url, others: list[Any]) -> Any:
+    async def _with_retries(self, url: Url, others: list[Any]) -> Any:
         start, timeout, wait = time.monotonic(), FIRST_TIMEOUT_SECONDS, FIRST_WAIT_SECONDS
         failures, was_refused = 0, False
         while True:
@@ -222,9 +222,9 @@ def _diagnosis(url: Url, error: BaseException) -> Exception:
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
-    if refusal := next(filter(None, map(_refusal_in, causes)), None):
+    if http_error := next(filter(None, map(_http_error_in, causes)), None):
         _hosts_heard.add(url.host)
-        return _classify_status(url, refusal)
+        return _classify_status(url, http_error)
     if kinds & {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}:
         return InputError(f"{url}: no AWS credentials; set them in the AWS_* variables or in ~/.aws")
     if "SSLCertVerificationError" in kinds:
@@ -235,31 +235,31 @@ def _diagnosis(url: Url, error: BaseException) -> Exception:
     return TransientError(f"the connection failed ({type(wrapped).__name__})")
 
 
-def _refusal_in(error: BaseException) -> Refusal | None:
-    if isinstance(error, Refusal):
+def _http_error_in(error: BaseException) -> HttpError | None:
+    if isinstance(error, HttpError):
         return error
     response = getattr(error, "response", None)  # botocore's
     about = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
     if not isinstance(response, dict) or not about.get("HTTPStatusCode"):
         return None
-    return Refusal(
+    return HttpError(
         about["HTTPStatusCode"], about.get("HTTPHeaders", {}), response.get("Error", {}).get("Code")
     )
 
 
-def _classify_status(url: Url, refusal: Refusal) -> Exception:
-    status, code = refusal.status, refusal.code
+def _classify_status(url: Url, http_error: HttpError) -> Exception:
+    status, code = http_error.status, http_error.code
     if (
         status >= HTTPStatus.INTERNAL_SERVER_ERROR
         or status in _TRANSIENT_STATUSES
         or code == "RequestTimeout"
     ):
-        return TransientError(str(refusal), refusal.retry_after)
+        return TransientError(str(http_error), http_error.retry_after)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        return InputError(f"{url}: access is denied ({refusal}); check the credentials")
+        return InputError(f"{url}: access is denied ({http_error}); check the credentials")
     if status == HTTPStatus.NOT_FOUND:
         return InputError(f"{url}: no such file" + (f" ({code})" if code else ""))
-    return InputError(f"{url}: {refusal}")
+    return InputError(f"{url}: {http_error}")
 
 
 @cache
@@ -290,7 +290,7 @@ async def _reply(url: Url, method: str = "GET", **headers: str) -> AsyncIterator
     async with session.request(method, address, headers=headers, proxy=proxy) as reply:
         if not reply.ok:
             code = re.search(rb"<Code>([\w.]+)</Code>", await _start_of_body(reply))
-            raise Refusal(reply.status, reply.headers, code[1].decode() if code else None)
+            raise HttpError(reply.status, reply.headers, code[1].decode() if code else None)
         yield reply
 
 

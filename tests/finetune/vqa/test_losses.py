@@ -10,7 +10,7 @@ from finetune.vqa.answers import soft_targets
 from finetune.vqa.data import VqaBatch
 from finetune.vqa.losses import VqaLosses, answer_priors, ignored_regions, question_types
 from finetune.vqa.metric import Annotation
-from finetune.vqa.models.base import Mixin, Mixing, Output
+from finetune.vqa.models.base import LearnedMixin, Mixing, Output
 from finetune.vqa.questions import Question
 from finetune.vqa.spec import AttRegConfig, LmhConfig
 from tests.finetune.vqa.small import QUESTIONS, small_model
@@ -49,7 +49,7 @@ def test_lmh():
     second = bce(1, 0) + bce(-1, 0) + 0.36 * log(2)  # a closed gate: no bias, and the highest entropy
     assert term.loss.item() == pytest.approx(first + 0.36 * sum(entropies) / 2 + second)
     assert term.correct.item() == pytest.approx(0.3)  # by the model's own logits, not the ensemble's
-    assert Mixin(3)(torch.zeros(1, 3)).smoothing.item() == pytest.approx(0.269, abs=1e-3)
+    assert LearnedMixin(3)(torch.zeros(1, 3)).smoothing.item() == pytest.approx(0.269, abs=1e-3)
 
 
 def test_the_bias_is_the_mean_target_of_each_question_type():

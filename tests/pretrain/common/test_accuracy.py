@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pretrain.common.accuracy import accuracy, chance_of_hit, rivals
+from pretrain.common.accuracy import accuracy, chance_of_hit, count_ahead
 from pretrain.common.commandline import print_result
 
 
@@ -31,7 +31,7 @@ def test_the_interval_covers_the_truth_when_the_examples_of_an_image_go_together
 def test_a_tie_is_a_rival_even_if_rounding_breaks_it():
     scores = torch.tensor([[3, 3, 0], [3 + 1e-6, 3, 0], [3.001, 3, -torch.inf], [0, 1, 2], [0, 1, 2]])
     right = torch.tensor([[1, 0, 0], [1, 0, 0], [1, 0, 0], [1, 0, 1], [0, 0, 0]]).bool()
-    assert rivals(scores, right).tolist() == [1, 1, 0, 0, 3]
+    assert count_ahead(scores, right).tolist() == [1, 1, 0, 0, 3]
 
 
 @pytest.mark.parametrize(("right", "top"), [(0, 1), (1, 1), (2, 3), (1, 5), (1, 10), (0, 10), (5, 1)])

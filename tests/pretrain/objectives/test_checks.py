@@ -17,7 +17,7 @@ def build(recipe, tmp_path):
     def build(shards, *flags, recipe=recipe):
         arguments = [f"--recipe={recipe}", f"--data.shards={shards}", f"--out={tmp_path}/run", *flags]
         request = read_request(PRETRAINING, arguments, Parser("train"))
-        run = Run(request.resolved_recipe(), request.by_hand)
+        run = Run(request.resolved_recipe(), request.user_keys)
         return PRETRAINING.build_task(run.recipe, run)
 
     return build

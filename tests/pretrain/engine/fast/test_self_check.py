@@ -131,7 +131,7 @@ def test_each_other_planted_fault_fails(fast_paths, key, monkeypatch):
     with cases.FAULTS[key]() if key else torch.enable_grad():
         fast.choose_kernels(None)
         step = fast.choose_flat_step(
-            lambda _, optimizer: (OneRankWithoutDeepSpeed, optimizer), 1, tuned_by_hand=False
+            lambda _, optimizer: (OneRankWithoutDeepSpeed, optimizer), 1, has_own_settings=False
         )
         fast.choose_graphs(step)
     assert key not in fast.on and "attention_kernel" in fast.on

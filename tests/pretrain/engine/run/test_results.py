@@ -7,7 +7,7 @@ from pretrain.engine.run.status import write_status
 
 
 def finish(folder):
-    export_run(SimpleNamespace(folder=folder, surviving=lambda best: best))
+    export_run(SimpleNamespace(folder=folder, best_if_intact=lambda best: best))
     mark_finished(folder)
 
 

@@ -10,7 +10,7 @@ from pretrain.common.errors import InputError
 from pretrain.detector.task import fix_first_stage, take_classifier
 from pretrain.regions.bottom_up.config import DetectorConfig
 from pretrain.regions.bottom_up.network import Detector
-from pretrain.regions.bottom_up.proposals import moved, offsets_between
+from pretrain.regions.bottom_up.proposals import apply_offsets, offsets_between
 from tests.pretrain.regions.bottom_up.small import random_detector
 
 SIDES = st.integers(16, 90)
@@ -31,7 +31,9 @@ def test_offsets_move_a_box_onto_its_target(seed):
     torch.manual_seed(seed)
     corners = 50 * torch.rand(2, 9, 2)
     boxes, targets = torch.cat([corners, corners + 1 + 49 * torch.rand(2, 9, 2)], 2)
-    assert_close(moved(boxes, offsets_between(boxes, targets), (100, 100)), targets, atol=1e-3, rtol=0)
+    assert_close(
+        apply_offsets(boxes, offsets_between(boxes, targets), (100, 100)), targets, atol=1e-3, rtol=0
+    )
 
 
 def test_an_imagenet_start_gives_the_classifier_s_feature_map(tmp_path):
