@@ -40,7 +40,7 @@ class StoredEmbeddings(NamedTuple):
     text_vectors: Tensor | None  # [B, E]
 
     @classmethod
-    def of(cls, images: Sequence[Regions], text_vectors: Sequence[Any] = ()) -> Self:
+    def of(cls, images: Sequence[Regions], text_vectors: Any = ()) -> Self:
         columns = [image.pooled for image in images], [image.vector for image in images], text_vectors
         return cls(*map(_stacked, columns))
 

@@ -198,7 +198,7 @@ class PretrainingBatches:
         """Whether a false caption is found, for each position that wants one."""
         if self.group_size:
             samples, _ = with_replacements(self._read, positions, self.seed)
-            return self._contrastive_inputs(samples, self.group_size)[1].any(1)
+            return np.asarray(self._contrastive_inputs(samples, self.group_size)[1].any(1))
         return ~self.pairs_at(positions)[2][self._wants_negative(positions)]
 
     def pairs_at(self, positions: Indices) -> tuple[Indices, Indices, Mask]:

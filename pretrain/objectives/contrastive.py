@@ -87,7 +87,8 @@ def contrastive_term(vectors: Vectors, negatives: Tensor) -> Term:
     own = torch.arange(len(negatives), device=negatives.device)
     logits = vectors.scale * vectors.images @ vectors.texts.T
     logits = logits.masked_fill(~negatives & (own[:, None] != own), -torch.inf)
-    loss = sum(F.cross_entropy(side, own, reduction="sum") for side in (logits, logits.T)) / 2
+    of_images, of_texts = (F.cross_entropy(side, own, reduction="sum") for side in (logits, logits.T))
+    loss = (of_images + of_texts) / 2
     loss += len(own) * vectors.penalty
     best_negative = logits.masked_fill(~negatives, -torch.inf).amax(0)
     return Term(loss, (logits.diagonal() > best_negative).sum(dtype=torch.float32))

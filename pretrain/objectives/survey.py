@@ -85,7 +85,7 @@ def pair_similarities(shards: Shards, most: int) -> tuple[NDArray[np.float32], N
     images = np.array(shards.images_of(captions))
     text_vectors = caption_vectors(shards.graphs_of(captions))
     distinct, places = np.unique(images, return_inverse=True)
-    image_vectors = np.array([np.copy(regions.vector) for regions in _regions_of(shards, distinct)])[places]
+    image_vectors = np.array([np.array(regions.vector) for regions in _regions_of(shards, distinct)])[places]
     others = np.random.default_rng(0).permutation(len(images))
     is_false = ~np.array(shards.have_text_of(images[others], captions))
     return cosines(image_vectors, text_vectors), cosines(image_vectors[others], text_vectors)[is_false]

@@ -5,8 +5,8 @@ from benchmarks import chaos, layouts
 
 def test_uneven_and_idle_ranks_draw_the_curve_of_one_process(tmp_path):
     chosen = [
-        layouts.PackedIndex(3, 3, accumulates=False, workers=0),
-        layouts.PackedIndex(4, 2, accumulates=True, workers=2),
+        layouts.Layout(3, 3, accumulates=False, workers=0),
+        layouts.Layout(4, 2, accumulates=True, workers=2),
     ]
     result = layouts.measure(tmp_path, chosen)
     assert result["steps"] == 20 and result["largest_loss_difference"] < 1e-3
