@@ -169,6 +169,16 @@ def test_a_second_copy_of_a_validation_image_does_not_let_visual_genome_in(updn,
         assert updn("--data.shards", *sets, *flags).batches.texts == ["Why?", "So?", "vg2"]
 
 
+def test_visual_genome_adds_only_questions_about_training_images(updn, tmp_path):
+    pairs = [{"qa_id": n, "image_id": 10 + n, "question": "Is it?", "answer": "No."} for n in range(3)]
+    genome = write_json(tmp_path / "question_answers.json", [{"qas": pairs}])
+    write_json(tmp_path / "image_data.json", [{"image_id": 10 + n, "coco_id": n} for n in range(3)])
+    shards = small.named_shards(tmp_path / "shards", [Record(str(n), coco_id=n) for n in range(3)])
+    mine = table(tmp_path / "q.csv", [(1, "So?", "yes"), (1, "Why?", "no")])
+    task = updn("--data.shards", shards, "--data.questions", mine, "--data.visual_genome", genome)
+    assert task.batches.images.tolist() == [1, 1, 1]
+
+
 def test_a_table_of_questions_excludes_its_images(updn, data_flags, tmp_path):
     task = updn(
         *data_flags, "--data.exclude", table(tmp_path / "test.csv", [(3, "How many?", 2), (5, "Why?", "no")])

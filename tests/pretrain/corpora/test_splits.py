@@ -100,3 +100,9 @@ def test_a_run_of_release_0_1_keeps_excluding_a_tables_training_rows(tmp_path):
     (path := tmp_path / "list.csv").write_text("image,split\na.jpg,train\nb.jpg,val\n")
     with rules_of(1):
         assert read_image_list(path) == {"a.jpg", "b.jpg"}
+
+
+@pytest.mark.parametrize("text", ["b.jpg\nc.jpg", "image,split\na.jpg,train\nb.jpg,val\nc.jpg,test"])
+def test_a_markdown_fence_hides_no_name_of_an_exclusion_list(tmp_path, text):
+    (path := tmp_path / "list").write_text(f"```\n{text}\n```\n")
+    assert read_image_list(path) - {"```"} == {"b.jpg", "c.jpg"}
