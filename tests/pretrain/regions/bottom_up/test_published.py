@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from pretrain.common.errors import InputError
 from pretrain.regions.bottom_up import checkpoints
 from pretrain.regions.bottom_up.extractor import BottomUpExtractor
-from pretrain.regions.catalog import extractor_of_model
+from pretrain.regions.catalog import extractor_of_model, without_local_paths
 from pretrain.shards.reader import Shards
 from tests.pretrain.regions.bottom_up import small
 from tests.pretrain.regions.bottom_up.port_layout import (
@@ -224,4 +224,4 @@ def test_names_reach_the_shards(weights_file, vil_pretrain, tmp_path):
     info = Shards([tmp_path / "c"]).extractor
     assert info.class_names == ["cat", "dog", "stop sign,stopsign", "sofa", "man"]
     assert info.attribute_names == ["red", "tall", "old"]
-    assert extractor_of_model("a model", info, {}).info == info
+    assert without_local_paths(extractor_of_model("a model", info, {}).info) == info
