@@ -190,32 +190,33 @@ def index_memory(root: Path, images: int, workers: int) -> dict[str, Any]:
     shards = repeated_shard(root / "corpus", per_shard, images // per_shard, regions=1)
     results = _FORK.SimpleQueue()
 
+    def own_bytes() -> int:
+        lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+        return next(1024 * int(line.split()[1]) for line in lines if line.startswith("Private_Dirty"))
+
     def work() -> None:
-        before = psutil.Process().memory_full_info().uss - _mapped_bytes(psutil.Process(), "private_clean")
+        before = own_bytes()
         shards.digests_of(range(0, shards.image_count, per_shard))
         for shard in shards._open.values():  # every page, as an epoch would
             for column in (shard.images, shard.captions, shard.digests):
                 column.view(np.uint8)[::1024].sum()
-        own = psutil.Process().memory_full_info().uss - _mapped_bytes(psutil.Process(), "private_clean")
-        results.put(own - before)
+        results.put(own_bytes() - before)
         time.sleep(10**6)
 
+    os.sync()  # or the new indexes' pages would count as dirty
     gc.freeze()
     processes, private = [_FORK.Process(target=work, daemon=True) for _ in range(workers)], 0
     for process in processes:
         process.start()
         private += results.get()
-    mapped = sum(_mapped_bytes(psutil.Process(process.pid), "pss") for process in processes)
+    maps = (each for process in processes for each in psutil.Process(process.pid).memory_maps())
+    mapped = sum(each.pss for each in maps if each.path.endswith(".npz"))
     for process in processes:
         process.kill()
     sizes = {"mapped_gb": mapped, "private_gb": private, "total_gb": mapped + private}
     return {"images": shards.image_count, "workers": workers} | {
         k: round(v / 1e9, 3) for k, v in sizes.items()
     }
-
-
-def _mapped_bytes(process: psutil.Process, kind: str) -> int:
-    return sum(getattr(each, kind) for each in process.memory_maps() if each.path.endswith(".npz"))
 
 
 def simulate(pairs: int, nodes: int) -> dict[str, Any]:

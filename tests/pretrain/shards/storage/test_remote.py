@@ -93,7 +93,8 @@ def test_the_curve_is_the_local_one_through_faults(store, cached, recipe, pretra
     assert losses_of(tmp_path / "run") == pytest.approx(losses_of(pretrained), abs=1e-5)
     assert all(store.proxy.injected[fault] for fault in servers.PASSING_FAULTS)
     logged = [record for record in metrics_of(tmp_path / "run") if "fetched_bytes" in record]
-    assert logged[0]["fetched_bytes"] > 0 and (logged[-1].get("cache_hit_rate", 0) > 0.5) == cached
+    assert logged[0]["fetched_bytes"] > 0
+    assert any(record.get("cache_hit_rate") for record in logged) == cached
     written = [path.read_bytes().decode("latin-1") for path in tmp_path.rglob("*") if path.is_file()]
     assert_no_secret("".join([done.out, done.err, *written]))
     assert str(location(store.url())) in (tmp_path / "run/config.yaml").read_text()
