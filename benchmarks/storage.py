@@ -195,17 +195,19 @@ def index_memory(root: Path, images: int, workers: int) -> dict[str, Any]:
         return next(1024 * int(line.split()[1]) for line in lines if line.startswith("Private_Dirty"))
 
     def work() -> None:
+        at_first = own_bytes()
+        shards.digests_of([0])  # a fork's first work copies pages of the interpreter, whatever the corpus
         before = own_bytes()
         shards.digests_of(range(0, shards.image_count, per_shard))
         for shard in shards._open.values():  # every page, as an epoch would
             for column in (shard.images, shard.captions, shard.digests):
                 column.view(np.uint8)[::1024].sum()
-        results.put(own_bytes() - before)
+        results.put(np.array([own_bytes() - before, before - at_first]))
         time.sleep(10**6)
 
     os.sync()  # or the new indexes' pages would count as dirty
     gc.freeze()
-    processes, private = [_FORK.Process(target=work, daemon=True) for _ in range(workers)], 0
+    processes, private = [_FORK.Process(target=work, daemon=True) for _ in range(workers)], np.zeros(2)
     for process in processes:
         process.start()
         private += results.get()
@@ -213,7 +215,8 @@ def index_memory(root: Path, images: int, workers: int) -> dict[str, Any]:
     mapped = sum(each.pss for each in maps if each.path.endswith(".npz"))
     for process in processes:
         process.kill()
-    sizes = {"mapped_gb": mapped, "private_gb": private, "total_gb": mapped + private}
+    sizes = {"mapped_gb": mapped, "private_gb": private[0], "total_gb": mapped + private[0]}
+    sizes["besides_for_any_corpus_gb"] = private[1]
     return {"images": shards.image_count, "workers": workers} | {
         k: round(v / 1e9, 3) for k, v in sizes.items()
     }

@@ -38,6 +38,10 @@ Index = Mapping[str, NDArray[Any]]
 _INDEXES_READ_TOGETHER = 32
 _ZIP_MEMBER_HEADER = struct.Struct("<26x2H")  # ends with the lengths of the two fields that follow it
 
+# Every worker holds the Python objects of thousands of indexes, so those share their types.
+_DTYPES: dict[np.dtype, np.dtype] = {}
+_Memory = ctypes.c_char * 2**40
+
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_ssize_t
 
@@ -116,7 +120,7 @@ def _mapped(shard: StoredShard) -> Index:
     """Map the index from the cache, or else from its folder. Empty unless it is there and whole."""
     path = shard.cache.folder / cache_names(shard.about.index_sha256)[1] if shard.cache else shard.index_file
     if isinstance(path, Path) and (not shard.cache or is_private(path.parent)):
-        with suppress(OSError, ValueError), path.open("rb") as file:
+        with suppress(OSError, ValueError, TypeError), path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() == shard.about.index_sha256:
                 return dict(_views_of_npz(file))
     return {}
@@ -130,15 +134,16 @@ def _views_of_npz(file: BinaryIO) -> Iterator[tuple[str, NDArray[Any]]]:
         file.seek(member.header_offset + _ZIP_MEMBER_HEADER.size + sum(lengths))
         np.lib.format.read_magic(file)
         (rows,), _, dtype = np.lib.format.read_array_header_1_0(file)
-        yield member.filename.removesuffix(".npy"), np.frombuffer(content, dtype, rows, file.tell())
+        column = content[file.tell() :][: rows * dtype.itemsize].view(_DTYPES.setdefault(dtype, dtype))
+        yield member.filename.removesuffix(".npy"), column
 
 
-def _map(file: BinaryIO) -> memoryview:
+def _map(file: BinaryIO) -> NDArray[np.uint8]:
     """Map a file without keeping it open, as Python's `mmap` would: a corpus has thousands of indexes."""
     size = ctypes.c_size_t(os.fstat(file.fileno()).st_size)
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_int64(0))
     if address == -1:
         raise OSError("cannot be mapped")
-    memory = (ctypes.c_char * size.value).from_address(address)
+    memory = _Memory.from_address(address)
     weakref.finalize(memory, _libc.munmap, ctypes.c_void_p(address), size).atexit = False
-    return memoryview(memory).toreadonly()
+    return np.frombuffer(memoryview(memory).toreadonly(), np.uint8, size.value)
