@@ -20,7 +20,7 @@ gpu-test: .venv/installed
 	.venv/bin/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no usable GPU")'
 	rm -f build/gpu-tests.xml
 	.venv/bin/pytest -m gpu --junitxml build/gpu-tests.xml; status=$$?; \
-		.venv/bin/python -m benchmarks.gpu --test_report build/gpu-tests.xml && exit $$status
+		.venv/bin/python -m benchmarks.step --sweep 64 512 --test_report build/gpu-tests.xml && exit $$status
 
 # As root, with Debian's iproute2, openssh-server, pdsh, slurm-wlm and munge. It starts its own daemons.
 cluster-test: .venv/installed

@@ -1,6 +1,11 @@
-"""Time a training step of the packed model, of the padded reference and of a large product, in turns."""
+"""Time a training step of the packed model, of the padded reference and of a large product, in turns.
 
+With --sweep, instead train at each batch size with the fast paths and without, and end with a summary.
+"""
+
+import argparse
 import statistics
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from operator import truediv
@@ -10,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.support import corpus
+from benchmarks.support import corpus, sweep
 from benchmarks.support.measuring import spread
 from benchmarks.support.sides import MAX_REGIONS, Side, seconds_of
 from benchmarks.support.useful_flops import useful_flops
@@ -86,7 +91,7 @@ def measure(recipe: PretrainingRecipe, steps: int, ranks: Ranks) -> dict[str, An
     def side(*, padded: bool = False, **settings: Any) -> Side:
         return Side(replace(recipe, train=replace(recipe.train, **settings)), shards, ranks, padded=padded)
 
-    # A CUDA graph would hold one size of batch, from one corpus. `benchmarks.gpu` times those.
+    # A CUDA graph would hold one size of batch, from one corpus. The sweep times those.
     packed, padded = side(cuda_graph="never"), side(padded=True, **corpus.PLAIN)
     both, engine, varying = {"packed": packed, "padded": padded}, packed.engine, packed.engine.task.batches
     fixed = PretrainingBatches(fixed_shards, varying.tokenizer, varying.model, varying.objectives, seed=0)
@@ -114,16 +119,34 @@ def measure(recipe: PretrainingRecipe, steps: int, ranks: Ranks) -> dict[str, An
     }
 
 
+def report_sweep(options: argparse.Namespace) -> None:
+    chosen = {"precision": options.precision, "compile": options.compile}
+    flags = [f"--train.{key}={value}" for key, value in chosen.items() if value]
+    summary = sweep.versions() + (sweep.outcome_of_tests(options.test_report) if options.test_report else [])
+    summary += sweep.sweep(options.recipe, options.sweep, flags, options.steps or 50)
+    if options.json:
+        print_result({"summary": summary}, options.json)
+    else:
+        print("== Summary", *summary, sep="\n")
+    if any("failed with status" in line for line in summary):
+        sys.exit(1)
+
+
 def main() -> None:
     parser = Parser("python -m benchmarks.step", __doc__)
     parser.add_argument("--recipe", default="base")
     parser.add_argument("--batch_size", type=positive_int, default=16, help="twice and four times it run too")
-    parser.add_argument("--steps", type=positive_int, help="timed in each case: 7 on a CPU, 20 on a GPU")
+    parser.add_argument("--steps", type=positive_int, help="per timing: 7, on a GPU 20, in a sweep 50")
     parser.add_argument("--precision", help="by default fp32 on a CPU, and the best that a GPU has")
     parser.add_argument("--compile", help="by default as in the recipe")
     parser.add_argument("--threads", type=positive_int, default=1)
+    parser.add_argument("--sweep", type=positive_int, nargs="+", metavar="PAIRS", help="batch sizes")
+    parser.add_argument("--test_report", type=Path, help="pytest's --junitxml, for the sweep's summary")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+    if options.sweep:
+        report_sweep(options)
+        return
 
     with joined_ranks() as ranks, tempfile.TemporaryDirectory() as folder:
         torch.set_num_threads(options.threads)

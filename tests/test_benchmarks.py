@@ -42,9 +42,10 @@ def test_the_gpu_benchmark_ends_with_a_summary(recipe, tmp_path):
         '<testcase classname="a" name="b"><error/></testcase></testsuite>'
     )
     fast.write_text(f"extends: {recipe}\ntrain: {{flat_parameters: always}}")
-    flags = ["--recipe", fast, "--pairs", 2, "--log_every", 1, "--images", 40, "--test_report", report]
-    rows, summary = run_process(sys.executable, "-m", "benchmarks.gpu", *flags).out.split("== Summary")
-    assert re.fullmatch(r"(fast (as shipped|plain), 2 pairs: \d+ pairs/s, MFU .* GiB.*\n){2}\n", rows)
+    flags = ["--recipe", fast, "--sweep", 2, "--steps", 1, "--test_report", report]
+    done = run_process(sys.executable, "-m", "benchmarks.step", *flags)
+    summary, row = done.out, r"fast (as shipped|plain), 2 pairs: \d+ pairs/s, MFU .* GiB"
+    assert re.findall(row, done.err) == re.findall(row, summary) == ["as shipped", "plain"]
     assert f"torch {version('torch')}" in summary and "1 passed, 1 failed, 1 skipped\n  a::b" in summary
     assert summary.count("fast paths: flat_parameters") == summary.count("limits: flat_parameters 0.00") == 1
 

@@ -16,10 +16,9 @@ from xml.etree import ElementTree
 
 from benchmarks.support import corpus
 from benchmarks.support.fixtures import metrics_of
-from pretrain.common.commandline import Parser, positive_int
 from pretrain.engine.zero.fast_paths import MARGINS_LINE
 
-_LOG_LINES = 6
+_LOG_LINES, _IMAGES = 6, 2048
 _QUOTED = ("fast paths:", MARGINS_LINE, "a pass takes", "warning:", "vil-pretrain:")
 
 
@@ -67,33 +66,17 @@ def train(title: str, flags: Sequence[str]) -> list[str]:
     return [f"{title}: {rate:,.0f} pairs/s, MFU {mfu:.1%}, {memory:.1f} GiB, data wait {wait:.0%}", *quoted]
 
 
-def main() -> None:
-    parser = Parser("python -m benchmarks.gpu", __doc__)
-    parser.add_argument("--recipe", default="base")
-    parser.add_argument("--pairs", type=positive_int, nargs="+", default=[64, 512], help="in a step")
-    parser.add_argument("--log_every", type=positive_int, default=50, help="a run has six such intervals")
-    parser.add_argument("--images", type=positive_int, default=2048)
-    parser.add_argument("--test_report", type=Path, help="pytest's --junitxml, to include in the summary")
-    options = parser.parse_args()
-
-    summary = versions() + (outcome_of_tests(options.test_report) if options.test_report else [])
+def sweep(recipe: str, sizes: Sequence[int], flags: Sequence[str], log_every: int) -> list[str]:
+    """Train at each batch size, as shipped and plainly. Each row is shown as soon as it is known."""
+    summary = []
     with tempfile.TemporaryDirectory() as folder:
-        shards = corpus.random_shards(Path(folder, "shards"), options.images, 36, 36)
-        common = corpus.training_flags(options.recipe, shards, Path(folder, "text"))
-        common += [
-            f"--train.log_every={options.log_every}",
-            f"--train.steps={_LOG_LINES * options.log_every}",
-        ]
-        for name, flags in {"as shipped": [], "plain": corpus.PLAIN_FLAGS}.items():
-            for pairs in options.pairs:
-                sizes = [f"--train.batch_size={pairs}", f"--train.micro_batch_size={pairs}"]
-                lines = train(f"{Path(options.recipe).stem} {name}, {pairs} pairs", [*common, *sizes, *flags])
-                print(lines[0], flush=True)
+        shards = corpus.random_shards(Path(folder, "shards"), min(_IMAGES, 32 * max(sizes)), 36, 36)
+        common = corpus.training_flags(recipe, shards, Path(folder, "text"))
+        common += [f"--train.log_every={log_every}", f"--train.steps={_LOG_LINES * log_every}", *flags]
+        for name, paths in {"as shipped": [], "plain": corpus.PLAIN_FLAGS}.items():
+            for pairs in sizes:
+                batch = [f"--train.batch_size={pairs}", f"--train.micro_batch_size={pairs}"]
+                lines = train(f"{Path(recipe).stem} {name}, {pairs} pairs", [*common, *batch, *paths])
+                print(lines[0], file=sys.stderr, flush=True)
                 summary += lines
-    print("\n== Summary", *summary, sep="\n")
-    if any("failed with status" in line for line in summary):
-        sys.exit(1)
-
-
-if __name__ == "__main__":
-    main()
+    return summary
