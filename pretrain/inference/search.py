@@ -68,7 +68,7 @@ class ImageVectors:
         queries = queries.to(self.ranks.device)
         for numbers, vectors in self._parts():
             with torch.autocast(queries.device.type, enabled=False):  # bf16's few values would tie
-                cosines = queries @ vectors.to(queries.device).float().T
+                cosines = queries @ vectors.to(queries.device).T
             if not cosines.sum().isfinite():
                 assert isinstance(self.source, Index)  # computed vectors were checked
                 raise self.source.damaged(VECTORS_FILE)
@@ -121,9 +121,11 @@ class ImageVectors:
         if isinstance(self.source, Index):
             with warnings.catch_warnings(action="ignore"):  # that the mapped file is read-only
                 vectors = torch.from_numpy(self.source.vectors())
-            yield from zip(
-                torch.arange(len(vectors)).split(_ROWS_AT_ONCE), vectors.split(_ROWS_AT_ONCE), strict=True
-            )
+            # One buffer for all, as the pages of a new one can cost ten times the product.
+            buffer = torch.empty(_ROWS_AT_ONCE, vectors.shape[1], device=self.ranks.device)
+            for start in range(0, len(vectors), _ROWS_AT_ONCE):
+                rows = vectors[start : start + _ROWS_AT_ONCE]
+                yield torch.arange(start, start + len(rows)), buffer[: len(rows)].copy_(rows)
             return
         self.unreadable = count = self.source.image_count
         for part in embed_in_parts(self.model, self.source, np.arange(count), self.ranks, self.batch_size):

@@ -181,7 +181,8 @@ class Shards:
         vectors: dict[str, Vector] = {}
         for captions in self.captions_of(images) if self.extractor.vector_width else []:
             with suppress(InputError):
-                vectors |= {graph["text"]: caption_vectors([graph])[0] for graph in self.graphs_of(captions)}
+                for graph in self.graphs_of(captions):  # also as a table's reader would give the text
+                    vectors[graph["text"]] = vectors[graph["text"].strip()] = caption_vectors([graph])[0]
         return vectors
 
     def images_of(self, captions: Numbers) -> list[int]:
