@@ -35,7 +35,7 @@ _DIRECTIONS = ("image_retrieval", "text_retrieval")
 
 
 class Matcher(Protocol):
-    """A pretrained model, or one fine-tuned for retrieval."""
+    """A model that scores how well a caption fits an image: pretrained, or fine-tuned for retrieval."""
 
     config: Any
     tokenizer: Tokenizer

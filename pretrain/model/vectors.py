@@ -74,7 +74,7 @@ def mean_words(backbone: ErnieVil, text: TextInput, rows: Tensor) -> Tensor:
 
 
 class Projection(nn.Module):
-    """One side's linear layer: to a new vector, or to a correction of the stored one."""
+    """The linear layer that makes an image's or a text's contrastive vector, or corrects its stored one."""
 
     def __init__(self, input_width: int, stored_width: int, dropout: float, config: ModelConfig) -> None:
         super().__init__()

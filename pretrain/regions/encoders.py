@@ -32,7 +32,7 @@ class Preprocessing(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """An encoder's output for B images."""
+    """An image encoder's feature maps for B images, and its whole-image vectors if it has any."""
 
     maps: Tensor  # [B, D, H, W]
     class_tokens: Tensor | None = None  # [B, D]

@@ -41,7 +41,7 @@ ONE_LANE = OrderConfig()
 
 
 class Lanes:
-    """Assigns each position of a stream to a lane, and counts the turns within that lane."""
+    """The interleaved substreams of a run. Each has its own part of the pairs, so a node needs only some."""
 
     def __init__(self, pair_count: int, config: OrderConfig) -> None:
         affordable = min(max(1, pair_count // _FEWEST_PAIRS_IN_A_LANE), _MOST_DEFAULT_LANES)
