@@ -27,10 +27,17 @@ def turns_before(positions: Indices, quotas: ArrayLike) -> Indices:
     """
     turns, total = [], np.sum(quotas, 0)
     for quota in np.asarray(quotas):
-        rounds, offsets = np.divmod(positions, np.maximum(total, 1))  # keeps the products within 64 bits
-        turns.append(rounds * quota + offsets * quota // np.maximum(total, 1))
+        rounds, offsets = np.divmod(positions, np.maximum(total, 1))
+        turns.append(rounds * quota + _scaled(offsets, quota, np.maximum(total, 1)))
         positions, total = positions - turns[-1], total - quota
     return np.array(turns)
+
+
+def _scaled(values: Indices, numerators: Indices, denominators: Indices) -> Indices:
+    """Compute `values * numerators // denominators`, whose product outgrows 64 bits at 3 billion pairs."""
+    if np.max(denominators) < 2**31:
+        return values * numerators // denominators
+    return (values.astype(object) * numerators // denominators).astype(np.int64)
 
 
 class Mixture:

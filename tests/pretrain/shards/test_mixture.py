@@ -137,3 +137,8 @@ def test_four_corpora_are_mixed_by_weight_and_resume_exactly(recipe, tmp_path):
     keys = ["step", "loss", "gradient_norm", "replaced_samples", *(f"{name}_pairs" for name in WEIGHTS)]
     for ours, theirs in zip(metrics_of(tmp_path / "broken"), unbroken[:6], strict=True):
         assert [ours[key] for key in keys] == [theirs[key] for key in keys]
+
+
+def test_the_turns_of_five_billion_pairs_do_not_overflow():
+    quotas, positions = [4 * 10**9, 10**9], np.array([45 * 10**8, 95 * 10**8])
+    assert turns_before(positions, quotas).tolist() == [[36 * 10**8, 76 * 10**8], [9 * 10**8, 19 * 10**8]]
