@@ -132,8 +132,8 @@ class CheckpointSaver:
         return is_best or progress.step % self._config.checkpoint_every == 0 or self._is_milestone(progress)
 
     def wants_to_save(self) -> bool:
-        """This rank's vote: whether a save is overdue, or a write has failed, which the next save raises."""
-        if self._writing and self._writing.done() and self._writing.exception():
+        """This rank's vote: whether a save is overdue, or would raise an error that ends the attempt."""
+        if self._mirror.is_ahead or (self._writing and self._writing.done() and self._writing.exception()):
             return True
         overdue = time.monotonic() - self._last_time >= 60 * self._config.checkpoint_minutes
         return self._ranks.is_main and overdue

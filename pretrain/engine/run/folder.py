@@ -46,6 +46,8 @@ log = logging.getLogger(__name__)
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
 MODEL_FOLDER = "model"
+RUN_KEYS = frozenset({"format_version", "out", "train"})
+"""The keys that tell a run's config.yaml from a user's own."""
 
 
 class Run:
@@ -190,7 +192,7 @@ class Run:
 def stored_settings(folder: Path) -> dict[str, Any]:
     """The settings of the run in `folder`. Empty if it has no config.yaml, or one that no run wrote."""
     settings = read_yaml(path) if (path := folder / CONFIG_FILE).exists() else {}
-    return settings if {"format_version", "out", "train"} <= settings.keys() else {}
+    return settings if settings.keys() >= RUN_KEYS else {}
 
 
 def without_free_keys(recipe: RunRecipe, settings: dict[str, Any]) -> dict[str, Any]:

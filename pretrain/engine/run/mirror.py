@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from pretrain.common.errors import CommandError, InputError
+from pretrain.common.errors import CommandError, InputError, first_line
 from pretrain.common.files import atomic_write, check_version, make_folder, read_yaml, visible_entries
 from pretrain.engine.config import RunRecipe
 from pretrain.engine.run import checkpoints
@@ -25,6 +25,7 @@ from pretrain.engine.run.folder import (
     CONFIG_FILE,
     METRICS_FILE,
     MODEL_FOLDER,
+    RUN_KEYS,
     stored_settings,
     without_free_keys,
 )
@@ -64,6 +65,11 @@ class Mirror:
         assert self._recipe.train.mirror
         return Bucket(self._recipe.train.mirror, REQUEST_PATIENCE_SECONDS)
 
+    @property
+    def is_ahead(self) -> bool:
+        """Whether this attempt repeats steps that the mirror has, so that `update` raises."""
+        return isinstance(self._failure, _BehindError)
+
     def restore(self, *, dry_run: bool = False) -> None:
         """Fetch the mirror's newest checkpoint, unless the folder has that one or a later one."""
         entries = [entry.name for entry in visible_entries(self._folder) if entry.name != STOP_FILE]
@@ -83,13 +89,17 @@ class Mirror:
                 make_folder((self._folder / name).parent)
                 with atomic_write(self._folder / name) as temporary:
                     files[name].download(temporary)
+            damaged = []
             for step in reversed(later):
                 if (best := states[step].progress.best) and best.step in states.keys() - {step}:
                     self._download(best.step, files)
                 if self._download(step, files):
-                    return
-        if not own:
+                    break
+                damaged.append(self._name(checkpoint_of(self._folder, step) / STATE_FILE))
+        if len(damaged) == len(later) and not own:
             raise InputError(f"{self._bucket}: every checkpoint is damaged; choose another train.mirror")
+        # Or they would count as whole, push out sound ones, and never be uploaded anew.
+        self._unless_down(lambda: self._bucket.delete(damaged))
 
     def start(self) -> None:
         """Refuse a mirror that may not be written, and begin to upload."""
@@ -101,8 +111,8 @@ class Mirror:
 
     def update(self, *, with_model: bool = False) -> None:
         """Have what is new in the folder uploaded soon. Raises only if the run should not go on from here."""
-        if isinstance(self._failure, _BehindError):
-            raise self._failure
+        if isinstance(failure := self._failure, _BehindError):
+            raise failure
         with self._changed:
             self._is_due, self._with_model, self._asked_at = self._is_open, with_model, time.monotonic()
             self._changed.notify_all()
@@ -136,8 +146,8 @@ class Mirror:
             failure = None
             try:
                 self._synchronize()
-            except (CommandError, OSError) as error:
-                failure = error if isinstance(error, CommandError) else CommandError(str(error))
+            except Exception as error:  # without this thread, the run's end would wait for ever
+                failure = error if isinstance(error, CommandError) else CommandError(first_line(error))
                 self._failed_at = time.monotonic()
                 if not self._failure:
                     log.warning("%s; training goes on, and the mirror is tried again", failure)
@@ -152,10 +162,8 @@ class Mirror:
         with_model, (files, theirs) = self._with_model, self._list()
         self.in_use = checkpoints.list_checkpoints(self._folder)
         ours = checkpoints.read_states(self._folder)
-        for step in theirs:
-            is_damaged = checkpoints.damaged_path(checkpoint_of(self._folder, step)).exists()
-            if step > max(ours, default=0) and not is_damaged:  # so it was down as this attempt began
-                raise _BehindError(f"{self._bucket} is at step {step}, ahead of this attempt; run again")
+        if max(theirs, default=0) > max(ours, default=0):  # so it was down as this attempt began
+            raise _BehindError(f"{self._bucket} is at step {max(theirs)}, ahead of this attempt; run again")
         new = [step for step in checkpoints.steps_to_keep(ours, 1) if ours[step] != theirs.get(step)]
         self.in_use = [checkpoint_of(self._folder, step) for step in new]
 
@@ -164,7 +172,7 @@ class Mirror:
         self._upload(records)  # first, so that the metrics cover every checkpoint
         for step, checkpoint in zip(new, self.in_use, strict=True):
             self._upload_folder(checkpoint, last=STATE_FILE)
-            theirs[step] = ours[step]
+            theirs[step] = checkpoints.read_state(checkpoint)  # raises if it was deleted meanwhile
             log.info("uploaded %s", self._bucket.url / self._name(checkpoint))
         if with_model:
             self._upload_folder(self._folder / MODEL_FOLDER, last="config.json")
@@ -178,7 +186,7 @@ class Mirror:
     def _list(self) -> tuple[dict[str, RemoteFile], dict[int, TrainingState]]:
         """The mirror's files and whole checkpoints. Raises if it holds anything but this run."""
         files, states = self._bucket.files(), {}
-        if files and CONFIG_FILE not in files:
+        if files and not self._holds_a_run(files):
             raise InputError(
                 f"{self._bucket}: is not empty (it holds {min(files)}); choose another train.mirror"
             )
@@ -188,27 +196,52 @@ class Mirror:
                 check_version(self._bucket.url / name, int(version[1]), checkpoints.FORMAT_VERSION)
             with suppress(ValidationError):
                 states[step] = TypeAdapter(TrainingState).validate_json(content)
-        if states and (self._folder / CONFIG_FILE).exists():
-            (stored,) = self._bucket.read([markers[max(states)].replace(STATE_FILE, checkpoints.RECIPE_FILE)])
-            with suppress(yaml.YAMLError):  # damage shows when the checkpoint is fetched
-                theirs = self._identity(yaml.safe_load(stored), states)
-                ours = self._identity(
-                    read_yaml(self._folder / CONFIG_FILE), checkpoints.read_states(self._folder)
-                )
-                if key := next((key for key in ours if theirs.get(key, ours[key]) != ours[key]), None):
-                    raise InputError(
-                        f"{self._bucket}: holds a run that differs from {self._folder} in {key};"
-                        " choose another train.mirror"
-                    )
+        if states:
+            self._check_same_run(markers[max(states)].replace(STATE_FILE, checkpoints.RECIPE_FILE), states)
         return files, states
 
-    def _identity(self, settings: Any, states: dict[int, TrainingState]) -> dict[str, Any]:
-        fingerprints = states[max(states)].fingerprints if states else {}
-        return without_free_keys(self._recipe, settings if isinstance(settings, dict) else {}) | fingerprints
+    def _holds_a_run(self, files: dict[str, RemoteFile]) -> bool:
+        """Whether a run wrote these files, and has left no model there without a checkpoint."""
+        if _checkpoint_files(files):
+            return CONFIG_FILE in files
+        if CONFIG_FILE not in files or any(name.startswith(f"{MODEL_FOLDER}/") for name in files):
+            return False
+        return self._read_settings(CONFIG_FILE).keys() >= RUN_KEYS
+
+    def _check_same_run(self, recipe_name: str, states: dict[int, TrainingState]) -> None:
+        if (self._folder / CONFIG_FILE).exists():
+            settings = read_yaml(self._folder / CONFIG_FILE)
+        else:  # the other sections may depend on the checkpoint that is yet to be fetched
+            recipe = TypeAdapter(type(self._recipe)).dump_python(self._recipe, mode="json")
+            settings = {section: recipe[section] for section in ("train", "optimizer")}
+        ours = self._identity(settings, checkpoints.read_states(self._folder))
+        theirs = self._identity(self._read_settings(recipe_name), states)
+        if key := next((key for key in ours if theirs.get(key, ours[key]) != ours[key]), None):
+            raise InputError(
+                f"{self._bucket}: holds a run that differs from {self._folder} in {key};"
+                " choose another train.mirror"
+            )
+
+    def _read_settings(self, name: str) -> dict[str, Any]:
+        with suppress(yaml.YAMLError):  # a checkpoint's damage shows when it is fetched
+            if isinstance(settings := yaml.safe_load(self._bucket.read([name])[0]), dict):
+                return settings
+        return {}
+
+    def _identity(self, settings: dict[str, Any], states: dict[int, TrainingState]) -> dict[str, Any]:
+        """What tells one run from another: its fixed settings, its data and the models it started from."""
+        identity = without_free_keys(self._recipe, settings)
+        if states:
+            newest = states[max(states)]
+            origins = {key: origin.sha256 for key, origin in newest.origins.items()}
+            identity |= newest.fingerprints | dict.fromkeys(self._recipe.origin_keys) | origins
+        return identity
 
     def _download(self, step: int, files: dict[str, RemoteFile]) -> bool:
-        """Fetch a checkpoint. One that is damaged is set aside, and gives False."""
+        """Fetch a checkpoint, unless it is here and whole. A damaged one is set aside, and gives False."""
         checkpoint = checkpoint_of(self._folder, step)
+        if not checkpoints.damage_in(checkpoint):
+            return True
         with atomic_write(checkpoint) as temporary:
             make_folder(temporary)
             for name in (name for own, name in _checkpoint_files(files) if own == step):

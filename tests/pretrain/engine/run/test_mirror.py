@@ -2,13 +2,22 @@
 
 import shutil
 import uuid
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 
 from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.run import mirror
-from pretrain.engine.run.checkpoints import checkpoint_of, list_checkpoints, step_of
+from pretrain.engine.run.checkpoints import (
+    BestModel,
+    StartModel,
+    checkpoint_of,
+    list_checkpoints,
+    read_state,
+    step_of,
+    write_state,
+)
 from pretrain.engine.run.mirror import Mirror
 from pretrain.engine.run.status import read_status
 from pretrain.recipes.reader import read_recipe
@@ -66,6 +75,12 @@ def upload_step_3_and_then_6(mirror_of, run, *flags):
     upload(mirror_of(run, *flags))
 
 
+def change_state(run, step, best=None, **changes):
+    state = read_state(checkpoint := checkpoint_of(run, step))
+    (checkpoint / "state.json").unlink()
+    write_state(checkpoint, replace(state, progress=replace(state.progress, best=best), **changes))
+
+
 def steps_in(run):
     return list(map(step_of, list_checkpoints(run)))
 
@@ -106,14 +121,42 @@ def test_a_damaged_copy_gives_way_to_the_one_before(mirror_of, bucket, copied_ru
     bucket.upload({WEIGHTS: copied_run / WEIGHTS})
     mirror_of(tmp_path / "new").restore()
     assert steps_in(tmp_path / "new") == [3]
-    upload(mirror_of(tmp_path / "new"))  # and does not count as being ahead
+    upload(mirror_of(tmp_path / "new", "--train.keep_checkpoints", 1))
+    assert {name.split("/")[1] for name in bucket.files("checkpoints")} == {"step-00000003"}
+
+
+def test_a_sound_best_checkpoint_is_not_replaced_by_the_mirrors(mirror_of, bucket, copied_run):
+    change_state(copied_run, 6, best=BestModel(3, 1.0))
+    upload(mirror_of(copied_run))
+    bucket.upload({"checkpoints/step-00000003/model.safetensors": copied_run / "config.yaml"})
+    shutil.rmtree(checkpoint_of(copied_run, 6))
+    mirror_of(copied_run).restore()
+    assert steps_in(copied_run) == [3, 6]
+
+
+def test_a_checkpoint_that_vanishes_in_its_upload_pushes_out_no_other(mirror_of, bucket, s3, copied_run):
+    def plan(request):
+        if request.command == "PUT" and request.path.endswith(WEIGHTS):
+            (checkpoint_of(copied_run, 6) / "state.json").unlink(missing_ok=True)
+
+    s3.plan = plan
+    with suppress(CommandError):
+        upload_step_3_and_then_6(mirror_of, copied_run, "--train.keep_checkpoints", 1)
+    assert "checkpoints/step-00000003/state.json" in bucket.files()
+
+
+def test_an_unforeseen_failure_of_the_upload_ends_the_wait(mirror_of, copied_run, monkeypatch):
+    monkeypatch.setattr(Mirror, "_synchronize", lambda _: 1 / 0)
+    with pytest.raises(CommandError, match="division by zero"):
+        upload(mirror_of(copied_run))
 
 
 def test_a_folder_that_is_behind_its_mirror_goes_on_from_there(mirror_of, copied_run):
     upload(mirror_of(copied_run))
     shutil.rmtree(checkpoint_of(copied_run, 6))
     with pytest.raises(CommandError, match="is at step 6, ahead of this attempt"):
-        upload(mirror_of(copied_run))
+        upload(behind := mirror_of(copied_run))
+    assert behind.is_ahead
     mirror_of(copied_run).restore()
     assert steps_in(copied_run) == [3, 6]
 
@@ -126,6 +169,31 @@ def test_another_runs_mirror_is_left_alone(mirror_of, bucket, copied_run):
         with pytest.raises(InputError, match=r"holds a run that differs .* in train\.seed"):
             action(mirror_of(copied_run))
     assert bucket.files() == before
+
+
+def test_a_run_from_another_start_model_is_another_run(mirror_of, copied_run):
+    upload(mirror_of(copied_run))
+    change_state(copied_run, 6, origins={"init": StartModel("elsewhere", "ab12")})
+    with pytest.raises(InputError, match=r"holds a run that differs .* in init"):
+        mirror_of(copied_run).start()
+
+
+def test_another_run_is_not_fetched_into_a_new_folder(mirror_of, copied_run, tmp_path):
+    upload(mirror_of(copied_run))
+    with pytest.raises(InputError, match=r"holds a run that differs .* in train\.seed"):
+        mirror_of(tmp_path / "new", "--train.seed", 1).restore()
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"config.yaml": "status.json"}, {"config.yaml": "config.yaml", "model/model.safetensors": WEIGHTS}],
+    ids=["a user's config", "a model without checkpoints"],
+)
+def test_a_config_alone_does_not_make_a_mirror_ours(mirror_of, bucket, copied_run, files):
+    bucket.upload({name: copied_run / source for name, source in files.items()})
+    with pytest.raises(InputError, match="is not empty"):
+        mirror_of(copied_run).start()
 
 
 def test_a_mirror_that_is_taken_or_closed_to_us_is_refused(mirror_of, bucket, s3, copied_run):
