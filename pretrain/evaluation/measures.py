@@ -85,7 +85,7 @@ def _losses(
     batches = epoch_with_progress(source, options.batch_size, ranks)
     rows = summed_totals(pretraining_losses, model, batches, weights, ranks)
     metrics: dict[str, Any] = mean_metrics(rows, weights)
-    choices = {"matching": 2, "region": model.extractor.class_count}
+    choices = {"matching": 2, "region": model.extractor.class_count or model.extractor.feature_width}
     for name, row in zip(weights, rows, strict=True):
         if (share := metrics.get(key := f"{name}_accuracy")) is not None:
             # These are summed by batch, so the interval is that of one target an image: never too narrow.

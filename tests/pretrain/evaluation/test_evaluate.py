@@ -252,3 +252,14 @@ def test_finite_weights_that_overflow_give_no_figure(vil_pretrain, model, shards
     vil_pretrain(*command).refused("scores are not finite")
     with pytest.raises(InputError, match="scores are not finite"):
         score_all(model, ["a star"], shards, np.arange(2), Ranks(0, 1, torch.device("cpu")), batch_size=2)
+
+
+def test_regions_without_classes_are_evaluated(evaluate, tokenizer, tmp_path):
+    bare = make_shards(
+        tmp_path / "bare", [[f"a {shape}"] for shape in ("star", "circle", "square")] * 9, "none"
+    )
+    PretrainingModel(ModelConfig(**MICRO_MODEL), tokenizer, bare.extractor).save_pretrained(
+        tmp_path / "model"
+    )
+    figures = evaluate(bare, "--retrieval_images", 0, model=tmp_path / "model")
+    assert figures["region_accuracy_chance"] == pytest.approx(1 / bare.extractor.feature_width, abs=1e-4)
