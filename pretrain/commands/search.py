@@ -158,6 +158,8 @@ def search(program: str, arguments: list[str]) -> None:
         raise InputError("siglip has no matching head to --rerank with")
     if options.rerank or not model.has_vectors:
         model.require_trained("matching_decoder")
+    if options.rerank:
+        _require_gain_from_reranking(options.model, options.rerank)
     wants_match = texts and (options.json or options.out) and not stored and model.has_matching_head
     images: Any = images_for(model, options, any_name=False) if options.rerank or not stored else None
     with running(model, options.precision) as ranks:
@@ -168,13 +170,37 @@ def search(program: str, arguments: list[str]) -> None:
             if options.min_similarity is not None:
                 found = [[hit for hit in own if hit.similarity >= options.min_similarity] for own in found]
             if options.rerank or wants_match:
-                add_matches(model, texts, found, images, ranks, options.batch_size, by_name=bool(stored))
+                add_matches(model, texts, found, images, ranks, options.batch_size, stored)
             if options.rerank and ranks.is_main:
                 found = [rerank(own, options.rerank, model.logit_scale) for own in found]
         else:
             found = search_by_matching(model, texts, images, ranks, options.batch_size, options.top)
         if ranks.is_main:
             _show([own[: options.top] for own in found], texts, options)
+
+
+def _require_gain_from_reranking(model: Path, count: int) -> None:
+    """Refuse to rerank unless it raised the recall of these weights in every evaluation on new images."""
+    from pretrain.engine.run.results import read_evaluations
+
+    trials = {
+        flags: (figures["image_retrieval.r1"], figures["vectors_image_retrieval.r1"])
+        for flags, figures in read_evaluations(model).items()
+        if figures.get("retrieval_pool.reranked") == count
+        and "image_retrieval.r1" in figures
+        and not (figures.get("images_seen_in_training") or figures.get("images_seen_at_least"))
+    }
+    if not trials:
+        raise InputError(
+            f"{model}: no evaluation in its run's folder shows that --rerank {count} helps; first run"
+            f" `evaluate RUN/model --rerank {count}` on shards that it was not trained on"
+        )
+    for flags, (reranked, plain) in trials.items():
+        if reranked <= plain:
+            raise InputError(
+                f"{model}: --rerank {count} gave an R@1 of {reranked:.1%}, and its vectors alone {plain:.1%}"
+                f" (evaluate {flags}); search without it"
+            )
 
 
 def _show(found: Sequence[Sequence["Hit"]], texts: Sequence[str], options: Namespace) -> None:

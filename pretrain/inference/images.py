@@ -69,7 +69,13 @@ def images_for(model: StoredModel, options: Namespace, *, any_name: bool = True)
     if not options.shards:
         return ImageFolderRegions(ImageFolder(options.images, any_name), model.lazy_extractor)
     shards = Shards(options.shards, allow_other_extractor=options.allow_other_extractor)
-    check_model_fits(model, shards.extractor, options.allow_other_extractor)
+    own, theirs = model.extractor, shards.extractor
+    if own.vector_width and getattr(model, "has_vectors", False) and not own.is_same(theirs):
+        raise InputError(  # whatever --allow_other_extractor says
+            f"{shards}: comes from {theirs}, and the vectors of {model.lazy_extractor.owner} compare only"
+            f" with those of {own}; give --images, or shards of that encoder"
+        )
+    check_model_fits(model, theirs, options.allow_other_extractor)
     return shards
 
 

@@ -9,7 +9,7 @@ import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 from tokenize import TokenError
@@ -54,6 +54,8 @@ class IndexManifest:
     pending: int = 0
     """How many images the latest run had still to embed."""
     finished_once: bool = False
+    missing_rows: list[int] = field(default_factory=list)
+    """Those whose files are gone. No search finds them, and their vectors are kept in case they come back."""
 
 
 @dataclass
@@ -83,6 +85,8 @@ class Index:
                 f"{folder}: no index here; `vil-pretrain index` writes one, from images or shards"
             )
         index = cls(folder, read_versioned_json(folder / MANIFEST_FILE, IndexManifest, FORMAT_VERSION))
+        if not all(0 <= row < index.image_count for row in index.manifest.missing_rows):
+            raise index.damaged(MANIFEST_FILE)
         index.vectors(), index.keys()
         with reading(names := folder / NAMES_FILE):
             if index.manifest.images and names.stat().st_size < index.manifest.names_bytes:

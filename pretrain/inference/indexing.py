@@ -1,5 +1,6 @@
 """Embedding the images of shards or a folder on all ranks, and bringing an index up to date with them."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -37,8 +38,8 @@ def embed_in_parts(
     model: Embedder, images: Images, numbers: Indices, ranks: Ranks, batch_size: int
 ) -> Iterator[Part]:
     """Embed these images, sharing each part among the ranks. All get it whole, and need no shared folder."""
-    if len(set(ranks.gather(images.image_count))) > 1:
-        raise InputError(f"{images}: the ranks find different numbers of images here")
+    if ranks.count > 1 and len(set(ranks.gather(_listing_hash(images)))) > 1:
+        raise InputError(f"{images}: the ranks find different images here, and each needs all of them")
     is_slow = isinstance(images, ImageFolderRegions) and ranks.device.type == "cpu"
     size = (IMAGES_PER_SLOW_PART if is_slow else IMAGES_PER_PART) * ranks.count
     starts = range(0, len(numbers), size)
@@ -46,14 +47,14 @@ def embed_in_parts(
     pairs = (pair for own in shares for pair in zip(own, readable_regions(images, own.tolist()), strict=True))
     found = with_progress(pairs, sum(map(len, shares)), "image", ranks)
     for own in shares:
+        # Hashed first, so that a file which changes meanwhile counts as changed in the next run.
+        digests = np.array(images.digests_of(own.tolist()), np.uint64)
         readable = ((image, regions) for image, regions in islice(found, len(own)) if regions is not None)
         done, vectors = [], [np.empty((0, model.vector_width), np.float32)]
         while batch := dict(islice(readable, batch_size)):
             done += list(batch)
             vectors.append(model.vectors_of_regions(list(batch.values())).numpy())
-        part = Part(
-            np.array(done, np.int64), np.array(images.digests_of(done), np.uint64), np.vstack(vectors)
-        )
+        part = Part(np.array(done, np.int64), digests[np.isin(own, done)], np.vstack(vectors))
         yield Part(*map(np.concatenate, zip(*ranks.gather(part), strict=True)))
 
 
@@ -93,6 +94,9 @@ class _Update(ExitStack):
         is_stale = (stored["source"] != 0) & np.isin(stored["source"], keys["source"])
         is_stale[rows[known]] = False
         self._stale_rows = {stored["name"].item(row): row for row in np.flatnonzero(is_stale).tolist()}
+        is_missing = is_stale.copy()
+        is_missing[np.setdiff1d(np.array(index.manifest.missing_rows, np.int64), rows)] = True
+        index.manifest.missing_rows = np.flatnonzero(is_missing).tolist()
         self.counts = {"added": 0, "changed": 0, "unchanged": len(known)}
         index.manifest.pending = len(keys) - len(known)
         index.commit()
@@ -105,7 +109,9 @@ class _Update(ExitStack):
         is_new = rows < 0
         self.index.overwrite(rows[~is_new], keys[~is_new], vectors[~is_new])
         self.index.append(list(map(self._name_of, part.images[is_new])), keys[is_new], vectors[is_new])
-        self.index.manifest.pending -= len(rows)
+        manifest = self.index.manifest
+        manifest.missing_rows = np.setdiff1d(np.array(manifest.missing_rows, np.int64), rows).tolist()
+        manifest.pending -= len(rows)
         self.index.commit()
         self.counts["added"] += int(is_new.sum())
         self.counts["changed"] += int((~is_new).sum())
@@ -117,7 +123,7 @@ class _Update(ExitStack):
         manifest.pending, manifest.finished_once = 0, True
         self.index.commit()
         return {
-            "images": manifest.images,
+            "images": manifest.images - len(manifest.missing_rows),
             **self.counts,
             "unreadable_images": unreadable,
             "no_longer_found": len(self._stale_rows),
@@ -126,6 +132,13 @@ class _Update(ExitStack):
     def _name_of(self, image: int) -> str:
         """Read on to an image's name. Images must be asked for in ascending order."""
         return next(name for number, name in self._names if number == image)
+
+
+def _listing_hash(images: Images) -> str:
+    digest = hashlib.sha256()
+    for record in images.records():
+        digest.update(ascii((record.name, record.digest)).encode())
+    return digest.hexdigest()
 
 
 def _public_names(images: Images) -> Iterator[str]:

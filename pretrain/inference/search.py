@@ -22,6 +22,7 @@ from pretrain.inference.scorer import Scorer
 from pretrain.inference.table import Entry, PairTable
 from pretrain.model.embedder import Embedder
 from pretrain.model.pairs import match_odds
+from pretrain.shards.resolver import ImageResolver
 
 log = logging.getLogger(__name__)
 
@@ -123,9 +124,14 @@ class ImageVectors:
                 vectors = torch.from_numpy(self.source.vectors())
             # One buffer for all, as the pages of a new one can cost ten times the product.
             buffer = torch.empty(_ROWS_AT_ONCE, vectors.shape[1], device=self.ranks.device)
+            is_missing = np.zeros(len(vectors), bool)
+            is_missing[self.source.manifest.missing_rows] = True
             for start in range(0, len(vectors), _ROWS_AT_ONCE):
                 rows = vectors[start : start + _ROWS_AT_ONCE]
-                yield torch.arange(start, start + len(rows)), buffer[: len(rows)].copy_(rows)
+                numbers = torch.arange(start, start + len(rows))
+                if (missing := is_missing[start : start + len(rows)]).any():
+                    numbers, rows = numbers[~missing], rows[~missing]
+                yield numbers, buffer[: len(rows)].copy_(rows)
             return
         self.unreadable = count = self.source.image_count
         for part in embed_in_parts(self.model, self.source, np.arange(count), self.ranks, self.batch_size):
@@ -163,21 +169,32 @@ def add_matches(
     images: Images,
     ranks: Ranks,
     batch_size: int,
-    *,
-    by_name: bool,
+    index: Index | None,
 ) -> None:
-    """Give each text's hits their `odds`, on the main rank. An index's hits find their regions `by_name`."""
+    """Give each text's hits their `odds`, on the main rank. They were found in `index`, or in `images`."""
     pairs = [(text, hit) for text, own in zip(texts, found, strict=True) for hit in own]
     if not pairs:
         return
-    entries = (Entry(hit.name if by_name else hit.number, text, {}) for text, hit in pairs)
-    table = PairTable(entries, "the index", numbered=not by_name)
+    hits = [hit for _, hit in pairs]
+    numbers = _numbers_among(images, hits, index) if index else [hit.number for hit in hits]
+    entries = (Entry(number, text, {}) for number, (text, _) in zip(numbers, pairs, strict=True))
+    table = PairTable(entries, images, numbered=True)
     if lacking := table.predict(model, match_odds, images, ranks, batch_size)["rows_without_result"]:
         raise InputError(
             f"{images}: has no regions for {lacking:,} of the {len(pairs):,} images that were found"
         )
-    for (_, hit), odds in zip(pairs, table.results(), strict=True):
+    for hit, odds in zip(hits, table.results(), strict=True):
         hit.odds = None if odds is None else odds.item()
+
+
+def _numbers_among(images: Images, hits: Sequence[Hit], index: Index) -> list[int]:
+    """Find an index's hits by name, and check their bytes, as two folders may use one name."""
+    numbers = ImageResolver(images).find([hit.name for hit in hits], index).tolist()
+    stored = index.keys()["content"]
+    for hit, digest in zip(hits, images.digests_of(numbers), strict=True):
+        if digest != stored.item(hit.number):
+            raise InputError(f"{images}: its {hit.name} is another image than the one in {index}")
+    return numbers
 
 
 def rerank(hits: list[Hit], count: int, logit_scale: float) -> list[Hit]:

@@ -27,7 +27,12 @@ _SENTENCES = {
     ("overall", "accuracy"): "Gives the right answer",
     ("map",): "Detects objects (mean average precision)",
 }
-_BASELINES = {"encoder_{}": "the encoder alone", "{}_shuffled": "with shuffled images", "{}_chance": "chance"}
+_BASELINES = {
+    "vectors_{}": "without reranking",
+    "encoder_{}": "the encoder alone",
+    "{}_shuffled": "with shuffled images",
+    "{}_chance": "chance",
+}
 
 Figures = Mapping[str, float]
 
@@ -75,7 +80,8 @@ def _sources(runs: Sequence[RunRecord]) -> list[tuple[str, dict[int, Figures]]]:
 
 
 def _was_trained_on(by_run: Mapping[int, Figures]) -> bool:
-    return any(figures.get("images_seen_in_training") for figures in by_run.values())
+    counts = "images_seen_in_training", "images_seen_at_least"
+    return any(figures.get(count) for figures in by_run.values() for count in counts)
 
 
 def _headlines(

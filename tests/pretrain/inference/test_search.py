@@ -2,8 +2,12 @@
 
 import csv
 import json
+import multiprocessing
 import os
 import shutil
+import signal
+from dataclasses import replace
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +26,9 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import locked
 from pretrain.corpora.records import Record
 from pretrain.engine.ranks import Ranks
+from pretrain.engine.run.results import record_evaluation
 from pretrain.inference.index import KEY, Index, IndexManifest
+from pretrain.inference.indexing import _listing_hash, embed_in_parts
 from pretrain.inference.search import ImageVectors
 from pretrain.model.config import ModelConfig
 from pretrain.regions.siglip import DualEncoder
@@ -169,8 +175,47 @@ def test_search_ranks_by_the_vectors_from_any_source(run, corpus, model, index, 
     )[:2]
 
 
+@pytest.fixture
+def in_run(corpus, tmp_path, monkeypatch):
+    """The trained model, which commands now take from a run's folder."""
+    folder = shutil.copytree(corpus.folder / "trained", tmp_path / "run/model")
+    for name in ("config.yaml", "metrics.jsonl"):
+        (folder.parent / name).touch()
+    monkeypatch.setitem(corpus.models, "trained", ([folder], corpus.models["trained"][1]))
+    return folder
+
+
+def record_reranking(model, recall, shards="val", **figures):
+    recalls = {"image_retrieval": {"r1": recall}, "vectors_image_retrieval": {"r1": 0.5}}
+    record_evaluation(model, {"shards": shards}, {"retrieval_pool": {"reranked": 5}, **recalls, **figures})
+
+
 @pytest.mark.parametrize("kind", ["trained"])
-def test_reranking_adds_the_heads_logit_for_the_best_alone(run, command, corpus, model, index):
+def test_reranking_needs_a_gain_on_new_images(run, command, corpus, in_run):
+    flags = ["search", "a cat", "--shards", corpus.shards, "--rerank"]
+    command(*flags, 5).refused("no evaluation")
+    for seen in ("images_seen_in_training", "images_seen_at_least"):
+        record_reranking(in_run, 0.9, seen, **{seen: 3})
+    command(*flags, 5).refused("no evaluation")
+    record_reranking(in_run, 0.6)
+    assert len(run(*flags, 5)) == 7
+    command(*flags, 6).refused("no evaluation")
+    record_reranking(in_run, 0.5, "other")
+    command(*flags, 5).refused("50.0%", "--shards other")
+
+
+@pytest.mark.parametrize("kind", ["trained"])
+def test_reranking_refuses_another_image_of_the_same_name(run, command, index, images, in_run):
+    record_reranking(in_run, 0.6)
+    flags = ["search", "a cat", "--index", index, "--images", images, "--rerank", 5]
+    assert len(run(*flags)) == 7
+    blotches(20).save(images / "p3.png")
+    command(*flags).refused(images, "p3.png is another image")
+
+
+@pytest.mark.parametrize("kind", ["trained"])
+def test_reranking_adds_the_heads_logit_for_the_best_alone(run, command, corpus, model, index, in_run):
+    record_reranking(in_run, 0.6)
     paths = [corpus.images / name for name in NAMES]
     for text in TEXTS:
         cosines, matches = image_vectors(model, corpus) @ model.embed_texts(text), model.match(paths, text)
@@ -301,18 +346,64 @@ def test_a_second_run_embeds_only_what_is_new_or_changed(
 
     (images / "p1.png").unlink()
     (images / "broken.jpg").write_bytes(b"no image")
-    counts = {"images": 8, "unchanged": 7, "unreadable_images": 1, "no_longer_found": 1}
+    counts = {"images": 7, "unchanged": 7, "unreadable_images": 1, "no_longer_found": 1}
     assert update("--images", images) == (counts, 0)
     (other := tmp_path / "other").mkdir()
     blotches(22).save(other / "p2.png")
     before = rows_of(tmp_path / "index")
-    assert update("--images", other) == ({"images": 9, "added": 1}, 1)
+    assert update("--images", other) == ({"images": 8, "added": 1}, 1)
     np.testing.assert_equal(rows_of(tmp_path / "index")[:8], before)
     for file in (tmp_path / "index").iterdir():
         assert (
             b"private-folder" not in file.read_bytes()
             and os.fsencode(corpus.folder.name + "/") not in file.read_bytes()
         )
+
+
+def test_a_file_that_is_gone_is_found_no_more_until_it_comes_back(
+    run, images, extracted, tmp_path, monkeypatch
+):
+    def found():
+        run("index", "--images", images, "--out", tmp_path / "index")
+        flags = ["--index", tmp_path / "index"]
+        run("classify", *flags, "--labels", "cat", "dog", "--out", tmp_path / "labels.csv")
+        names = sorted(hit["image"] for hit in run("search", "a cat", *flags))
+        assert names == sorted(row["image"] for row in read_csv(tmp_path / "labels.csv"))
+        return names
+
+    monkeypatch.setattr("pretrain.inference.search._ROWS_AT_ONCE", 2)
+    assert found() == NAMES
+    for name in NAMES[1:4]:
+        (images / name).rename(tmp_path / name)
+    (images / "p4.png").rename(images / "renamed.png")
+    assert found() == ["p0.png", "p5.png", "p6.png", "renamed.png"]
+    extracted.clear()
+    (tmp_path / "p1.png").rename(images / "p1.png")
+    blotches(20).save(images / "p2.png")
+    assert found() == ["p0.png", "p1.png", "p2.png", "p5.png", "p6.png", "renamed.png"]
+    assert sum(extracted) == 1
+
+
+def test_a_file_that_is_edited_during_a_run_is_embedded_again(run, model, images, tmp_path, monkeypatch):
+    flags, embed = ["--images", images, "--out", tmp_path / "index"], Siglip.vectors_of_regions
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Siglip, "vectors_of_regions", lambda *given: blotches(20).save(images / "p3.png") or embed(*given)
+        )
+        run("index", *flags)
+    assert run("index", *flags)["changed"] == 1
+    assert_holds(tmp_path / "index", model, images)
+
+
+def test_ranks_that_see_equally_many_other_images_are_refused(corpus, model, tmp_path):
+    shards = Shards([corpus.shards])
+    samples = [Sample(Record(f"q{number}"), shards.regions(number), []) for number in range(7)]
+    write_shards(tmp_path / "other", samples, corpus="other", extractor=shards.extractor, skipped={})
+    of_other_rank = _listing_hash(Shards([tmp_path / "other"]))
+    ranks = SimpleNamespace(count=2, gather=lambda own: [own, of_other_rank])
+    assert of_other_rank != _listing_hash(shards) == _listing_hash(Shards([corpus.shards]))
+    with pytest.raises(InputError, match="the ranks find different images"):
+        next(embed_in_parts(model, shards, np.arange(7), ranks, 1))
 
 
 def test_the_paths_and_tokens_of_older_shards_are_not_stored(run, corpus, tmp_path):
@@ -343,6 +434,40 @@ def test_a_killed_run_loses_only_its_last_part(run, command, corpus, model, extr
     extracted.clear()
     assert run("index", *flags)["added"] == sum(extracted) == 4
     assert_holds(tmp_path / "index", model, corpus.images)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_at_any_write_ends_in_the_same_index(run, corpus, index, tmp_path, monkeypatch):
+    def die_at(write, flags):
+        writes, fsync = count(), os.fsync
+        os.fsync = lambda file: signal.raise_signal(signal.SIGKILL) if next(writes) == write else fsync(file)
+        torch.set_num_threads(1)  # the parent's threads are not in a fork
+        os._exit(main(["index", "siglip", *map(str, flags)]))
+
+    monkeypatch.setattr("pretrain.inference.indexing.IMAGES_PER_PART", 4)
+    kept = []
+    for write in count():
+        flags = ["--shards", corpus.shards, "--out", folder := tmp_path / str(write)]
+        child = multiprocessing.get_context("fork").Process(target=die_at, args=(write, flags))
+        child.start()
+        child.join()
+        if child.exitcode != -signal.SIGKILL:
+            break
+        kept.append(run("index", *flags)["unchanged"])
+        for name in ("vectors.npy", "images.jsonl", "keys.npy", "manifest.json"):
+            assert (folder / name).read_bytes() == (index / name).read_bytes()
+    assert child.exitcode == 0 and kept == sorted(kept) and set(kept) == {0, 4, 7}
+
+
+@both_models
+def test_the_vectors_of_another_encoder_are_refused_whatever_the_flag(command, corpus, tmp_path):
+    shards = Shards([corpus.shards])
+    other = replace(shards.extractor, identity="another")
+    samples = [Sample(Record("a"), shards.regions(0), [])]
+    write_shards(tmp_path / "other", samples, corpus="other", extractor=other, skipped={})
+    flags = ["--shards", tmp_path / "other", "--allow_other_extractor"]
+    command("index", *flags, "--out", tmp_path / "index").refused(tmp_path / "other", "compare only")
+    command("search", "a cat", *flags).refused(tmp_path / "other", "compare only")
 
 
 @pytest.mark.parametrize("name", ["vectors.npy", "images.jsonl", "keys.npy", "manifest.json"])
