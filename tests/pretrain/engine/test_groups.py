@@ -21,7 +21,11 @@ def test_the_curve_depends_on_no_layout_and_no_resume(start, encoded, tmp_path):
     start(tmp_path / "one", *flags, data=encoded).finish()
     for steps, ranks, layout in [
         (2, 2, ["--train.zero_stage=2", "--train.micro_batch_size=5"]),  # one of four passes is empty
-        (4, 2, ["--train.zero_stage=3"]),
+        (
+            4,
+            2,
+            ["--train.zero_stage=3", "--deepspeed.zero_optimization.stage3_param_persistence_threshold=0"],
+        ),
         (6, 1, ["--train.zero_stage=1", "--train.flat_parameters=always", "--train.filler=always"]),
     ]:
         start(

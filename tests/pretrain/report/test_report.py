@@ -9,6 +9,7 @@ import yaml
 from PIL import Image
 
 from pretrain.corpora.records import Record
+from pretrain.engine.run.results import record_evaluation
 from pretrain.engine.run.status import write_status
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.objectives.batches import PretrainingBatches
@@ -182,6 +183,16 @@ def test_it_opens_with_the_latest_recall_beside_the_encoder_s(report, tmp_path):
     assert "right image for a caption 85.0% the encoder alone 80.0% · chance 0.5%" in opening
     assert "another image's 90.0% chance 50.0% From the latest validation" in opening
     assert page.count('<g class="run-0 baseline">') == 1 and "<details open" not in page
+
+
+def test_reranked_recall_has_its_baseline_and_says_that_images_were_seen(report, tmp_path):
+    run = write_run(tmp_path / "run", [{"loss": 1}], task="pretraining")
+    (run / "model").mkdir()
+    (run / "model/model.safetensors").touch()
+    recalls = {"image_retrieval": {"r1": 0.6}, "vectors_image_retrieval": {"r1": 0.5}}
+    record_evaluation(run / "model", {"rerank": 4}, recalls | {"images_seen_at_least": 3})
+    text = text_of(report(run, "--examples", 0))
+    assert "60.0% without reranking 50.0%" in text and "on images that it was trained on" in text
 
 
 def test_totals_are_compared_only_under_equal_weights(report, tmp_path):
