@@ -87,10 +87,14 @@ def retrieve(
 ) -> dict[str, Any]:
     """Compute the model's recalls over at most `pools` disjoint pools, and those of the shards' encoder.
 
-    With `rerank`, that many of the vectors' best are ranked again with the matching head's help.
+    With `rerank`, that many of the vectors' best are ranked again with the matching head's help, and the
+    recalls without that are given too.
     """
     chosen = choose_pools(shards, pool, seed, pools)
     metrics = recalls(chosen, (_scores(model, shards, each, ranks, batch_size, rerank) for each in chosen))
+    if rerank:
+        plain = recalls(chosen, (_scores(model, shards, each, ranks, batch_size, 0) for each in chosen))
+        metrics |= {f"vectors_{direction}": own for direction, own in plain.items()}
     if shards.extractor.vector_width:
         of_encoder = recalls(chosen, (encoder_scores(shards, each) for each in chosen))
         metrics |= {f"encoder_{direction}": own for direction, own in of_encoder.items()}
@@ -98,6 +102,8 @@ def retrieve(
         "images": len(chosen[0].images),
         "captions": sum(len(each.graphs) for each in chosen) // len(chosen),
     }
+    if rerank:
+        sizes["reranked"] = rerank
     return {"retrieval_pool": sizes | ({"pools": len(chosen)} if pools > 1 else {}), **metrics}
 
 

@@ -68,6 +68,8 @@ def test_recall_is_that_of_the_vectors_and_then_of_the_head(model, encoded, rera
         hits.append(relevant[best[(own + of_head)[best].argmax()]].item())
     figures = retrieve(model, encoded, ALONE, pool=23, seed=0, batch_size=8, rerank=rerank)
     assert figures["image_retrieval"]["r1"] == pytest.approx(np.mean(hits))
+    plain = pool.relevant.gather(1, logits.argmax(1, keepdim=True)).float().mean().item()
+    assert figures["vectors_image_retrieval" if rerank else "image_retrieval"]["r1"] == pytest.approx(plain)
 
 
 def test_a_model_without_vectors_has_nothing_to_rerank(vil_pretrain, pretrained, shards):

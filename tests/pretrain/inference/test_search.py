@@ -205,6 +205,13 @@ def test_reranking_needs_a_gain_on_new_images(run, command, corpus, in_run):
 
 
 @pytest.mark.parametrize("kind", ["trained"])
+def test_reranking_reads_what_evaluate_has_found(run, command, corpus, in_run):
+    flags = ["--shards", corpus.shards, "--rerank", 1]  # which changes no order
+    recall = run("evaluate", *flags)["vectors_image_retrieval"]["r1"]
+    command("search", "a cat", *flags).refused(f"its vectors alone {recall:.1%}")
+
+
+@pytest.mark.parametrize("kind", ["trained"])
 def test_reranking_refuses_another_image_of_the_same_name(run, command, index, images, in_run):
     record_reranking(in_run, 0.6)
     flags = ["search", "a cat", "--index", index, "--images", images, "--rerank", 5]
