@@ -137,7 +137,8 @@ def test_a_sound_best_checkpoint_is_not_replaced_by_the_mirrors(mirror_of, bucke
 def test_a_checkpoint_that_vanishes_in_its_upload_pushes_out_no_other(mirror_of, bucket, s3, copied_run):
     def plan(request):
         if request.command == "PUT" and request.path.endswith(WEIGHTS):
-            (checkpoint_of(copied_run, 6) / "state.json").unlink(missing_ok=True)
+            for state in copied_run.glob("checkpoints/*/state.json"):
+                state.unlink()
 
     s3.plan = plan
     with suppress(CommandError):
