@@ -70,6 +70,7 @@ class Bucket:
 
 def files_at(urls: Sequence[Url], suffixes: tuple[str, ...] = ("",)) -> list[RemoteFile]:
     """Find the file at each URL. In a bucket it may hold `*`, or name a folder of files with `suffixes`."""
+    _check_names_differ(urls)
     web = [url for url in urls if url.scheme != "s3"]
     files = list(map(RemoteFile, web, fetch("size_of", [(url,) for url in web])))
     for url in (url for url in urls if url.scheme == "s3"):
@@ -98,6 +99,7 @@ def local_copies(files: Sequence[Path | RemoteFile]) -> Iterator[list[Path]]:
     if all(isinstance(file, Path) for file in files):  # a killed job then leaves no folder behind
         yield list(map(Path, map(str, files)))
         return
+    _check_names_differ([file.url for file in files if isinstance(file, RemoteFile)])
     with tempfile.TemporaryDirectory() as folder:
         paths = []
         for file in files:
@@ -112,3 +114,11 @@ def local_copies(files: Sequence[Path | RemoteFile]) -> Iterator[list[Path]]:
             for scheme in {file.url.scheme for file in files if isinstance(file, RemoteFile)}:
                 error.args = (str(error).replace(f"{folder}/{scheme}/", f"{scheme}://"),)
             raise
+
+
+def _check_names_differ(urls: Sequence[Url]) -> None:
+    """Refuse URLs that only a login or a query tells apart: neither may become a part of a file's name."""
+    named: dict[str, Url] = {}
+    for url in urls:
+        if named.setdefault(str(url), url) != url:
+            raise InputError(f"{url}: is given with two queries or logins; download those files first")

@@ -155,3 +155,13 @@ def test_bad_input_is_named_by_its_url(shard, out, inputs):
     shard("--webdataset tars", BUCKET, "https://127.0.0.1/set").refused("--out: expected s3://")
     out.upload({"notes/a.csv": inputs / "bad.csv"})
     shard("--webdataset tars", BUCKET, out).refused(f"{out}: is not empty (it holds notes)")
+
+
+@pytest.mark.parametrize("flag", ["--captions", "--webdataset"])
+def test_urls_that_differ_only_in_their_query_are_not_taken_for_one(vil_pretrain, tmp_path, flag):
+    (tmp_path / "part.tar").write_text("image,caption\n")
+    with servers.http_server(tmp_path) as port:
+        urls = [f"http://127.0.0.1:{port}/part.tar?id=t0ken{number}" for number in range(2)]
+        images = ["--images", tmp_path] if flag == "--captions" else []
+        done = vil_pretrain("shard", flag, *urls, *images, "--out", tmp_path / "out")
+    assert done.status == 2 and "two queries" in done.err and "t0ken" not in done.err
