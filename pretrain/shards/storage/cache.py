@@ -30,7 +30,7 @@ from pretrain.shards.storage.reading import Extent, ExtentReader, Traffic, count
 
 log = logging.getLogger(__name__)
 
-REQUEST_BYTES = 16 * 2**20
+REQUEST_BYTES = 32 * 2**20
 WAIT_SECONDS = 10.0
 """How long a batch waits for downloads, before it reads its samples from the source one by one."""
 
