@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from benchmarks.neighbours import generated_features, measure
+from benchmarks.scale.neighbours import generated_features, measure
 from finetune import RetrievalModel
 from finetune.retrieval.data import retrieval_batches
 from finetune.retrieval.neighbours import nearest

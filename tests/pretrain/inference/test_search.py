@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from benchmarks import false_captions
-from benchmarks import search as search_benchmark
+from benchmarks.learning import false_captions
+from benchmarks.scale import search as search_benchmark
 from benchmarks.support.shard_sets import Sample, write_shards
 from pretrain import PretrainingModel, Siglip
 from pretrain.cli import main

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from benchmarks import leaks, seek, storage
+from benchmarks import seek
+from benchmarks.scale import leaks, storage
 from pretrain.engine.ranks import Ranks
 from pretrain.objectives.batches import PretrainingBatches
 

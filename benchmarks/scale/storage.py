@@ -248,7 +248,7 @@ def simulate(pairs: int, nodes: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = Parser("python -m benchmarks.storage", __doc__)
+    parser = Parser("python -m benchmarks.scale.storage", __doc__)
     parser.add_argument("what", choices=["http", "s3", "indexes", "simulate"])
     parser.add_argument("--shards", type=positive_int, default=32, help="for http and s3")
     parser.add_argument("--images_per_shard", type=positive_int, default=1000, help="likewise")

@@ -115,7 +115,8 @@ def measure(images: int, sets: Sets, rounds: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as work:
         expected = write_corpus(Path(work), images, sets)
         runs = [
-            json.loads(run_module("benchmarks.leaks", "--corpus", work, "--json")[0]) for _ in range(rounds)
+            json.loads(run_module("benchmarks.scale.leaks", "--corpus", work, "--json")[0])
+            for _ in range(rounds)
         ]
     figures = sorted(runs, key=itemgetter("cpu_seconds"))[rounds // 2]
     if figures["dropped"] != expected:
@@ -124,7 +125,7 @@ def measure(images: int, sets: Sets, rounds: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = Parser("python -m benchmarks.leaks", __doc__)
+    parser = Parser("python -m benchmarks.scale.leaks", __doc__)
     parser.add_argument("--images", type=positive_int, default=4_000_000, metavar="N")
     parser.add_argument("--only", choices=list(SETS), help="name all images as this set does")
     parser.add_argument("--rounds", type=positive_int, default=3, metavar="N")

@@ -42,7 +42,7 @@ def measure(vectors: NDArray[np.float32]) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = Parser("python -m benchmarks.neighbours", __doc__)
+    parser = Parser("python -m benchmarks.scale.neighbours", __doc__)
     parser.add_argument("--images", type=positive_int, default=10_000, help="and ten times as many")
     parser.add_argument("--width", type=positive_int, default=256, help="of the generated features")
     parser.add_argument(

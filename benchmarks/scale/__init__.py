@@ -1,0 +1,1 @@
+"""How the costs grow with millions of images."""
