@@ -43,7 +43,7 @@ class RetrievalModel(ScoringModel, Embedder):
         return super().head_settings() | ({"vectors": True} if self.vector_head else {})
 
     def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
-        same_encoder = earlier.extractor.vector_width == self.extractor.vector_width
+        same_encoder = earlier.extractor.is_same(self.extractor)
         return self.parts if same_encoder else self.parts - {"vector_head"}
 
     def forward(

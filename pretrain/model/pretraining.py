@@ -180,7 +180,7 @@ class PretrainingModel(StoredModel, Embedder):
         changed = {
             _OBJECTIVE.format(name) for name, own in self.objectives.items() if theirs.get(name) != own
         }
-        if earlier.extractor.vector_width != self.extractor.vector_width:
+        if not earlier.extractor.is_same(self.extractor):  # a correction fits only its own encoder
             changed.add("vector_head")
         return (self.parts if same_heads else {"backbone", "vector_head"}) - changed
 
