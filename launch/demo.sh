@@ -62,8 +62,8 @@ Ask your own question (after: . .venv/bin/activate):
   vil-finetune ask $demo/vqa/model $scenes/images/3201.png "How many shapes are there?"
 
 Then on your own data (docs/guide-own-data.md goes through it):
-  vil-pretrain shard --captions captions.json --images photos --out shards
-  deepspeed launch/pretrain.sh --recipe small --train.epochs 20 --data.shards shards --out run
-  vil-finetune train --recipe ernie-vil-small --init run/model --data.shards shards \\
+  vil-pretrain shard --captions captions.json --images photos --extractor siglip --out shards
+  vil-pretrain train --recipe tiny --train.epochs 8 --data.shards shards --out run
+  vil-finetune train --recipe ernie-vil-tiny --init run/model --data.shards shards \\
       --data.questions questions.json --data.annotations annotations.json --out vqa
 END
