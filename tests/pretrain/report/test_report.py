@@ -180,7 +180,7 @@ def test_it_opens_with_the_latest_recall_beside_the_encoder_s(report, tmp_path):
         write_run(tmp_path / "run", [record(0.7), record(0.85)], task="pretraining"), "--examples", 0
     )
     opening = text_of(page[: page.index("<svg")])
-    assert "right image for a caption 85.0% the encoder alone 80.0% · chance 0.5%" in opening
+    assert "right image for a caption 85.0% the encoder alone 80.0% chance 0.5%" in opening
     assert "another image's 90.0% chance 50.0% From the latest validation" in opening
     assert page.count('<g class="run-0 baseline">') == 1 and "<details open" not in page
 
