@@ -12,7 +12,7 @@ from pretrain.common.commandline import print_result
 from sgparse import Graph
 from sgparse.model.weights import SHIPPED, Weights
 from sgparse.parser import Parser
-from sgparse.training.inflection import inflect
+from sgparse.training.generator import inflect
 
 TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 

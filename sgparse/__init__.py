@@ -7,7 +7,7 @@ from sgparse.graph import Attribute, Graph, Object, Relationship
 from sgparse.stream import MAX_CHARACTERS, parse, parse_many
 
 # The revision of the decoding rules, then the start of the SHA-256 of both weights files, end to end.
-PARSER_VERSION = "4-70ac451390d1"
+PARSER_VERSION = "5-f308cd70afce"
 
 __all__ = [
     "MAX_CHARACTERS",

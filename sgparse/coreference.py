@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sgparse.model.structure import Structure
+from sgparse.model.lexicon import ARTICLES, UNITS
+from sgparse.model.sentences import QUOTATION, Structure, is_content
 
 TABLES = tomllib.loads(Path(__file__).with_name("nouns.toml").read_text(encoding="utf-8"))
 _KINDS = {kind: frozenset(words.split()) for kind, words in TABLES["kinds"].items()}
@@ -18,22 +19,19 @@ _ENDINGS = {
     "male": re.compile(r"(?:(?<!wo)(?<!hu)(?<!otto)man|boy|father)$"),
     "person": re.compile(r"(?:...ist|...ian|smith|keeper)$"),
 }
-_IRREGULAR = {"people": "person", "children": "child", "feet": "foot", "teeth": "tooth", "geese": "goose"}
+_IRREGULAR = dict(pair.split(":") for pair in _WORDS["irregular"])
 
 # Each pronoun's subject form.
-PRONOUNS = {
-    form: forms.split()[0]
-    for forms in ["he him his", "she her", "it its", "they them their they're both"]
-    for form in forms.split()
-}
+PRONOUNS = {form: line.split()[0] for line in TABLES["words"]["pronouns"].split(",") for form in line.split()}
+_SPEAKERS = ("i", "you", "we")
 # Bounded, so that time stays linear in the length of a text.
 _SENTENCES_REMEMBERED = 30
 _SENTENCES_FOR_A_PRONOUN = 4
 
 
 def singular(noun: str) -> str:
-    if noun in _WORDS["singular"]:
-        return noun
+    if noun in _WORDS["singular"] or noun in _IRREGULAR:
+        return _IRREGULAR.get(noun, noun)
     for ending, replacement in [
         (r"(?<!abdo)(?<!ra)men$", "man"),
         (r"(?<=..[^aeiou])(?<!cook)(?<!hood)(?<!mov)ies$", "y"),
@@ -43,7 +41,13 @@ def singular(noun: str) -> str:
     ]:
         if (stem := re.sub(ending, replacement, noun)) != noun:
             return stem
-    return _IRREGULAR.get(noun, noun)
+    return noun
+
+
+def is_one_of(words: Sequence[str], start: int) -> bool:
+    """Whether the phrase at `start` names a single member, as in "one of the dogs"."""
+    is_counted = words[start] in UNITS or words[start].isdigit()
+    return start >= 3 and words[start - 3 : start - 1] == ["one", "of"] and not is_counted
 
 
 @dataclass
@@ -55,6 +59,12 @@ class Mention:
     is_subject: bool  # nothing in its sentence leads to it
     is_definite: bool
     objects: list[int]
+    is_counted: bool = False  # "two dogs", "several dogs"
+    group: "Mention | None" = None  # of a member such as "one" or "the others"
+
+    @property
+    def pronoun(self) -> str | None:
+        return PRONOUNS.get(" ".join(self.words))
 
     @property
     def is_plural(self) -> bool:
@@ -69,7 +79,7 @@ class Mention:
 
 
 class Discourse:
-    """The mentions of a text so far. For each sentence: `begin`, then `resolve` its nodes in order."""
+    """The mentions of a text so far. Call `begin` for each sentence, then `resolve` its nodes in order."""
 
     def __init__(self) -> None:
         self._sentences: deque[dict[range, Mention]] = deque(maxlen=_SENTENCES_REMEMBERED)
@@ -92,35 +102,60 @@ class Discourse:
             all(target != node for _, _, target in structure.relationships),
             start > 0 and words[start - 1] in _WORDS["definite"] and before.isdisjoint(_WORDS["distinct"]),
             [],
+            any(word.isdigit() or word in UNITS or word in _WORDS["counts"] for word in qualities | before),
         )
         earlier = None
-        if pronoun := PRONOUNS.get(" ".join(mention.words)):
+        if pronoun := mention.pronoun:
             earlier = next(self._antecedents(pronoun, node), None)
-        elif mention.is_definite:
+        elif mention.is_definite and QUOTATION not in mention.words and not is_one_of(words, start):
             # Only what stands before the noun, or places it, tells which one is meant.
             telling = [a for a, owner in structure.attributes if owner == node and a.start <= node.stop]
             earlier = self._same_noun(
                 mention, node, {word for a in telling for word in words[a.start : a.stop]}
             )
         if earlier:
+            mention.is_counted = earlier.is_counted
             mention.words, mention.objects = earlier.words, earlier.objects
             mention.qualities |= earlier.qualities
         self._sentences[0][node] = mention
         return mention.objects
 
-    def replaced(self, node: range) -> int | None:
-        """The object of whose kind a resolved node is another: "a red car and a blue one"."""
+    def substituted(self, node: range) -> tuple[int, bool] | None:
+        """The object whose noun a resolved node stands for, and whether the node is a single thing.
+
+        In "a red car and a blue one" that is the car, and in "five cups, two of them blue" the cups.
+        """
         mention = self._sentences[0][node]
-        if " ".join(mention.words) not in _WORDS["substitutes"]:
+        word = " ".join(mention.words)
+        is_single = word in _WORDS["substitutes"] or word in _WORDS["single_members"]
+        if not (is_single or word in _WORDS["members"] or word in UNITS or word.isdigit()):
             return None
         for mentions in self._sentences:
-            if earlier := [other for other in mentions.values() if other.objects]:
-                # "One hand" goes with "the other". Failing that, a subject goes with the first subject.
-                paired = [other for other in earlier if "one" in other.qualities]
-                kind = (paired or earlier)[0 if mention.is_subject else -1]
-                mention.words = [*kind.words[:-1], singular(kind.words[-1])]
-                return kind.objects[0]
+            earlier = [other for other in mentions.values() if other.objects]
+            # "One hand" goes with "the other". Failing a group, a subject goes with the first subject.
+            paired = [other.group or other for other in earlier if other.group or "one" in other.qualities]
+            kind = paired[-1] if paired else self._group_among(earlier, node)
+            if not kind and earlier and word in _WORDS["substitutes"]:
+                kind = earlier[0 if mention.is_subject else -1]
+            if kind:
+                mention.group = kind if kind.is_plural else None
+                mention.words = [*kind.words[:-1], singular(kind.words[-1]) if is_single else kind.words[-1]]
+                return kind.objects[0], is_single
         return None
+
+    def _group_among(self, mentions: list[Mention], member: range) -> Mention | None:
+        """The likeliest group of a member: one that is counted, named just before it, or a subject."""
+        words, start = self._words, self._structure.phrase_start(member)
+        article = words[start - 1] if start and words[start - 1] in ARTICLES else ""
+        pause = start - 1 - bool(article)
+        last = next((m for node, m in self._sentences[0].items() if node.stop == pause), None)
+
+        def evidence(group: Mention) -> tuple[bool, bool, bool]:
+            is_just_before = group is last and not is_content(words[pause])
+            return group.is_counted and article in ("", "the"), is_just_before, group.is_subject
+
+        groups = [mention for mention in mentions if mention.is_plural and any(evidence(mention))]
+        return max(groups, key=evidence, default=None)
 
     def _others(self, node: range) -> Iterator[list[Mention]]:
         """Each sentence's mentions, latest sentence first. A thing is not what it is related to."""
@@ -133,9 +168,13 @@ class Discourse:
             ]
 
     def _antecedents(self, pronoun: str, node: range) -> Iterator[Mention]:
-        """Likeliest first. The network makes a pronoun an object when its own sentence has no noun for it."""
+        """Yield what a pronoun may refer to, likeliest first. Its own sentence seldom has the noun."""
         current, *earlier = self._others(node)
+        if pronoun in _SPEAKERS:
+            yield from (m for mentions in [current, *earlier] for m in mentions if m.pronoun == pronoun)
+            return
         sentences = [*earlier[:_SENTENCES_FOR_A_PRONOUN], current]
+        sentences = [[m for m in mentions if m.pronoun not in _SPEAKERS] for mentions in sentences]
         sentences = [sorted(mentions, key=lambda mention: not mention.is_subject) for mentions in sentences]
         if pronoun == "they":
             for mentions in sentences:

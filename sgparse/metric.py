@@ -6,9 +6,10 @@ from itertools import islice, tee
 import numpy as np
 
 from sgparse.coreference import TABLES, singular
-from sgparse.factual import Fact
 from sgparse.graph import Graph
+from sgparse.model.sentences import quotations
 from sgparse.parser import Parser, shipped_parser
+from sgparse.score import Fact
 from sgparse.stream import parse_many
 
 KINDS = {"objects": 1, "attributes": 2, "relationships": 3}  # and the length of their tuples
@@ -19,7 +20,7 @@ _SYNONYMS = {
 
 
 def similarity(candidate: str, references: Sequence[str], soft: bool = False) -> float:
-    """From 0 to 1: the F-score of a caption's tuples against those of all its references.
+    """The F-score, from 0 to 1, of a caption's tuples against those of all its references.
 
     With `soft`, tuples match by degrees, so that a puppy is partly a dog.
     """
@@ -29,7 +30,7 @@ def similarity(candidate: str, references: Sequence[str], soft: bool = False) ->
 def compare_many(
     pairs: Iterable[tuple[str, Sequence[str]]], fast: bool = False
 ) -> Iterator[dict[str, float]]:
-    """For each candidate and its references: `f_score`, `soft`, and each kind that the references have."""
+    """Score each candidate against its references: `f_score`, `soft`, and each kind that they have."""
     parser, (ahead, groups) = shipped_parser(fast), tee(map(_captions, pairs))
     graphs = parse_many((text for texts in ahead for text in texts), fast=fast)
     for texts in groups:
@@ -46,14 +47,15 @@ def compare_many(
 
 
 def tuples_of(graph: Graph, parser: Parser) -> set[Fact]:
-    """An object is its last word. Its other words, and the verb of what it does, are attributes."""
-    names = [node.name.split() for node in graph.objects]
+    """The graph's tuples. An object is its last word; its other words and its verbs are attributes."""
+    quoted = quotations(graph.text)
+    names = [[node.name] if node.spans[0] in quoted else node.name.split() for node in graph.objects]
     heads = [singular(words[-1]) for words in names]
     facts: set[Fact] = {(head,) for head in heads}
     facts.update((head, word) for head, words in zip(heads, names, strict=True) for word in words[:-1])
     for attribute in graph.attributes:
         is_verb = attribute.name.endswith("ing") or attribute.name in parser.lexicon.lemmas
-        name = parser.lexicon.lemma(attribute.name, parser.vocabulary.pieces) if is_verb else attribute.name
+        name = parser.lexicon.lemma(attribute.name) if is_verb else attribute.name
         facts.add((heads[attribute.object], name))
     for edge in graph.relationships:
         facts.add((heads[edge.subject], edge.name, heads[edge.object]))
@@ -63,7 +65,7 @@ def tuples_of(graph: Graph, parser: Parser) -> set[Fact]:
 
 
 def _with_actions(facts: set[Fact], parser: Parser) -> set[Fact]:
-    """An action also counts alone, so that a running dog is partly a running boy."""
+    """Add each action as a tuple of its own, so that a running dog is partly a running boy."""
     return facts | {fact[1:] for fact in facts if len(fact) == 2 and fact[1] in parser.lexicon.actions}
 
 

@@ -7,8 +7,7 @@ from itertools import islice
 from sgparse.graph import Graph
 from sgparse.model.decoding import decode
 from sgparse.model.network import Network
-from sgparse.model.sentences import split_sentences
-from sgparse.model.structure import Structure
+from sgparse.model.sentences import Structure, split_sentences
 from sgparse.model.weights import SHIPPED, SHIPPED_FAST, Weights
 from sgparse.naming import build_graph
 from sgparse.workers import batches_of
@@ -17,6 +16,8 @@ _BATCH_CHARACTERS = 16_000
 
 
 class Parser:
+    """Parses captions with one set of weights."""
+
     def __init__(self, weights: Weights) -> None:
         self.vocabulary = weights.vocabulary
         self.lexicon = weights.lexicon
@@ -28,7 +29,7 @@ class Parser:
             structures = iter(self.analyse([sentence.words for sentences in split for sentence in sentences]))
             for text, sentences in zip(batch, split, strict=True):
                 analyses = zip(sentences, islice(structures, len(sentences)), strict=True)
-                yield build_graph(text, analyses, self.lexicon, self.vocabulary.pieces)
+                yield build_graph(text, analyses, self.lexicon)
 
     def analyse(self, sentences: Sequence[list[str]]) -> list[Structure]:
         return decode(sentences, self.network.read(sentences), self.lexicon) if sentences else []

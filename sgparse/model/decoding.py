@@ -1,14 +1,13 @@
-"""A batch's scores to its sentences' structures, using only predicates that their words support."""
+"""Decodes a batch's scores into its sentences' structures."""
 
 from collections.abc import Iterator, Sequence
 from math import exp
 
 import numpy as np
 
-from sgparse.model.lexicon import ARTICLES, LITERAL, VERB, Lexicon
+from sgparse.model.lexicon import ARTICLES, LITERAL, POSSESSIVES, VERB, Lexicon
 from sgparse.model.network import CANDIDATE_ODDS, MAX_NODE_WORDS, Floats, Ints, Scores, log_softmax
-from sgparse.model.sentences import is_content
-from sgparse.model.structure import Predicate, Structure
+from sgparse.model.sentences import Predicate, Structure, is_content
 
 # Probabilities, chosen on captions held out from training.
 OBJECT_THRESHOLD = 0.45
@@ -32,11 +31,12 @@ def decode(sentences: Sequence[Words], scores: Scores, lexicon: Lexicon) -> list
     ends_nothing = object_tags[:, 0] + attribute_tags[:, 0]
     objects = _find_nodes(sentences, scores, object_tags, ends_nothing, OBJECT_THRESHOLD)
     attributes = _find_nodes(sentences, scores, attribute_tags, ends_nothing, ATTRIBUTE_THRESHOLD)
-    structures = [Structure(nodes, [], []) for nodes in objects]
+    structures = [Structure(nodes) for nodes in objects]
     for sentence, attribute, owner in _attach(attributes, objects, scores):
         structures[sentence].attributes.append((attribute, owner))
     for sentence, links in _relate(sentences, structures, scores, lexicon):
         structures[sentence].relationships.extend(links)
+    _negate(sentences, structures, scores, lexicon)
     return structures
 
 
@@ -89,7 +89,7 @@ def _relate(
     for index, verdict, templates, pointers in sorted(scores.predicates(places[candidates])):
         sentence, subject, target = pair = pairs[candidates[index]]
         links[sentence][subject, target] = 1 / (1 + exp(-(float(odds[candidates[index]]) + verdict) / 2))
-        logits[pair] = templates, pointers
+        logits[pair] = templates, pointers[:3]
 
     for sentence, words in enumerate(sentences):
         if not (chosen := _choose_links(links[sentence])):
@@ -107,14 +107,14 @@ def _relate(
         kept: list[Link] = []
         for subject, target in chosen:
             pair = sentence, subject, target
-            if predicate := _best_predicate(subject, target, verbs, markers, *logits[pair], lexicon):
+            if predicate := _best_predicate(words, pair, verbs, markers, *logits[pair], lexicon):
                 shared = _shared_verbs(predicate, verbs, markers, logits[pair][1])
                 kept += [(subject, each, target) for each in shared or [predicate]]
         yield sentence, sorted(kept, key=lambda link: (link[0].stop, link[2].stop))
 
 
 def _choose_links(links: dict[tuple[range, range], float]) -> list[tuple[range, range]]:
-    """Surest first. A pair is linked one way at most, and doubt about which way is not held against it."""
+    """Choose the pairs to link, surest first. Each is linked one way, on the evidence for both ways."""
     merged = {}
     for (subject, target), link in links.items():
         reverse = links.get((target, subject), 0) if subject != target else 0
@@ -129,16 +129,22 @@ def _choose_links(links: dict[tuple[range, range], float]) -> list[tuple[range, 
 
 
 def _best_predicate(
-    subject: range,
-    target: range,
+    words: Words,
+    pair: Pair,
     verbs: list[int],
     markers: Markers,
     templates: Floats,
     pointers: Floats,
     lexicon: Lexicon,
 ) -> Predicate | None:
-    """Marker, template and verb are scored together, so they cannot disagree."""
+    """Choose a marker, a template that it supports and a verb together, so that they cannot disagree."""
+    _, subject, target = pair
     taken = {*subject, *target}
+    # With neither verb nor marker, a link is implied: "dog ear", "its long tail", "1girl, red hair".
+    is_compound = _gap(subject, target) == 0
+    is_owner = subject.stop < target.start and (
+        words[subject.stop] == "," or words[subject[-1]] in POSSESSIVES
+    )
     as_verb, as_first, as_last = pointers.tolist()
     verbs = sorted((i for i in verbs if i not in taken), key=as_verb.__getitem__, reverse=True)
     best_score, best = PREDICATE_THRESHOLD, None
@@ -152,8 +158,8 @@ def _best_predicate(
             takes_verb = VERB in template if marker else template == LITERAL
             if verb is not None and takes_verb and score + as_verb[verb] > best_score:
                 best_score, best = score + as_verb[verb], Predicate(template, verb, marker)
-            # With neither verb nor marker, only a compound relates two objects: "dog ear".
-            has_name = template != VERB if marker else template != LITERAL and _gap(subject, target) == 0
+            is_implied = (is_compound and template != LITERAL) or (is_owner and VERB not in template)
+            has_name = template != VERB if marker else is_implied
             if has_name and score > best_score:
                 best_score, best = score, Predicate(template, None, marker)
     return best
@@ -168,6 +174,24 @@ def _shared_verbs(best: Predicate, verbs: list[int], markers: Markers, pointers:
         return []
     following = {m.start - 1: m for m, _ in reversed(markers) if m and as_first[m.start] > SHARED_THRESHOLD}
     return [Predicate(LITERAL, verb, following.get(verb, range(0))) for verb in likely]
+
+
+def _negate(
+    sentences: Sequence[Words], structures: list[Structure], scores: Scores, lexicon: Lexicon
+) -> None:
+    """Record the word that negates each fact, if the network points at one."""
+    candidates = list(map(lexicon.find_negations, sentences))
+    facts = [
+        (sentence, *fact)
+        for sentence, structure in enumerate(structures)
+        if candidates[sentence]
+        for fact in structure.facts()
+    ]
+    for index, _, _, pointers in scores.predicates(_places(facts)) if facts else ():
+        sentence, source, target = facts[index]
+        word = max(candidates[sentence], key=pointers[3].item)
+        if pointers[3, word] > 0:
+            structures[sentence].negations[source[-1], target[-1]] = word
 
 
 def _pairs(sources: list[list[range]], targets: list[list[range]]) -> list[Pair]:

@@ -23,6 +23,8 @@ _LENGTH = 4000  # its square is below 2**24, with room for rounding
 
 
 class Encoder:
+    """The fine-tuned BERT layers, which give each word a state in its context."""
+
     def __init__(self, parameters: Mapping[str, Floats]) -> None:
         self._pieces, self._scales = parameters["encoder.pieces"], parameters["encoder.piece_scales"]
         self._positions = parameters["encoder.positions"]

@@ -96,7 +96,7 @@ class _Lstm:
 
     def __init__(self, parameters: Mapping[str, Floats], layer: int, backwards: bool) -> None:
         def gates(part: str) -> Floats:
-            """[gate, input, D]. One tanh serves all four, as 2 sigmoid(x) = tanh(x / 2) + 1."""
+            """A parameter as [gate, input, D], scaled so that one tanh serves all four gates."""
             value = parameters[f"lstm.{part}_l{layer}{'_reverse' * backwards}"]
             write, keep, candidate, show = np.split(value.reshape(len(value), -1).T, 4, axis=1)
             return np.stack([write / 2, keep / 2, show / 2, candidate])
@@ -143,7 +143,7 @@ class Scores:
         self.attribute_tags = network.linear("attribute_tags", states_ND)
 
     def links(self, kind: Kind, pairs_P3: Ints) -> Floats:
-        """Is the first node an attribute of the second, or a subject to it?"""
+        """The log-odds that each pair's first node is an attribute of the second, or a subject to it."""
         network, name = self._network, f"{kind}_links"
         sentences_P, sources_P, targets_P = pairs_P3.T
         sources, source_rows_P = self._view(f"{name}.source", self.starts[sentences_P] + sources_P)
@@ -153,10 +153,10 @@ class Scores:
         return affinity_P + network.table(f"{name}.distance")[_distances(sources_P, targets_P), 0]
 
     def predicates(self, pairs_P3: Ints) -> Iterator[tuple[int, float, Floats, Floats]]:
-        """For each pair, in any order: its index, a second opinion on its link, and its predicate's scores.
+        """Yield each pair's index, a second opinion on its link, and its predicate's scores, in any order.
 
-        Those are for templates, and for pointers [3, T] to the verb and to the marker's first and last
-        word. Pointing nowhere scores 0; a template's and its pointers' scores add up to a log-probability.
+        Those are for templates, and for pointers [4, T] to the verb, the marker's first and last word, and
+        a negation. Pointing nowhere scores 0. A template and the first three add up to a log-probability.
         """
         network = self._network
         words_ND = network.linear("predicates.word", self._states_ND)
@@ -177,13 +177,14 @@ class Scores:
             np.maximum(hidden_PTD, 0, out=hidden_PTD)
 
             pooled_PD = hidden_PTD.max(axis=1)
-            pointers_P3T = network.linear("predicates.pointers", hidden_PTD).swapaxes(1, 2)
+            pointers_P4T = network.linear("predicates.pointers", hidden_PTD).swapaxes(1, 2)
             is_word_P1T = (np.arange(lengths_P[-1]) < lengths_P[:, None])[:, None]
-            totals_P3 = np.log1p(np.exp(pointers_P3T, dtype=np.float64).sum(axis=2, where=is_word_P1T))
+            odds_P3T = np.exp(pointers_P4T[:, :3], dtype=np.float64)
+            totals_P3 = np.log1p(odds_P3T.sum(axis=2, where=is_word_P1T))
             templates = log_softmax(network.linear("predicates.templates", pooled_PD))
             templates -= totals_P3.sum(axis=1, keepdims=True).astype(np.float32)
             verdicts = network.linear("predicates.verdict", pooled_PD)[:, 0].tolist()
-            yield from zip(indices_P.tolist(), verdicts, templates, pointers_P3T, strict=True)
+            yield from zip(indices_P.tolist(), verdicts, templates, pointers_P4T, strict=True)
 
     def _view(self, name: str, words_P: Ints) -> tuple[Floats, Ints]:
         distinct, rows_P = np.unique(words_P, return_inverse=True)
@@ -196,7 +197,7 @@ def log_softmax(logits: Floats) -> Floats:
 
 
 def _on_grid(matrix: Floats) -> Floats:
-    """Rounded so that every partial sum of its product with LSTM states fits float32's 24 bits."""
+    """Round a matrix so that every partial sum of its product with LSTM states fits float32's 24 bits."""
     room = 2**24 // _STATE_STEPS - matrix.shape[-2]  # rounding may add to each term
     totals = np.abs(matrix).sum(axis=-2, keepdims=True) + 1e-6
     scales = np.exp2(np.floor(np.log2(room / totals)))

@@ -13,7 +13,10 @@ _LONGEST_PIECE = 20
 
 
 class Vocabulary:
-    """`known` lists the values of each feature; `piece_vectors` has an int8 row for each WordPiece."""
+    """Encodes words for the network.
+
+    `known` lists the values of each feature, and `piece_vectors` has an int8 row for each WordPiece.
+    """
 
     def __init__(
         self, known: Mapping[str, Sequence[str]], pieces: Sequence[str], piece_vectors: NDArray[np.int8]
@@ -25,7 +28,7 @@ class Vocabulary:
         self._look_up = lru_cache(maxsize=20_000)(self._compute)
 
     def encode(self, words: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """For each word, a row of ids in the order of FEATURES, and a vector."""
+        """Return each word's ids, in the order of FEATURES, and its vector."""
         ids, vectors = zip(*map(self._look_up, words), strict=True)
         return np.array(ids, dtype=np.int64), np.array(vectors)
 

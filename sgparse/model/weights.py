@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sgparse.model.lexicon import Lexicon
 from sgparse.model.vocabulary import Vocabulary
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 SHIPPED = Path(__file__).parents[1] / "weights.npz"
 SHIPPED_FAST = SHIPPED.with_name("weights_fast.npz")
 
@@ -20,12 +20,15 @@ _STEPS = ".steps"  # after a matrix's name: what one unit of each of its int8 ro
 
 
 def quantise(matrix: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    """Round a matrix to int8, and return it with the scale of each row."""
     steps = np.abs(matrix).max(axis=1) / 127 + 1e-12
     return np.rint(matrix / steps[:, None]).astype(np.int8), steps
 
 
 @dataclass(frozen=True)
 class Weights:
+    """A trained parser: all that one weights file holds."""
+
     vocabulary: Vocabulary
     lexicon: Lexicon
     parameters: dict[str, NDArray[np.float32]]  # by their names in the torch model
@@ -42,7 +45,7 @@ class Weights:
             "piece_vectors": self.vocabulary.piece_vectors,
         }
         for name, value in self.parameters.items():
-            if name.startswith("encoder.") and name.endswith(".weight") and value.ndim == 2:
+            if name.startswith(("encoder.", "embeddings.")) and name.endswith(".weight") and value.ndim == 2:
                 arrays[name], arrays[name + _STEPS] = quantise(value)
             else:
                 arrays[name] = value if value.dtype == np.int8 else value.astype(np.float16)

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from sgparse.factual import read_rows
+from sgparse import PARSER_VERSION
 from sgparse.model.weights import Weights
-from sgparse.training.captions import read_labels, read_sentences
+from sgparse.score import read_rows
+from sgparse.training.examples import read_labels, read_sentences
 from sgparse.training.train import TrainConfig, Trainer, teach
 
 TRAINING_FILE = "train_with_ids.csv"
@@ -45,7 +46,8 @@ def _parse_arguments(argv: Sequence[str] | None) -> tuple[argparse.ArgumentParse
     parser.add_argument("--init", type=Path, help="weights to start from (default: none)")
     parser.add_argument("--teacher", type=Path, help="weights that label the other captions (default: none)")
     parser.add_argument("--out", type=Path, required=True, help="the .npz file to write")
-    parser.add_argument("--bfloat16", action="store_true", help="faster on a CPU with AMX (default: off)")
+    parser.add_argument("--bfloat16", action="store_true", help="faster on recent CPUs (default: off)")
+    parser.add_argument("--version", action="version", version=PARSER_VERSION)
     for name, about in _SETTINGS.items():
         default = getattr(TrainConfig, name)
         parser.add_argument(

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import groupby, product
 
-from sgparse.factual import INSTANCE_MARK, VERB_MARK, Fact, Row
+from lemminflect import getLemma
+
 from sgparse.model.lexicon import ARTICLES, LITERAL, PLACES, VERB, wording
 from sgparse.model.network import MAX_NODE_WORDS
-from sgparse.model.sentences import is_content, split_sentences
-from sgparse.model.structure import Predicate, Structure
-from sgparse.model.verbs import possible_lemmas
-from sgparse.training.example import Example
+from sgparse.model.sentences import Predicate, Structure, is_content, split_sentences
+from sgparse.score import INSTANCE_MARK, VERB_MARK, Fact, Row
+from sgparse.training.examples import Example
 
 
 def _word_set(words: str) -> frozenset[str]:
@@ -19,6 +20,7 @@ def _word_set(words: str) -> frozenset[str]:
 
 _NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 DIGITS = {word: str(value) for value, word in enumerate(_NUMBERS.split())}
+_VERB_ALIASES = {"lie": "lay", "seat": "sit"}
 _ALIASES = {
     **{digits: {word} for word, digits in DIGITS.items()},
     "man": {"he", "men"},
@@ -37,11 +39,11 @@ _PREPOSITIONS = _word_set(
 
 
 def align(row: Row) -> Example | None:
-    """None if the caption is not one sentence, or lacks one of the graph's objects."""
+    """Align a graph with its caption. Returns None if that is not one sentence, or lacks an object."""
     sentences = list(split_sentences(row.caption))
     if len(sentences) != 1 or not row.facts:
         return None
-    example = Example(sentences[0].words, Structure([], [], []))
+    example = Example(sentences[0].words, Structure())
     names = {name for fact in row.facts for name in (fact[0], *fact[2:])}
     mentions = _object_mentions(example.words, names)
     if not all(mentions.values()):
@@ -73,7 +75,7 @@ def _object_mentions(words: Sequence[str], names: set[str]) -> dict[str, list[ra
 
 
 def _mentions(words: Sequence[str], name: str) -> list[range]:
-    """Matches but for spaces and hyphens; failing those aliases; failing those other inflections."""
+    """Find a name in the words, ignoring spaces and hyphens. Fall back on aliases, then on inflections."""
     spelling = {
         range(start, stop): _squash("".join(words[start:stop]))
         for start in range(len(words))
@@ -86,6 +88,12 @@ def _mentions(words: Sequence[str], name: str) -> list[range]:
         or [node for node, text in spelling.items() if text in _ALIASES.get(name, ())]
         or [node for node, text in spelling.items() if _stem(text) == _stem(wanted)]
     )
+
+
+@cache
+def _lemmas(word: str) -> set[str]:
+    lemmas = {word, *getLemma(word, "VERB")}
+    return lemmas | {_VERB_ALIASES[lemma] for lemma in lemmas & _VERB_ALIASES.keys()}
 
 
 def _squash(text: str) -> str:
@@ -131,7 +139,7 @@ def _align_predicate(example: Example, subject: range, name: str, target: range)
     if VERB_MARK.match(name):
         name = VERB_MARK.sub("", name)
         lemma, _, rest = name.partition(" ")
-        forms = [i for i, word in enumerate(words) if i not in taken and lemma in possible_lemmas(word)]
+        forms = [i for i, word in enumerate(words) if i not in taken and lemma in _lemmas(word)]
         if forms:
             verb = min(forms, key=remoteness)
             example.lemmas[verb] = lemma

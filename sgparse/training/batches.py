@@ -1,6 +1,7 @@
 """Examples to tensors. A batch holds sentences of one length, so nothing is padded.
 
 Axes:  B sentences   T words   F features   D a vector's width   P related pairs
+       N facts of the sentences that have a word of negation
 """
 
 import random
@@ -14,12 +15,14 @@ from torch import Tensor
 
 from sgparse.model.lexicon import LITERAL, VERB, Lexicon
 from sgparse.model.vocabulary import Vocabulary
-from sgparse.training.example import Example
+from sgparse.training.examples import Example
 
 IGNORED = -100
 
 
 class Batch(NamedTuple):
+    """The inputs and targets of one step."""
+
     ids_BTF: Tensor
     vectors_BTD: Tensor
     pieces: list[list[int]]  # of each word, end to end
@@ -30,6 +33,9 @@ class Batch(NamedTuple):
     pairs_P3: Tensor  # sentence, subject, object
     templates_P: Tensor
     pointers_P3: Tensor  # the verb, the marker's first word and its last; T means nowhere
+    may_negate_BT: Tensor
+    facts_N3: Tensor  # sentence, attribute or subject, object
+    negations_N: Tensor  # the word that negates a fact, or T
 
 
 def group_by_length(examples: Iterable[Example], batch_words: int, rng: random.Random) -> list[list[Example]]:
@@ -52,7 +58,8 @@ def collate(examples: Sequence[Example], vocabulary: Vocabulary, lexicon: Lexico
     object_tags, attribute_tags = np.zeros((2, size, length), dtype=np.int64)
     attribute_links, relationship_links = np.zeros((2, size, length, length), dtype=np.float32)
     template_ids = {template: i for i, template in enumerate(lexicon.templates)}
-    pairs, templates, pointers = [], [], []
+    may_negate = np.zeros((size, length), dtype=bool)
+    pairs, templates, pointers, facts, negations = [], [], [], [], []
 
     for b, example in enumerate(examples):
         object_tags[b, example.unsure] = attribute_tags[b, example.unsure] = IGNORED
@@ -68,6 +75,11 @@ def collate(examples: Sequence[Example], vocabulary: Vocabulary, lexicon: Lexico
             templates.append(template_ids.get(LITERAL if is_usual else template, IGNORED))
             first, last = (marker[0], marker[-1]) if marker else (length, length)
             pointers.append((length if verb is None else verb, first, last))
+        if candidates := lexicon.find_negations(example.words):
+            may_negate[b, candidates] = True
+            for source, target in example.structure.facts():
+                facts.append((b, source[-1], target[-1]))
+                negations.append(example.structure.negations.get((source[-1], target[-1]), length))
 
     return Batch(
         torch.from_numpy(ids).view(size, length, -1),
@@ -80,4 +92,7 @@ def collate(examples: Sequence[Example], vocabulary: Vocabulary, lexicon: Lexico
         torch.tensor(pairs, dtype=torch.int64).view(-1, 3),
         torch.tensor(templates, dtype=torch.int64),
         torch.tensor(pointers, dtype=torch.int64).view(-1, 3),
+        torch.from_numpy(may_negate),
+        torch.tensor(facts, dtype=torch.int64).view(-1, 3),
+        torch.tensor(negations, dtype=torch.int64),
     )

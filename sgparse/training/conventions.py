@@ -1,37 +1,31 @@
 """Where our graphs depart from FACTUAL's: a bare position is an attribute, and "a photo of" says nothing."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
-from sgparse.model.lexicon import ARTICLES, LITERAL, VERB
+from sgparse.model.decoding import Link
+from sgparse.model.lexicon import LITERAL, VERB
 from sgparse.model.network import MAX_NODE_WORDS
-from sgparse.model.structure import Predicate
+from sgparse.model.sentences import QUOTATION, Predicate
 from sgparse.training.alignment import DIGITS
-from sgparse.training.example import Example
+from sgparse.training.examples import Example
 
 _POSITIONS = frozenset({"left", "right", "background", "foreground", "distance", "middle", "center"})
-_FRAMES = frozenset(
-    {
-        "image",
-        "picture",
-        "photo",
-        "photograph",
-        "shot",
-        "view",
-        "closeup",
-        "close up",
-        "close-up",
-        "illustration",
-    }
-)
+_MEDIA = re.compile(r"(?:image|picture|photo|photograph|shot|view|close.?up|illustration|drawing|painting)$")
 _RECIPROCAL = frozenset({"other", "another", "eachother"})
 _OPENING_PRONOUNS = frozenset({"he", "she", "it", "they", "his", "her", "its", "their"})
 # A word is a noun if it ends an object in this share of its uses.
 _MIN_NOUN_SHARE = 0.7
 
 
+def is_comparable(example: Example) -> bool:
+    """Whether a graph of FACTUAL's can be brought to our conventions. It ignores negation and quotations."""
+    return {QUOTATION, "says", "no", "not"}.isdisjoint(example.words)
+
+
 def mark_omissions(examples: Sequence[Example]) -> None:
-    """FACTUAL leaves out nouns and counts. Taught as no nodes, they would vanish from long sentences."""
+    """Mark as unsure the nouns and counts that FACTUAL leaves out, lest they vanish from long sentences."""
     uses = Counter(word for example in examples for word in example.words)
     ends = Counter(example.words[node[-1]] for example in examples for node in example.structure.objects)
     expected = {word for word, count in ends.items() if count >= _MIN_NOUN_SHARE * uses[word]}
@@ -48,24 +42,21 @@ def mark_omissions(examples: Sequence[Example]) -> None:
 
 
 def conform(example: Example) -> Example:
-    """Changes the example in place."""
+    """Bring an example's graph to our conventions, in place."""
     _drop_unstated_links(example)
     _keep_participles(example)
     _follow_pronouns(example)
     for node in list(example.structure.objects):
         if example.phrase(node) in _POSITIONS:
             _make_attribute(example, node)
-    if (
-        example.structure.objects
-        and example.phrase(first := min(example.structure.objects, key=min)) in _FRAMES
-    ):
-        _unlink_frame(example, first)
+    if example.structure.objects:
+        _drop_medium(example, min(example.structure.objects, key=min))
     return example
 
 
 def _drop_unstated_links(example: Example) -> None:
-    """Annotators put "a cat and a dog" side by side, and two that "walk together" next to each other."""
-    _, attributes, relationships = example.structure
+    """Drop the links that annotators gave "a cat and a dog", or two that "walk together"."""
+    attributes, relationships = example.structure.attributes, example.structure.relationships
     for link in list(relationships):
         subject, (template, verb, marker), target = link
         if marker or not template.startswith(f"{VERB} ") or template == LITERAL:
@@ -78,8 +69,8 @@ def _drop_unstated_links(example: Example) -> None:
 
 
 def _keep_participles(example: Example) -> None:
-    """To annotators a "tiled floor" has a tile. Other participles are attributes, and so is this one."""
-    objects, attributes, relationships = example.structure
+    """Make participles attributes, where to annotators a "tiled floor" has a tile."""
+    objects, attributes, relationships = _parts(example)
     for node, name in list(example.object_names.items()):
         links = [link for link in relationships if node in (link[0], link[2])]
         is_participle = example.phrase(node).endswith("ed") and not name.endswith("ed")
@@ -93,7 +84,7 @@ def _keep_participles(example: Example) -> None:
 
 
 def _follow_pronouns(example: Example) -> None:
-    """In "a shelf with a clock on it" the clock is on the shelf, as most annotators have it."""
+    """Put the clock on the shelf in "a shelf with a clock on it", as most annotators do."""
     words, relationships = example.words, example.structure.relationships
     end = len(words) - 2
     if words[end:] in (["on", "it"], ["in", "it"]) and end not in example.structure.used_words():
@@ -104,7 +95,7 @@ def _follow_pronouns(example: Example) -> None:
 
 
 def _make_attribute(example: Example, position: range) -> None:
-    objects, attributes, relationships = example.structure
+    objects, attributes, relationships = _parts(example)
     links = [link for link in relationships if position in (link[0], link[2])]
     if not links or any(position == owner for _, owner in attributes):
         return
@@ -121,16 +112,18 @@ def _make_attribute(example: Example, position: range) -> None:
                 attributes.append((range(verb, verb + 1), subject))
 
 
-def _unlink_frame(example: Example, frame: range) -> None:
-    """A frame stays an object only if something else is said of it: "a blurry photo of a dog"."""
-    objects, attributes, relationships = example.structure
-    after = example.words[frame.stop : frame.stop + 1]
-    before = example.words[: example.structure.phrase_start(frame)]
-    if after in (["of"], ["shows"], ["showing"]) and ARTICLES.union(("this", "is")).issuperset(before):
-        for link in list(relationships):
-            subject, (_, verb, marker), target = link
-            if frame in (subject, target) and (verb == frame.stop or frame.stop in marker):
-                relationships.remove(link)
-        is_linked = any(frame in (subject, target) for subject, _, target in relationships)
-        if not is_linked and all(owner != frame for _, owner in attributes):
-            objects.remove(frame)
+def _drop_medium(example: Example, medium: range) -> None:
+    """Drop the photo of "a blurry photo of a dog", but not that of "a photo of a dog hanging on a wall"."""
+    objects, attributes, relationships = _parts(example)
+    after = example.words[medium.stop : medium.stop + 1]
+    if not _MEDIA.search(example.phrase(medium)) or after not in (["of"], ["shows"], ["showing"]):
+        return
+    links = [link for link in relationships if medium in (link[0], link[2])]
+    if all(s != medium or verb == medium.stop or medium.stop in marker for s, (_, verb, marker), _ in links):
+        objects.remove(medium)
+        attributes[:] = [(node, owner) for node, owner in attributes if owner != medium]
+        relationships[:] = [link for link in relationships if link not in links]
+
+
+def _parts(example: Example) -> tuple[list[range], list[tuple[range, range]], list[Link]]:
+    return example.structure.objects, example.structure.attributes, example.structure.relationships

@@ -3,12 +3,14 @@
 Axes:  B sentences   T words   D a width
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from sgparse.model.encoder import GELU_SLOPE, HEAD_WIDTH, NORM_EPSILON, sum_pieces
@@ -22,6 +24,8 @@ _TYPICAL_CAPTIONS = [
 
 
 class Layer(nn.Module):
+    """A BERT layer that also attends to two learned states."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.memory = nn.Parameter(torch.zeros(2, width))
@@ -53,7 +57,7 @@ class Layer(nn.Module):
 
 
 class EncoderModel(nn.Module):
-    """The pieces' embeddings stay as pretrained, so that words unseen in training keep their places."""
+    """The encoder. Its pieces' embeddings are frozen, so that words unseen in training keep their places."""
 
     pieces: Tensor
     piece_scales: Tensor
@@ -129,3 +133,21 @@ def _layer_state(layer: Any) -> dict[str, Tensor]:
         for name, modules in parts.items()
         for kind in ("weight", "bias")
     }
+
+
+def load_piece_vectors(encoder: str, width: int) -> tuple[list[str], NDArray[np.int8]]:
+    """The WordPieces of an uncased BERT-style model, and their vectors, made small enough to ship."""
+    from transformers import AutoModel, AutoTokenizer  # slow to import, and needed only here
+
+    rows = AutoTokenizer.from_pretrained(encoder).get_vocab()
+    pieces = sorted(piece for piece in rows if re.fullmatch(r"(##)?[a-z0-9]+|[,;:&/']", piece))
+    embeddings = AutoModel.from_pretrained(encoder).get_input_embeddings().weight.detach().numpy()
+    return pieces, compress(embeddings[[rows[piece] for piece in pieces]], width)
+
+
+def compress(vectors: NDArray[np.floating], width: int) -> NDArray[np.int8]:
+    """The leading principal components, as int8. The scale is not kept: look-up normalises."""
+    centred = vectors.astype(np.float64) - vectors.mean(axis=0)
+    _, axes = np.linalg.eigh(centred.T @ centred)
+    reduced = centred @ axes[:, ::-1][:, :width]
+    return np.round(reduced * (127 / np.abs(reduced).max())).astype(np.int8)

@@ -1,6 +1,6 @@
 """The network in torch, and its loss. `sgparse.model.network` runs the same parameters in NumPy.
 
-Axes:  B sentences   T words   F features   D a layer's width   P related pairs
+Axes:  B sentences   T words   F features   D a layer's width   P related pairs   N facts that may be negated
 """
 
 from collections.abc import Mapping, Sequence
@@ -60,7 +60,7 @@ class PredicateScorer(nn.Module):
         self.from_object = _embedding(2 * MAX_DISTANCE + 1, hidden)
         self.verdict = nn.Linear(hidden, 1)
         self.templates = nn.Linear(hidden, templates)
-        self.pointers = nn.Linear(hidden, 3)
+        self.pointers = nn.Linear(hidden, 4)  # the verb, the marker's two ends, and a negation
 
     def forward(self, states_BTD: Tensor, pairs_P3: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         sentences_P, subjects_P, objects_P = pairs_P3.T
@@ -78,6 +78,8 @@ class PredicateScorer(nn.Module):
 
 
 class ParserModel(nn.Module):
+    """A BiLSTM under the node taggers and link scorers, with an optional encoder."""
+
     def __init__(self, config: ModelConfig, known: Mapping[str, Sequence[str]], templates: int) -> None:
         super().__init__()
         self.config = config
@@ -127,6 +129,8 @@ class ParserModel(nn.Module):
         unrelated_BTT = objects_BT[:, :, None] & objects_BT[:, None] & (batch.relationship_links_BTT == 0)
         pairs_P3 = torch.cat([batch.pairs_P3, (unrelated_BTT & (links_BTT > CANDIDATE_ODDS)).nonzero()])
         verdicts_P, templates, pointers = self.predicates(states_BTD, pairs_P3)
+        negations_NT = self.predicates(states_BTD, batch.facts_N3)[2][..., 3]
+        negations_NT = negations_NT.masked_fill(~batch.may_negate_BT[batch.facts_N3[:, 0]], -torch.inf)
         related = len(batch.pairs_P3)
         sure_BT = batch.object_tags_BT != IGNORED
         sure_BTT = sure_BT[:, :, None] & sure_BT[:, None]
@@ -138,7 +142,8 @@ class ParserModel(nn.Module):
             + _yes_or_no(links_BTT[sure_BTT], batch.relationship_links_BTT[sure_BTT])
             + _yes_or_no(verdicts_P, (torch.arange(len(pairs_P3)) < related).float())
             + _choice(templates[:related], batch.templates_P)
-            + _choice(F.pad(pointers[:related], (0, 0, 0, 1)), batch.pointers_P3)  # nowhere scores 0
+            + _choice(F.pad(pointers[:related, :, :3], (0, 0, 0, 1)), batch.pointers_P3)  # nowhere scores 0
+            + _choice(F.pad(negations_NT, (0, 1)), batch.negations_N)
         )
 
     def _drop(self, values: Tensor) -> Tensor:

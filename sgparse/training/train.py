@@ -11,21 +11,19 @@ from statistics import fmean
 import torch
 from torch import nn
 
-from sgparse.factual import Row, facts_of, score
 from sgparse.model.lexicon import LITERAL
 from sgparse.model.vocabulary import Vocabulary
 from sgparse.model.weights import Weights
 from sgparse.parser import Parser
+from sgparse.score import Row, facts_of, score
 from sgparse.training.alignment import align
 from sgparse.training.batches import collate, group_by_length
-from sgparse.training.conventions import conform, mark_omissions
-from sgparse.training.encoder import EncoderModel, pretrained_encoder
-from sgparse.training.example import Example
-from sgparse.training.generator import Grammar
+from sgparse.training.conventions import conform, is_comparable, mark_omissions
+from sgparse.training.encoder import EncoderModel, load_piece_vectors, pretrained_encoder
+from sgparse.training.examples import Example
+from sgparse.training.generator import Grammar, collect_phrases
 from sgparse.training.model import ModelConfig, ParserModel
-from sgparse.training.phrases import collect_phrases
 from sgparse.training.tables import count_features, count_lexicon
-from sgparse.training.vectors import load_piece_vectors
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +32,8 @@ _SENTENCES_AT_ONCE = 300
 
 @dataclass(frozen=True)
 class TrainConfig:
+    """The settings of a training run."""
+
     seed: int = 0
     epochs: int = 6
     epochs_done: int = 0
@@ -69,7 +69,10 @@ def teach(teacher: Weights, sentences: Sequence[list[str]]) -> Iterator[Example]
 
 
 class Trainer:
-    """`taught` are a teacher's graphs. `start` lends its vocabulary, and the parameters that fit."""
+    """Trains a parser on FACTUAL's `rows`, `labelled` sentences, and those `taught` by another parser.
+
+    `start` lends its vocabulary, and the parameters that fit.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,7 @@ class Trainer:
         self._rng = random.Random(f"{config.seed} {config.epochs_done}")
         torch.manual_seed(config.seed)
         rows, self._held_out = hold_out(rows, config)
-        self._phrases = [example for row in rows if (example := align(row))]
+        self._phrases = [example for row in rows if (example := align(row)) and is_comparable(example)]
         if not self._phrases:
             raise ValueError("there is no caption to train on whose words match its graph")
         mark_omissions(self._phrases)
@@ -145,7 +148,7 @@ class Trainer:
         )
 
     def train(self) -> Iterator[Weights]:
-        """The weights after each epoch."""
+        """Train, and yield the weights after each epoch."""
         config = self._config
         for epoch in range(config.epochs_done, config.epochs):
             batches = group_by_length(self._mixture(), config.batch_words, self._rng)

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 
 from sgparse.model.network import Network
-from sgparse.model.structure import Structure
+from sgparse.model.sentences import Structure
 from sgparse.model.weights import SHIPPED, SHIPPED_FAST, Weights
 from sgparse.training.batches import collate
 from sgparse.training.encoder import EncoderModel
-from sgparse.training.example import Example
+from sgparse.training.examples import Example
 from sgparse.training.model import ModelConfig, ParserModel
 from sgparse.training.train import TrainConfig
 
@@ -57,12 +57,10 @@ def test_numpy_gives_the_logits_of_the_torch_model(weights):
     scores = read(weights, SENTENCES)
 
     for sentence, words in enumerate(SENTENCES):
-        states = model.read(
-            collate([Example(words, Structure([], [], []))], weights.vocabulary, weights.lexicon)
-        )
+        states = model.read(collate([Example(words, Structure())], weights.vocabulary, weights.lexicon))
         pairs = torch.tensor([(0, a, b) for a in range(len(words)) for b in range(len(words))])
         verdicts, templates, pointers = model.predicates(states, pairs)
-        pointer_totals = F.pad(pointers, (0, 0, 0, 1)).logsumexp(1).sum(1, keepdim=True)
+        pointer_totals = F.pad(pointers[..., :3], (0, 0, 0, 1)).logsumexp(1).sum(1, keepdim=True)
         expected = {
             "object_tags": model.object_tags(states)[0],
             "attribute_tags": model.attribute_tags(states)[0],

@@ -11,14 +11,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sgparse import MAX_CHARACTERS, PARSER_VERSION, Graph, parse, parse_many
-from sgparse.factual import facts_of, read_rows, score
 from sgparse.model.weights import SHIPPED, SHIPPED_FAST
+from sgparse.score import facts_of, read_rows, score
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 
 WORDS = "a the two red Small cat dog's MAN table sitting holds on top of in with and is not no one"
-WORDS += " - <b> , . \n \u0130 t-shirt &amp; &#39;s &nbsp; or longer hundred"
+WORDS += " - <b> , . \n \u0130 t-shirt &amp; &#39;s &nbsp; or longer hundred \" ' ( | i you other"
 unicode_text = st.text(st.characters(exclude_categories=()), max_size=12)
 captions = st.lists(st.sampled_from(WORDS.split(" ")) | unicode_text, max_size=25).map(" ".join)
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -100,6 +100,43 @@ def covered(graph, nodes):
 )
 def test_facts(text, expected):
     assert facts(parse(text)) == expected
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Not a single goat is on the hill.", "goat|not on|hill"),
+        ("a shelf with everything except a clock", "shelf|not with|clock"),
+        ("a boy holds a fork instead of a spoon", "boy|hold|fork; boy|not hold|spoon"),
+        ("a lawn free of weeds", "lawn|without|weeds"),
+        ("an empty road, no people", "road|empty"),
+        ('a poster that says "Feed the Birds"', "poster|say|feed the birds"),
+        ("an etching of a bridge", "bridge"),
+        ("a blurry photo of a cat on a bed", "cat|on|bed"),
+        ("two hats, one red and the other blue", "hats|2; hat|red; hat|blue"),
+        ("five cars, three white and two black", "cars|5; cars|3; cars|white; cars|2; cars|black"),
+        ("I am holding a kite. I am wearing a hat.", "person|hold|kite; person|wear|hat"),
+        ("She is reading a book and you are holding a cup.", "woman|read|book; person|hold|cup"),
+        ("Men's Green Wool Scarf - Size L - Free Shipping", "scarf|green; scarf|wool"),
+        ("a boat on a lake, concept art, 8k, soft lighting --ar 3:2", "boat|on|lake"),
+        ("masterpiece, 1girl, blue hair, holding a sword", "girl|have|hair; hair|blue; girl|hold|sword"),
+        ("A cat sits on a wall, evoking a sense of calm. The mood is serene.", "cat|sit on|wall"),
+        ("A dog is on a bed. Its long tail is brown.", "dog|on|bed; dog|have|tail; tail|long; tail|brown"),
+    ],
+)
+def test_the_conventions_for_text_from_the_web(text, expected, fast):
+    graph = parse(text, fast=fast)
+    wanted = {tuple(fact.split("|")) for fact in expected.split("; ")}
+    assert facts(graph) == {fact for fact in wanted if len(fact) > 1}
+    assert {node.name for node in graph.objects} == {name for fact in wanted for name in fact[::2]}
+
+
+def test_a_quotation_and_a_negation_keep_their_spans():
+    graph = parse("The sign doesn't say \u201cKeep  Out!\u201d")
+    assert covered(graph, graph.objects) == [["sign"], ["Keep  Out"]]
+    assert covered(graph, graph.relationships) == [["doesn't", "say"]]
+    assert graph.triples() == [("sign", "not say", "keep out")]
 
 
 @pytest.mark.parametrize(
@@ -271,6 +308,7 @@ def test_text_without_english_words_gives_an_empty_graph(text):
 @given(captions)
 @example("cat on dog , " * (MAX_CHARACTERS // 13))
 @example("a" * MAX_CHARACTERS)
+@example(" 'a" * (MAX_CHARACTERS // 3))
 @example("<a " * (MAX_CHARACTERS // 3))
 @example("\u732b\u304c\u5bdd\u3066\u3044\u308b \ud800 <b>cat</b> https://example.com/a.jpg")
 def test_any_text_gives_a_valid_graph(text):

@@ -60,3 +60,23 @@ def test_the_benchmark_finds_a_fact_only_between_the_right_objects(first, second
     counts = compare(label, graph)
     for kind in ("attributes", "relationships"):
         assert [counts[f"{kind} {what}"] for what in ("labelled", "found", "wrong")] == [1, found, 1 - found]
+
+
+SIGN = {"objects": [[0, 4], [14, 22]], "attributes": []}
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "wholly_right", "false"),
+    [
+        ((14, 22), "not say", 1, 0),
+        ((14, 22), "say", 0, 1),
+        ((18, 22), "not say", 0, 1),
+        ((14, 22), None, 0, 0),
+    ],
+)
+def test_the_benchmark_tells_a_false_graph_from_one_that_says_less(words, name, wholly_right, false):
+    label = SIGN | {"relationships": [{"subjects": [0], "object": 1, "spans": [[9, 12]], "negated": True}]}
+    links = (Relationship(0, name, 1, ((9, 12),)),) if name else ()
+    graph = Graph('sign not say "big sale"', (Object("sign", ((0, 4),)), Object("sale", (words,))), (), links)
+    counts = compare(label, graph)
+    assert (counts["wholly_right"], counts["false"]) == (wholly_right, false)

@@ -8,21 +8,22 @@ import numpy as np
 import pytest
 import torch
 
-from sgparse.factual import Row, facts_of, read_facts, score
+from benchmarks.parse_accuracy import read_labels as benchmark_labels
 from sgparse.model.lexicon import LITERAL
 from sgparse.model.network import MAX_NODE_WORDS
+from sgparse.model.sentences import Structure, split_sentences
 from sgparse.model.weights import SHIPPED_FAST, Weights
 from sgparse.parser import Parser
+from sgparse.score import Row, facts_of, read_facts, score
 from sgparse.training import __main__ as command
 from sgparse.training.alignment import align
-from sgparse.training.captions import fingerprint, read_labels
+from sgparse.training.batches import collate
 from sgparse.training.conventions import conform
-from sgparse.training.encoder import EncoderModel
-from sgparse.training.generator import Grammar
+from sgparse.training.encoder import EncoderModel, compress
+from sgparse.training.examples import fingerprint, read_labels
+from sgparse.training.generator import Grammar, Phrases, collect_phrases
 from sgparse.training.model import ModelConfig
-from sgparse.training.phrases import Phrases, collect_phrases
 from sgparse.training.train import TrainConfig, Trainer, hold_out, teach
-from sgparse.training.vectors import compress
 
 NOUNS = ["cat", "dog", "box", "cup", "hat"]
 PREDICATES = {"sitting on": "v:sit on", "beneath": "under", "holds": "v:hold"}
@@ -173,23 +174,44 @@ def test_every_generated_fact_joins_objects_of_its_sentence():
     phrases = collect_phrases([aligned(*row) for row in BORROWED])
     for _ in range(3000):
         example = grammar.generate(rng, phrases)
-        objects, attributes, links = example.structure
+        objects, attributes, links, negations = vars(example.structure).values()
         assert all(word == word.lower() for word in example.words), example.words
         assert all(0 < len(node) <= MAX_NODE_WORDS for node in [*objects, *(node for node, _ in attributes)])
         assert {owner for _, owner in attributes} | {end for s, _, o in links for end in (s, o)} <= set(
             objects
         )
+        assert set(negations) <= {(a[-1], b[-1]) for a, b in example.structure.facts()}
 
 
-def test_a_bare_position_becomes_an_attribute_and_a_frame_vanishes():
-    graph = "( photo , of , dog ) , ( dog , on , left )"
-    example = conform(aligned("a photo of a dog on the left", graph))
-    assert example.structure == ([range(4, 5)], [(range(5, 8), range(4, 5))], [])
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("x:cat v:has y:ears d:but_not z:tail | x v y, x v z !d", {("cat", "tail"): "not"}),
+        ("x:cat is d:never WHERE(x) and a:wet | !d, x a", {("cat", "mat"): "never"}),
+        ("d:no a:red x:cat WHERE(x) | x a, x !d", {("cat", "mat"): "no"}),
+    ],
+)
+def test_a_rule_negates_only_the_fact_that_it_names(tmp_path, rule, expected):
+    (path := tmp_path / "grammar.txt").write_text(f"SENTENCE\n  {rule}\nWHERE\n  m:on y:mat | s m y\n")
+    example = Grammar([path]).generate(random.Random(0), Phrases({}, {}))
+    words, negations = example.words, example.structure.negations
+    assert {(words[a], words[b]): words[word] for (a, b), word in negations.items()} == expected
+
+
+def test_a_medium_that_is_somewhere_stays():
+    graph = "( photo , of , dog ) , ( photo , on , wall )"
+    assert len(conform(aligned("a photo of a dog on a wall", graph)).structure.relationships) == 2
+
+
+def test_a_bare_position_becomes_an_attribute_and_the_medium_vanishes():
+    graph = "( photo , is , old ) , ( photo , of , dog ) , ( dog , on , left )"
+    example = conform(aligned("an old photo of dog on the left", graph))
+    assert example.structure == Structure([range(4, 5)], [(range(5, 8), range(4, 5))], [])
 
 
 def test_a_link_that_no_word_states_is_dropped():
     example = conform(aligned("cows standing together", "( cows , v:stand next to , cows:1 )"))
-    assert example.structure == ([range(1)], [(range(1, 2), range(1))], [])
+    assert example.structure == Structure([range(1)], [(range(1, 2), range(1))], [])
 
 
 def test_a_participle_is_an_attribute_and_a_pronoun_is_followed():
@@ -203,6 +225,27 @@ def test_a_label_finds_its_sentence_or_is_left_out(tmp_path):
     path = write_labels(tmp_path / "labels", [near("cat", "dog"), near("cup", "hat")])
     (example,) = read_labels(path, [["cup", "near", "hat"], ["a", "box"]])
     assert relationships(example) == [("cup", LITERAL, None, "near", "hat")]
+
+
+def test_a_label_teaches_which_word_negates_which_fact(tmp_path):
+    label = {
+        "text": "no cat near red dog",
+        "objects": [[1, 1], [4, 4]],
+        "attributes": [[1, 3, 3]],
+        "relationships": [[0, LITERAL, 1, None, 2, 2]],
+        "negations": [[1, 4, 0]],
+    }
+    weights = Weights.load(SHIPPED_FAST)
+    examples = read_labels(write_labels(tmp_path / "labels", [label]), [])
+    batch = collate(examples, weights.vocabulary, weights.lexicon)
+    assert batch.facts_N3.tolist() == [[0, 3, 4], [0, 1, 4]]
+    assert batch.negations_N.tolist() == [5, 0]  # nowhere, and "no"
+
+
+def test_no_benchmark_text_is_among_our_labels():
+    texts = [label["text"] for label in benchmark_labels("test") if "text" in label]
+    kept_back = {tuple(sentence.words) for text in texts for sentence in split_sentences(text)}
+    assert kept_back and kept_back.isdisjoint(tuple(e.words) for e in read_labels(command.LABELS, []))
 
 
 def test_our_labels_can_be_read():

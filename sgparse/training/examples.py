@@ -1,20 +1,38 @@
-"""Caption files, and the labels that give some of their captions a graph."""
+"""Sentences to train on, and the files of captions and labels that they are read from."""
 
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sgparse.model.sentences import split_sentences
-from sgparse.model.structure import Predicate, Structure
-from sgparse.training.example import Example
+from sgparse.model.sentences import Predicate, Structure, split_sentences
 
 LABELS_VERSION = 1
+# In place of a template, where a label gives a relationship's words and leaves its name to FACTUAL.
+UNNAMED = ""
+
+
+@dataclass
+class Example:
+    """A sentence and its graph."""
+
+    words: list[str]
+    structure: Structure
+    # What FACTUAL calls these words. The lexicon is counted from them.
+    object_names: dict[range, str] = field(default_factory=dict)
+    attribute_names: dict[range, str] = field(default_factory=dict)
+    lemmas: dict[int, str] = field(default_factory=dict)
+    # Words that the graph leaves out, perhaps by oversight. Nothing is learnt of them.
+    unsure: list[int] = field(default_factory=list)
+
+    def phrase(self, node: range) -> str:
+        return " ".join(self.words[node.start : node.stop])
 
 
 def read_sentences(path: Path) -> list[list[str]]:
-    """From COCO's JSON layout, or from the first tab-separated column of a text file."""
+    """Read captions from COCO's JSON layout, or from the first tab-separated column of a text file."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".json":
@@ -31,10 +49,11 @@ def fingerprint(words: Iterable[str]) -> str:
 
 
 def read_labels(path: Path, sentences: Iterable[list[str]]) -> list[Example]:
-    """A label holds its own `text`, or the `fingerprint` of a sentence. Those of no sentence are left out.
+    """Read the labels that hold their own `text`, or the `fingerprint` of one of the sentences.
 
     In word positions: `objects` are [first, last], `attributes` [object, first, last], and `relationships`
     [subject, template, object, verb or null], followed by the marker's first and last if there is one.
+    `negations`, if any, are [last word of an attribute or subject, last word of its object, negating word].
     """
     known = {fingerprint(words): words for words in sentences}
     examples = []
@@ -66,4 +85,5 @@ def _structure(label: dict[str, Any], places: range) -> Structure:
             )
             for s, template, o, verb, *ends in label["relationships"]
         ],
+        {(places[a], places[b]): places[word] for a, b, word in label.get("negations", ())},
     )
