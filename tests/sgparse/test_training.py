@@ -114,6 +114,7 @@ def write_labels(path, labels):
     return path
 
 
+@pytest.mark.slow
 def test_a_miniature_run_learns_and_teaches_a_student_without_an_encoder(tmp_path, bert):
     pairs = list(itertools.permutations(NOUNS, 2))[1:]
     sentences = [[a, "near", b] for a, b in pairs]
