@@ -17,6 +17,7 @@ from finetune.vqa.answers import Targets
 from finetune.vqa.key_objects import KeyObjects
 from finetune.vqa.metric import Annotation, normalise, trim
 from finetune.vqa.models.base import TIED, VqaModel
+from finetune.vqa.models.inputs import Packer
 from finetune.vqa.questions import Question
 from pretrain.common.errors import InputError
 from pretrain.common.files import read_json
@@ -72,6 +73,7 @@ class Priors(NamedTuple):
 class VqaBatches(ExampleBatches[Question]):
     """Questions packed for `model`, with their soft targets and what LMH and AttReg need."""
 
+    packer: Packer
     priors: Priors | None = None
     key_objects: KeyObjects | None = None
 
@@ -84,7 +86,7 @@ class VqaBatches(ExampleBatches[Question]):
         targets: Targets | None = None,
     ) -> None:
         super().__init__(shards, model.packer, examples, seed)
-        self.answers, self.targets, self._present = model.answers, targets, model.packer.present
+        self.answers, self.targets = model.answers, targets
 
     def __getitem__(self, positions: Indices) -> VqaBatch:
         numbers, images, replaced = self.read(positions)
@@ -99,7 +101,7 @@ class VqaBatches(ExampleBatches[Question]):
             batch = batch._replace(priors=torch.from_numpy(priors))
         if self.key_objects:
             marks = torch.from_numpy(self.key_objects.among(numbers.tolist(), images))
-            spare_cells = self._present(batch.regions).shape[1] - marks.shape[1]
+            spare_cells = self.packer.present(batch.regions).shape[1] - marks.shape[1]
             batch = batch._replace(key_objects=F.pad(marks, (0, spare_cells)))
         return batch
 

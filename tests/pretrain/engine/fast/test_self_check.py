@@ -51,6 +51,7 @@ def fast_paths(recipe, shards, text_checkpoint, tmp_path, monkeypatch):
         "grounding": {"refs": write_csv(tmp_path / "phrases.csv", *phrase_rows(shards))},
         "vcr": {"questions": write_jsonl(tmp_path / "questions.jsonl", map(vcr_record, range(23)))},
     }
+    data["vcr"]["allow_unsuitable_regions"] = "true"
 
     def build(name, seed=0):
         spec = PRETRAINING if name == "pretraining" else plugins.load("task", name, installed_tasks(), None)
