@@ -104,7 +104,9 @@ def test_a_model_with_one_flipped_bit_is_refused(model, tmp_path):
         PretrainingModel.from_pretrained(tmp_path)
 
 
-def test_answer_with_an_extractor_that_has_moved(stored, photograph, tmp_path):
+def test_answer_with_an_extractor_that_has_moved(stored, photograph, tmp_path, monkeypatch):
+    # As on another machine, whose cache does not know where the weights are.
+    monkeypatch.setattr("pretrain.regions.catalog._weights_link", lambda info: tmp_path / "link")
     moved = replace(
         stored.extractor, settings=stored.extractor.settings | {"weights": str(tmp_path / "gone")}
     )
