@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import sys
@@ -25,6 +26,7 @@ def benchmark(name, *arguments, **environment):
     )
 
 
+@pytest.mark.slow
 def test_the_step_benchmark_runs_without_a_network(recipe, tmp_path):
     arguments = ["--recipe", recipe, "--batch_size", 2, "--steps", 2, "--compile", "always"]
     result = benchmark(
@@ -66,11 +68,13 @@ def test_the_loader_benchmark_reads_the_same_shards_on_both_sides(shards, monkey
     usual_read, usual_handler = Shards.pairs_or_none, loader.webdataset.handle_extension
     monkeypatch.setattr(Shards, "pairs_or_none", read)
     monkeypatch.setattr(loader.webdataset, "handle_extension", noting)
+    seconds = itertools.cycle([0.25, 1])  # the two sides take turns, ours first
+    monkeypatch.setattr(loader, "cpu_seconds_of", lambda work: (work(), next(seconds))[1])
     result = loader.measure(shards, size=16, rounds=20)
     assert len(ours) == len(stock) + 30 * 16 == 51 * 16  # three more turns are built to compare a worker with
     assert set(ours) == set(stock) and len(set(ours)) == shards.image_count
-    rates = result["pairs_per_cpu_second"] / result["webdataset_pairs_per_cpu_second"]
-    assert result["speedup_over_webdataset"] == pytest.approx(rates, rel=0.01)
+    assert (result["pairs_per_cpu_second"], result["webdataset_pairs_per_cpu_second"]) == (64, 16)
+    assert result["speedup_over_webdataset"] == 4
 
 
 def test_useful_flops_are_those_of_each_pair_alone(shards, tokenizer):

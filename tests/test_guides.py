@@ -19,6 +19,8 @@ from tests.pretrain.regions.bottom_up.port_layout import port_shapes, random_wei
 from tests.pretrain.sharding.inputs import FEATURES, GRID, jpeg, row, write_files, write_tar
 from tests.support import MICRO_MODEL, ROOT, metrics_of, write_text_checkpoint
 
+pytestmark = pytest.mark.slow
+
 COLOURS = ["red", "green", "blue", "yellow", "purple"]
 LAUNCHED = {
     "deepspeed launch/pretrain.sh": "vil-pretrain train",

@@ -35,6 +35,7 @@ def recipe_of(folders, variant):
     return read_recipe(PRETRAINING, flags)
 
 
+@pytest.mark.slow
 def test_ordinary_masking_hides_as_many_tokens(folders, tokenizer):
     shards = Shards([folders.shards("train")])
     graphs = shards.graphs_of(range(shards.caption_count))
@@ -81,6 +82,7 @@ def test_the_answering_settings_are_a_recipe(questions, model):
     assert decays == [] if model in ("question-only", "butd") else 0 < max(decays) < recipe.train.epochs
 
 
+@pytest.mark.slow
 def test_an_answering_model_and_the_prior_are_scored_on_each_splits_own_answers(tmp_path):
     folders = Folders(tmp_path, tmp_path / "out")
     colours = {"train": ["red", "red", "red", "blue"], "val": ["red"] * 4, "test": ["blue"] * 4}
@@ -141,6 +143,7 @@ def test_the_table_of_vectors_puts_the_encoder_first():
     ]
 
 
+@pytest.mark.slow
 def test_a_measured_run_is_not_repeated(folders, tmp_path):
     flags = [*pretraining.settings(folders, TEXT_ONLY, seed=0), "--train.steps=2", "--model.text_width=8"]
     run = tmp_path / "run"
@@ -162,6 +165,7 @@ def test_an_effect_says_whether_it_stands(ours, theirs, expected):
     assert effect(ours, theirs) == expected
 
 
+@pytest.mark.slow
 def test_a_missing_sample_is_one_clear_error(tmp_path):
     flags = [f"--sample={tmp_path}", f"--out={tmp_path / 'out'}"]
     done = run_process(sys.executable, "-m", "benchmarks.learning", *flags, check=False)

@@ -23,6 +23,8 @@ from pretrain.corpora.records import Record
 from pretrain.shards.reader import Shards
 from tests.support import ROOT, losses_of, make_shards, metrics_of, run_process, shared
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples/plugin"
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
 OBJECTIVE = "--extra_objectives.feature_regression"
@@ -236,7 +238,6 @@ def test_the_vqa_model_learns_and_answers_through_the_extractor(data, vqa_run, v
     assert json.loads(done.out)[0]["answer"] == "blue"
 
 
-@pytest.mark.slow
 def test_the_example_of_the_first_release_works_unchanged(data, pretrained_run, tmp_path):
     archive = ["git", "archive", "--output", tmp_path / "old.tar", "54cc2fc:examples/plugin"]
     if not shutil.which("git") or run_process(*archive, check=False).status:

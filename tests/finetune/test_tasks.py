@@ -54,6 +54,7 @@ def finetune(*arguments, ranks=1):
     return Job(arguments, ranks, package="finetune").finish()
 
 
+@pytest.mark.slow
 @each_task
 def test_two_ranks_then_one_give_the_same_curve_and_scores(
     task, data, shards, text_checkpoint, vil_finetune, vil_pretrain, tmp_path
@@ -91,6 +92,7 @@ def test_two_ranks_then_one_give_the_same_curve_and_scores(
     assert task in page.lower() and ("the yellow circle" in page) == (task == "grounding")
 
 
+@pytest.mark.slow
 @each_task
 @pytest.mark.skipif(bool(null_gpu.why_unavailable()), reason=str(null_gpu.why_unavailable()))
 def test_on_a_gpu_each_step_is_a_cuda_graph(task, data, shards, text_checkpoint, tmp_path):

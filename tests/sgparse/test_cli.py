@@ -8,6 +8,7 @@ import sys
 import termios
 from itertools import cycle, islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -231,10 +232,22 @@ def test_a_full_disk_names_the_output_file():
     )
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(tmp_path):
     annotations = [{"image_id": 1, "caption": caption} for caption in CAPTIONS]
     (tmp_path / "coco.json").write_text(json.dumps({"images": [{"id": 1}], "annotations": annotations}))
     flags = [f"--captions={tmp_path / 'coco.json'}", "--rounds=1", "--per_round=30", "--growth=2", "--json"]
     result = json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.parse", *flags], cwd=ROOT))
     assert result["peak_megabytes_by_captions"].keys() == {"2", "20"}
-    assert result["captions_per_cpu_second"]["median"] > 0 and result["weights_megabytes"] > 1
+    assert 1 < result["weights_megabytes"] <= 30
+
+
+def test_the_benchmark_divides_captions_by_cpu_seconds(monkeypatch):
+    from benchmarks import parse
+
+    monkeypatch.setattr(parse, "_sides", lambda: dict.fromkeys(["ours", "fast", "peer"], list))
+    clock = iter([0, 2, 2, 3, 3, 9])
+    monkeypatch.setattr(parse, "time", SimpleNamespace(process_time=lambda: next(clock)))
+    result = parse.speed(["a cat"], rounds=1, per_round=30)
+    assert result["captions_per_cpu_second"]["median"] == 15
+    assert result["speedup_over_scene_graph_parser"] == 3

@@ -304,6 +304,7 @@ def test_text_without_english_words_gives_an_empty_graph(text):
     assert parse(text) == Graph(text)
 
 
+@pytest.mark.slow
 @quick
 @given(captions)
 @example("cat on dog , " * (MAX_CHARACTERS // 13))
@@ -326,6 +327,7 @@ def test_any_text_gives_a_valid_graph(text):
     assert Graph.from_dict(json.loads(json.dumps(graph.to_dict()))).objects == graph.objects
 
 
+@pytest.mark.slow
 @settings(quick, max_examples=30)
 @given(st.lists(captions, max_size=8))
 def test_a_graph_does_not_depend_on_its_batch_mates(texts):
@@ -367,6 +369,7 @@ def test_the_version_names_the_shipped_weights():
     assert len(both) < 30_000_000
 
 
+@pytest.mark.slow
 def test_f1_on_factual_dev(tmp_path):
     gold, scorer = SHARED / "data/factual/dev.csv", SHARED / "tools/score_graphs.py"
     if not (gold.exists() and scorer.exists()):

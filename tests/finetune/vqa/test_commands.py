@@ -42,6 +42,7 @@ def tuned(flags, questions, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_pretrained_backbone(tuned, pretrained):
     before, after = (load_file(run / "model/model.safetensors") for run in (pretrained, tuned))
     names = [name for name in before if name.startswith("backbone.")]
@@ -107,6 +108,7 @@ def photographs(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_from_photographs_to_an_answer(vil_finetune, recipe, photographs, tmp_path):
     shards, table, run = photographs / "shards", photographs / "questions.csv", tmp_path / "run"
     (tmp_path / "list.txt").write_text("\n".join(["purple", *COLOURS]))
@@ -125,6 +127,7 @@ def test_from_photographs_to_an_answer(vil_finetune, recipe, photographs, tmp_pa
     vil_finetune("ask", run / "model", table, QUESTION).refused("questions.csv: not an image")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_ask_sees_the_photograph_as_the_shards_hold_it(
     vil_finetune, architecture, tokenizer, photographs, tmp_path

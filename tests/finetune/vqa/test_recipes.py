@@ -19,6 +19,8 @@ from tests.finetune.vqa import small
 from tests.finetune.vqa.small import MCAN_FORMS, SIZES, model_flags, small_model, train_all
 from tests.support import losses_of, metrics_of, run_on_ranks
 
+pytestmark = pytest.mark.slow
+
 UNREAD = ["--data.shards=s", "--data.questions=q", "--out=unused"]
 RECIPES = {
     name: read_request(

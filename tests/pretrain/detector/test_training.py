@@ -50,6 +50,7 @@ def test_an_image_s_losses_do_not_depend_on_its_batch(scenes):
         assert term.loss > 0
 
 
+@pytest.mark.slow
 def test_two_ranks_under_zero_3_resume_and_match_one_process(flags, run, tmp_path):
     out = shutil.copytree(run, tmp_path / "run")
     for later in ("model", "checkpoints/step-00000003", "checkpoints/step-00000004"):
@@ -88,7 +89,7 @@ def test_the_visual_genome_sample_trains_with_a_falling_loss(tmp_path):
     folder = shared("formats/visual_genome")
     flags = [*TINY, *data_flags(folder), "--data.hold_out", 0, "--train.batch_size", 4, "--train.steps", 40]
     job = Job(["train-detector", *flags, "--optimizer.learning_rate", 3e-3, "--out", tmp_path]).finish()
-    assert "lacks 1 of 5 images: 3" in job.err()
+    assert "1 of its images are not in" in job.err() and "4 images to train on" in job.err()
     assert mean(losses_of(tmp_path)[-5:]) < 0.75 * mean(losses_of(tmp_path)[:5])
 
 

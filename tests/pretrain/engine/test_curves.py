@@ -1,6 +1,10 @@
 """Short forms of the two benchmarks that hold a run to one curve."""
 
+import pytest
+
 from benchmarks import chaos, layouts
+
+pytestmark = pytest.mark.slow
 
 
 def test_uneven_and_idle_ranks_draw_the_curve_of_one_process(tmp_path):

@@ -16,6 +16,8 @@ from pretrain.engine.run.status import read_status
 from tests.pretrain.engine.plain import plain_run
 from tests.support import losses_of, metrics_of, run_on_ranks, write_json
 
+pytestmark = pytest.mark.slow
+
 STAGES = [0, 1, 2, 3]
 CASES = Path(__file__).with_name("rank_cases.py")
 

@@ -14,6 +14,8 @@ from tests.finetune.vqa.small import SIZES, model_flags
 from tests.pretrain.engine.helpers import ENDLESS, flip_a_bit, is_training
 from tests.support import losses_of, write_questions
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def flags(shards, tmp_path_factory):

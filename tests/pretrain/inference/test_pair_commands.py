@@ -169,6 +169,7 @@ def test_predict_shuffles_the_images_of_a_table(vil_finetune, album, tmp_path):
     assert [row["image_id"] for row in shuffled] == ["p0.png", "p1.png"]
 
 
+@pytest.mark.slow
 def test_ranks_share_the_work(run, album, tmp_path):
     table = write_csv(tmp_path / "pairs.csv", ["image", "caption"], [("p0.png", "a"), ("p3.png", "the")] * 3)
     flags = ["--shards", album.shards, "--captions", table, "--json", "--out"]

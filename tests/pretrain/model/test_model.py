@@ -52,6 +52,7 @@ def assert_text_layers_reproduce_their_checkpoint(config):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_base_reproduces_bert_up_to_the_first_co_attention_block():
     assert_text_layers_reproduce_their_checkpoint(replace(shipped_config("base"), norm_epsilon=1e-12))
 

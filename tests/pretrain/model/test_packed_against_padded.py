@@ -89,6 +89,7 @@ def test_attention_sample_by_sample_with_dropout():
     assert set((attended(0.5, *rows)[3:] / rows[2][6]).flatten().round(decimals=6).tolist()) == {0, 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "backend"), [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=needs_gpu)]
 )

@@ -9,17 +9,17 @@ from benchmarks.kernel import KERNELS, build, resources_of  # noqa: E402
 from pretrain.model import triton_attention  # noqa: E402
 from tests.pretrain.model import kernel_cases  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 # The least that a block may have on a GPU with bf16, which is on sm_86 and sm_89.
 SHARED_MEMORY = 99 * 1024
 
 
-@pytest.mark.slow
 def test_in_the_interpreter_it_equals_torch_and_can_be_recomputed_and_compiled():
     done = run_process("python", "-m", kernel_cases.__name__, TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
     assert done.out == "passed\n"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 @pytest.mark.parametrize(
     ("architecture", "width", "dtype", "drops"),

@@ -85,6 +85,7 @@ def test_masks_do_not_depend_on_batch_mates(tokenizer, batch, position):
     )
 
 
+@pytest.mark.slow
 def test_each_kind_of_node_is_chosen_at_30_percent_over_real_captions():
     annotations = json.loads(shared("coco/captions_train.json").read_text())["annotations"][:10_000]
     batch = [graph.to_dict() for graph in sgparse.parse_many(entry["caption"] for entry in annotations)]

@@ -152,8 +152,8 @@ def test_in_a_browser(report, copied_run, tmp_path):
 
     pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)
     is_photograph = np.abs(pixels - (0, 255, 0)).max(2) < 8
-    is_curve = np.abs(pixels[400:1200] - (0x2A, 0x6F, 0xDB)).max(2) < 30
-    assert 0.8 * 400 * 300 < is_photograph.sum() < 400 * 300 and is_curve.sum() > 1000
+    is_curve = np.abs(pixels[250:430] - (0x2A, 0x6F, 0xDB)).max(2) < 30  # in the first screen
+    assert 0.8 * 400 * 300 < is_photograph.sum() < 400 * 300 and is_curve.sum() > 300
 
 
 def test_runs_that_differ_only_in_their_seed_get_a_mean_and_a_range(report, tmp_path):

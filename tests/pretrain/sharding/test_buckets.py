@@ -74,6 +74,7 @@ def visible(bucket):
     return dict(zip(names, bucket.read(names), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

@@ -62,6 +62,7 @@ SPLIT_CORPORA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPLIT_CORPORA)
 def test_only_the_training_split_is_taken_unless_others_are_named(shard, tmp_path, name):
     (tmp_path / "tars").mkdir()

@@ -152,6 +152,7 @@ def test_a_manifest_from_before_parts_and_counts_is_read(shard, tmp_path):
     assert len(stored(path.parent)) == IMAGES
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     done = run_process(
         sys.executable, "-m", "benchmarks.shard", "--rows", 3, "--captions", 10, "--growth", "--json"

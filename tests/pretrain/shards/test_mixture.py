@@ -107,6 +107,7 @@ def test_the_second_stage_needs_a_model_of_the_first(vil_pretrain, size, tmp_pat
     vil_pretrain("train", f"--recipe={size}-in-domain", *flags).refused("no exported model")
 
 
+@pytest.mark.slow
 def test_four_corpora_are_mixed_by_weight_and_resume_exactly(recipe, tmp_path):
     corpora = make_corpora(tmp_path)
     damaged = damage_image(tmp_path / "cc", 8)

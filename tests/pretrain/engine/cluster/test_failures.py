@@ -17,6 +17,8 @@ from tests.pretrain.engine import helpers
 from tests.pretrain.engine.helpers import ENDLESS, is_training
 from tests.support import make_shards, metrics_of, scene_captions
 
+pytestmark = pytest.mark.slow
+
 
 def last_words(job, rank):
     assert "Traceback" not in job.err(rank)

@@ -13,6 +13,8 @@ from pretrain.engine.run.status import read_status
 from tests.pretrain.engine.helpers import ENDLESS, is_training, wait_for, wait_for_the_end_of
 from tests.support import BIN, ROOT, metrics_of
 
+pytestmark = pytest.mark.slow
+
 
 def assert_saved_the_last_step(run, state):
     step = read_state(list_checkpoints(run)[-1]).progress.step

@@ -73,6 +73,7 @@ def test_checkpointed_layers_run_twice_and_give_the_same_gradient(task):
     assert (len(layers), len(calls)) == (3 + 2 + 2, 2)
 
 
+@pytest.mark.slow
 def test_job_logs_are_plain_lines_with_the_health_of_the_worst_rank(start, tmp_path):
     flags = ["--train.peak_tflops", 0.5, "--train.log_every", 3]
     job = start(tmp_path, *flags, ranks=2, prepare=helpers.slow_the_last_ranks_loader).finish()

@@ -28,6 +28,7 @@ def test_the_last_few_and_the_milestones_are_kept(train, tmp_path):
     assert (tmp_path / "checkpoints/kept-step-00000007/notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_clock_also_calls_for_checkpoints(start, tmp_path):
     start(tmp_path, "--train.checkpoint_minutes", 1e-9, "--train.keep_checkpoints", 9, ranks=2).finish()
     assert steps_kept(tmp_path) == [1, 2, 3, 4, 5, 6]

@@ -20,6 +20,7 @@ from tests.support import losses_of, make_shards, metrics_of, run_on_ranks, run_
 OBJECTIVES = ["object", "attribute", "relationship", "token", "region", "matching"]
 
 
+@pytest.mark.slow
 def test_the_literal_launch_command_draws_the_single_process_curve(pretrained, recipe, shards, tmp_path):
     flags = ["--recipe", recipe, "--data.shards", shards, "--train.zero_stage", 2, "--out", tmp_path]
     done = run_on_ranks(2, "launch/pretrain.sh", *flags)
@@ -51,6 +52,7 @@ def test_a_run_killed_inside_a_save_resumes_with_each_step_once(train, pretraine
     ).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_reader_of_its_log(recipe, shards, tmp_path):
     command = 'vil-pretrain train --recipe "$1" --data.shards "$2" --out "$3" 2>&1 | head -1'
     run_process("sh", "-c", command, "sh", recipe, shards, tmp_path)
@@ -129,6 +131,7 @@ def test_shards_that_do_not_fit_are_refused(train_here, vil_pretrain, pretrained
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_an_exported_model_loads_without_deepspeed_or_transformers(pretrained):
     script = (
         "import sys; from pretrain import PretrainingModel; PretrainingModel.from_pretrained(sys.argv[1]);"

@@ -13,6 +13,8 @@ from tests.pretrain.engine import helpers
 from tests.pretrain.engine.zero import like_apex
 from tests.support import losses_of, needs_gpu, run_process
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("steps", [2, 30])
 def test_profile_writes_a_trace_of_the_model_and_the_optimizer(train, pretrained, tmp_path, steps):
@@ -56,7 +58,6 @@ def test_fused_norms_take_over_the_parameters(monkeypatch):
     assert all(before[name] is parameter for name, parameter in module.named_parameters())
 
 
-@pytest.mark.slow
 def test_without_a_c_compiler_a_run_that_insists_is_refused(start, tmp_path):
     job = start(tmp_path, "--train.compile=always", prepare=helpers.lose_the_c_compiler)
     assert job.wait() == [2] and "train.compile is `always`" in job.err() and "C++ compiler" in job.err()

@@ -161,6 +161,7 @@ def _spoil_an_index(reader):
             file.write(b"oops")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [

@@ -130,6 +130,7 @@ def test_damage_is_named_without_the_credentials(store, vil_pretrain, name, mess
         assert_no_secret(done.err)
 
 
+@pytest.mark.slow
 @only_http
 def test_the_server_gets_the_credentials(store, vil_pretrain, pretrained, shards):
     store.proxy.plan = lambda request: (
@@ -254,6 +255,7 @@ def test_a_retry_after_beyond_our_patience_is_told_at_once(store):
         Shards([store.url()])
 
 
+@pytest.mark.slow
 @only_http
 @pytest.mark.parametrize("stray", ["no range", 403, 404, (200, {"Content-Type": "text/html"}, b"<html>")])
 def test_one_stray_reply_to_any_request_is_tried_again(store, shards, stray):
