@@ -97,12 +97,13 @@ def _number(name: str) -> int | None:
 
 
 def let_idle_threads_sleep() -> None:
-    """Stop OpenMP's threads from spinning, unless the user has a setting. Call it before importing torch.
+    """Cut OpenMP's spinning short, unless the user has a setting. Call it before importing torch.
 
     Beside other jobs, a thread that spins takes the core from the one that it waits for.
     """
     if not any(os.environ.get(name) for name in OPENMP_WAIT_SETTINGS):
-        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        # GNU's runtime then spins briefly before it sleeps: with no spin at all, idle cores lose a tenth.
+        os.environ.update(OMP_WAIT_POLICY="PASSIVE", GOMP_SPINCOUNT="1000")
 
 
 def keep_freed_memory() -> None:

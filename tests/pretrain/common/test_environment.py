@@ -133,8 +133,8 @@ def test_rank_0_can_listen_on_a_reserved_port(master_port, use_libuv):
 @pytest.mark.parametrize(
     ("command", "own_setting", "spins"),
     [
-        (["-m", "pretrain", "train"], {}, 0),
-        (["launch/finetune.sh"], {}, 0),
+        (["-m", "pretrain", "train"], {}, 1000),
+        (["launch/finetune.sh"], {}, 1000),
         (["launch/pretrain.sh"], {"GOMP_SPINCOUNT": "77"}, 77),
     ],
 )
