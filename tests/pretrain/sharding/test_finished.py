@@ -12,7 +12,7 @@ from pretrain.shards.reader import Shards
 from tests.pretrain.sharding.inputs import file_bytes, stored
 from tests.support import damage_image, flip_bit, make_shards
 
-CAPTIONS = [["a red cup", "a dog on a sofa"], [], *[[f"{number} cats"] for number in range(8)]]
+CAPTIONS = [["a red cup", "a dog on a sofa"], [], *[[f"{number} cats on a mat"] for number in range(8)]]
 RECORDS = [
     # Names that a second joining would mix up.
     Record("1", "a/1.jpg", coco_id=7),
