@@ -130,7 +130,7 @@ def _views_of_npz(file: BinaryIO) -> Iterator[tuple[str, NDArray[Any]]]:
     """Map the arrays of an uncompressed npz, which `np.load` would copy."""
     content = _map(file)
     for member in zipfile.ZipFile(file).infolist():
-        lengths = _ZIP_MEMBER_HEADER.unpack_from(content, member.header_offset)
+        lengths = _ZIP_MEMBER_HEADER.unpack_from(content.data, member.header_offset)
         file.seek(member.header_offset + _ZIP_MEMBER_HEADER.size + sum(lengths))
         np.lib.format.read_magic(file)
         (rows,), _, dtype = np.lib.format.read_array_header_1_0(file)
