@@ -21,8 +21,8 @@ from pretrain.corpora.layouts.coco_boxes import WHOLE_IMAGE, read_boxes
 from pretrain.corpora.records import IMAGE_SUFFIXES
 from pretrain.regions.catalog import build_extractor
 from pretrain.shards.catalog import indexes_of
+from pretrain.shards.lookup import ImageLookup
 from pretrain.shards.reader import Shards
-from pretrain.shards.resolver import ImageLookup
 
 WEIGHTS, REGIONS, GROWTH = "facebook/detr-resnet-50", 36, 10
 _COMMON_SIZES = [(640, 480), (640, 427), (480, 640), (640, 480), (500, 375), (427, 640)]  # in COCO

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from pretrain.common.errors import InputError
 from pretrain.corpora.names import ends_alike, path_endings
 from pretrain.corpora.records import Record
+from pretrain.shards.lookup import ImageLookup
 from pretrain.shards.reader import Shards
-from pretrain.shards.resolver import ImageLookup, ImageResolver
+from pretrain.shards.resolver import ImageResolver
 from tests.support import make_shards
 
 
