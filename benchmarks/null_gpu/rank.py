@@ -6,7 +6,6 @@ A script with a loop of its own calls `begin("step")` before each turn.
 """
 
 import ctypes
-import itertools
 import multiprocessing
 import os
 import runpy
@@ -64,9 +63,9 @@ def _play_other_ranks(count: int) -> None:
     watchdog.add("gone", count - 1)
 
     def beat() -> None:
-        for tick in itertools.count():
-            watchdog.set("beat/1", f"{tick}\trank 1\tthe null GPU")
-            time.sleep(1)
+        while threading.main_thread().is_alive():
+            watchdog.set("beat/1", f"{time.monotonic()}\trank 1\tthe null GPU")
+            threading.main_thread().join(1)
 
     def meet(*_: Any, **__: Any) -> Any:
         # ZeRO-3 compares a list with rank 0's, and would read back zeros.
@@ -79,7 +78,8 @@ def _play_other_ranks(count: int) -> None:
         token.item()  # it still counts as a collective and a wait
         values[:] = [own] * count
 
-    threading.Thread(target=beat, daemon=True).start()
+    # Not a daemon: one that returns from torch's C++ while Python exits aborts the process.
+    threading.Thread(target=beat).start()
     _rendezvous_handlers["env"] = meet
     dist.all_gather_object = all_gather_object
 

@@ -116,6 +116,15 @@ def test_an_inductor_that_raises_costs_one_warning_with_its_cause(small, tmp_pat
     assert ALL_PATHS in trace.err and ", compiled" not in trace.err and len(trace.steps) == 2
 
 
+def test_no_thread_that_calls_torch_outlives_the_program(small, tmp_path):
+    """One that returns from C++ while Python exits aborts the process, after a run that went well."""
+    prelude = "import atexit, threading\n"
+    prelude += "atexit.register(lambda: print('left:', *threading.enumerate(), file=sys.stderr))"
+    trace = null_gpu.run(script_of(tmp_path, prelude), "train", *small, "--train.steps=1", ranks=2)
+    (left,) = (line for line in trace.err.splitlines() if line.startswith("left:"))
+    assert "MainThread" in left and "beat" not in left and "pin_memory" not in left
+
+
 def test_a_t4_gets_neither_the_kernel_nor_a_warning(small):
     flags = [*small, "--train.precision=auto", "--train.steps=2"]
     trace = null_gpu.run("pretrain", "train", *flags, environment={"NULL_GPU_CAPABILITY": "75"})
