@@ -7,9 +7,8 @@ from itertools import islice, tee, zip_longest
 from pathlib import PurePath
 from typing import Any, NamedTuple, TextIO
 
-from sgparse import tables
+from sgparse import MAX_CHARACTERS, tables
 from sgparse.files import BadInput
-from sgparse.stream import MAX_CHARACTERS
 from sgparse.tables import CAPTION_COLUMNS, BadLine, Header, Lines, find_column
 
 INPUT_FORMATS = ("text", "jsonl", "csv", "tsv")

@@ -44,6 +44,10 @@ def singular(noun: str) -> str:
     return noun
 
 
+def may_be_plural(noun: str) -> bool:
+    return noun in _WORDS["plural"] or noun in _WORDS["collective"] or singular(noun) != noun
+
+
 def is_one_of(words: Sequence[str], start: int) -> bool:
     """Whether the phrase at `start` names a single member, as in "one of the dogs"."""
     is_counted = words[start] in UNITS or words[start].isdigit()

@@ -5,26 +5,18 @@ from itertools import islice, tee
 
 import numpy as np
 
+from sgparse import parse_many
 from sgparse.coreference import TABLES, singular
 from sgparse.graph import Graph
 from sgparse.model.sentences import quotations
 from sgparse.parser import Parser, shipped_parser
 from sgparse.score import Fact
-from sgparse.stream import parse_many
 
 KINDS = {"objects": 1, "attributes": 2, "relationships": 3}  # and the length of their tuples
 
 _SYNONYMS = {
     word: line.split()[0] for line in TABLES["words"]["synonyms"].split(",") for word in line.split()
 }
-
-
-def similarity(candidate: str, references: Sequence[str], soft: bool = False) -> float:
-    """The F-score, from 0 to 1, of a caption's tuples against those of all its references.
-
-    With `soft`, tuples match by degrees, so that a puppy is partly a dog.
-    """
-    return next(compare_many([(candidate, references)]))["soft" if soft else "f_score"]
 
 
 def compare_many(

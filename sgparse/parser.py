@@ -10,6 +10,7 @@ from sgparse.model.network import Network
 from sgparse.model.sentences import Structure, split_sentences
 from sgparse.model.weights import SHIPPED, SHIPPED_FAST, Weights
 from sgparse.naming import build_graph
+from sgparse.rewording import REST_OF_A_LIST, as_label, first_of_list, with_familiar_counts
 from sgparse.workers import batches_of
 
 _BATCH_CHARACTERS = 16_000
@@ -32,7 +33,23 @@ class Parser:
                 yield build_graph(text, analyses, self.lexicon)
 
     def analyse(self, sentences: Sequence[list[str]]) -> list[Structure]:
-        return decode(sentences, self.network.read(sentences), self.lexicon) if sentences else []
+        """Each sentence's structure. One that seems to name nothing may be a label, and is read again."""
+        structures = self._read(sentences)
+        labels = {
+            index: label
+            for index, words in enumerate(sentences)
+            if not structures[index].objects and (label := as_label(words, self.lexicon))
+        }
+        lists = self._read([label + REST_OF_A_LIST for label in labels.values()])
+        for (index, label), structure in zip(labels.items(), lists, strict=True):
+            structures[index] = first_of_list(structure, label)
+        return structures
+
+    def _read(self, sentences: Sequence[list[str]]) -> list[Structure]:
+        if not sentences:
+            return []
+        scores = self.network.read([with_familiar_counts(words, self.lexicon) for words in sentences])
+        return decode(sentences, scores, self.lexicon)
 
 
 @cache
