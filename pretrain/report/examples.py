@@ -1,29 +1,38 @@
-"""A report's examples: an image with its caption and graph, and what a model guesses for their masks."""
+"""A report's examples: images with their captions, graphs and phrases, and each run's guesses for them."""
 
 import base64
 import io
-from collections.abc import Iterator
+import logging
+from collections.abc import Sequence
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from jsonargparse import Namespace
 from PIL import Image
 
 from pretrain.common.errors import InputError
+from pretrain.common.model_card import with_short_places
+from pretrain.corpora.records import Record
+from pretrain.evaluation.measures import model_for
 from pretrain.model.packing import Indices, pack_regions, pack_text
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.prompts import likeliest
 from pretrain.model.tokenizer import Tokens
 from pretrain.objectives.config import NODE_KINDS, TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.masking import NO_TARGET, TOKEN, MaskedText, mask_regions, mask_text
+from pretrain.recipes.schema import PretrainingData
 from pretrain.regions.types import Regions
-from pretrain.report.samples import first_synonym, photographs_of
+from pretrain.report.runs import Phrase, RunRecord, read_phrases
+from pretrain.report.samples import first_synonym, found_photographs, photographs_of
 from pretrain.sharding.images import ImageFiles
 from pretrain.shards.reader import GraphJson, Shards
 
-_LONG_SIDE = 560
+log = logging.getLogger(__name__)
 
+_LONG_SIDE = 560
 _GUESSES = 3
 _SEED = 0
 _DRAWS = 16
@@ -49,7 +58,7 @@ class Example(NamedTuple):
     graph: GraphJson
 
     def marked_caption(self) -> list[tuple[str, str]]:
-        """Its segments in order, each with the kind of node that it belongs to, or none."""
+        """Cut the caption into segments, each with the kind of node that it belongs to, or none."""
         text = self.graph["text"]
         kinds = [""] * len(text)
         for kind in reversed(NODE_KINDS):
@@ -73,26 +82,23 @@ class Example(NamedTuple):
 
 
 def choose_examples(shards: Shards, photographs: ImageFiles | None, count: int) -> list[Example]:
-    """The first images that have a caption. Shards are shuffled, so that is a fair choice."""
-    examples = list(islice(_examples(shards, photographs), count))
+    """Choose the first images that have a caption. Shards are shuffled, so that is a fair choice."""
+    examples, names = list[Example](), shards.extractor.class_names
+    unseen = ((image, record, None) for image, record in enumerate(shards.records()))
+    for image, record, photograph in photographs_of(shards, photographs) if photographs else unseen:
+        if captions := shards.captions_of([image])[0]:
+            regions, jpeg = shards.regions(image), _inline_jpeg(photograph) if photograph else None
+            classes = [] if regions.class_ids is None else regions.likeliest_classes(names).tolist()
+            labels = [first_synonym(names, number) for number in classes]
+            examples.append(Example(image, record.name, jpeg, regions, labels, shards.graph(captions[0])))
+        if len(examples) == count:
+            break
     if not examples:
         raise InputError(f"{photographs}: holds none of the captioned photographs of {shards}")
     return examples
 
 
-def _examples(shards: Shards, photographs: ImageFiles | None) -> Iterator[Example]:
-    unseen = ((image, record, None) for image, record in enumerate(shards.records()))
-    for image, record, photograph in photographs_of(shards, photographs) if photographs else unseen:
-        if captions := shards.captions_of([image])[0]:
-            regions = shards.regions(image)
-            names = shards.extractor.class_names
-            classes = [] if regions.class_ids is None else regions.likeliest_classes(names).tolist()
-            labels = [first_synonym(names, number) for number in classes]
-            jpeg = inline_jpeg(photograph) if photograph else None
-            yield Example(image, record.name, jpeg, regions, labels, shards.graph(captions[0]))
-
-
-def inline_jpeg(photograph: Image.Image) -> str:
+def _inline_jpeg(photograph: Image.Image) -> str:
     """Shrink an image, and encode it for a data URL."""
     photograph.thumbnail((_LONG_SIDE, _LONG_SIDE))
     photograph.info.clear()  # a comment in the file is not the page's to pass on
@@ -109,7 +115,7 @@ class Target(NamedTuple):
 
 
 class Guesses(NamedTuple):
-    """What one model makes of one example."""
+    """One model's predictions for one example."""
 
     match: float
     """The probability of a match, with nothing masked."""
@@ -176,3 +182,74 @@ def _seen(model: PretrainingModel, text: str, tokens: Tokens, masked: MaskedText
         segments += [(text[done:start], ""), (replacement, TEXT_OBJECTIVES[masked.objectives[row]])]
         done = end
     return [*segments, (text[done : tokens.spans[:, 1].max()], "")]
+
+
+class Gallery:
+    """A report's examples and phrases, each run's guesses, and notes on what is missing."""
+
+    def __init__(self, runs: Sequence[RunRecord], photographs: ImageFiles | None, options: Namespace) -> None:
+        self.source = self.role = ""
+        """The examples' shards, and what they were to a run, if they are its own."""
+        self.examples: list[Example] = []
+        self.guesses: list[tuple[RunRecord, list[Guesses]]] = []
+        self.notes: list[str] = []
+        pretrained = [run for run in runs if run.kind == "Pretraining"]
+        if pretrained and options.examples:
+            self._add_examples(pretrained, photographs, options)
+        self.phrases = _phrases(runs, photographs, options.examples)
+        if options.examples and (options.shards or photographs) and not (pretrained or self.phrases):
+            log.warning("no examples: only pretraining runs, and grounding runs with a validation, have them")
+
+    def _add_examples(
+        self, runs: list[RunRecord], photographs: ImageFiles | None, options: Namespace
+    ) -> None:
+        """Choose examples and run each model on them. A fault is an error only in the shards of --shards."""
+        try:
+            shards, self.role = (Shards(options.shards), "") if options.shards else _own_shards(runs[0])
+            shards.check_fit_for_pretraining()
+        except InputError as error:
+            if options.shards:
+                raise
+            self._note(f"no examples: {error}; name shards with --shards")
+            return
+        self.source = with_short_places(str(shards))
+        self.examples = choose_examples(shards, photographs, options.examples)
+
+        for run in runs:
+            if not (folder := run.newest_model()):
+                self._note(f"no guesses of {run.name}: it has saved no checkpoint yet")
+                continue
+            try:
+                model = model_for(folder, shards, options.allow_other_extractor)
+            except InputError as error:
+                if options.shards and folder.exists():  # a live run may just have replaced that checkpoint
+                    raise
+                self._note(f"no guesses of {run.name}: {error}")
+                continue
+            objectives = run.section("objectives", ObjectivesConfig)
+            self.guesses.append((run, [guess(model, objectives, example) for example in self.examples]))
+
+    def _note(self, text: str) -> None:
+        log.warning(text)
+        self.notes.append(with_short_places(text))
+
+
+def _phrases(
+    runs: Sequence[RunRecord], photographs: ImageFiles | None, count: int
+) -> dict[int, list[tuple[Phrase, str | None]]]:
+    """Read each run's phrases, by its number, each with its image in base 64 if that was found."""
+    found = {run.number: own for run in runs if (own := read_phrases(run.folder, count))}
+    records = [Record(phrase.image) for own in found.values() for phrase in own]
+    pictures = found_photographs(records, photographs) if records and photographs else []
+    jpegs = {record.id: _inline_jpeg(picture) for _, record, picture in pictures}
+    return {number: [(phrase, jpegs.get(phrase.image)) for phrase in own] for number, own in found.items()}
+
+
+def _own_shards(run: RunRecord) -> tuple[Shards, str]:
+    """Open a run's local shards, and say what they were to it. Only `--shards` may contact a server."""
+    data = run.section("data", PretrainingData)
+    folders = data.validation_shards or data.shards
+    if not all(isinstance(folder, Path) for folder in folders):
+        raise InputError(f"the shards of {run.name} are remote")
+    role = "validation" if data.validation_shards else "training"
+    return Shards(folders), f", the {role} data of {run.name}"

@@ -1,16 +1,15 @@
 """The few figures that open a report: in words, and each beside its baselines."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from pretrain.report.curves import shown
-from pretrain.report.runs import Group, RunRecord, cells
+from pretrain.report.runs import Comparison, RunRecord
 
 _MOST_HEADLINES = 5
 _VALIDATION = "the latest validation"
-_TASKS_IN_PERCENT = ("VQA", "Grounding", "VCR")
 
 # By their keys in `evaluate` or in validation, the most telling first. Of two keys, the first found counts.
 _SENTENCES = {
@@ -54,14 +53,20 @@ class Headline(NamedTuple):
     seed_means: list[str]
 
 
-def headlines_of(runs: Sequence[RunRecord], seeds: Sequence[Group]) -> list[Headline]:
-    sources = _sources(runs)
-    found = (next(_headlines(keys, words, sources, runs, seeds), None) for keys, words in _SENTENCES.items())
-    return list(filter(None, found))[:_MOST_HEADLINES]
+def headlines_of(comparison: Comparison) -> list[Headline]:
+    """Take each figure from the most trusted source that has it."""
+    sources, headlines = _sources(comparison.runs), []
+    for keys, sentence in _SENTENCES.items():
+        for (source, by_run), key in product(sources.items(), keys):
+            if having := {number: figures for number, figures in by_run.items() if key in figures}:
+                note = ", on images that it was trained on" if _was_trained_on(by_run) else ""
+                headlines.append(_headline(comparison, sentence, source + note, key, having))
+                break
+    return headlines[:_MOST_HEADLINES]
 
 
-def _sources(runs: Sequence[RunRecord]) -> list[tuple[str, dict[int, Figures]]]:
-    """Each evaluation, and validation, with the figures of each run. The one to trust most comes first."""
+def _sources(runs: Sequence[RunRecord]) -> dict[str, dict[int, Figures]]:
+    """Collect each run's figures from each evaluation and from validation, the most trusted first."""
     sources = defaultdict[str, dict[int, Figures]](dict)
     for run in runs:
         for flags, figures in run.evaluations.items():
@@ -76,7 +81,7 @@ def _sources(runs: Sequence[RunRecord]) -> list[tuple[str, dict[int, Figures]]]:
     def distrust(source: str) -> tuple[object, ...]:
         return _was_trained_on(sources[source]), -len(sources[source]), source == _VALIDATION, source
 
-    return [(source, sources[source]) for source in sorted(sources, key=distrust)]
+    return {source: sources[source] for source in sorted(sources, key=distrust)}
 
 
 def _was_trained_on(by_run: Mapping[int, Figures]) -> bool:
@@ -84,39 +89,22 @@ def _was_trained_on(by_run: Mapping[int, Figures]) -> bool:
     return any(figures.get(count) for figures in by_run.values() for count in counts)
 
 
-def _headlines(
-    keys: Sequence[str],
-    sentence: str,
-    sources: Sequence[tuple[str, dict[int, Figures]]],
-    runs: Sequence[RunRecord],
-    seeds: Sequence[Group],
-) -> Iterator[Headline]:
-    """The headline that each source would give."""
-    for source, by_run in sources:
-        for key in keys:
-            if not (values := {number: own[key] for number, own in by_run.items() if key in own}):
-                continue
-            scale = 100 if runs[0].kind in _TASKS_IN_PERCENT or max(values.values()) > 1 else 1
-            percent = partial(_percent, scale=scale)
-            scores = [
-                Score(run, percent(values[run.number]), _baselines(key, by_run[run.number], scale))
-                for run in runs
-                if run.number in values
-            ]
-            pool = by_run[min(values)].get("retrieval_pool_images") if "retrieval" in key else None
-            yield Headline(
-                sentence + (f", among {pool:,.0f}" if pool else ""),
-                source + ", on images that it was trained on" * _was_trained_on(by_run),
-                scores,
-                cells(values, [], seeds, percent),
-            )
+def _headline(
+    comparison: Comparison, sentence: str, source: str, key: str, by_run: Mapping[int, Figures]
+) -> Headline:
+    runs, values = comparison.runs, {number: figures[key] for number, figures in by_run.items()}
+    scale = 100 if runs[0].is_percent(max(values.values())) else 1
 
+    def percent(value: float) -> str:
+        return shown(value / scale, is_share=True)
 
-def _baselines(key: str, figures: Figures, scale: float) -> list[str]:
-    known = {"matching_accuracy_chance": 0.5, **figures}
-    names = {pattern.format(key): words for pattern, words in _BASELINES.items()}
-    return [f"{words} {_percent(known[name], scale)}" for name, words in names.items() if name in known]
+    def score(run: RunRecord) -> Score:
+        known = {"matching_accuracy_chance": 0.5, **by_run[run.number]}
+        names = {pattern.format(key): words for pattern, words in _BASELINES.items()}
+        baselines = [f"{words} {percent(known[name])}" for name, words in names.items() if name in known]
+        return Score(run, percent(known[key]), baselines)
 
-
-def _percent(value: float, scale: float) -> str:
-    return shown(value / scale, is_share=True)
+    if "retrieval" in key and (pool := by_run[min(by_run)].get("retrieval_pool_images")):
+        sentence += f", among {pool:,.0f}"
+    scores = [score(run) for run in runs if run.number in by_run]
+    return Headline(sentence, source, scores, comparison.cells(values, percent)[len(runs) :])

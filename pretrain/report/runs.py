@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, TypeAdapter
 
 from pretrain.common.errors import InputError
-from pretrain.common.files import check_version, read_versioned_json, read_yaml, write_json
+from pretrain.common.files import check_version, read_versioned_json, read_yaml, validating, write_json
 from pretrain.common.migrations import RECIPE_VERSION, task_of
 from pretrain.common.model_card import with_short_places
 from pretrain.engine.config import dotted
@@ -23,16 +23,16 @@ from pretrain.engine.run.results import read_evaluations
 from pretrain.engine.run.status import read_status
 from pretrain.report.curves import Curve, read_curves
 
-_ACRONYMS = ("vqa", "vcr")
+T = TypeVar("T")
 
 NO_VALUE = "\N{EN DASH}"
-
-_SEED = "train.seed"
-_LOSS_WEIGHT = re.compile(r"(?!data\.|optimizer\.)(.*[._])?weights?(\..*)?")
-
-_PHRASES_VERSION = 1
 PHRASES_FILE = "phrases.json"
 
+_ACRONYMS = ("vqa", "vcr")
+_SEED = "train.seed"
+# The keys that decide the total loss: each term's weight, its form, and switches such as attreg.enabled.
+_LOSS_KEY = re.compile(r"(?!data\.|optimizer\.)(.*[._])?(weights?(\..*)?|loss|contrastive|enabled)")
+_PHRASES_VERSION = 1
 _MOST_PHRASES = 200
 
 Box = tuple[float, float, float, float]
@@ -58,6 +58,20 @@ class RunRecord:
         return task.upper() if task in _ACRONYMS else task.capitalize()
 
     @cached_property
+    def shown_settings(self) -> dict[str, str]:
+        """Its recipe as text, by dotted key."""
+        shown = {key: value for key, value in dotted(self.settings) if key not in ("out", "format_version")}
+        return {key: with_short_places(_spelt(value)) for key, value in shown.items()}
+
+    def section(self, key: str, shape: type[T]) -> T:
+        with validating(self.folder / CONFIG_FILE):
+            return TypeAdapter(shape).validate_python(self.settings.get(key))
+
+    def is_percent(self, highest: float) -> bool:
+        """Whether its accuracies, of which this is the highest, are percent and not fractions."""
+        return self.kind in ("VQA", "Grounding", "VCR") or highest > 1
+
+    @cached_property
     def evaluations(self) -> dict[str, dict[str, float]]:
         """What `evaluate` found for its latest weights, by the flags that it was given."""
         return read_evaluations(model) if (model := self.newest_model()) else {}
@@ -68,9 +82,6 @@ class RunRecord:
         checkpoints = list_checkpoints(self.folder)
         models = checkpoints + exported if self.state == "finished" else exported + checkpoints
         return models[-1] if models else None
-
-
-Group = list[RunRecord]
 
 
 def read_runs(folders: list[Path]) -> list[RunRecord]:
@@ -101,56 +112,45 @@ def _name(folder: Path, folders: list[Path]) -> str:
     return str(Path(*own[-length:]))
 
 
-def settings_of(run: RunRecord) -> dict[str, str]:
-    """The run's recipe as text, by dotted key."""
-    shown = {key: value for key, value in dotted(run.settings) if key not in ("out", "format_version")}
-    return {key: with_short_places(_spelt(value)) for key, value in shown.items()}
+class Comparison:
+    """The runs of one task, with the groups among them that can be averaged or share a total loss."""
+
+    def __init__(self, runs: list[RunRecord]) -> None:
+        self.runs = runs
+        self.seed_groups = [
+            group
+            for group in _grouped(runs, _all_but_seed)
+            if len({run.shown_settings.get(_SEED) for run in group}) > 1
+        ]
+        """Runs that differ only in their seed, and have all finished or come equally far."""
+        self.loss_groups = _grouped([run for run in runs if "loss" in run.curves], _loss_settings)
+        """Runs whose total loss is the same weighted sum."""
+
+    def cells(self, values: Mapping[int, float], shown: Callable[[float], str]) -> list[str]:
+        """Format a table's row: each run's value, by its number, then each seed group's mean and range."""
+        cells = [shown(values[run.number]) if run.number in values else NO_VALUE for run in self.runs]
+        for group in self.seed_groups:
+            own = [values[run.number] for run in group if run.number in values]
+            if len(own) < len(group):
+                cells.append(NO_VALUE)
+            else:
+                cells.append(f"{shown(statistics.fmean(own))} ({shown(min(own))} to {shown(max(own))})")
+        return cells
 
 
-def seed_groups(runs: Sequence[RunRecord]) -> list[Group]:
-    """Runs that differ only in their seed, and have all finished or come equally far."""
-
-    def likeness(run: RunRecord) -> Hashable:
-        return run.state == "finished" or -run.last_step, frozenset((settings_of(run) | {_SEED: ""}).items())
-
-    return [
-        group for group in _grouped(runs, likeness) if len({settings_of(run).get(_SEED) for run in group}) > 1
-    ]
+def _all_but_seed(run: RunRecord) -> Hashable:
+    return run.state == "finished" or -run.last_step, frozenset((run.shown_settings | {_SEED: ""}).items())
 
 
-def weight_groups(runs: Sequence[RunRecord]) -> list[Group]:
-    """Runs whose total loss is the same weighted sum. Those that have logged nothing are in none."""
-
-    def weights(run: RunRecord) -> Hashable:
-        # A switch, such as attreg.enabled, adds or changes a term.
-        return frozenset(
-            (key, value if isinstance(value, int | float) else _spelt(value))
-            for key, value in dotted(run.settings)
-            if value and (_LOSS_WEIGHT.fullmatch(key) or key.endswith(".enabled"))
-        )
-
-    return _grouped([run for run in runs if "loss" in run.curves], weights)
+def _loss_settings(run: RunRecord) -> Hashable:
+    return frozenset(
+        (key, value if isinstance(value, int | float) else _spelt(value))
+        for key, value in dotted(run.settings)
+        if value and _LOSS_KEY.fullmatch(key)
+    )
 
 
-def cells(
-    values: Mapping[int, float],
-    runs: Sequence[RunRecord],
-    groups: Sequence[Group],
-    shown: Callable[[float], str],
-) -> list[str]:
-    """Format a table's row: each run's value, by its number, then each group's mean and range."""
-
-    def spread(group: Group) -> str:
-        own = [values[run.number] for run in group if run.number in values]
-        if len(own) < len(group):
-            return NO_VALUE
-        return f"{shown(statistics.fmean(own))} ({shown(min(own))} to {shown(max(own))})"
-
-    own = (shown(values[run.number]) if run.number in values else NO_VALUE for run in runs)
-    return [*own, *map(spread, groups)]
-
-
-def _grouped(runs: Sequence[RunRecord], key: Callable[[RunRecord], Hashable]) -> list[Group]:
+def _grouped(runs: Sequence[RunRecord], key: Callable[[RunRecord], Hashable]) -> list[list[RunRecord]]:
     groups = defaultdict(list)
     for run in runs:
         groups[key(run)].append(run)
@@ -184,10 +184,9 @@ class _StoredPhrases:
 
 
 def write_phrases(run: Path, phrases: Iterable[Phrase]) -> None:
-    """Keep the first few, in place of any earlier ones."""
-    write_json(
-        run / PHRASES_FILE, asdict(_StoredPhrases(_PHRASES_VERSION, list(islice(phrases, _MOST_PHRASES))))
-    )
+    """Store the first few phrases, in place of any earlier ones."""
+    stored = _StoredPhrases(_PHRASES_VERSION, list(islice(phrases, _MOST_PHRASES)))
+    write_json(run / PHRASES_FILE, asdict(stored))
 
 
 def read_phrases(run: Path, count: int) -> Sequence[Phrase]:

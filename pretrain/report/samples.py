@@ -1,4 +1,4 @@
-"""Images drawn for the eye: samples with their boxes and captions, and the results of a search."""
+"""Pictures for people to look at: samples with their boxes and captions, and the results of a search."""
 
 import math
 import textwrap
@@ -24,18 +24,24 @@ _LONG_SIDE, _NARROWEST = 900, 600
 _COLOURS = ("yellow", "cyan", "lime", "orange", "violet", "tomato", "white", "deepskyblue")
 _CAPTIONS_SHOWN = 5
 _FONT_SIZE, _MARGIN = 16, 8
+_COLUMNS, _SIDE, _LINE = 5, 256, 28  # of a contact sheet
+_NAME_SHOWN = 20
+
+
+def save_picture(image: Image.Image, path: Path) -> None:
+    with writing(path), atomic_write(path) as temporary:
+        image.save(temporary, Image.registered_extensions()[path.suffix.lower()])
 
 
 def draw_samples(shards: Shards, source: ImageFiles, folder: Path, count: int) -> list[Path]:
-    """The first samples whose photographs `source` has. Shards are shuffled, so that is a fair choice."""
+    """Draw the first samples whose images `source` has. Shards are shuffled, so that is a fair choice."""
     paths = []
     for image, record, photograph in islice(photographs_of(shards, source), count):
         graphs = shards.graphs_of(shards.captions_of([image])[0][:_CAPTIONS_SHOWN])
         picture = _with_regions(photograph, shards.regions(image), shards.extractor)
         make_folder(folder)
         paths.append(path := folder / f"sample-{image:06d}.png")
-        with writing(path), atomic_write(path) as temporary:
-            _with_text(picture, [record.name, *(graph["text"] for graph in graphs)]).save(temporary, "PNG")
+        save_picture(_with_text(picture, [record.name, *(graph["text"] for graph in graphs)]), path)
     if not paths:
         raise InputError(f"{source}: holds none of the photographs of {shards}")
     return paths
@@ -44,7 +50,7 @@ def draw_samples(shards: Shards, source: ImageFiles, folder: Path, count: int) -
 def found_photographs(
     records: Iterable[Record], source: ImageFiles, *, by_digest: bool = False
 ) -> Iterator[tuple[int, Record, Image.Image]]:
-    """Each record whose photograph is there, with its place among them. `by_digest` checks those in tars."""
+    """Yield each record whose image `source` has, with its place. `by_digest` checks those in tars."""
     with closing(Plan()) as plan, listed_items(source) as items:
         for item in items:
             plan.add_item(item)
@@ -98,28 +104,18 @@ def _with_text(picture: Image.Image, paragraphs: list[str]) -> Image.Image:
     return sheet
 
 
-_COLUMNS, _SIDE, _SHEET_MARGIN, _LINE = 5, 256, 8, 28
-_NAME_SHOWN = 20
-
-
 def draw_contact_sheet(path: Path, sentence: str, hits: Sequence[tuple[Record, str]], folder: Path) -> None:
     """Draw the images that a search found, with their scores. One that `folder` lacks is a grey square."""
-    width, height = _SIDE + _SHEET_MARGIN, _SIDE + _LINE + _SHEET_MARGIN
-    size = _COLUMNS * width + _SHEET_MARGIN, math.ceil(len(hits) / _COLUMNS) * height + _LINE + _SHEET_MARGIN
+    width, height = _SIDE + _MARGIN, _SIDE + _LINE + _MARGIN
+    size = _COLUMNS * width + _MARGIN, math.ceil(len(hits) / _COLUMNS) * height + _LINE + _MARGIN
     sheet = Image.new("RGB", size, "white")
     canvas, font = ImageDraw.Draw(sheet), font_of_size(14)
-    canvas.text(
-        (_SHEET_MARGIN, _SHEET_MARGIN), drawable(" ".join(sentence.split())[:200]), "black", font_of_size(18)
-    )
+    canvas.text((_MARGIN, _MARGIN), drawable(" ".join(sentence.split())[:200]), "black", font_of_size(18))
     found = found_photographs((record for record, _ in hits), ImageFolder(folder, any_name=True))
     tiles = {place: ImageOps.pad(photograph, (_SIDE, _SIDE), color="white") for place, _, photograph in found}
     for place, (hit, score) in enumerate(hits):
-        left, top = (
-            place % _COLUMNS * width + _SHEET_MARGIN,
-            place // _COLUMNS * height + _LINE + _SHEET_MARGIN,
-        )
+        left, top = place % _COLUMNS * width + _MARGIN, place // _COLUMNS * height + _LINE + _MARGIN
         sheet.paste(tiles.get(place, "lightgrey"), (left, top, left + _SIDE, top + _SIDE))
         name = hit.name if len(hit.name) <= _NAME_SHOWN else f"...{hit.name[-_NAME_SHOWN:]}"
         canvas.text((left, top + _SIDE + 4), drawable(f"{score}  {name}"), "black", font)
-    with writing(path), atomic_write(path) as temporary:
-        sheet.save(temporary, Image.registered_extensions()[path.suffix.lower()])
+    save_picture(sheet, path)

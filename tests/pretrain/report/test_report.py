@@ -207,6 +207,21 @@ def test_totals_are_compared_only_under_equal_weights(report, tmp_path):
     assert "Latest loss" not in page and "validation loss" not in page and "totals are not compared" in page
 
 
+def test_the_totals_of_two_forms_of_a_loss_are_not_compared(report, tmp_path):
+    runs = [
+        write_run(tmp_path / loss, [{"loss": 2}], task="vcr", loss=loss) for loss in ("sigmoid", "softmax")
+    ]
+    assert "totals are not compared" in report(*runs)
+
+
+@pytest.mark.parametrize(
+    ("task", "figure"), [("vqa", "accuracy"), ("grounding", "accuracy"), ("vcr", "q_ar")]
+)
+def test_an_accuracy_below_one_percent_is_charted_as_that(report, tmp_path, task, figure):
+    page = report(write_run(tmp_path / "run", [{"loss": 1, f"validation_{figure}": 0.5}], task=task))
+    assert '<span class="run-0 validation">0.5%' in page[: page.index("<details")] and "50.0%" not in page
+
+
 def test_evaluations_are_shown_while_the_weights_are_the_same(report, vil_pretrain, copied_run, shards):
     shutil.rmtree(copied_run / "evaluations", ignore_errors=True)
     done = vil_pretrain(
