@@ -1,4 +1,4 @@
-"""Examples about images: finding the images, splitting the examples without a leak, and reading them."""
+"""Examples about images: finding their images in the shards, and splitting them without a leak."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,15 +18,10 @@ from numpy.typing import ArrayLike, NDArray
 from finetune.tasks import ExamplesData, QuestionsData
 from pretrain.common.errors import InputError, first_few
 from pretrain.common.migrations import is_legacy_run
-from pretrain.common.rng import Indices, Stream, derange, hold_out, permute
+from pretrain.common.rng import Indices, hold_out
 from pretrain.corpora.splits import ALL, choose_splits, select_splits, split_of_image, splits_of_files
-from pretrain.regions.types import Regions
-from pretrain.shards.damage import with_replacements
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
-
-if TYPE_CHECKING:
-    from pretrain.model.packing import Packer
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +39,7 @@ class Example:
     """Why it has no label. That is an error only in a split that is trained on or scored."""
 
     def repeat_keys(self) -> list[Hashable]:
-        """What it asks of its image. Two examples about one image repeat each other if they share a key."""
+        """List keys for its content. Two examples about one image repeat each other if they share a key."""
         return [" ".join(re.findall(r"\w+", unicodedata.normalize("NFKC", self.text).casefold()))]
 
 
@@ -59,12 +54,13 @@ class Examples(Generic[E]):
     items: list[E]
     images: Indices
     resolver: ImageResolver
+    labelled: bool = True
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(self.items + other.items, np.append(self.images, other.images), self.resolver)
+        return replace(self, items=self.items + other.items, images=np.append(self.images, other.images))
 
     @property
     def texts(self) -> list[str]:
@@ -81,7 +77,7 @@ class Examples(Generic[E]):
 
     def where(self, mask: ArrayLike) -> Self:
         rows = np.flatnonzero(mask)
-        return type(self)([self.items[row] for row in rows.tolist()], self.images[rows], self.resolver)
+        return replace(self, items=[self.items[row] for row in rows.tolist()], images=self.images[rows])
 
 
 class Splits(NamedTuple, Generic[E]):
@@ -122,7 +118,7 @@ def find_examples(
 ) -> Examples[E]:
     """Find the images of a command's examples. Without labels, all splits are taken by default."""
     chosen = in_split(items, split or (None if labelled else ALL), source)
-    return _with_images(require_labels(chosen) if labelled else chosen, ImageResolver(shards), source)
+    return _with_images(chosen, ImageResolver(shards), source, labelled)
 
 
 def split_examples(
@@ -133,6 +129,8 @@ def split_examples(
     Training loses the images of `data.exclude` and `data.hold_out` with their copies, and each example that
     is also in validation or in an unused split. Other texts about such an image stay, as VQA-CP needs.
     """
+    if validation_files and data.hold_out:
+        raise InputError(f"{validation_files[0][0]}: give a file to validate on or data.hold_out, not both")
     if is_legacy_run() and isinstance(data, QuestionsData):  # it knew no splits
         data = replace(data, split=ALL, validation_split=None)
     resolver, source = ImageResolver(shards), first_few([path for path, _ in files])
@@ -140,15 +138,15 @@ def split_examples(
     training_splits = _training_splits(files, data, source)
     for path, items in files:
         chosen = [item for item in items if item.split in training_splits]
-        training += _with_images(require_labels(chosen), resolver, path)
+        training += _with_images(chosen, resolver, path)
         unused += (others := _other_splits(items, chosen, resolver))
         if not (validation_files or data.hold_out) and _has_validation_split(others, data):
             chosen = in_split(items, data.validation_split, path, "data.validation_split")
-            validation += _with_images(require_labels(chosen), resolver, path)
+            validation += _with_images(chosen, resolver, path)
     for path, items in validation_files:
         is_whole = len({item.split for item in items}) == 1 or (is_legacy_run() and not data.validation_split)
         chosen = in_split(items, ALL if is_whole else data.validation_split, path, "data.validation_split")
-        validation += _with_images(require_labels(chosen), resolver, path)
+        validation += _with_images(chosen, resolver, path)
         unused += _other_splits(items, chosen, resolver)
     is_named = data.validation_split not in (None, ExamplesData.validation_split)
     if is_named and not (validation or data.hold_out):
@@ -172,9 +170,11 @@ def split_examples(
     return Splits(training, validation, excluded)
 
 
-def _with_images(items: list[E], resolver: ImageResolver, source: Path) -> Examples[E]:
+def _with_images(items: list[E], resolver: ImageResolver, source: Path, labelled: bool = True) -> Examples[E]:
+    if labelled:
+        require_labels(items)
     places = [item.place for item in items] if all(item.place for item in items) else []
-    return Examples(items, resolver.find([item.image for item in items], source, places), resolver)
+    return Examples(items, resolver.find([item.image for item in items], source, places), resolver, labelled)
 
 
 def _training_splits(files: ExampleFiles[E], data: ExamplesData, source: str) -> set[str]:
@@ -221,83 +221,6 @@ def _drop(training: Examples[E], mask: ArrayLike, reason: str) -> Examples[E]:
         return training
     log.info(f"leaving out {count:,} of {len(training):,} training examples that {reason}")
     return training.where(np.logical_not(mask))
-
-
-class ExamplesRead(NamedTuple):
-    """The examples at some positions of the stream, with their images' regions."""
-
-    numbers: Indices
-    """Which example stands at each position."""
-    images: list[Regions]
-    replaced: int
-    """How many of them take the place of one whose image is damaged."""
-
-
-@dataclass
-class ImageExamples:
-    """An endless stream of numbered examples with their images' regions."""
-
-    shards: Shards
-    images: Indices
-    """The number of each example's image."""
-    seed: int | None = None
-    """Shuffles each epoch, for training. Without it, an image's examples come together."""
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def read(self, positions: Indices) -> ExamplesRead:
-        samples, replaced = with_replacements(self._read, positions, self.seed or 0)
-        numbers, images = zip(*samples, strict=True)
-        return ExamplesRead(np.array(numbers), list(images), replaced)
-
-    @cached_property
-    def _by_image(self) -> Indices:
-        """The order in which a batch reads an image once, and the shards are read from front to back."""
-        return np.argsort(self.images, kind="stable")
-
-    def _read(self, positions: Indices) -> list[tuple[int, Regions] | None]:
-        epochs, numbers = np.divmod(positions, len(self))
-        if self.seed is None:
-            numbers = self._by_image[numbers]
-        else:
-            numbers = permute(numbers, len(self), self.seed, Stream.QUESTION_ORDER, epochs)
-        distinct, places = np.unique(self.images[numbers], return_inverse=True)
-        # Only training may skip a damaged image: an evaluation owes an answer to every example.
-        regions = (self.shards.regions_of if self.seed is None else self.shards.regions_or_none)(distinct)
-        images = [regions[place] for place in places]
-        return [image and (number, image) for number, image in zip(numbers.tolist(), images, strict=True)]
-
-
-class ExampleBatches(ImageExamples, Generic[E]):
-    """The base of a task's batches. A subclass writes `__getitem__`, which calls `read` and packs."""
-
-    pairs_per_example = 1
-    """How many pairs of a text and an image the model sees for an example. --batch_size counts those."""
-
-    def __init__(self, shards: Shards, packer: "Packer", examples: Examples[E], seed: int | None = None):
-        super().__init__(shards, examples.images, seed)
-        self.packer, self.examples, self.items = packer, examples, examples.items
-
-    def __getitem__(self, positions: Indices) -> Any:
-        raise NotImplementedError
-
-    @property
-    def texts(self) -> list[str]:
-        """Every text that the model reads, to count those that are cut."""
-        return self.examples.texts
-
-    def shuffle_images(self) -> None:
-        """Give each example another's image, and no copy of its own."""
-        _, firsts, places = np.unique(self.examples.originals, return_index=True, return_inverse=True)
-        self.images = shuffled_images(self.images[firsts][places])
-
-
-def shuffled_images(images: Indices) -> Indices:
-    """Replace each image by another of them."""
-    if len(np.unique(images)) < 2:
-        raise InputError("--shuffle_images needs questions about at least two images")
-    return derange(images, Stream.SHUFFLED_IMAGE)
 
 
 def fingerprint(*columns: object) -> str:

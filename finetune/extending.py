@@ -1,9 +1,11 @@
 """The public names that a plug-in may import, beside those of finetune.tasks. See docs/extending.md."""
 
-from finetune.commands import ModelCommand, Predictor
-from finetune.data import Example, ExampleBatches, ImageExamples, find_examples, fingerprint, split_examples
+from finetune.batches import ExampleBatches, ImageExamples
+from finetune.cli import ModelCommand
+from finetune.data import Example, find_examples, fingerprint, split_examples
 from finetune.model import ScoreHead, ScoringModel, is_hit
-from finetune.training import add_validation, examples_task, fine_tuning_task
+from finetune.predictor import Predictor
+from finetune.training import examples_task, fine_tuning_task
 from finetune.vqa.models.base import Encoded
 from finetune.vqa.models.inputs import pooled
 from finetune.vqa.models.words import WordModel, WordModelConfig
@@ -39,7 +41,6 @@ __all__ = [
     "WordModel",
     "WordModelConfig",
     "accuracy",
-    "add_validation",
     "examples_task",
     "find_examples",
     "fine_tuning_task",

@@ -31,7 +31,7 @@ class TaskSpec(spec.TaskSpec):
     """A fine-tuning task: how it is trained, and which commands its models have."""
 
     predictor: str = ""
-    """`module:name` of the `Predictor` that `evaluate`, `predict` and `ask` run."""
+    """`module:name` of the subclass of `Predictor` that `evaluate`, `predict` and `ask` run."""
     flags: Mapping[str, AddFlags] = field(default_factory=dict)
     """For each of those that the task has, a function that adds its flags. Its docstring is the help."""
 
@@ -59,10 +59,6 @@ class QuestionsData(ExamplesData):
     question_column: list[str] = field(default_factory=list)
     answer_column: list[str] = field(default_factory=list)
     """For VQA, several hold the answers of several people."""
-
-    def __post_init__(self) -> None:
-        if self.validation_questions and self.hold_out:
-            raise ValueError("give validation_questions or hold_out, not both")
 
 
 def installed_tasks() -> plugins.Table:

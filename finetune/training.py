@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from finetune.commands import Predictor
-from finetune.data import ExampleBatches
+from finetune.batches import ExampleBatches
 from finetune.model import is_hit
 from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.ranks import Ranks
@@ -61,35 +60,27 @@ def examples_task(
     run: Run,
     model: StoredModel,
     batches: ExampleBatches,
+    validation: ExampleBatches,
     losses: Losses,
     names: Sequence[str],
-    *,
-    fixed_shapes: bool = False,
+    maximised: str = "accuracy",
 ) -> Task:
-    """Build a `fine_tuning_task` that refuses many cut texts, and records its images in the model."""
+    """Build a `fine_tuning_task` that keeps the model with the highest `maximised` on `validation`."""
     check_cut_texts(batches.texts, model, run, "training texts")
     record_training_images(model, run, batches.examples.resolver, batches.images)
-    return fine_tuning_task(recipe, model, batches.shards, batches, losses, names, fixed_shapes=fixed_shapes)
+    task = fine_tuning_task(recipe, model, batches.shards, batches, losses, names)
 
-
-def add_validation(
-    task: Task, recipe: ModelRecipe, predictor: Predictor, batches: ExampleBatches, maximised: str
-) -> None:
-    """Have `task` score `batches`, if there are any, and keep the model with the highest `maximised`."""
-    if not len(batches):
-        log.info("nothing to validate on, and no data.hold_out: the last model is kept")
-        return
-
-    @torch.no_grad()
-    def validate(model: Forward, ranks: Ranks) -> dict[str, float]:
-        train = recipe.train
-        predictions = predictor.predict(model, batches, ranks, train.micro_batch_size, train.workers)
+    def validate(forward: Forward, ranks: Ranks) -> dict[str, float]:
+        predictions = validation.predict(forward, ranks, recipe.train.micro_batch_size, recipe.train.workers)
         if not predictions.isfinite().all():  # the run may yet recover, but this model is never its best
             return {maximised: math.nan}
-        metrics = ranks.on_main(lambda: predictor.score(batches, predictions))
-        return {name: value for name, value in metrics.items() if isinstance(value, float)}
+        return ranks.on_main(lambda: validation.validation_metrics(predictions))
 
-    task.validate, task.maximised = validate, maximised
+    if len(validation):
+        task.validate, task.maximised = validate, maximised
+    else:
+        log.info("nothing to validate on, and no data.hold_out: the last model is kept")
+    return task
 
 
 def choice_term(scores: Tensor, targets: Tensor, loss: ChoiceLoss) -> Term:

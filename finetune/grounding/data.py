@@ -1,7 +1,10 @@
 """Batches of phrases, whose candidates are the regions of their images."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -10,16 +13,22 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
-from tqdm import tqdm
 
-from finetune.data import ExampleBatches, Examples
-from finetune.grounding.files import Expression
-from pretrain.common.errors import InputError
+from finetune.batches import ExampleBatches, scan_regions
+from finetune.data import Examples
+from finetune.grounding.files import CORNERS, IMAGE_SIZE, Expression
+from finetune.model import is_hit
+from pretrain.common.accuracy import Metrics, percent
+from pretrain.common.errors import CommandError, InputError
 from pretrain.common.migrations import is_legacy_run
+from pretrain.common.tensors import nan_unless_finite
 from pretrain.corpora.layouts.coco_boxes import Corners, ignores_exif, lies_within, upright_boxes
 from pretrain.corpora.records import MAX_DAMAGED_SHARE, too_many
+from pretrain.engine.task import Forward
+from pretrain.inference.outputs import write_table
 from pretrain.model.filler import filled_inputs, input_sizes
 from pretrain.model.packing import Indices, Packer, RegionInput, TextInput
+from pretrain.report.runs import Phrase, write_phrases
 from pretrain.shards.damage import DAMAGE_COUNTER
 from pretrain.shards.reader import Shards
 
@@ -27,7 +36,7 @@ log = logging.getLogger(__name__)
 
 HIT = 0.5
 """A box is right if its intersection over union with the true one is at least this."""
-_READ_TOGETHER = 256
+_COCO_TRAINING = re.compile("train201[47]")
 
 Size = tuple[int, int]
 
@@ -40,8 +49,8 @@ class Candidates(NamedTuple):
     truth: Corners
     overlaps: NDArray[np.float64]  # [K], with the true box
 
-    def box(self, candidate: int) -> Corners:
-        left, top, right, bottom = self.boxes[candidate].round(2).tolist()
+    def box(self, candidate: Tensor) -> Corners:
+        left, top, right, bottom = self.boxes[int(candidate)].round(2).tolist()
         return left, top, right, bottom
 
 
@@ -72,17 +81,13 @@ class GroundingBatch(NamedTuple):
 class GroundingBatches(ExampleBatches[Expression]):
     """Expressions with their candidates. Creating it reads each image once, and checks the true boxes."""
 
+    run: Path | None = None
+    """The run whose report shows a few of the choices."""
+
     def __init__(
-        self,
-        shards: Shards,
-        packer: Packer,
-        examples: Examples[Expression],
-        seed: int | None = None,
-        *,
-        labelled: bool = True,
-        run: Path | None = None,
+        self, shards: Shards, packer: Packer, examples: Examples[Expression], seed: int | None = None
     ) -> None:
-        found = list(_candidates_of(examples, shards, labelled))
+        found = list(_candidates_of(examples, shards))
         if errors := [each for each in found if isinstance(each, InputError)]:
             if len(errors) == len(found):
                 raise errors[0]
@@ -93,8 +98,6 @@ class GroundingBatches(ExampleBatches[Expression]):
         super().__init__(shards, packer, examples.where(is_kept), seed)
         self.candidates = [each for each in found if isinstance(each, Candidates)]
         self.left_out = len(errors)
-        self.run = run
-        """The run whose report shows a few of the choices."""
 
     def __getitem__(self, positions: Indices) -> GroundingBatch:
         numbers, images, replaced = self.read(positions)
@@ -106,18 +109,60 @@ class GroundingBatches(ExampleBatches[Expression]):
         counts = {"grounding": len(numbers), DAMAGE_COUNTER: replaced}
         return GroundingBatch(text, regions, torch.from_numpy(numbers), torch.from_numpy(targets), counts)
 
+    def predict_batch(self, model: Forward, batch: GroundingBatch) -> Tensor:
+        """Choose a candidate for each phrase. A row is its probability, its number, and whether it hits."""
+        scores = model(batch.text, batch.regions)
+        columns = [*scores.softmax(1).max(1), is_hit(scores, batch.targets > 0)]
+        return nan_unless_finite(torch.stack(columns, 1), scores)
+
+    def score(self, predictions: Tensor) -> Metrics:
+        if self.run:
+            with suppress(CommandError, OSError):  # a run that may only be read is scored all the same
+                write_phrases(self.run, map(self._phrase, range(len(self)), predictions[:, 1]))
+        metrics = percent("accuracy", predictions[:, 2], self.chances, self.examples.originals)
+        metrics |= {"ceiling": self.ceiling, "expressions": len(self)}
+        if self.left_out:
+            metrics["expressions_left_out"] = self.left_out
+        if self.detector_saw_boxes():
+            metrics["detector_saw_the_boxes"] = True
+        return metrics
+
+    def write(self, predictions: Tensor, path: Path) -> None:
+        """Write a table that `read_expressions` takes. A lone candidate has no probability."""
+        rows = []
+        for item, own, (share, chosen, _) in zip(self.items, self.candidates, predictions, strict=True):
+            probability = round(float(share), 4) if len(own.boxes) > 1 else None
+            rows.append([item.id, item.image, item.text, *own.box(chosen), probability, *own.size])
+        write_table(path, ["id", "image", "phrase", *CORNERS, "probability", *IMAGE_SIZE], rows)
+
+    @cached_property
     def chances(self) -> NDArray[np.float64]:
         """The share of each expression's candidates that are hits."""
         return np.array([(each.overlaps >= HIT).sum() / max(1, len(each.boxes)) for each in self.candidates])
+
+    @property
+    def ceiling(self) -> float:
+        """The accuracy of always choosing the best candidate, in percent."""
+        return round(100 * float((self.chances > 0).mean()), 2)
+
+    def detector_saw_boxes(self) -> bool:
+        """Whether DETR found the candidates, in RefCOCO's images or any others that it was trained on."""
+        extractors = (manifest.extractor for manifest in self.shards.manifests)
+        if not any(each.name == "detr" and not each.given_boxes for each in extractors):
+            return False
+        names = (self.examples.resolver.lookup.records[image].name for image in set(self.images.tolist()))
+        return any(item.from_instances for item in self.items) or any(map(_COCO_TRAINING.search, names))
+
+    def _phrase(self, row: int, chosen: Tensor) -> Phrase:
+        name, own = self.examples.resolver.lookup.records[self.images[row]].name, self.candidates[row]
+        return Phrase(name, own.size, self.items[row].text, own.truth, own.box(chosen))
 
 
 def _candidate_cells(regions: RegionInput) -> int:
     return regions.layout.output_grid.occupied.shape[1] - 1
 
 
-def _candidates_of(
-    examples: Examples[Expression], shards: Shards, labelled: bool
-) -> Iterator[Candidates | InputError]:
+def _candidates_of(examples: Examples[Expression], shards: Shards) -> Iterator[Candidates | InputError]:
     """Yield each expression's candidates, or an error if it is unclear how its box turns with its image."""
     stored = dict(_stored_images(shards, np.unique(examples.images)))
     pairs = [(item, stored.get(image)) for item, image in zip(examples.items, examples.images, strict=True)]
@@ -129,7 +174,7 @@ def _candidates_of(
             yield Candidates((1, 1), np.empty((0, 4)), (0, 0, 0, 0), np.empty(0))
             continue
         size = drawn_size = item.image_size or image.size
-        truth = _checked_box(item, size) if labelled else (0, 0, 0, 0)
+        truth = _checked_box(item, size) if examples.labelled else (0, 0, 0, 0)
         if item.from_instances and not is_legacy_run():
             if (size[0] - size[1]) * (image.size[0] - image.size[1]) < 0:
                 size = size[1], size[0]
@@ -140,7 +185,7 @@ def _candidates_of(
                 )
                 truth = truth if [turned] == shares else tuple(np.multiply(turned, size * 2).tolist())
             except InputError as error:
-                if labelled:
+                if examples.labelled:
                     yield error
                     continue
         boxes = image.boxes * np.tile(np.divide(size, image.size), 2)
@@ -148,14 +193,12 @@ def _candidates_of(
 
 
 def _stored_images(shards: Shards, images: Indices) -> Iterator[tuple[int, _StoredImage]]:
-    for start in tqdm(range(0, len(images), _READ_TOGETHER), "reading candidates", leave=False, disable=None):
-        block = images[start : start + _READ_TOGETHER].tolist()
-        for image, regions in zip(block, shards.regions_or_none(block), strict=True):
-            if regions:
-                width, height = regions.image_size.tolist()
-                orientation = 1 if regions.orientation is None else regions.orientation.item()
-                # Copied, or the view would keep the image's features in memory.
-                yield image, _StoredImage((width, height), regions.boxes.copy(), orientation)
+    for image, regions in zip(images, scan_regions(shards, images, "reading candidates"), strict=True):
+        if regions:
+            width, height = regions.image_size.tolist()
+            orientation = 1 if regions.orientation is None else regions.orientation.item()
+            # Copied, or the view would keep the image's features in memory.
+            yield image, _StoredImage((width, height), regions.boxes.copy(), orientation)
 
 
 def _checked_box(expression: Expression, size: Size) -> Corners:

@@ -26,10 +26,6 @@ class GroundingData(ExamplesData):
     allow_unsuitable_regions: bool = False
     """Accept candidates that miss many of the boxes, or that DETR found in the images it was trained on."""
 
-    def __post_init__(self) -> None:
-        if self.validation_refs and self.hold_out:
-            raise ValueError("give validation_refs or hold_out, not both")
-
 
 @dataclass(kw_only=True)
 class GroundingRecipe(ModelRecipe):
@@ -81,6 +77,6 @@ GROUNDING = TaskSpec(
     recipes="finetune.grounding.recipes",
     schema=GroundingRecipe,
     build="finetune.grounding.task:grounding_task",
-    predictor="finetune.grounding.task:PREDICTOR",
+    predictor="finetune.grounding.task:GroundingPredictor",
     flags={"evaluate": _evaluate_flags, "predict": _predict_flags, "ask": _ask_flags},
 )

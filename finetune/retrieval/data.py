@@ -1,13 +1,12 @@
 """Batches of true pairs with their negatives, as a function of positions in the stream of captions."""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from finetune.retrieval.neighbours import mean_features, nearest
@@ -64,19 +63,31 @@ class _Sample(NamedTuple):
     own_image: int
 
 
-@dataclass
 class RetrievalBatches:
     """The stream of captions, each with its own image and with wrong partners for both."""
 
-    shards: Shards
-    packer: Packer
-    mixture: Mixture
-    seed: int
-    random_images: int
-    neighbours: Indices | None = field(default=None, repr=False)
-    """[images of the shards, N]. With them, an image also meets a random caption and a neighbour's."""
-    group_size: int | None = None
-    """With it, batches also serve the contrastive loss, in groups of this many samples."""
+    def __init__(
+        self,
+        shards: Shards,
+        excluded: Numbers,
+        packer: Packer,
+        config: RankingConfig,
+        seed: int,
+        group_size: int | None = None,
+    ) -> None:
+        """With a `group_size`, batches also serve the contrastive loss, in groups of this many samples."""
+        captioned = np.flatnonzero(list(map(len, shards.captions_of(range(shards.image_count)))))
+        images = np.setdiff1d(captioned, np.asarray(excluded, np.int64))
+        if len(images) < 2:
+            raise InputError(f"{shards}: retrieval needs at least two images with captions")
+        self.shards, self.packer, self.seed, self.group_size = shards, packer, seed, group_size
+        self.mixture = Mixture(shards, seed, excluded_images=excluded)
+        log.info(f"{shards}: {len(self):,} captions of {len(images):,} images")
+        self.random_images = config.random_images or _RANDOM_IMAGES[config.loss]
+        self.other_captions = 2 if config.loss == "softmax" else 0
+        """How many captions an image meets beside its own: a random one, and then a neighbour's."""
+        if self.other_captions:
+            self.neighbours = _neighbours(shards, images, config.neighbours)
 
     def __len__(self) -> int:
         return len(self.mixture)
@@ -84,10 +95,9 @@ class RetrievalBatches:
     def __getitem__(self, positions: Indices) -> RetrievalBatch:
         samples, replaced = with_replacements(self._read, positions, self.seed)
         images, texts, present, own_images = zip(*samples, strict=True)
-        image_numbers, text_numbers = (np.arange(len(samples) * len(each[0])) for each in (images, texts))
-        image_of, text_of = _pair_up(
-            image_numbers.reshape(len(samples), -1), text_numbers.reshape(len(samples), -1)
-        )
+        rows, image_count, text_count = np.arange(len(samples))[:, None], len(images[0]), len(texts[0])
+        image_of = rows * image_count + np.pad(np.arange(image_count), (0, self.other_captions))
+        text_of = rows * text_count + np.pad(np.arange(text_count), (self.random_images, 0))
         inputs = self.packer.pack(
             [graph["text"] for own in texts for graph in own], [one for own in images for one in own]
         )
@@ -109,45 +119,34 @@ class RetrievalBatches:
         return self.drawn_at(positions).present[:, 1:]
 
     def drawn_at(self, positions: Indices) -> DrawnPairs:
-        own_captions = self.mixture.captions_at(positions)
-        own_images = np.array(self.shards.images_of(own_captions))
-
-        def random_image(rows: Indices, key: int) -> tuple[Indices, Indices]:
-            images = self.shards.images_of(self.mixture.random_captions_near(positions[rows], key))
-            return np.array(images), own_captions[rows]
-
-        def random_caption(rows: Indices, key: int) -> tuple[Indices, Indices]:
-            return own_images[rows], self.mixture.random_captions_near(positions[rows], key)
-
-        def neighbours_caption(rows: Indices, key: int) -> tuple[Indices, Indices]:
-            assert self.neighbours is not None
-            keys = positions[rows], key
-            column = below(self.neighbours.shape[1], self.seed, Stream.NEIGHBOUR, *keys)
-            theirs = self.shards.captions_of(self.neighbours[own_images[rows], column])
-            firsts, counts = np.array([(each.start, len(each)) for each in theirs]).T
-            return own_images[rows], firsts + below(counts, self.seed, Stream.NEIGHBOURS_CAPTION, *keys)
-
-        draws = [random_image] * self.random_images
-        draws += [] if self.neighbours is None else [random_caption, neighbours_caption]
-        negatives = [self._wrong_pairs(draw, slot, len(positions)) for slot, draw in enumerate(draws)]
-        images, captions, wrong = (np.stack(part, 1) for part in zip(*negatives, strict=True))
-        return DrawnPairs(
-            np.column_stack([own_images, images[:, : self.random_images]]),
-            np.column_stack([own_captions, captions[:, self.random_images :]]),
-            np.column_stack([np.ones(len(positions), bool), wrong]),
+        """Draw each sample's negatives, and again wherever the caption reads like one of the image's own."""
+        shards, last_image = self.shards, self.random_images
+        captions = self.mixture.captions_at(positions)[:, None].repeat(
+            1 + last_image + self.other_captions, 1
         )
+        images = np.array(shards.images_of(captions[:, 0]))[:, None].repeat(captions.shape[1], 1)
+        present = np.zeros(images.shape, bool)
+        present[:, 0] = True
+        for pair in range(1, images.shape[1]):
+            for attempt in range(NEGATIVE_ATTEMPTS):
+                if not len(rows := np.flatnonzero(~present[:, pair])):
+                    break
+                keys = positions[rows], (pair - 1) * NEGATIVE_ATTEMPTS + attempt
+                if pair <= last_image:
+                    images[rows, pair] = shards.images_of(self.mixture.random_captions_near(*keys))
+                elif pair == last_image + 1:
+                    captions[rows, pair] = self.mixture.random_captions_near(*keys)
+                else:
+                    captions[rows, pair] = self._captions_of_neighbours(images[rows, 0], *keys)
+                present[rows, pair] = ~np.array(shards.have_text_of(images[rows, pair], captions[rows, pair]))
+        # Up to the column of the last image, every pair has the sample's own caption.
+        return DrawnPairs(images[:, : last_image + 1], captions[:, last_image:], present)
 
-    def _wrong_pairs(
-        self, draw: Callable[[Indices, int], tuple[Indices, Indices]], slot: int, count: int
-    ) -> tuple[Indices, Indices, NDArray[np.bool_]]:
-        """Draw again wherever the caption reads like one of the image's own."""
-        (images, captions), wrong = np.empty((2, count), np.int64), np.zeros(count, bool)
-        for attempt in range(NEGATIVE_ATTEMPTS):
-            if not len(rows := np.flatnonzero(~wrong)):
-                break
-            images[rows], captions[rows] = draw(rows, slot * NEGATIVE_ATTEMPTS + attempt)
-            wrong[rows] = ~np.array(self.shards.have_text_of(images[rows], captions[rows]))
-        return images, captions, wrong
+    def _captions_of_neighbours(self, images: Indices, *keys: ArrayLike) -> Indices:
+        columns = below(self.neighbours.shape[1], self.seed, Stream.NEIGHBOUR, *keys)
+        theirs = self.shards.captions_of(self.neighbours[images, columns])
+        firsts, counts = np.array([(each.start, len(each)) for each in theirs]).T
+        return firsts + below(counts, self.seed, Stream.NEIGHBOURS_CAPTION, *keys)
 
     def _read(self, positions: Indices) -> list[_Sample | None]:
         images, captions, present = self.drawn_at(positions)
@@ -163,36 +162,10 @@ class RetrievalBatches:
         return samples
 
 
-def _pair_up(images: Indices, texts: Indices) -> tuple[Indices, Indices]:
-    """List the image and the text of every pair, [B, pairs], from each sample's images and texts."""
-    own_image, own_text = images[:, :1].repeat(texts.shape[1] - 1, 1), texts[:, :1].repeat(images.shape[1], 1)
-    return np.hstack([images, own_image]), np.hstack([own_text, texts[:, 1:]])
-
-
 def check_captioned(shards: Shards) -> None:
     for folder, captions in zip(shards.folders, shards.captions_per_set, strict=True):
         if not captions:
             raise InputError(f"{folder}: holds no captions; retrieval needs shards made with --captions")
-
-
-def retrieval_batches(
-    shards: Shards,
-    excluded: Numbers,
-    *,
-    packer: Packer,
-    config: RankingConfig,
-    seed: int,
-    group_size: int | None = None,
-) -> RetrievalBatches:
-    captioned = np.flatnonzero(list(map(len, shards.captions_of(range(shards.image_count)))))
-    images = np.setdiff1d(captioned, np.asarray(excluded, np.int64))
-    if len(images) < 2:
-        raise InputError(f"{shards}: retrieval needs at least two images with captions")
-    mixture = Mixture(shards, seed, excluded_images=excluded)
-    log.info(f"{shards}: {len(mixture):,} captions of {len(images):,} images")
-    neighbours = _neighbours(shards, images, config.neighbours) if config.loss == "softmax" else None
-    random_images = config.random_images or _RANDOM_IMAGES[config.loss]
-    return RetrievalBatches(shards, packer, mixture, seed, random_images, neighbours, group_size)
 
 
 def _neighbours(shards: Shards, images: Indices, count: int) -> Indices:

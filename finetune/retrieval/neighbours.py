@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm import tqdm
 
+from finetune.batches import scan_regions
 from pretrain.common.rng import Indices, Stream, below
 from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.shards.reader import Shards
@@ -26,11 +26,9 @@ _NONE = torch.iinfo(torch.int64).max
 def mean_features(shards: Shards, images: Indices) -> NDArray[np.float32]:
     """Average each image's regions, [images, F]. A damaged image, where the run may skip it, has zeros."""
     means = np.zeros((len(images), shards.extractor.feature_width), np.float32)
-    for start in tqdm(range(0, len(images), _BLOCK), "finding neighbours", leave=False, disable=None):
-        note_progress()
-        for row, regions in enumerate(shards.regions_or_none(images[start : start + _BLOCK]), start):
-            if regions:
-                means[row] = regions.features.mean(0, dtype=np.float64)
+    for row, regions in enumerate(scan_regions(shards, images, "finding neighbours")):
+        if regions:
+            means[row] = regions.features.mean(0, dtype=np.float64)
     return means
 
 

@@ -60,6 +60,6 @@ RETRIEVAL = TaskSpec(
     recipes="finetune.retrieval.recipes",
     schema=RetrievalRecipe,
     build="finetune.retrieval.task:retrieval_task",
-    predictor="finetune.retrieval.task:PREDICTOR",
+    predictor="finetune.retrieval.task:RetrievalPredictor",
     flags={"evaluate": _evaluate_flags, "ask": _ask_flags},
 )

@@ -1,20 +1,19 @@
 """Retrieval as a task: its training run, its ranking losses, and its `Predictor`."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jsonargparse import Namespace
 from torch import Tensor
 
-from finetune.commands import Metrics, Predictor
 from finetune.model import ABSENT, is_hit
-from finetune.retrieval.data import RetrievalBatch, check_captioned, retrieval_batches
+from finetune.predictor import Predictor
+from finetune.retrieval.data import RetrievalBatch, RetrievalBatches, check_captioned
 from finetune.retrieval.model import RetrievalModel
 from finetune.retrieval.spec import RankingConfig, RetrievalRecipe
 from finetune.training import fine_tuning_task
+from pretrain.common.accuracy import Metrics
 from pretrain.common.errors import InputError
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
@@ -37,22 +36,18 @@ _NEGATIVES_PER_GROUP = 10
 
 
 def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
-    train, captions = recipe.train, open_captions(recipe, run)
+    train, ranking, captions = recipe.train, recipe.ranking, open_captions(recipe, run)
     shards, validation_shards = captions.shards, captions.validation
     for checked in filter(None, (shards, validation_shards)):
         check_captioned(checked)
     weight = _contrastive_weight(recipe, run, shards.extractor)
-    group_size = (
-        fitting_group_size(recipe.ranking.group_size, train, "ranking.group_size") if weight else None
-    )
+    group_size = fitting_group_size(ranking.group_size, train, "ranking.group_size") if weight else None
     model = start_model(
         RetrievalModel, recipe, run, shards.extractor, head_dropout=recipe.head_dropout, vectors=bool(weight)
     )
 
-    batches_of = partial(
-        retrieval_batches, packer=model.packer, config=recipe.ranking, seed=train.seed, group_size=group_size
-    )
-    batches, losses = batches_of(shards, captions.excluded), partial(ranking_losses, config=recipe.ranking)
+    batches = RetrievalBatches(shards, captions.excluded, model.packer, ranking, train.seed, group_size)
+    losses = partial(ranking_losses, config=ranking)
     check_pairs(model, run, shards, batches.negatives_at, "data.shards")
     record_training_images(model, run, captions.resolver, captions.trained_images)
     task = fine_tuning_task(recipe, model, shards, batches, losses, ["ranking"], fixed_shapes=True)
@@ -62,7 +57,7 @@ def retrieval_task(recipe: RetrievalRecipe, run: Run) -> Task:
     task.fingerprints |= captions.fingerprints
     task.fingerprints["data.validation_shards"] = validation_shards.fingerprint if validation_shards else ""
     if validation_shards:
-        validation = batches_of(validation_shards, ())
+        validation = RetrievalBatches(validation_shards, (), model.packer, ranking, train.seed, group_size)
         check_pairs(model, run, validation_shards, validation.negatives_at, "data.validation_shards")
         attach_validation(task, recipe, validation)
         task.maximised = "ranking_accuracy"
@@ -103,29 +98,20 @@ def ranking_losses(model: Forward, batch: RetrievalBatch, *, config: RankingConf
     return terms
 
 
-def read(model: RetrievalModel, shards: Shards, options: Namespace, labelled: bool) -> SimpleNamespace:
-    """Draw the pools, and return them with what `predict` and `score` need."""
-    check_captioned(shards)
-    pools = choose_pools(shards, options.retrieval_images, options.seed, options.retrieval_pools or 1)
-    if pools[0].relevant.all():
-        raise InputError(f"{shards}: there is nothing to choose among, as every caption fits every image")
-    settings = retrieval_settings(model, options)
-    return SimpleNamespace(model=model, shards=shards, pools=pools, settings=settings)
+class RetrievalPredictor(Predictor):
+    model_class = RetrievalModel
 
+    def evaluate(self, shards: Shards, ranks: Ranks) -> Metrics:
+        check_captioned(shards)
+        model, options = self.model, self.options
+        pools = choose_pools(shards, options.retrieval_images, options.seed, options.retrieval_pools or 1)
+        if pools[0].relevant.all():
+            raise InputError(f"{shards}: there is nothing to choose among, as every caption fits every image")
+        with torch.no_grad():
+            recalls = retrieve(model, shards, ranks, **retrieval_settings(model, options))
+        images = np.concatenate([pool.images for pool in pools])
+        cut = ranks.on_main(lambda: model.report_cut(text for pool in pools for text in pool.texts))
+        return recalls | model.training_images.overlap(ImageResolver(shards), images) | {"cut_texts": cut}
 
-def predict(model: RetrievalModel, drawn: SimpleNamespace, ranks: Ranks, *_: int | None) -> Metrics:
-    return retrieve(model, drawn.shards, ranks, **drawn.settings)
-
-
-def score(drawn: SimpleNamespace, recalls: Metrics) -> Metrics:
-    images = np.concatenate([pool.images for pool in drawn.pools])
-    cut = drawn.model.report_cut(text for pool in drawn.pools for text in pool.texts)
-    seen = drawn.model.training_images.overlap(ImageResolver(drawn.shards), images)
-    return recalls | seen | {"cut_texts": cut}
-
-
-def ask(model: RetrievalModel, options: Namespace) -> Metrics:
-    return {"match": model.match(options.photograph, options.caption)}
-
-
-PREDICTOR = Predictor(RetrievalModel, read, predict, score, ask=ask)
+    def ask(self) -> Metrics:
+        return {"match": self.model.match(self.options.photograph, self.options.caption)}

@@ -1,21 +1,31 @@
 """Batches of questions, each with its choices and its image's regions."""
 
+import logging
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from finetune.data import ExampleBatches, Examples
+from finetune.batches import ExampleBatches
+from finetune.data import Examples
+from finetune.model import ABSENT, is_hit
 from finetune.vcr.files import Question
-from finetune.vcr.model import Choice, as_one_text, pack_choices
-from pretrain.model.packing import Indices, Packer
+from finetune.vcr.model import Choice, VcrModel, as_one_text, pack_choices
+from pretrain.common.accuracy import Metrics, percent
+from pretrain.engine.task import Forward
+from pretrain.inference.outputs import write_table
+from pretrain.model.packing import Indices
 from pretrain.model.shared_pairs import SharedPairs
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_COUNTER
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
+
+log = logging.getLogger(__name__)
 
 MAX_REGIONS = 99  # and [IMG]
 
@@ -45,17 +55,18 @@ class VcrBatches(ExampleBatches[Question]):
         self,
         shards: Shards,
         objects: Shards | None,
-        packer: Packer,
+        model: VcrModel,
         examples: Examples[Question],
         seed: int | None = None,
-        *,
-        labelled: bool = True,
     ) -> None:
-        super().__init__(shards, packer, examples, seed)
-        self.objects, self.labelled = objects, labelled
+        if not model.knows_rationales and any(question.rationales for question in examples.items):
+            log.warning("the rationales are left out, as the model's training questions have none")
+            examples = replace(examples, items=[replace(each, rationales=[]) for each in examples.items])
+        super().__init__(shards, model.packer, examples, seed)
+        self.objects, self.labelled = objects, examples.labelled
         self.answers = max((len(question.answers) for question in self.items), default=0)
         self.rationales = max((len(question.rationales) for question in self.items), default=0)
-        groups = 1 + bool(self.rationales) * (1 if labelled else self.answers)
+        groups = 1 + bool(self.rationales) * (1 if self.labelled else self.answers)
         self.shape = groups, max(self.answers, self.rationales)
         self.pairs_per_example = groups * self.shape[1]
 
@@ -72,19 +83,49 @@ class VcrBatches(ExampleBatches[Question]):
             given = self.objects.regions_of([self.object_images[image] for image in self.images[numbers]])
             images = list(map(join_regions, images, given))
         present = np.zeros((len(numbers), *self.shape), bool)
-        targets, choices = np.zeros(present.shape, np.float32), list[Choice]()
+        targets, choices = np.zeros(present.shape, np.float32), [_NO_CHOICE] * present.size
         for row, number in enumerate(numbers):
-            groups = list(self._groups(self.items[number]))
-            for group, (context, sentences, label) in enumerate(groups):
-                choices += [(context, sentence) for sentence in sentences]
-                choices += [_NO_CHOICE] * (self.shape[1] - len(sentences))
+            for group, (context, sentences, label) in enumerate(self._groups(self.items[number])):
+                first = (row * self.shape[0] + group) * self.shape[1]
+                choices[first : first + len(sentences)] = [(context, sentence) for sentence in sentences]
                 present[row, group, : len(sentences)] = True
                 if self.labelled:
                     targets[row, group, label] = 1
-            choices += [_NO_CHOICE] * (self.shape[0] - len(groups)) * self.shape[1]
         counts = {"answer": len(numbers), "rationale": int(targets[:, 1:].sum()), DAMAGE_COUNTER: replaced}
         numbered, marked, wanted = map(torch.from_numpy, (numbers, present, targets))
         return VcrBatch(pack_choices(self.packer, choices, images), numbered, marked, wanted, counts)
+
+    def predict_batch(self, model: Forward, batch: VcrBatch) -> Tensor:
+        return choice_scores(model, batch).flatten(1)
+
+    def score(self, predictions: Tensor) -> Metrics:
+        """Compute Q→A, QA→R given the true answer, and Q→AR, which needs both right, in percent."""
+        scores, images = predictions.unflatten(1, self.shape), self.examples.originals
+        labels = torch.tensor([(each.answer, each.rationale or 0) for each in self.items])
+        answered, explained = (
+            is_hit(scores[:, group], labels[:, group, None] == torch.arange(scores.shape[2])).numpy()
+            for group in (0, -1)
+        )
+        answers, rationales = np.array([(len(each.answers), len(each.rationales)) for each in self.items]).T
+        metrics = percent("q_a", answered, 1 / answers, images)
+        if (rows := np.flatnonzero(rationales)).size:
+            chances = 1 / rationales[rows]
+            metrics |= percent("qa_r", explained[rows], chances, images[rows])
+            metrics |= percent("q_ar", (answered & explained)[rows], chances / answers[rows], images[rows])
+        return metrics | {"questions": len(self)}
+
+    def write(self, predictions: Tensor, path: Path) -> None:
+        """Write the leaderboard's table of each choice's probability. An absent choice is empty."""
+        answers, rationales = range(self.answers), range(self.rationales)
+        cells = {f"answer_{i}": (0, i) for i in answers}
+        cells |= {f"rationale_conditioned_on_a{i}_{j}": (1 + i, j) for i in answers for j in rationales}
+        scores = predictions.unflatten(1, self.shape)
+        shares = scores.softmax(2).masked_fill(scores == ABSENT, -1).tolist()
+        rows = (
+            [question.id, *(None if own[g][k] < 0 else float(f"{own[g][k]:.8g}") for g, k in cells.values())]
+            for question, own in zip(self.items, shares, strict=True)
+        )
+        write_table(path, ["annot_id", *cells], rows)
 
     @property
     def texts(self) -> list[str]:
@@ -98,6 +139,12 @@ class VcrBatches(ExampleBatches[Question]):
         for number, answer in enumerate(question.answers if question.rationales else ()):
             if not self.labelled or number == question.answer:
                 yield [question.text, answer], question.rationales, question.rationale
+
+
+def choice_scores(model: Forward, batch: VcrBatch) -> Tensor:
+    """Score [B, G, K] choices: the first group by the head for answers, the others by that for rationales."""
+    both = model(batch.pairs).view(*batch.present.shape, 2)
+    return torch.cat([both[:, :1, :, 0], both[:, 1:, :, 1]], 1).masked_fill(~batch.present, ABSENT)
 
 
 def join_regions(detected: Regions, given: Regions) -> Regions:

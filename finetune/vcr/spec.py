@@ -72,6 +72,6 @@ VCR = TaskSpec(
     recipes="finetune.vcr.recipes",
     schema=VcrRecipe,
     build="finetune.vcr.task:vcr_task",
-    predictor="finetune.vcr.task:PREDICTOR",
+    predictor="finetune.vcr.task:VcrPredictor",
     flags={"evaluate": _evaluate_flags, "predict": _predict_flags, "ask": _ask_flags},
 )

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from finetune.commands import ModelCommand, print_metrics
+from finetune.cli import ModelCommand, print_metrics
 from finetune.vqa import metric
 from finetune.vqa.joining import read_annotated_results
 from finetune.vqa.spec import add_annotated_questions
@@ -40,17 +40,14 @@ def faithfulness(program: str, arguments: list[str]) -> None:
     command.parse(arguments)
 
     from finetune.vqa.faithfulness import accuracies_by_ranking
-    from finetune.vqa.inference import PREDICTOR
+    from finetune.vqa.inference import VqaPredictor
 
-    with command.running(PREDICTOR.model_class) as (options, model, shards, ranks):
-        batches = PREDICTOR.read(model, shards, options, True)
-        table = accuracies_by_ranking(
-            model, batches, options.ranking, options.keep, ranks, options.batch_size
-        )
+    with command.running(VqaPredictor.model_class) as (options, model, shards, ranks):
+        batches = VqaPredictor(model, options).read(shards, labelled=True)
+        whole, rows = accuracies_by_ranking(model, batches, options, ranks)
         if ranks.is_main:
             model.report_cut(batches.texts)
-            rows = {ranking: table[ranking] for ranking in options.ranking}
-            print(json.dumps(table) if options.json else _as_text(table["all"], rows))
+            print(json.dumps({"all": whole, **rows}) if options.json else _as_text(whole, rows))
 
 
 def _percent(text: str | float) -> float:

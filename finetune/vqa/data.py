@@ -1,8 +1,6 @@
-"""Batches of questions with their images' regions, and Visual Genome's further questions."""
+"""Batches of questions with their images' regions, and the scoring of a model's answers to them."""
 
-import logging
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -12,23 +10,23 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from finetune.data import ExampleBatches, Examples, Splits
-from finetune.vqa.answers import Targets
+from finetune.batches import ExampleBatches
+from finetune.data import Examples
+from finetune.vqa import metric
+from finetune.vqa.answers import soft_targets
+from finetune.vqa.joining import annotations_of
 from finetune.vqa.key_objects import KeyObjects
-from finetune.vqa.metric import Annotation, normalise, trim
-from finetune.vqa.models.base import TIED, VqaModel
+from finetune.vqa.models.base import TIED, VqaModel, best_answers, cross_entropies
 from finetune.vqa.models.inputs import Packer
 from finetune.vqa.questions import Question
-from pretrain.common.errors import InputError
-from pretrain.common.files import read_json
-from pretrain.common.migrations import is_legacy_run
-from pretrain.corpora.layouts.published import read_image_data
+from pretrain.common.accuracy import Metrics
+from pretrain.common.files import write_json
+from pretrain.common.tensors import nan_unless_finite
+from pretrain.engine.task import Forward
 from pretrain.model.filler import extended, filled_inputs, input_sizes
 from pretrain.model.packing import Indices, RegionInput, TextInput, places_of
 from pretrain.shards.damage import DAMAGE_COUNTER
 from pretrain.shards.reader import Shards
-
-log = logging.getLogger(__name__)
 
 
 class VqaBatch(NamedTuple):
@@ -78,15 +76,11 @@ class VqaBatches(ExampleBatches[Question]):
     key_objects: KeyObjects | None = None
 
     def __init__(
-        self,
-        shards: Shards,
-        model: VqaModel,
-        examples: Examples[Question],
-        seed: int | None = None,
-        targets: Targets | None = None,
+        self, shards: Shards, model: VqaModel, examples: Examples[Question], seed: int | None = None
     ) -> None:
         super().__init__(shards, model.packer, examples, seed)
-        self.answers, self.targets = model.answers, targets
+        self.answers, unanswered = model.answers, metric.Annotation([], scores=[])
+        self.targets = soft_targets([item.annotation or unanswered for item in self.items], self.answers)
 
     def __getitem__(self, positions: Indices) -> VqaBatch:
         numbers, images, replaced = self.read(positions)
@@ -105,76 +99,41 @@ class VqaBatches(ExampleBatches[Question]):
             batch = batch._replace(key_objects=F.pad(marks, (0, spare_cells)))
         return batch
 
+    def predict_batch(self, model: Forward, batch: VqaBatch) -> Tensor:
+        """Answer each question, as a row of the best answer's number and the loss."""
+        logits = model(batch.text, batch.regions).logits
+        losses = cross_entropies(logits, batch.dense_targets(logits))
+        return nan_unless_finite(torch.stack([best_answers(logits), losses], 1), logits)
+
+    def score(self, predictions: Tensor) -> Metrics:
+        answers = self.spell(predictions[:, 0])
+        metrics = metric.score(answers, annotations_of(self.items), self.examples.originals)
+        return metrics | {"tied_answers": answers.count(None)}
+
+    def validation_metrics(self, predictions: Tensor) -> dict[str, float]:
+        """The plain cross-entropy, and the accuracies of `score` without their costly chance levels."""
+        annotations = annotations_of(self.items)
+        hits = np.array(list(map(metric.accuracy, self.spell(predictions[:, 0]), annotations)))
+        metrics = {"loss": predictions[:, 1].mean().item(), "accuracy": np.round(100 * hits.mean(), 2).item()}
+        for name, rows in metric.rows_by_type(annotations, "answer_type").items():
+            metrics[f"{name}_accuracy"] = np.round(100 * hits[rows].mean(), 2).item()
+        return metrics
+
+    def write(self, predictions: Tensor, path: Path) -> Metrics:
+        """Write EvalAI's JSON. Where the best answers tie, the answer is empty."""
+        answers = self.spell(predictions[:, 0])
+        pairs = zip(self.items, answers, strict=True)
+        results = [{"question_id": each.id, "answer": answer or ""} for each, answer in pairs]
+        write_json(path, results, indent=None)
+        return {"tied_answers": answers.count(None)}
+
     def spell(self, numbers: Tensor) -> list[str | None]:
         """Turn the numbers of `best_answers` into text, with None for a tie."""
         return [None if number == TIED else self.answers[number] for number in numbers.long().tolist()]
 
     def _targets_of(self, numbers: Indices) -> tuple[Tensor, Tensor]:
-        if self.targets is None:
-            return torch.empty(2, 0, dtype=torch.int64), torch.empty(0)
         starts = self.targets.starts[numbers]
         samples, places = places_of(self.targets.starts[numbers + 1] - starts)
         entries = starts[samples] + places
         cells = np.stack([samples, self.targets.answers[entries]])
         return torch.from_numpy(cells), torch.from_numpy(self.targets.scores[entries])
-
-
-@dataclass(slots=True)
-class _GenomeQuestion:
-    qa_id: int
-    image_id: int
-    question: str
-    answer: str
-
-
-@dataclass(slots=True)
-class _GenomeImage:
-    qas: list[_GenomeQuestion]
-
-
-def visual_genome_examples(
-    path: Path, splits: Splits[Question], answers: Collection[str], any_image: bool
-) -> Examples[Question]:
-    """Read Visual Genome's questions about the training images, where the answer is in the list.
-
-    With `any_image`, also those about other images of the shards, outside validation and `data.exclude`.
-    """
-    training, validation, excluded = splits
-    path = path / "question_answers.json" if path.is_dir() else path
-    images_file, by_coco_id = path.with_name("image_data.json"), _images_by_coco_id(training + validation)
-    images: dict[object, int] = {
-        image.id: by_coco_id[image.coco_id]
-        for image in read_image_data(images_file).values()
-        if image.coco_id in by_coco_id
-    }
-    if not images:
-        raise InputError(f"{images_file}: no coco_id in it is that of an image in the shards")
-    # Its answers are written like "Two.", so they are always normalised. Nothing may be left of "A."
-    listed = set(map(normalise, answers)) - {""}
-    entries = [entry for image in read_json(path, list[_GenomeImage]) for entry in image.qas]
-    questions = [
-        Question(image=entry.image_id, text=entry.question, id=entry.qa_id, annotation=Annotation([answer]))
-        for entry in entries
-        if entry.image_id in images and (answer := normalise(trim(entry.answer))) in listed
-    ]
-    numbers = np.array([images[question.image] for question in questions], np.int64)
-    found, barred = Examples(questions, numbers, training.resolver), np.union1d(excluded, validation.images)
-    if is_legacy_run():  # it knew copies by their COCO id alone
-        coco_ids = {found.resolver.lookup.records[image].coco_id for image in barred}
-        is_kept = ~np.isin(numbers, [*barred, *(by_coco_id[each] for each in coco_ids - {None})])
-    else:
-        is_kept = ~found.are_about(barred) & (any_image | found.are_about(training.images))
-    log.info(f"{path}: adds {is_kept.sum():,} of its {len(entries):,} questions")
-    return found.where(is_kept)
-
-
-def _images_by_coco_id(asked: Examples[Question]) -> dict[object, int]:
-    """Map COCO ids to images. Imported features may not say that their ids are COCO's; VQA's questions do."""
-    records = asked.resolver.lookup.records
-    numbered = reversed(list(enumerate(records)))  # of two copies the first wins, as it does for questions
-    known: dict[object, int] = {each.coco_id: number for number, each in numbered if each.coco_id is not None}
-    return known | {
-        question.image: image
-        for question, image in zip(asked.items, asked.images.tolist(), strict=True)
-        if isinstance(question.image, int) and records[image].coco_id is None
-    }

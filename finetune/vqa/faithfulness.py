@@ -1,11 +1,10 @@
 """The test of faithfulness: keep only the top or the bottom of a ranking of regions, and see what is left."""
 
 import math
-from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 import torch
+from jsonargparse import Namespace
 from torch import Tensor
 
 from finetune.vqa.data import VqaBatch, VqaBatches
@@ -42,24 +41,19 @@ def kept_regions(scores: Tensor, present: Tensor, end: str, percent: float) -> T
 
 @torch.no_grad()
 def accuracies_by_ranking(
-    model: VqaModel,
-    batches: VqaBatches,
-    rankings: Sequence[str],
-    percents: Sequence[float],
-    ranks: Ranks,
-    batch_size: int,
-) -> dict[str, Any]:
-    """Compute the accuracy with `all` regions, and for each ranking with only such parts as `top_10`."""
+    model: VqaModel, batches: VqaBatches, options: Namespace, ranks: Ranks
+) -> tuple[float, dict[str, dict[str, float]]]:
+    """Compute the accuracy with all regions, and for each --ranking with only such parts as `top_10`."""
     if not model.exposes_attention:
         raise InputError(f"a {model.architecture} model does not attend to regions")
     model.packer.check_can_hide_regions("faithfulness")
     model.requires_grad_(False)
-    packer, cases = model.packer, list(product(rankings, ENDS, percents))
+    packer, cases = model.packer, list(product(options.ranking, ENDS, options.keep))
 
     def answers(batch: VqaBatch) -> Tensor:
         logits, attention, _ = model(batch.text, batch.regions)
         scores = {
-            ranking: attention if ranking == "attention" else grad_cam(model, batch) for ranking in rankings
+            name: grad_cam(model, batch) if name == "gradcam" else attention for name in options.ranking
         }
         outputs = [logits]
         for ranking, end, percent in cases:
@@ -67,10 +61,10 @@ def accuracies_by_ranking(
             outputs.append(model(batch.text, packer.zeroed(batch.regions, ~kept)).logits)
         return nan_unless_finite(best_answers(torch.stack(outputs, 1)), *outputs, *scores.values())
 
-    best = require_finite(map_examples(answers, batches, ranks, batch_size))
+    best = require_finite(map_examples(answers, batches, ranks, options.batch_size))
     annotations = annotations_of(batches.items)
     whole, *parts = (score(batches.spell(numbers), annotations)["overall"] for numbers in best.T)
-    table: dict[str, Any] = {"all": whole}
+    table: dict[str, dict[str, float]] = {}
     for (ranking, end, percent), accuracy in zip(cases, parts, strict=True):
         table.setdefault(ranking, {})[f"{end}_{percent:g}"] = accuracy
-    return table
+    return whole, table

@@ -1,19 +1,27 @@
-"""Joining questions, or a model's results, to their annotations."""
+"""Joining questions or results to their annotations, and Visual Genome's questions to COCO's images."""
 
+import logging
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from unicodedata import normalize
 
-from finetune.data import in_split, require_labels
-from finetune.vqa.metric import Annotation
+import numpy as np
+
+from finetune.data import Examples, Splits, in_split, require_labels
+from finetune.vqa.metric import Annotation, normalise, trim
 from finetune.vqa.questions import ANSWER_ROLES, Question, QuestionFile
 from pretrain.common.errors import InputError, first_few
+from pretrain.common.files import read_json
+from pretrain.common.migrations import is_legacy_run
+from pretrain.corpora.layouts.published import read_image_data
 from pretrain.corpora.names import same_image
 from pretrain.corpora.records import whole_number
 from pretrain.corpora.rows import MissingColumns, TableOptions
+
+log = logging.getLogger(__name__)
 
 _ASKED = ("image", "question")
 _DEFAULTS = TableOptions()
@@ -60,9 +68,8 @@ def read_annotated_results(
     file = QuestionFile(path, TableOptions(chosen=columns), ("prediction",), _ASKED)
     results = _by_id(path, file)
     truth_file, annotations = _read_annotations(annotations_path, options)
-    if path.samefile(annotations_path) and file.columns["prediction"][0] in truth_file.columns.get(
-        "answer", ()
-    ):
+    is_same_column = file.columns["prediction"][0] in truth_file.columns.get("answer", ())
+    if is_same_column and path.samefile(annotations_path):
         raise InputError(
             f"{path}: its only answers are the predicted ones; give the true ones as --annotations"
         )
@@ -130,7 +137,9 @@ def _by_text(entries: Iterable[Question]) -> dict[str, Question]:
     """Key entries by their image and their question, and number any repeats."""
     by_text, counts = dict[str, Question](), Counter[str]()
     for entry in entries:
-        key = normalize("NFC", f"{whole_number(str(entry.image))}: {' '.join(entry.text.split())}")
+        key = unicodedata.normalize(
+            "NFC", f"{whole_number(str(entry.image))}: {' '.join(entry.text.split())}"
+        )
         counts[key] += 1
         by_text[key if counts[key] == 1 else f"{key} ({counts[key]})"] = entry
     return by_text
@@ -138,3 +147,64 @@ def _by_text(entries: Iterable[Question]) -> dict[str, Question]:
 
 def _lacks(path: Path, missing: list[str], source: Path) -> str:
     return f"{path}: lacks {len(missing)} of the questions in {source}: {first_few(missing)}"
+
+
+@dataclass(slots=True)
+class _GenomeQuestion:
+    qa_id: int
+    image_id: int
+    question: str
+    answer: str
+
+
+@dataclass(slots=True)
+class _GenomeImage:
+    qas: list[_GenomeQuestion]
+
+
+def visual_genome_examples(
+    path: Path, splits: Splits[Question], answers: Collection[str], any_image: bool
+) -> Examples[Question]:
+    """Read Visual Genome's questions about the training images, where the answer is in the list.
+
+    With `any_image`, also those about other images of the shards, outside validation and `data.exclude`.
+    """
+    training, validation, excluded = splits
+    path = path / "question_answers.json" if path.is_dir() else path
+    images_file, by_coco_id = path.with_name("image_data.json"), _images_by_coco_id(training + validation)
+    images: dict[object, int] = {
+        image.id: by_coco_id[image.coco_id]
+        for image in read_image_data(images_file).values()
+        if image.coco_id in by_coco_id
+    }
+    if not images:
+        raise InputError(f"{images_file}: no coco_id in it is that of an image in the shards")
+    # Its answers are written like "Two.", so they are always normalised. Nothing may be left of "A."
+    listed = set(map(normalise, answers)) - {""}
+    entries = [entry for image in read_json(path, list[_GenomeImage]) for entry in image.qas]
+    questions = [
+        Question(image=entry.image_id, text=entry.question, id=entry.qa_id, annotation=Annotation([answer]))
+        for entry in entries
+        if entry.image_id in images and (answer := normalise(trim(entry.answer))) in listed
+    ]
+    numbers = np.array([images[question.image] for question in questions], np.int64)
+    found, barred = Examples(questions, numbers, training.resolver), np.union1d(excluded, validation.images)
+    if is_legacy_run():  # it knew copies by their COCO id alone
+        coco_ids = {found.resolver.lookup.records[image].coco_id for image in barred}
+        is_kept = ~np.isin(numbers, [*barred, *(by_coco_id[each] for each in coco_ids - {None})])
+    else:
+        is_kept = ~found.are_about(barred) & (any_image | found.are_about(training.images))
+    log.info(f"{path}: adds {is_kept.sum():,} of its {len(entries):,} questions")
+    return found.where(is_kept)
+
+
+def _images_by_coco_id(asked: Examples[Question]) -> dict[object, int]:
+    """Map COCO ids to images. Imported features may not say that their ids are COCO's; VQA's questions do."""
+    records = asked.resolver.lookup.records
+    numbered = reversed(list(enumerate(records)))  # of two copies the first wins, as it does for questions
+    known: dict[object, int] = {each.coco_id: number for number, each in numbered if each.coco_id is not None}
+    return known | {
+        question.image: image
+        for question, image in zip(asked.items, asked.images.tolist(), strict=True)
+        if isinstance(question.image, int) and records[image].coco_id is None
+    }

@@ -14,7 +14,7 @@ from torch import Tensor
 from finetune.vqa.answers import Targets
 from finetune.vqa.data import VqaBatch
 from finetune.vqa.key_objects import TIE
-from finetune.vqa.models.base import TIED, Output, best_answers
+from finetune.vqa.models.base import TIED, Output, best_answers, cross_entropies
 from finetune.vqa.models.inputs import Packer
 from finetune.vqa.questions import Question
 from finetune.vqa.spec import AttRegConfig, LmhConfig
@@ -25,11 +25,6 @@ IGNORED_KEY_OBJECTS = "ignored_key_objects"
 
 # A rarer opening would hand its few questions their own answers as a bias.
 _MIN_QUESTIONS_PER_OPENING = 20
-
-
-def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
-    """The binary cross-entropy of each question, summed over the answers."""
-    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
 
 
 def question_types(questions: Sequence[Question]) -> Indices:

@@ -56,10 +56,10 @@ class QuestionFile:
     ) -> None:
         columns = {role: _COLUMNS[role] for role in (*required, *optional, "question_id", "split")}
         # A column that was chosen for the questions need not be in their annotations or results.
-        for role in {"image", "question", "question_id" * ("prediction" in required)} & columns.keys():
-            if role not in required:
-                columns[role] = (*options.chosen.get(role, ()), *columns[role])
-                options = replace(options, chosen={**options.chosen, role: ()})
+        shared = {"image", "question", "question_id"} if "prediction" in required else {"image", "question"}
+        for role in shared.intersection(columns).difference(required):
+            columns[role] = (*options.chosen.get(role, ()), *columns[role])
+            options = replace(options, chosen={**options.chosen, role: ()})
         self.path, self._required = path, required
         self._roles = Roles(columns, options, columns.keys() - required, ["answer"])
         self.is_document = _is_document(path, self._roles)

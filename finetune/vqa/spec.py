@@ -45,7 +45,6 @@ class VqaData(QuestionsData):
     def __post_init__(self) -> None:
         if self.validation_annotations and not self.validation_questions:
             raise ValueError("validation_annotations need validation_questions")
-        super().__post_init__()
 
 
 @dataclass
@@ -162,7 +161,7 @@ VQA = TaskSpec(
     recipes="finetune.vqa.recipes",
     schema=VqaRecipe,
     build="finetune.vqa.task:vqa_task",
-    predictor="finetune.vqa.inference:PREDICTOR",
+    predictor="finetune.vqa.inference:VqaPredictor",
     flags={"evaluate": add_annotated_questions, "predict": _predict_flags, "ask": _ask_flags},
     commands={"faithfulness": "finetune.vqa.commands:faithfulness"},
 )

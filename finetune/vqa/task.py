@@ -1,14 +1,12 @@
 """A training run of VQA, with any model and any loss."""
 
 import logging
-from dataclasses import replace
 
 from finetune.data import Examples, fingerprint, split_examples
-from finetune.training import add_validation, examples_task
-from finetune.vqa.answers import answer_list, soft_targets
-from finetune.vqa.data import Priors, VqaBatches, visual_genome_examples
-from finetune.vqa.inference import PREDICTOR, validation_metrics
-from finetune.vqa.joining import annotations_of, read_annotated_files
+from finetune.training import examples_task
+from finetune.vqa.answers import answer_list
+from finetune.vqa.data import Priors, VqaBatches
+from finetune.vqa.joining import annotations_of, read_annotated_files, visual_genome_examples
 from finetune.vqa.key_objects import KeyObjects
 from finetune.vqa.losses import VqaLosses, answer_priors, question_types
 from finetune.vqa.models import model_class
@@ -39,13 +37,6 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     answers = answer_list(data, annotations_of(training.items), _earlier_answers(recipe, run))
     if data.visual_genome:
         training += visual_genome_examples(data.visual_genome, splits, answers, data.allow_overlap)
-    targets = soft_targets(annotations_of(training.items), answers)
-    if not targets.coverage:
-        source = data.answers or run.checkpoint or recipe.branch_from or recipe.init
-        raise InputError(f"{source}: holds none of the answers to {data.questions[0]}")
-    log.info(
-        f"{len(training):,} questions; the {len(answers):,} answers cover {targets.coverage:.1%} of them"
-    )
 
     model = start_model(
         model_class(recipe.architecture),
@@ -60,19 +51,20 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
     )
     if isinstance(model, WordModel) and not run.checkpoint and (earlier := run.branch_point or recipe.init):
         model.check_vocabulary(training.texts, earlier)
-    batches = VqaBatches(shards, model, training, recipe.train.seed, targets)
-    held = VqaBatches(
-        shards, model, validation, targets=soft_targets(annotations_of(validation.items), answers)
-    )
+    batches = VqaBatches(shards, model, training, recipe.train.seed)
+    if not (coverage := batches.targets.coverage):
+        source = data.answers or run.checkpoint or recipe.branch_from or recipe.init
+        raise InputError(f"{source}: holds none of the answers to {data.questions[0]}")
+    log.info(f"{len(training):,} questions; the {len(answers):,} answers cover {coverage:.1%} of them")
 
     losses = VqaLosses(model.packer, recipe.lmh, recipe.attreg)
-    fixed_shapes = recipe.architecture == ERNIE_VIL and not recipe.attreg.enabled
-    task = examples_task(recipe, run, model, batches, losses, [], fixed_shapes=fixed_shapes)
+    task = examples_task(recipe, run, model, batches, VqaBatches(shards, model, validation), losses, [])
+    task.fixed_shapes = recipe.architecture == ERNIE_VIL and not recipe.attreg.enabled
     task.weights, task.counters = losses.weights, [*losses.counters, *task.counters]
     task.fingerprints |= exclusion_fingerprints(excluded) | _fingerprints(training, validation, answers)
     if recipe.lmh.enabled:
         types = question_types(training.items)
-        batches.priors = Priors(types, answer_priors(types, targets, len(answers)))
+        batches.priors = Priors(types, answer_priors(types, batches.targets, len(answers)))
         log.info("LMH: the bias comes from %d types of training question", types.max() + 1)
     if recipe.attreg.enabled and data.glove:
         model.packer.check_can_hide_regions("AttReg")
@@ -80,16 +72,14 @@ def vqa_task(recipe: VqaRecipe, run: Run) -> Task:
             training.items, shards.extractor.class_names, data.glove, recipe.attreg
         )
         task.fingerprints["data.glove"] = batches.key_objects.fingerprint
-    add_validation(task, recipe, replace(PREDICTOR, score=validation_metrics), held, "accuracy")
     return task
 
 
 def _earlier_answers(recipe: VqaRecipe, run: Run) -> list[str] | None:
     """The list that a resume or a branch keeps, and so does a run from `init` that asks for no new one."""
-    if run.checkpoint or recipe.branch_from or (recipe.init and recipe.data.min_answer_count is None):
-        folder = run.checkpoint or run.branch_point or recipe.init
-        return read_metadata(folder).head.get("answers") if folder else None
-    return None
+    init = recipe.init if recipe.data.min_answer_count is None else None
+    folder = run.checkpoint or run.branch_point or init
+    return read_metadata(folder).head.get("answers") if folder else None
 
 
 def _fingerprints(

@@ -9,13 +9,15 @@ from numpy.typing import ArrayLike, NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
+Metrics = dict[str, Any]
+
 _Z = 1.959964  # of a 95% interval
 _ROUNDING = 2e-6  # equal inputs may score this far apart in fp32, by their places in a batch
 
 
 def accuracy(
     name: str, hits: ArrayLike, chance: ArrayLike, images: ArrayLike | None = None, scale: float = 1
-) -> dict[str, Any]:
+) -> Metrics:
     """Compute the metrics `name`, `name_chance` and `name_interval`, which are None without examples.
 
     `hits` has a score from 0 to 1 for each example, and `chance` what a guess would get: one number, or one
@@ -27,6 +29,12 @@ def accuracy(
     bounds = interval(scores, np.arange(len(scores)) if images is None else images)
     means = (scale * np.asarray(each, float).mean().item() for each in (scores, chance))
     return dict(zip(keys, (*means, [scale * bound for bound in bounds]), strict=True))
+
+
+def percent(name: str, hits: ArrayLike, chance: ArrayLike, images: ArrayLike | None = None) -> Metrics:
+    """Compute an `accuracy` in percent, to two decimals."""
+    metrics = accuracy(name, hits, chance, images, scale=100)
+    return {key: np.round(value, 2).tolist() for key, value in metrics.items()}
 
 
 def interval(hits: NDArray[Any], images: ArrayLike) -> list[float]:

@@ -149,6 +149,22 @@ def test_an_evaluated_example_is_not_trained_on_but_its_image_may_be(task, build
         build(same := table("same.csv", *rows), validation[0], same)
 
 
+@each_task
+def test_a_file_to_validate_on_is_not_dropped_for_a_hold_out(task, build, table):
+    validation = [f"--data.validation_{FILES[task]}", table("val.csv", MIXED[2])]
+    with pytest.raises(InputError, match=r"val\.csv: .* or data\.hold_out, not both"):
+        build(table("train.csv", *MIXED[:2]), *validation, "--data.hold_out", 0.5)
+
+
+@pytest.mark.parametrize("task", ["grounding"])
+def test_reading_the_candidates_is_not_taken_for_a_hang(task, build, table, monkeypatch):
+    monkeypatch.setattr("finetune.batches._READ_TOGETHER", 1)
+    monkeypatch.setattr("finetune.batches.note_progress", lambda: signs.append(True))
+    signs = []
+    build(table("mixed.csv", *MIXED))
+    assert len(signs) == 3
+
+
 @pytest.mark.parametrize("task", ["grounding"])
 def test_a_box_that_is_evaluated_on_is_not_trained_on_under_another_phrase(task, build, table):
     rows = [(0, "a star", "train"), (0, "a circle", "train"), (0, "the red one", "val")]

@@ -64,6 +64,18 @@ class Batches(vil.ExampleBatches):
         counts = {"entailment": len(numbers), "replaced_samples": replaced}
         return Batch(inputs, labels, torch.from_numpy(numbers), counts)
 
+    def predict_batch(self, model, batch):
+        return model(*batch.inputs)
+
+    def score(self, logits):
+        hits = is_right(logits, torch.tensor([item.label for item in self.items]))
+        return vil.accuracy("accuracy", hits, 1 / len(LABELS), self.images)
+
+    def write(self, logits, path):
+        pairs = zip(self.items, logits.argmax(1).tolist(), strict=True)
+        rows = ([item.image, item.text, LABELS[label]] for item, label in pairs)
+        vil.write_table(path, ["image", "hypothesis", "label"], rows)
+
     def fingerprint(self):
         return vil.fingerprint(self.texts, [item.label for item in self.items], self.images.tolist())
 
@@ -88,38 +100,23 @@ def build_task(recipe, run):
         loss = F.cross_entropy(logits, batch.labels, reduction="sum", label_smoothing=recipe.label_smoothing)
         return {"entailment": vil.Term(loss, correct=is_right(logits, batch.labels).float().sum())}
 
-    task = vil.examples_task(recipe, run, model, batches, losses, ["entailment"])
+    task = vil.examples_task(recipe, run, model, batches, held, losses, ["entailment"], maximised="accuracy")
     task.fingerprints["data.table"] = batches.fingerprint()
     if validation:
         task.fingerprints["data.validation_table"] = held.fingerprint()
-    vil.add_validation(task, recipe, PREDICTOR, held, maximised="accuracy")
     return task
 
 
-def read(model, shards, options, labelled):
-    hypotheses = read_hypotheses(options.table, options.encoding)
-    examples = vil.find_examples(hypotheses, shards, options.table, options.split, labelled)
-    return Batches(shards, model.packer, examples)
+class EntailmentPredictor(vil.Predictor):
+    model_class = EntailmentModel
 
+    def read(self, shards, labelled):
+        hypotheses = read_hypotheses(self.options.table, self.options.encoding)
+        examples = vil.find_examples(hypotheses, shards, self.options.table, self.options.split, labelled)
+        return Batches(shards, self.model.packer, examples)
 
-def predict(model, batches, ranks, batch_size, workers):
-    return vil.map_examples(lambda batch: model(*batch.inputs), batches, ranks, batch_size, workers)
-
-
-def score(batches, logits):
-    hits = is_right(logits, torch.tensor([item.label for item in batches.items]))
-    return vil.accuracy("accuracy", hits, 1 / len(LABELS), batches.images)
-
-
-def write(batches, logits, path):
-    pairs = zip(batches.items, logits.argmax(1).tolist(), strict=True)
-    vil.write_table(path, ["image", "hypothesis", "label"], ([h.image, h.text, LABELS[n]] for h, n in pairs))
-
-
-def ask(model, options):
-    model.report_cut([options.hypothesis])
-    [logits] = model.infer(*model.packer.pack([options.hypothesis], [model.extract(options.photograph)]))
-    return dict(zip(LABELS, vil.require_finite(logits).softmax(0).tolist(), strict=True))
-
-
-PREDICTOR = vil.Predictor(EntailmentModel, read, predict, score, write, ask)
+    def ask(self):
+        model, texts = self.model, [self.options.hypothesis]
+        model.report_cut(texts)
+        [logits] = model.infer(*model.packer.pack(texts, [model.extract(self.options.photograph)]))
+        return dict(zip(LABELS, vil.require_finite(logits).softmax(0).tolist(), strict=True))

@@ -38,6 +38,6 @@ ENTAILMENT = TaskSpec(
     recipes="vil_example",
     schema=EntailmentRecipe,
     build="vil_example.entailment:build_task",
-    predictor="vil_example.entailment:PREDICTOR",
+    predictor="vil_example.entailment:EntailmentPredictor",
     flags={"evaluate": table_flags, "predict": table_flags, "ask": ask_flags},
 )

@@ -68,8 +68,9 @@ def best_answers(logits: Tensor) -> Tensor:
     return torch.where((logits == highest).sum(-1) == 1, best[..., 0], TIED)
 
 
-def _answer_logits(model: "VqaModel", text: TextInput, regions: RegionInput) -> Tensor:
-    return model(text, regions).logits
+def cross_entropies(logits: Tensor, targets: Tensor) -> Tensor:
+    """The binary cross-entropy of each question, summed over the answers."""
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
 
 
 class VqaModel(StoredModel):
@@ -110,7 +111,9 @@ class VqaModel(StoredModel):
         `photograph` is a path, a PIL image or kept `Regions`. A list for either gives a list.
         """
         self.check_has_choice()
-        logits, are_many = measure_arguments(self, _answer_logits, photograph, question, "question")
+        logits, are_many = measure_arguments(
+            self, lambda model, *inputs: model(*inputs).logits, photograph, question, "question"
+        )
         answers = [likeliest(each, self.answers.__getitem__, top) for each in logits]
         return answers if are_many else answers[0]
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from benchmarks.scale.neighbours import generated_features, measure
 from finetune import RetrievalModel
-from finetune.retrieval.data import retrieval_batches
+from finetune.retrieval.data import RetrievalBatches
 from finetune.retrieval.neighbours import nearest
 from finetune.retrieval.spec import RankingConfig
 from finetune.retrieval.task import circle_losses
@@ -71,7 +71,7 @@ def test_a_run_of_the_first_release_keeps_its_exact_neighbours(build, shards, mo
     batches = build("--ranking.neighbours", 1).batches
     assert (batches.neighbours != closest).any()
     with rules_of(1):
-        old = retrieval_batches(
+        old = RetrievalBatches(
             shards, (), packer=batches.packer, config=RankingConfig("softmax", neighbours=1), seed=0
         )
     assert (old.neighbours == closest).all()
@@ -129,7 +129,7 @@ def test_a_caption_that_the_image_shares_is_no_negative(build, tmp_path):
     with pytest.raises(InputError, match=r"data\.shards has no negatives"):
         build(data=alike)
     task = build()
-    batch = retrieval_batches(alike, (), packer=task.module.packer, config=RankingConfig(), seed=0)[
+    batch = RetrievalBatches(alike, (), packer=task.module.packer, config=RankingConfig(), seed=0)[
         np.arange(3)
     ]
     assert not batch.present[:, 1:].any() and task.losses(task.module, batch)["ranking"].loss == 0

@@ -10,10 +10,11 @@ from torch.autograd import grad
 from torch.testing import assert_close
 
 from finetune import VqaModel
-from finetune.data import Example, Examples
+from finetune.data import Examples
 from finetune.vqa.data import VqaBatch, VqaBatches
 from finetune.vqa.faithfulness import grad_cam, kept_regions
 from finetune.vqa.models import ARCHITECTURES, model_class
+from finetune.vqa.questions import Question
 from finetune.vqa.spec import VQA
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.zero.layers import compile_layers
@@ -202,7 +203,7 @@ def test_prediction_reads_an_image_once_for_all_its_questions(shards, monkeypatc
     texts, numbers = QUESTIONS * 8, np.tile(np.arange(6), 4)
     expected = model(*model.packer.pack(texts, usual_read(numbers))).logits
     monkeypatch.setattr(shards, "regions_of", lambda wanted: read.extend(wanted) or usual_read(wanted))
-    examples = Examples([Example(image=0, text=text) for text in texts], numbers, None)
+    examples = Examples([Question(image=0, text=text, id=0) for text in texts], numbers, None)
     batches, ranks = VqaBatches(shards, model, examples), Ranks(0, 1, torch.device("cpu"))
     logits = map_examples(lambda batch: model(batch.text, batch.regions).logits, batches, ranks, 8)
     assert_close(logits.float(), expected)
