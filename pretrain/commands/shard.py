@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from functools import partial
@@ -20,7 +20,7 @@ from pretrain.common.errors import CommandError, InputError
 from pretrain.corpora.layouts.caption_file import CaptionFile, check_image_name
 from pretrain.corpora.layouts.catalog import LAYOUTS, read_captions
 from pretrain.corpora.layouts.coco_boxes import read_boxes
-from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats, Record
+from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats
 from pretrain.corpora.rows import TableOptions, add_table_flags
 from pretrain.corpora.text import codec_of
 from pretrain.regions.catalog import (
@@ -34,12 +34,11 @@ from pretrain.regions.importers import read_names
 from pretrain.sharding.features import FeatureFiles
 from pretrain.sharding.finished import FinishedShards
 from pretrain.sharding.images import ExtractorSource, image_files_at
-from pretrain.sharding.job import PartResult, ShardingJob
-from pretrain.sharding.sources import Source, expand, expand_urls
+from pretrain.sharding.job import ShardingJob
+from pretrain.sharding.sources import File, Source, expand, label_of
 from pretrain.sharding.workspace import Part, Workspace, open_workspace
-from pretrain.shards.format import Manifest
-from pretrain.shards.storage.bucket import RemoteFile, local_copies
-from pretrain.shards.storage.location import Location, is_url, location_argument
+from pretrain.shards.storage.bucket import local_copies
+from pretrain.shards.storage.location import location_argument
 from pretrain.shards.writer import IMAGES_PER_SHARD
 from sgparse.workers import Workers
 
@@ -181,24 +180,20 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
     if not part or not 1 <= int(part[1]) <= int(part[2]):
         parser.error(f"--part {options.part} is not one of 1/N to N/N")
     codec_of(options.encoding)
-    if options.captions and options.webdataset and not (options.format or options.image_name):
-        archives = _files(options.webdataset)
-        if _identities(archives) == _identities(_files(options.captions)):  # each row has its own image
-            options.captions = None
     if options.image_name:
         check_image_name(options.image_name)
     return options, Part(int(part[1]), int(part[2]))
 
 
-def _files(given: Sequence[str | Location]) -> list[Path | RemoteFile]:
-    """Find the files that paths, patterns and URLs stand for, in the order given."""
-    files: list[Path | RemoteFile] = []
-    for each in given:
-        files += [each] if isinstance(each, Path) else expand_urls([each]) or expand([str(each)])
+def _caption_files(options: Namespace) -> list[File]:
+    """Find the files of --captions, in the order given. Parquet files that also hold the images are none."""
+    files = list(dict.fromkeys(file for given in options.captions or [] for file in expand([given])))
+    if files and options.webdataset and not (options.format or options.image_name):
+        return [] if _identities(files) == _identities(expand(options.webdataset)) else files
     return files
 
 
-def _identities(files: Sequence[Path | RemoteFile]) -> set[object]:
+def _identities(files: Sequence[File]) -> set[object]:
     return {file.resolve() if isinstance(file, Path) else str(file) for file in files}
 
 
@@ -208,57 +203,49 @@ def main(program: str, arguments: list[str]) -> None:
     if launch.rank:  # it must still name the images that it skips
         logging.getLogger("pretrain").setLevel(logging.WARNING)
     own_part = Part((part.number - 1) * launch.count + launch.rank + 1, part.total * launch.count)
-    features = options.features or []
     with (
         open_workspace(options.out, own_part) as workspace,
         # Their readers go through them several times, so those at URLs are downloaded.
-        local_copies(_files(options.captions or [])) as options.captions,
-        local_copies(expand_urls(features, (".tsv", ".npz"))) as copies,
+        local_copies(_caption_files(options)) as options.captions,
+        local_copies(expand(options.features or [], (".tsv", ".npz"))) as features,
+        Workers(options.workers or launch.cores()) as workers,
     ):
-        options.features = [*(path for path in features if not is_url(path)), *map(str, copies)]
-        outcome = _write(options, workspace, options.workers or launch.cores())
+        summary = _write(options, features, workspace, workers)
     # If one launcher runs all the parts, the last to finish speaks for them.
-    if isinstance(outcome, Manifest) or part.total > 1:
-        print_result(_report(outcome), options.json)
+    if "missing_parts" not in summary or part.total > 1:
+        print_result(summary, options.json)
 
 
-def _write(options: Namespace, workspace: Workspace, worker_count: int) -> Manifest | PartResult:
-    stats = ReadStats(options.max_damaged)
-    records = _records(options, stats) if options.captions else None
+def _write(
+    options: Namespace, features: list[Path], workspace: Workspace, workers: Workers
+) -> dict[str, Any]:
+    stats, columns = ReadStats(options.max_damaged), TableOptions.of(options).chosen
+    caption_file = partial(CaptionFile, encoding=options.encoding, image_name=options.image_name or "")
+    files = [caption_file(path, columns=columns, stats=stats) for path in options.captions]
+    records = read_captions(files, options.format) if files else None
     boxes = read_boxes(options.boxes, options.encoding) if options.boxes else None
-    source = _source(options)
+    source = _source(options, features)
     corpus = options.corpus or (
         source.corpus if isinstance(source, FinishedShards) else Path(str(workspace)).resolve().name
     )
     splits = [name for names in options.split or [] for name in re.split("[,+]", names)]
     settings = options.images_per_shard, boxes, options.max_identical, options.min_similarity, splits
-    with Workers(worker_count) as workers:
-        job = ShardingJob(source, workspace, workers, stats, corpus, *settings)
-        try:
-            return job.run(records)
-        except BrokenExecutor as error:
-            raise CommandError(
-                "a worker was killed, perhaps for lack of memory; run again to resume, with fewer --workers"
-            ) from error
+    try:
+        return ShardingJob(source, workspace, workers, stats, corpus, *settings).run(records)
+    except BrokenExecutor as error:
+        raise CommandError(
+            "a worker was killed, perhaps for lack of memory; run again to resume, with fewer --workers"
+        ) from error
 
 
-def _records(options: Namespace, stats: ReadStats) -> Iterator[Record]:
-    columns = TableOptions.of(options).chosen
-    files = [
-        CaptionFile(path, options.encoding, options.image_name or "", columns, stats=stats)
-        for path in dict.fromkeys(options.captions)
-    ]
-    return read_captions(files, options.format)
-
-
-def _source(options: Namespace) -> Source:
+def _source(options: Namespace, features: list[Path]) -> Source:
     if options.shards:
         return FinishedShards(options.shards, options.weights)
     own_captions = None if options.captions else TableOptions.of(options)
     if images := image_files_at(options.images, options.webdataset, own_captions):
         return ExtractorSource(images, _builder(options))
     names = [read_names(options[name]) if options[name] else [] for name in NAME_SETTINGS]
-    return FeatureFiles(options.features, options.features_name or "bottom-up", *names)
+    return FeatureFiles(label_of(options.features), features, options.features_name or "bottom-up", *names)
 
 
 def _builder(options: Namespace) -> Callable[[], "Extractor"]:
@@ -280,16 +267,3 @@ def _builder(options: Namespace) -> Callable[[], "Extractor"]:
     info = read_metadata(options.like).extractor
     check_can_extract(options.like, info, with_boxes=bool(options.boxes))
     return partial(extractor_of_model, options.like, info, settings)
-
-
-def _report(outcome: Manifest | PartResult) -> dict[str, Any]:
-    if isinstance(outcome, PartResult):
-        return {**outcome.counts, "skipped": dict(outcome.skipped), "missing_parts": outcome.missing_parts}
-    largest = {group.examples[0]: group.count for group in outcome.most_identical}
-    return {
-        **outcome.counts,
-        "read": outcome.read,
-        "skipped": outcome.skipped,
-        "identical_images": outcome.identical_images,
-        "most_identical": largest,
-    }

@@ -5,7 +5,8 @@ import posixpath
 import re
 import tarfile
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -80,9 +81,8 @@ def sidecar_of(about: Mapping[str, Any]) -> Sidecar:
     return Sidecar(without_secrets(url), texts, (size if is_size else None, orientation), split_name(split))
 
 
-def failed_downloads(tar: Path) -> int:
-    """How many downloads failed. They leave no trace in the tar, only in the statistics beside it."""
-    path = tar.with_name(f"{tar.stem}_stats.json")
+def failed_downloads(path: Path) -> int:
+    """Count the failed downloads, which leave no trace in a tar but in the `_stats.json` beside it."""
     with reading(path):
         stats = _json_object(path.read_bytes()) if path.is_file() else {}
     count, successes = stats.get("count"), stats.get("successes")
@@ -172,10 +172,12 @@ def read_tar(path: Path, encoding: str | None) -> TarContent:
         if file.read(8).startswith(_COMPRESSED):
             raise InputError(f"{path}: is compressed, and cannot be read by offset; decompress it first")
         file.seek(0)
-        end, members = 0, []
-        for member, end in _members(file, path.stat().st_size):  # noqa: B007
-            if member.isreg() and not member.issparse() and not Path(member.name).name.startswith("."):
-                members.append((member.name, member))
+        size, end, members = path.stat().st_size, 0, []
+        with suppress(tarfile.TarError), tarfile.open(fileobj=file, mode="r:") as tar:
+            while (member := tar.next()) and 0 <= member.size <= size - member.offset_data:
+                end = tar.offset
+                if member.isreg() and not member.issparse() and not Path(member.name).name.startswith("."):
+                    members.append((member.name, member))
         groups = samples_among(members)
         file.seek(end)
         is_whole = file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
@@ -186,16 +188,5 @@ def read_tar(path: Path, encoding: str | None) -> TarContent:
             for image, rest in groups
         ]
     others = len(members) - sum(1 + len(rest) for _, rest in groups) if is_whole else 0
-    return TarContent(
-        samples, None if is_whole else end, sorted({Path(n).suffix for n, _ in members}), others
-    )
-
-
-def _members(file: Any, size: int) -> Iterator[tuple[tarfile.TarInfo, int]]:
-    """Yield each member that is there in full, with the offset of the next."""
-    try:
-        with tarfile.open(fileobj=file, mode="r:") as tar:
-            while (member := tar.next()) and 0 <= member.size <= size - member.offset_data:
-                yield member, tar.offset
-    except tarfile.TarError:
-        return
+    suffixes = sorted({Path(name).suffix for name, _ in members})
+    return TarContent(samples, None if is_whole else end, suffixes, others)

@@ -1,4 +1,4 @@
-"""The one rule for finding an image by name: one path must end with the other.
+"""The one rule for finding an image by name: one path must end with the other, or both spell one number.
 
 Slashes, `./`, drive letters, the image suffix and the Unicode form do not matter. Letter case matters only
 where it tells two files apart.
@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from unicodedata import normalize
 
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from pretrain.corpora.records import (
     IMAGE_SUFFIXES,
+    Record,
     clean_name,
     coco_id_in,
     image_id,
@@ -31,6 +32,7 @@ LARGEST_COCO_ID = 600_000
 _ANY_ROOT = r"(?:file:/+)?(?:[a-z]:(?=/))?(?:\.\./|/)*"
 _ROOT = re.compile(f"^{_ANY_ROOT}", re.IGNORECASE)
 _SUFFIXES = re.compile(rf"\.(?:{'|'.join(suffix[1:] for suffix in sorted(IMAGE_SUFFIXES))})\n")
+_BARE_ID = re.compile(r"0|[1-9]\d{0,11}", re.ASCII)
 _HASH_BASE = 0x9E3779B97F4A7C15
 _LONGEST_COUNTER = 9  # digits; Flickr's ids have more
 
@@ -154,13 +156,54 @@ def is_bare_twelve_digits(name: str) -> bool:
     return twelve_digits_in(name) is not None and coco_id_in(name) is None
 
 
+def number_in(name: str) -> int | None:
+    """The number that a name spells: a bare id, or twelve digits like COCO's."""
+    return int(name) if _BARE_ID.fullmatch(name) else twelve_digits_in(name)
+
+
+def same_number(one: str, other: str) -> bool:
+    """Whether two names spell one number, as `42`, `COCO_val2014_000000000042` and `000000000042` do.
+
+    Two names of the last kind never do: bar codes and frame numbers recur in other folders.
+    """
+    are_both_bare = is_bare_twelve_digits(one) and is_bare_twelve_digits(other)
+    return number_in(one) == number_in(other) is not None and not are_both_bare
+
+
 def same_image(one: str | int, other: str | int) -> bool:
     """Whether two names may be spellings of one image."""
     one, other = clean_name(one), clean_name(other)
-    if one == other or ends_alike(one, other):
-        return True
-    numbers = {str(twelve_digits_in(name) or image_id(name)) for name in (one, other)}
-    return len(numbers) == 1 and not (is_bare_twelve_digits(one) and is_bare_twelve_digits(other))
+    return one == other or ends_alike(one, other) or same_number(*map(without_image_suffix, (one, other)))
+
+
+class ImageIndex(Protocol):
+    """A store of images' names. Both methods give the names that they find, by their rows."""
+
+    def named(self, name: str) -> dict[int, str]:
+        """Find the `closest` of the paths that end like `name`."""
+
+    def numbered(self, digits: int | None) -> dict[int, str]:
+        """Find the names that have this number in twelve digits."""
+
+
+def find_image(record: Record, index: ImageIndex, *, bare_ids: bool) -> list[int]:
+    """Find the rows that may be a record's image. With `bare_ids`, a row may also be named by an id alone."""
+
+    def with_id(identifier: str) -> dict[int, str]:
+        return {row: name for row, name in index.named(identifier).items() if image_id(name) == identifier}
+
+    number = number_in(record.name)
+    # Ids are scoped to their corpus, so a number is taken for COCO's only if no path names the image.
+    found = index.named(record.name) or {
+        row: name
+        for row, name in index.numbered(record.coco_id or number).items()
+        if record.coco_id or same_number(record.name, name)
+    }
+    if bare_ids and not found and number is not None:
+        found = with_id(str(number))
+    if bare_ids and record.id not in (str(number), image_id(record.name)):
+        found |= with_id(record.id)
+    return sorted(found)
 
 
 def is_coco_corpus(names: Iterable[str]) -> bool:

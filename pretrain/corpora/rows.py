@@ -75,10 +75,8 @@ def add_table_flags(parser: argparse._ActionsContainer, *roles: str) -> None:
         parser.add_argument(f"--{role}_column", **gathered, help=f"a table's column for the {role}")
 
 
-def positions_of(header: Sequence[str], names: Sequence[str], *, numbered: bool) -> list[int]:
-    """The column that has the best of `names`. With `numbered`, also `name_1`, `name_2`..., in order."""
-    if not numbered:
-        return [] if (position := find_column(header, names)) is None else [position]
+def _numbered_columns(header: Sequence[str], names: Sequence[str]) -> list[int]:
+    """The positions of the best of `names` and of its numbered forms, `name_1`, `name_2`..., in order."""
     plain_header = list(map(plain, header))
     for name in names:
         matches = enumerate(map(re.compile(rf"{plain(name)}(\d{{0,9}})").fullmatch, plain_header))
@@ -219,7 +217,10 @@ class Roles:
         return MissingColumns(message)
 
     def _positions(self, header: Sequence[str], role: str) -> list[int]:
-        if not (chosen := self.options.chosen.get(role)):
-            return positions_of(header, self.columns[role], numbered=role in self.lists)
-        each = [positions_of(header, [name], numbered=False) for name in chosen]
-        return list(dict.fromkeys(positions[0] for positions in each)) if all(each) else []
+        if chosen := self.options.chosen.get(role):
+            found = [find_column(header, [name]) for name in chosen]
+        elif role in self.lists:
+            return _numbered_columns(header, self.columns[role])
+        else:
+            found = [find_column(header, self.columns[role])]
+        return [] if None in found else [at for at in dict.fromkeys(found) if at is not None]

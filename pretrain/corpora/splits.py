@@ -5,15 +5,13 @@ A split is a name in lower case. It is empty where nothing names one.
 
 import logging
 import os
-import pickle
 import re
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path, PurePath
-from typing import Generic, TypeVar
+from typing import TypeVar
 from unicodedata import normalize
 
 from pretrain.common.errors import InputError, first_few
@@ -152,50 +150,26 @@ def select_splits(
 ) -> list[T]:
     """The items in the splits that `choose_splits` picks. The others are counted in the log."""
     items = list(items)
-    counts = Counter(map(split_of, items))
-    chosen = choose_splits(counts, wanted, source, flag)
-    if not wanted:
-        _log_other_splits(counts, chosen, source, flag)
+    chosen = choose_and_log_splits(Counter(map(split_of, items)), wanted, source, flag)
     return [item for item in items if split_of(item) in chosen]
 
 
-def _log_other_splits(counts: Counter[str], chosen: Collection[str], source: object, flag: str) -> None:
-    if others := [f"{count:,} of {split}" for split, count in sorted(counts.items()) if split not in chosen]:
+def choose_and_log_splits(
+    counts: Counter[str], wanted: Collection[str], source: object, flag: str = "--split"
+) -> set[str]:
+    """Apply `choose_splits`, and log how many entries its default leaves out."""
+    chosen = choose_splits(counts, wanted, source, flag)
+    others = [f"{count:,} of {split}" for split, count in sorted(counts.items()) if split not in chosen]
+    if others and not wanted:
         log.info("%s: left out %s; %s chooses other splits", source, first_few(others, 10), flag)
+    return chosen
+
+
+def is_surely_chosen(split: str, wanted: Collection[str]) -> bool:
+    """Whether `choose_splits` picks this split whatever others there are, so that a stream need not wait."""
+    return not {ALL, split}.isdisjoint(map(split_name, wanted)) if wanted else not split or is_training(split)
 
 
 def held_out_splits(present: Collection[str]) -> set[str]:
     """The splits that a list of images keeps out of training: those not for training, or else all."""
     return {split for split in present if not is_training(split)} or set(present)
-
-
-class SplitFilter(Generic[T]):
-    """Applies the rule to a stream of any length. What may not be chosen waits in a temporary file."""
-
-    def __init__(self, wanted: Collection[str], split_of: Callable[[T], str]) -> None:
-        self.wanted, self.split_of = set(map(split_name, wanted)), split_of
-        self.counts = Counter[str]()
-
-    def sort(
-        self, items: Iterable[T], source: object, take_all: Callable[[], bool]
-    ) -> Iterator[tuple[T, bool]]:
-        """Yield each item, and whether it is chosen. `take_all` is asked at the end, and may choose all."""
-        with tempfile.TemporaryFile() as waiting:
-            count = 0
-            for item in items:
-                self.counts[split := self.split_of(item)] += 1
-                if {ALL, split} & self.wanted if self.wanted else not split or is_training(split):
-                    yield item, True
-                else:
-                    pickle.dump(item, waiting)
-                    count += 1
-            chosen = choose_splits(self.counts, [ALL] if take_all() else self.wanted, source)
-            if not self.wanted:
-                _log_other_splits(self.counts, chosen, source, "--split")
-            waiting.seek(0)
-            for item in (pickle.load(waiting) for _ in range(count)):
-                yield item, self.split_of(item) in chosen
-
-    @property
-    def saw_splits(self) -> bool:
-        return bool(self.counts.keys() - {"", BLANK})

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
 from pretrain.common.errors import CommandError, InputError
@@ -24,9 +25,9 @@ from pretrain.sharding.sources import (
     FileChunk,
     Item,
     Scanner,
+    Source,
     all_files_under,
     digest_of,
-    expand,
 )
 from sgparse.workers import Workers
 
@@ -36,15 +37,15 @@ _TSV_NAME = re.compile(r".*\.tsv(\.\d+)?", re.IGNORECASE)
 _NPZ_NAME = re.compile(r"(.*)\.npz", re.IGNORECASE)
 
 
-class FeatureFiles:
+class FeatureFiles(Source):
     """A source that imports feature files."""
 
     holds_images = False
 
     def __init__(
-        self, patterns: Sequence[str], name: str, class_names: list[str], attribute_names: list[str]
+        self, label: str, paths: Sequence[Path], name: str, class_names: list[str], attribute_names: list[str]
     ) -> None:
-        self.patterns, self.paths = patterns, expand(patterns)
+        self.label, self.paths = label, paths
         self.tables: list[Path] = []
         for path in self.paths:
             refuse_unread_format(path)
@@ -63,22 +64,17 @@ class FeatureFiles:
         self.info = describe_import(self, map(_read, self._first_items()), name, class_names, attribute_names)
 
     def __str__(self) -> str:
-        return self.patterns[0] + ", ..." * (len(self.patterns) > 1)
+        return self.label
 
     def extractor_info(self) -> ExtractorInfo:
         return self.info
 
     def items(self, scanner: Scanner, stats: ReadStats) -> Iterator[Item]:
-        chunks = [
-            FileChunk(path, start)
-            for path in self.tables
-            for start in range(0, path.stat().st_size, CHUNK_BYTES)
-        ]
-        first_line, splits = 1, dict(zip(self.tables, splits_of_files(self.tables), strict=True))
-        for chunk, lines in zip(chunks, scanner.scan(partial(_scan, CHUNK_BYTES), chunks), strict=True):
-            first_line = first_line if chunk.start else 1
-            yield from _items_of_lines(chunk.path, lines, first_line, splits[chunk.path])
-            first_line += len(lines)
+        starts = {path: range(0, path.stat().st_size, CHUNK_BYTES) for path in self.tables}
+        chunks = [FileChunk(path, start) for path in starts for start in starts[path]]
+        scans = scanner.scan(partial(_scan, CHUNK_BYTES), chunks)
+        for path, split in zip(starts, splits_of_files(list(starts)), strict=True):
+            yield from _items_of_lines(path, chain.from_iterable(islice(scans, len(starts[path]))), split)
         yield from self._items_of_archives()
 
     def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
@@ -86,7 +82,7 @@ class FeatureFiles:
 
     def _first_items(self) -> Iterator[Item]:
         for path in self.tables:
-            yield from _items_of_lines(path, scan_lines(path, 0, CHUNK_BYTES), 1)
+            yield from _items_of_lines(path, scan_lines(path, 0, CHUNK_BYTES))
         yield from self._items_of_archives()
 
     def _items_of_archives(self) -> Iterator[Item]:
@@ -97,12 +93,12 @@ class FeatureFiles:
                 yield Item(match[1], file, file, split=(path.is_dir() and split) or split_of_image(match[1]))
 
 
-def _scan(length: int, chunk: FileChunk) -> list[Line]:
-    return list(scan_lines(chunk.path, chunk.start, chunk.start + length))
+def _scan(length: int, path: Path, start: int) -> list[Line]:
+    return list(scan_lines(path, start, start + length))
 
 
-def _items_of_lines(path: Path, lines: Iterable[Line], first_line: int, split: str = "") -> Iterator[Item]:
-    for number, (name, offset, length) in enumerate(lines, first_line):
+def _items_of_lines(path: Path, lines: Iterable[Line], split: str = "") -> Iterator[Item]:
+    for number, (name, offset, length) in enumerate(lines, 1):
         if name is not None:
             yield Item(name, f"{path}: line {number}", str(path), offset, length, split=split)
 
@@ -119,14 +115,12 @@ def _read(item: Item) -> FeatureRow | InputError:
         return error
 
 
-def _decode(info: ExtractorInfo, items: Sequence[Item]) -> list[ExtractedRegions | InputError]:
-    results: list[ExtractedRegions | InputError] = []
+def _decode(info: ExtractorInfo, items: Sequence[Item]) -> Iterator[ExtractedRegions | InputError]:
     for row in map(_read, items):
         try:
             if isinstance(row, InputError):
                 raise row
             regions = row.regions(info)
-            results.append(ExtractedRegions(regions, digest_of(regions.features.tobytes())))
+            yield ExtractedRegions(regions, digest_of(regions.features.tobytes()))
         except InputError as error:
-            results.append(error)
-    return results
+            yield error

@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import cast
+from typing import Any, cast
 
 from tqdm import tqdm
 
@@ -21,16 +21,9 @@ from pretrain.regions.catalog import FILE_SETTINGS, without_local_paths
 from pretrain.regions.types import ExtractorInfo, Regions, Vector, cosines
 from pretrain.sharding.finished import FinishedShards
 from pretrain.sharding.images import ExtractorSource
-from pretrain.sharding.joining import (
-    drop_placeholders,
-    join_boxes,
-    join_captions,
-    take_every_item,
-    take_samples,
-    warn_unless_captioned,
-)
+from pretrain.sharding.joining import Planner
 from pretrain.sharding.plan import Entry, Plan
-from pretrain.sharding.sources import Item, Scanner, Source, VectorSource, digest_of, progress
+from pretrain.sharding.sources import Item, Scanner, Source, digest_of, progress
 from pretrain.sharding.workspace import ShardRecord, Workspace, find_identical
 from pretrain.shards.format import Job, Manifest, version_for
 from pretrain.shards.writer import COUNTED, StoredGraph, StoredSample, shard_name, write_shard
@@ -39,15 +32,6 @@ from sgparse.workers import Workers
 log = logging.getLogger(__name__)
 
 _CAPTIONS_PER_BATCH = 256
-
-
-@dataclass
-class PartResult:
-    """The outcome of a part that was not the last to finish."""
-
-    counts: Counter[str]
-    skipped: Counter[str]
-    missing_parts: list[int]
 
 
 @dataclass
@@ -70,49 +54,51 @@ class ShardingJob:
     splits: Sequence[str] = ()
     """The splits to take; by default those for training."""
 
-    def run(self, records: Iterable[Record] | None) -> Manifest | PartResult:
-        """Write the images that `records` name, or without those every image of the source."""
+    def run(self, records: Iterable[Record] | None) -> dict[str, Any]:
+        """Write the images that `records` name, or without those every image of the source.
+
+        Returns the summary. Until the last part has finished, it is this part's, with the `missing_parts`.
+        """
+        workspace = self.workspace
         with closing(Plan()) as plan:
             self._fill(plan, records)
-            job = Job(
-                version_for(self._extractor), self.workspace.part.total, self._settings(), plan.sha256()
-            )
-            shards = self._cut(len(plan))
-            with self.workspace.claimed(job):
-                if manifest := self.workspace.manifest():
-                    log.info("%s: is finished already", self.workspace)
-                    return manifest
+            version, shards = version_for(self._extractor), self._cut(len(plan))
+            job = Job(version, workspace.part.total, self._settings(), plan.sha256())
+            with workspace.claimed(job):
+                if manifest := workspace.manifest():
+                    log.info("%s: is finished already", workspace)
+                    return _summary(manifest)
                 log.info("planned %s images in %d shards", f"{len(plan):,}", len(shards))
-                written = self._write_part(plan, shards)
-                with self.workspace.exclusive():
-                    self.workspace.finish_part()
-                    if missing := job.missing_parts(self.workspace.folder):
-                        return PartResult(*_totals(written), missing)
-                    return self._merge(job, shards)
+                counts, skipped = _totals(self._write_part(plan, shards))
+                with workspace.exclusive():
+                    workspace.finish_part()
+                    if missing := job.missing_parts(workspace.folder):
+                        return {**counts, "skipped": dict(skipped), "missing_parts": missing}
+                    return _summary(self._merge(job, shards))
 
     @property
     def _damage(self) -> str:
         return "unreadable_images" if self.source.holds_images else "bad_rows"
 
     def _fill(self, plan: Plan, records: Iterable[Record] | None) -> None:
-        part = self.workspace.part
-        scanner = Scanner(
-            self.workspace.scans, self.workers, (part.number - 1) / part.total, self.workspace.bucket
+        workspace, planner = self.workspace, Planner(plan, self.source, self.stats, self.splits)
+        head_start = (workspace.part.number - 1) / workspace.part.total
+        items = self.source.items(
+            Scanner(workspace.scans, self.workers, head_start, workspace.bucket), self.stats
         )
-        items = self.source.items(scanner, self.stats)
         if records is not None:
-            join_captions(plan, records, self.source, items, self.stats, self.splits)
+            planner.join_captions(records, items)
         elif isinstance(self.source, FinishedShards):
-            take_samples(plan, self.source.samples(self.stats), self.stats)
+            planner.take_samples(self.source.samples(self.stats))
         else:
-            take_every_item(plan, self.source, items, self.stats, self.splits)
+            planner.take_every_item(items)
         if self.boxes:
-            join_boxes(plan, self.boxes, self.source, self.stats)
+            planner.join_boxes(self.boxes)
             cast(ExtractorSource, self.source).detect_exif_convention(item for _, item in plan.linked_items())
         if self.max_identical or self.source.holds_images or plan.has_captions():
-            dropped = drop_placeholders(plan, self.source, self.max_identical, self.workers)
-            self.stats.skipped["placeholder_images"] += dropped
-        warn_unless_captioned(plan, self.source, self.stats)
+            planner.drop_placeholders(self.max_identical, self.workers)
+        if not plan.has_captions():
+            planner.warn_of_no_captions()
         if self.min_similarity is not None and not self.stats.read["captions"]:
             raise InputError(f"{self.source}: has no captions for --min_similarity to judge; give --captions")
         plan.resolve_ids()
@@ -147,7 +133,7 @@ class ShardingJob:
         return {shard_name(number): range(*border) for number, border in enumerate(borders)}
 
     def _write_part(self, plan: Plan, shards: dict[str, range]) -> list[ShardRecord]:
-        part = self.workspace.part
+        part, version = self.workspace.part, version_for(self._extractor)
         own = list(shards)[part.number - 1 :: part.total]
         written = {name: record for name in own if (record := self.workspace.record_of(name))}
         if written:
@@ -160,9 +146,7 @@ class ShardingJob:
                 entries = list(plan.entries(shards[name]))
                 samples = self._samples(entries, plan.root or "", stats, total, bar)
                 shard = write_shard(self.workspace.folder, name, samples, shards[name].start, counts)
-                written[name] = ShardRecord(
-                    version_for(self._extractor), shard, counts, stats.skipped - before
-                )
+                written[name] = ShardRecord(version, shard, counts, stats.skipped - before)
                 self.workspace.write_record(written[name])
                 if not sys.stderr.isatty():  # where no bar shows it
                     log.info("wrote %s: %d of %d shards", name, len(written), len(own))
@@ -174,10 +158,9 @@ class ShardingJob:
         captions = [text for entry in entries for text in entry.record.captions]
         graphs = self.workers.map(_parse, captions, _CAPTIONS_PER_BATCH)
         first_items = [entry.items[0] for entry in entries]
-        if self._extractor.vector_width:
-            vectors = cast(VectorSource, self.source).embed_captions(first_items, captions)
-        else:
-            vectors = iter(())
+        vectors = (
+            self.source.embed_captions(first_items, captions) if self._extractor.vector_width else iter(())
+        )
         results = self.source.regions(first_items, self.workers)
         for (record, items), result in zip(entries, results, strict=True):
             own_graphs = list(islice(graphs, len(record.captions)))
@@ -266,6 +249,16 @@ def _complete_names(record: Record, item: Item, root: str, is_file: bool) -> Non
 
     record.id, record.file = relative(record.id), relative(record.file or (item.name if is_file else ""))
     record.coco_id = record.coco_id or coco_id_in(item.name)
+
+
+def _summary(manifest: Manifest) -> dict[str, Any]:
+    return {
+        **manifest.counts,
+        "read": manifest.read,
+        "skipped": manifest.skipped,
+        "identical_images": manifest.identical_images,
+        "most_identical": {group.examples[0]: group.count for group in manifest.most_identical},
+    }
 
 
 def _parse(captions: Sequence[str]) -> list[StoredGraph]:

@@ -2,26 +2,29 @@
 
 import io
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, takewhile
+from itertools import combinations, islice, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 import sgparse
 from pretrain.common.errors import InputError, first_few
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
-from pretrain.corpora.names import ends_alike, is_bare_twelve_digits, parts_of, same_image
-from pretrain.corpora.records import ReadStats, Record, coco_id_at, coco_id_in, image_id, twelve_digits_in
-from pretrain.corpora.splits import ALL, SplitFilter
+from pretrain.corpora.names import ends_alike, find_image, parts_of, same_image, same_number
+from pretrain.corpora.records import ReadStats, Record, coco_id_at, coco_id_in, image_id
+from pretrain.corpora.splits import ALL, BLANK, choose_and_log_splits, is_surely_chosen
 from pretrain.regions.images import is_image, read_bytes
 from pretrain.sharding.plan import Plan
 from pretrain.sharding.sources import Item, Source, digest_of, progress
 from sgparse.workers import Workers
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T", Record, Item)
 
 MAX_IDENTICAL_DOWNLOADS, MAX_IDENTICAL_FILES = 3, 10
 
@@ -30,202 +33,263 @@ _ITEMS_AT_ONCE, _ITEMS_PER_BATCH = 2**14, 2**10
 _PROBED_BYTES = 2**12
 
 
-def join_captions(
-    plan: Plan,
-    records: Iterable[Record],
-    source: Source,
-    items: Iterable[Item],
-    stats: ReadStats,
-    splits: Collection[str],
-) -> None:
-    """Plan the images that `records` name, in the chosen `splits`. Too many missing ones are refused."""
-    by_record = SplitFilter[Record](splits, lambda record: record.split)
-    records = progress("reading captions", records)
-    for record, is_chosen in by_record.sort(records, "--captions", lambda: not by_record.saw_splits):
-        if is_chosen:
-            _add_record(plan, record, stats)
-        else:
-            plan.add_record_of_other_split(record)
-            stats.skipped["rows_of_other_splits"] += bool(record.captions)
-    for item in progress("listing images", items):
-        plan.add_item(item)
-        stats.read["images"] += 1
-    plan.index_items()
-    _check_row_numbers(plan, source)
+@dataclass
+class Planner:
+    """Fills a plan with a source's images in the wanted `splits`, and counts what it leaves out."""
 
-    # Where the captions name no split, their images' folders or archives may.
-    by_item = SplitFilter[_Match]([ALL] if by_record.saw_splits else splits, _Match.split)
-    others = set[int]()
-    for (number, record, own), is_chosen in by_item.sort(
-        _matches(plan, source, stats), source, lambda: False
-    ):
-        if is_chosen:
-            stats.read["captioned_images"] -= not _claim(plan, number, record, own, source.holds_images)
-        else:
-            others.update(own)
-    for record in plan.records_of_other_splits():
-        with suppress(InputError):  # an image that is not taken may be ambiguous
-            others.update(
-                item for item in items_of(plan, record, source.holds_images) if not plan.owner_of(item)
+    plan: Plan
+    source: Source
+    stats: ReadStats
+    splits: Collection[str]
+    _splits_seen: Counter[str] = field(default_factory=Counter)
+    _saw_captions: bool = False
+
+    def join_captions(self, records: Iterable[Record], items: Iterable[Item]) -> None:
+        """Plan the images that `records` name. Too many missing ones are refused."""
+        plan, stats = self.plan, self.stats
+        records = progress("reading captions", records)
+        for record, is_chosen in self._by_split(records, "--captions", lambda: not self._saw_splits()):
+            if is_chosen:
+                self._add_record(record)
+        for item in progress("listing images", items):
+            plan.add_item(item)
+            stats.read["images"] += 1
+        plan.index_items()
+        self._check_row_numbers()
+        self._link_records()
+
+        if self._saw_splits():
+            others = self._items_of_other_splits()
+        else:  # the images' folders or archives may name them instead
+            counts = Counter(item.split for _, item in plan.linked_items())
+            chosen = choose_and_log_splits(counts, self.splits, self.source)
+            others = {number for number, item in plan.linked_items() if item.split not in chosen}
+            plan.unlink(list(others))
+        stats.skipped["images_of_other_splits"] += len(others)
+        cause = "images_not_in_captions" if self.source.holds_images else "rows_not_in_captions"
+        stats.skipped[cause] += plan.unlinked_count() - len(others)
+
+    def take_every_item(self, items: Iterable[Item]) -> None:
+        """Plan each item as an image, with the captions that it carries.
+
+        Images without any captions serve tasks whose own files choose among them: all are taken by default.
+        """
+        stats, items = self.stats, progress("listing images", items)
+        for item, is_chosen in self._by_split(
+            items, self.source, lambda: not (self.splits or self._saw_captions)
+        ):
+            stats.read["images"] += 1
+            if is_chosen:
+                self.plan.link(self._add_record(self._record_of(item)), [self.plan.add_item(item)])
+            else:
+                stats.skipped["images_of_other_splits"] += 1
+        if not len(self.plan):
+            raise InputError(f"{self.source}: holds no images{self._files_seen()}")
+        total = stats.read["images"] + stats.skipped["missing_images"]
+        stats.of_downloads().check_damage(self.source, "missing_images", total)
+
+    def take_samples(self, samples: Iterable[tuple[Record, Item]]) -> None:
+        """Plan images that were joined to their captions once before."""
+        for record, item in progress("reading captions", samples):
+            self.plan.link(self._add_record(record), [self.plan.add_item(item)])
+
+    def join_boxes(self, listed: Iterable[tuple[Record, GivenBoxes]]) -> None:
+        """Give the planned images their boxes, and drop those that are not listed."""
+        plan, planned = self.plan, len(self.plan)
+        plan.index_items()
+        for record, boxes in progress("reading boxes", listed):
+            for number, item in items_of(plan, record, are_images=True).items():
+                if item.boxes:
+                    raise InputError(f"{record.place}: {item.place} is listed for a second time")
+                plan.replace_item(number, item._replace(boxes=boxes))
+        plan.unlink([number for number, item in plan.linked_items() if not item.boxes])
+        if not len(plan):
+            raise InputError(f"{self.source}: none of its {planned:,} images is among those of --boxes")
+        self.stats.skipped["images_not_in_boxes"] += planned - len(plan)
+
+    def drop_placeholders(self, limit: int | None, workers: Workers) -> None:
+        """Leave out each image that more than `limit` share byte for byte.
+
+        Without a limit only downloads are left out, as dead links give such copies. Many others are refused.
+        """
+        plan, source = self.plan, self.source
+        before, least = len(plan), limit or MAX_IDENTICAL_DOWNLOADS
+        # A few bytes of each show which images need to be read whole.
+        self._set_digests(plan.linked_items(), partial(_hashes, _probe, workers))
+        self._set_digests(plan.identical_items(least), partial(_digests, source, workers))
+        plan.unlink([n for n, item in plan.identical_items(least) if limit or self._is_download(n, item)])
+        if not len(plan):
+            raise InputError(
+                f"{source}: all its {before:,} images are copies that --max_identical {least} drops"
             )
-    stats.skipped["images_of_other_splits"] += len(others)
-    cause = "images_not_in_captions" if source.holds_images else "rows_not_in_captions"
-    stats.skipped[cause] += plan.unlinked_items() - len(others)
+        for _, item in () if limit else plan.identical_items(MAX_IDENTICAL_FILES):
+            if not (source.holds_images and item.file) or is_image(io.BytesIO(item.content())):  # or damage
+                raise InputError(
+                    f"{item.place}: more than {MAX_IDENTICAL_FILES} images have its bytes, like placeholders;"
+                    " --max_identical N leaves out every group of more than N, and a large N keeps them"
+                )
+        if dropped := before - len(plan):
+            self.stats.skipped["placeholder_images"] += dropped
+            log.info("%s: left out %d copies of placeholders; see --max_identical", source, dropped)
 
-
-class _Match(NamedTuple):
-    """A record, and the items that are its image."""
-
-    number: int
-    record: Record
-    items: dict[int, Item]
-
-    def split(self) -> str:
-        return next(iter(self.items.values())).split
-
-
-def _matches(plan: Plan, source: Source, stats: ReadStats) -> Iterator[_Match]:
-    """Yield each record whose image is there. At the end, refuse the corpus if too many are not."""
-    missing, total, downloads = list[str](), 0, 0
-    for number, record, is_ambiguous in progress("joining", plan.records()):
-        stats.read["captioned_images"] += 1
-        total += 1
-        downloads += bool(record.url)
-        if is_ambiguous:
-            stats.skip("ambiguous_images", f"{record.file}: --image_name gives several URLs this name")
-        elif items := items_of(plan, record, source.holds_images):
-            yield _Match(number, record, items)
-            continue
-        else:
-            stats.skipped["missing_images"] += 1
-        missing = [*missing, record.file or record.url or f"id {record.id}"][:_NAMES_KEPT]
-    if stats.skipped["missing_images"] + stats.skipped["ambiguous_images"] == total:
-        advice = "; if no download's URL is on record here, say how they are named with --image_name"
-        raise InputError(
-            f"{source}: none of the {total:,} captioned images is here:"
-            f" {first_few(missing)}{advice if record.url and not record.file else ''}"
+    def warn_of_no_captions(self) -> None:
+        others = ", or a KEY.txt or KEY.json beside each image" * bool(self.stats.suffixes)
+        log.warning(
+            f"{self.source}: holds no captions{self._files_seen()}; without --captions{others},"
+            " its shards cannot serve for pretraining or retrieval"
         )
-    for cause in ("missing_images", "ambiguous_images"):
-        (stats.of_downloads() if 2 * downloads > total else stats).check_damage(source, cause, total, missing)
-    if count := stats.skipped["missing_images"]:
-        log.warning("%s: lacks %d images: %s", source, count, first_few(missing))
 
+    def _by_split(
+        self, entries: Iterable[T], source: object, take_all: Callable[[], bool]
+    ) -> Iterator[tuple[T, bool]]:
+        """Yield each entry, and whether it is chosen. Those in doubt come last, once `take_all` can tell."""
+        for entry in entries:
+            self._splits_seen[entry.split] += 1
+            self._saw_captions |= bool(entry.captions)
+            if is_surely_chosen(entry.split, self.splits):
+                yield entry, True
+            else:
+                self.plan.set_aside(entry)
+        chosen = choose_and_log_splits(self._splits_seen, [ALL] if take_all() else self.splits, source)
+        for entry in self.plan.waiting():
+            self.stats.skipped["rows_of_other_splits"] += bool(entry.captions) and entry.split not in chosen
+            yield entry, entry.split in chosen
 
-def _check_row_numbers(plan: Plan, source: Source) -> None:
-    """Refuse a naming rule that is off by one: it finds nearly every file, but for the wrong captions."""
-    own = other = 0
-    for _, record, _ in takewhile(lambda entry: entry[1].neighbour, plan.records()):
-        own += bool(plan.items_named(record.file))
-        other += bool(plan.items_named(record.neighbour))
-    if other > own:
-        raise InputError(
-            f"{source}: --image_name finds {own:,} files, but {other:,} with {{row0}} and {{row1}} exchanged;"
-            " the rows seem to be numbered the other way"
-        )
-    if other == own > 0:
-        log.warning("--image_name: {row0} and {row1} fit the files equally; check with `inspect --pictures`")
+    def _saw_splits(self) -> bool:
+        return bool(self._splits_seen.keys() - {"", BLANK})
 
+    def _items_of_other_splits(self) -> set[int]:
+        others = set[int]()
+        for record in self.plan.waiting():
+            with suppress(InputError):  # an image that is not taken may be ambiguous
+                others.update(items_of(self.plan, record, self.source.holds_images))
+        return {item for item in others if not self.plan.owner_of(item)}
 
-def take_every_item(
-    plan: Plan, source: Source, items: Iterable[Item], stats: ReadStats, splits: Collection[str]
-) -> None:
-    """Plan each item as an image, with the captions that it carries.
+    def _add_record(self, record: Record) -> int:
+        captions = [text for text in record.captions if text.strip()]
+        self.stats.read["captions"] += len(record.captions)
+        self.stats.skipped["empty_captions"] += len(record.captions) - len(captions)
+        record.captions = captions
+        return self.plan.add_record(record)
 
-    Images without any captions serve tasks whose own files choose among them, so by default all are taken.
-    """
-    has_captions = False
-
-    def split_of(item: Item) -> str:
-        nonlocal has_captions
-        has_captions = has_captions or bool(item.captions)
-        return item.split
-
-    items = progress("listing images", items)
-    for item, is_chosen in SplitFilter(splits, split_of).sort(
-        items, source, lambda: not (splits or has_captions)
-    ):
-        stats.read["images"] += 1
-        if not is_chosen:
-            stats.skipped.update(images_of_other_splits=1, rows_of_other_splits=bool(item.captions))
-            continue
+    def _record_of(self, item: Item) -> Record:
+        """Make the record of an item that no caption file names."""
+        plan, is_file = self.plan, self.source.holds_images
         coco_id = coco_id_in(item.name) or coco_id_at(item.url)
-        file = item.name if source.holds_images else ""
-        record = Record(image_id(item.name), file, [], coco_id, place=item.place)
-        if source.holds_images and item.length is not None:
-            record = plan.record_like(item) or _with_own_id(plan, replace(record, url=item.url), stats)
-        elif source.holds_images and coco_id is None and plan.has_id(record.id):
-            record.id = item.name  # a phone saves IMG_1.HEIC beside IMG_1.JPG
+        record = Record(image_id(item.name), item.name if is_file else "", [], coco_id, place=item.place)
+        if is_file and item.length is None:
+            if coco_id is None and plan.has_id(record.id):
+                record.id = item.name  # a phone saves IMG_1.HEIC beside IMG_1.JPG
+        elif is_file and (earlier := plan.record_like(item)):
+            record = earlier
+        elif is_file:
+            record.url = item.url
+            while plan.has_id(record.id):  # in tars, every download numbers its keys from 0
+                record.id += f"~{self.stats.read['images']}"
         record.captions = [text for text in item.captions if len(text) <= sgparse.MAX_CHARACTERS]
         for _ in item.captions[len(record.captions) :]:  # nobody can mend a caption inside a tar
-            stats.read["captions"] += 1
-            stats.skip(
-                "overlong_captions",
-                f"{item.place}: its caption is over {sgparse.MAX_CHARACTERS:,} characters",
-            )
-        plan.link(_add_record(plan, record, stats), [plan.add_item(item)])
-    if not len(plan):
-        raise InputError(f"{source}: holds no images{_files_seen(stats)}")
-    total = stats.read["images"] + stats.skipped["missing_images"]
-    stats.of_downloads().check_damage(source, "missing_images", total)
+            self.stats.read["captions"] += 1
+            fault = f"{item.place}: its caption is over {sgparse.MAX_CHARACTERS:,} characters"
+            self.stats.skip("overlong_captions", fault)
+        return record
 
-
-def take_samples(plan: Plan, samples: Iterable[tuple[Record, Item]], stats: ReadStats) -> None:
-    """Plan images that were joined to their captions once before."""
-    for record, item in progress("reading captions", samples):
-        plan.link(_add_record(plan, record, stats), [plan.add_item(item)])
-
-
-def join_boxes(
-    plan: Plan, listed: Iterable[tuple[Record, GivenBoxes]], source: Source, stats: ReadStats
-) -> None:
-    """Give the planned images their boxes, and drop those that are not listed."""
-    plan.index_items()
-    planned = len(plan)
-    for record, boxes in progress("reading boxes", listed):
-        for number, item in items_of(plan, record, are_images=True).items():
-            if item.boxes:
-                raise InputError(f"{record.place}: {item.place} is listed for a second time")
-            plan.set_boxes(number, boxes)
-    plan.unlink_items_without_boxes()
-    if not len(plan):
-        raise InputError(f"{source}: none of its {planned:,} images is among those of --boxes")
-    stats.skipped["images_not_in_boxes"] += planned - len(plan)
-
-
-def drop_placeholders(plan: Plan, source: Source, limit: int | None, workers: Workers) -> int:
-    """Leave out each image that more than `limit` share byte for byte, and count those that are left out.
-
-    Without a limit only downloads are left out, as dead links give such copies. Many others are refused.
-    """
-    before, least = len(plan), limit or MAX_IDENTICAL_DOWNLOADS
-    # A few bytes of each show which images need to be read whole.
-    _set_digests(
-        plan,
-        plan.linked_items(),
-        lambda items: workers.map(partial(_hashes, _probe), items, _ITEMS_PER_BATCH),
-    )
-    _set_digests(plan, plan.identical_items(least), partial(_digests, source, workers))
-    plan.unlink_identical(least, only_downloads=not limit)
-    if not len(plan):
-        raise InputError(f"{source}: all its {before:,} images are copies that --max_identical {least} drops")
-    for _, item in () if limit else plan.identical_items(MAX_IDENTICAL_FILES):
-        if not (source.holds_images and item.file) or is_image(io.BytesIO(item.content())):  # or it is damage
+    def _check_row_numbers(self) -> None:
+        """Refuse a naming rule that is off by one: it finds nearly every file, but for the wrong captions."""
+        own = other = 0
+        for _, record in takewhile(lambda entry: entry[1].neighbour, self.plan.records()):
+            own += bool(self.plan.named(record.file))
+            other += bool(self.plan.named(record.neighbour))
+        if other > own:
             raise InputError(
-                f"{item.place}: more than {MAX_IDENTICAL_FILES} images have its bytes, as with a placeholder;"
-                " --max_identical N leaves out every group of more than N, and a large N keeps them"
+                f"{self.source}: --image_name finds {own:,} files, but {other:,} with {{row0}} and {{row1}}"
+                " exchanged; the rows seem to be numbered the other way"
             )
-    if len(plan) < before:
-        log.info("%s: left out %d copies of placeholders; see --max_identical", source, before - len(plan))
-    return before - len(plan)
+        if other == own > 0:
+            log.warning(
+                "--image_name: {row0} and {row1} fit the files equally; check with `inspect --pictures`"
+            )
+
+    def _link_records(self) -> None:
+        """Link each record to its image, and refuse the corpus if too many are not there."""
+        source, stats = self.source, self.stats
+        missing, total, downloads = list[str](), 0, 0
+        for number, record in progress("joining", self.plan.records()):
+            stats.read["captioned_images"] += 1
+            total += 1
+            downloads += bool(record.url)
+            if number in self.plan.ambiguous:
+                stats.skip("ambiguous_images", f"{record.file}: --image_name gives several URLs this name")
+            elif items := items_of(self.plan, record, source.holds_images):
+                self._link(number, record, items)
+                continue
+            else:
+                stats.skipped["missing_images"] += 1
+            missing = [*missing, record.file or record.url or f"id {record.id}"][:_NAMES_KEPT]
+        if not len(self.plan):
+            advice = "; if no download's URL is on record here, say how they are named with --image_name"
+            raise InputError(
+                f"{source}: none of the {total:,} captioned images is here:"
+                f" {first_few(missing)}{advice if record.url and not record.file else ''}"
+            )
+        for cause in ("missing_images", "ambiguous_images"):
+            (stats.of_downloads() if 2 * downloads > total else stats).check_damage(
+                source, cause, total, missing
+            )
+        if count := stats.skipped["missing_images"]:
+            log.warning("%s: lacks %d images: %s", source, count, first_few(missing))
+
+    def _link(self, number: int, record: Record, items: dict[int, Item]) -> None:
+        """Link a record to its items, or merge it with an earlier one that spells their name another way."""
+        first, item = next(iter(items.items()))
+        owner, other = self.plan.owner_of(first) or (number, None)
+        if other:
+            has_same_coco_id = record.coco_id == other.coco_id is not None
+            if not (has_same_coco_id or (record.file and same_image(record.file, other.file))):
+                both = " or ".join(f"id {each.id} ({each.file or 'no file'})" for each in (other, record))
+                raise InputError(f"{item.place}: image {item.name} is ambiguous: it may be {both}")
+            if record.id in (other.id, image_id(record.file)):
+                self.plan.merge(number, owner)
+                self.plan.rename(owner, _longer(other.file, record.file))
+                self.stats.read["captioned_images"] -= 1
+                return
+        if record.file and record.file != item.name and ends_alike(record.file, item.name):
+            names = (item.name, record.file) if self.source.holds_images else (record.file, item.name)
+            self.plan.rename(number, _longer(*names))
+        self.plan.link(number, items)
+
+    def _set_digests(
+        self, items: Iterable[tuple[int, Item]], compute: Callable[[list[Item]], Iterable[int]]
+    ) -> None:
+        unknown = (pair for pair in progress("looking for copies", items) if not pair[1].digest)
+        while some := dict(islice(unknown, _ITEMS_AT_ONCE)):
+            for number, digest in zip(some, compute(list(some.values())), strict=True):
+                self.plan.set_digest(number, digest)
+
+    def _is_download(self, number: int, item: Item) -> bool:
+        return bool(item.url or ((owner := self.plan.owner_of(number)) and owner[1].url))
+
+    def _files_seen(self) -> str:
+        suffixes = sorted(suffix or "no suffix" for suffix in self.stats.suffixes)
+        advice = " (give tars and Parquet files as --webdataset)" * bool({".tar", ".parquet"} & {*suffixes})
+        return f" among files with {first_few(suffixes, 8)}{advice}" if suffixes else ""
 
 
-def _set_digests(
-    plan: Plan, items: Iterable[tuple[int, Item]], compute: Callable[[list[Item]], Iterable[int]]
-) -> None:
-    unknown = (pair for pair in progress("looking for copies", items) if not pair[1].digest)
-    while some := dict(islice(unknown, _ITEMS_AT_ONCE)):
-        for number, digest in zip(some, compute(list(some.values())), strict=True):
-            plan.set_digest(number, digest)
+def items_of(plan: Plan, record: Record, are_images: bool) -> dict[int, Item]:
+    """Find the items that are a record's image, by its URL or its name. Two different ones are refused."""
+    if record.url and not record.file:
+        found = plan.downloaded_from(record.url) or plan.numbered(record.coco_id)
+        return {number: plan.item(number) for number in sorted(found)}
+    items = {number: plan.item(number) for number in find_image(record, plan, bare_ids=not are_images)}
+    distinct = {(item.name, item.digest): item for item in items.values()}
+    for one, other in combinations(distinct.values(), 2):
+        if one.digest != other.digest or not same_number(one.name, other.name):
+            raise InputError(f"image {record.name} is ambiguous: it may be {one.place} or {other.place}")
+    return items
+
+
+def _longer(first: str, second: str) -> str:
+    """The path with more folders, which tells more images apart; or else the first."""
+    return max(first, second, key=lambda name: len(parts_of(name)))
 
 
 def _probe(item: Item) -> bytes:
@@ -237,108 +301,18 @@ def _probe(item: Item) -> bytes:
 
 def _digests(source: Source, workers: Workers, items: list[Item]) -> Iterable[int]:
     if source.holds_images and items[0].file:
-        return workers.map(partial(_hashes, Item.content), items, _ITEMS_PER_BATCH)
+        return _hashes(Item.content, workers, items)
     # Nothing is extracted here: these regions are only read.
     return (0 if isinstance(each, InputError) else each.digest for each in source.regions(items, workers))
 
 
-def _hashes(read: Callable[[Item], bytes], items: Sequence[Item]) -> Iterator[int]:
+def _hashes(read: Callable[[Item], bytes], workers: Workers, items: list[Item]) -> Iterable[int]:
+    return workers.map(partial(_hash_batch, read), items, _ITEMS_PER_BATCH)
+
+
+def _hash_batch(read: Callable[[Item], bytes], items: Sequence[Item]) -> Iterator[int]:
     for item in items:
         try:
             yield digest_of(content) if (content := read(item)) else 0
         except (InputError, OSError):  # it is named and counted when its shard is written
             yield 0
-
-
-def warn_unless_captioned(plan: Plan, source: Source, stats: ReadStats) -> None:
-    if not plan.has_captions():
-        others = ", or a KEY.txt or KEY.json beside each image" * bool(stats.suffixes)
-        log.warning(
-            f"{source}: holds no captions{_files_seen(stats)}; without --captions{others},"
-            " its shards cannot serve for pretraining or retrieval"
-        )
-
-
-def _files_seen(stats: ReadStats) -> str:
-    suffixes = sorted(suffix or "no suffix" for suffix in stats.suffixes)
-    advice = " (give tars and Parquet files as --webdataset)" * bool({".tar", ".parquet"} & stats.suffixes)
-    return f" among files with {first_few(suffixes, 8)}{advice}" if suffixes else ""
-
-
-def _with_own_id(plan: Plan, record: Record, stats: ReadStats) -> Record:
-    """Make an id unique. In tars one key need not be one image, as every download numbers its own from 0."""
-    while plan.has_id(record.id):
-        record.id += f"~{stats.read['images']}"
-    return record
-
-
-def _add_record(plan: Plan, record: Record, stats: ReadStats) -> int:
-    captions = [text for text in record.captions if text.strip()]
-    stats.read["captions"] += len(record.captions)
-    stats.skipped["empty_captions"] += len(record.captions) - len(captions)
-    record.captions = captions
-    return plan.add_record(record)
-
-
-def items_of(plan: Plan, record: Record, are_images: bool) -> dict[int, Item]:
-    """The items that are a record's image. The closest match wins: by URL, path, COCO id or bare id."""
-    if record.url and not record.file:
-        return plan.items_at(record.url) or plan.items_numbered(record.coco_id)
-    name = record.file or record.id
-    # Ids are scoped to their corpus, so a number is taken for COCO's only if nothing else names the image.
-    digits = int(name) if name.isdecimal() and len(name) <= 12 else record.coco_id or twelve_digits_in(name)
-    items = plan.items_named(name) or {
-        number: item
-        for number, item in plan.items_numbered(digits).items()
-        if record.coco_id or same_image(name, item.name)
-    }
-    if not are_images:
-        bare = str(twelve_digits_in(name) or image_id(name))  # the number of a COCO file
-        items = items or _items_called(plan, bare)
-        by_id = _items_called(plan, record.id) if record.id not in (bare, image_id(name)) else {}
-        if items and by_id and items != by_id:
-            raise _ambiguous(record, items | by_id)
-        items = items or by_id
-    names = {item.name for item in items.values()}
-    distinct = {(twelve_digits_in(item.name) or item.name, item.digest) for item in items.values()}
-    if len(distinct) > 1 or sum(map(is_bare_twelve_digits, names)) > 1:
-        raise _ambiguous(record, items)
-    return items
-
-
-def _items_called(plan: Plan, identifier: str) -> dict[int, Item]:
-    return {n: item for n, item in plan.items_named(identifier).items() if image_id(item.name) == identifier}
-
-
-def _ambiguous(record: Record, items: dict[int, Item]) -> InputError:
-    names = sorted({(item.name, item.digest): item.place for item in items.values()}.values())
-    return InputError(f"image {record.file or record.id} is ambiguous: it may be {' or '.join(names[:2])}")
-
-
-def _claim(plan: Plan, number: int, record: Record, items: dict[int, Item], are_images: bool) -> bool:
-    """Link a record to its items. False if it only spells the name of an earlier one in another way."""
-    first, item = next(iter(items.items()))
-    # The longer of two names tells more images apart.
-    names = [record.file]
-    if record.file and ends_alike(record.file, item.name):
-        names.insert(0 if are_images else 1, item.name)
-    owner, other = plan.owner_of(first) or (number, None)
-    if other:
-        if not (
-            record.coco_id == other.coco_id is not None
-            or (record.file and same_image(record.file, other.file))
-        ):
-            both = " or ".join(f"id {each.id} ({each.file or 'no file'})" for each in (other, record))
-            raise InputError(f"{item.place}: image {item.name} is ambiguous: it may be {both}")
-        if record.id in (other.id, image_id(record.file)):
-            plan.merge(number, owner)
-            plan.rename(owner, max(other.file, record.file, key=_depth))
-            return False
-    if (file := max(names, key=_depth)) != record.file:
-        plan.rename(number, file)
-    plan.link(number, items)
-    return True
-
-
-def _depth(name: str) -> int:
-    return len(parts_of(name))

@@ -23,18 +23,20 @@ from braceexpand import braceexpand
 from tqdm import tqdm
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.common.files import atomic_write, reading
+from pretrain.common.files import atomic_write, make_folder, reading
 from pretrain.corpora.layouts.coco_boxes import GivenBoxes
 from pretrain.corpora.records import ReadStats
 from pretrain.regions.images import MAX_BYTES, read_bytes
 from pretrain.regions.types import ExtractorInfo, Regions, Vector
 from pretrain.shards.format import FORMAT_VERSION, WORK_FOLDER
 from pretrain.shards.storage.bucket import Bucket, RemoteFile, files_at, local_copies
-from pretrain.shards.storage.location import Url, is_url, location
+from pretrain.shards.storage.location import Location, Url, is_url, location
 from pretrain.shards.storage.reading import Extent, ExtentReader
 from sgparse.workers import Workers
 
 log = logging.getLogger(__name__)
+
+File = Path | RemoteFile
 
 SECONDS_BETWEEN_LOGS = 30
 
@@ -100,16 +102,8 @@ def digest_of(content: bytes) -> int:
 class FileChunk(NamedTuple):
     """A piece of a large file, for one worker to scan."""
 
-    path: Path
+    file: File
     start: int = 0
-
-
-class _Scan(NamedTuple):
-    """What is scanned, the file for the result, and a bucket in which parts elsewhere find that too."""
-
-    chunk: FileChunk | RemoteFile
-    result: Path
-    bucket: Bucket | None
 
 
 @dataclass
@@ -121,65 +115,48 @@ class Scanner:
     head_start: float = 0.0
     """Parts that run together begin at different places, and so share the work without waiting."""
     bucket: Bucket | None = None
-    """The job's, if it writes into one."""
+    """The job's, if it writes into one. Parts on other machines find the scans of remote files there."""
 
     def scan(
-        self,
-        read: Callable[[FileChunk], Any],
-        chunks: Sequence[FileChunk | RemoteFile],
-        settings: str = "",
-        *,
-        portable: bool = False,
+        self, read: Callable[[Path, int], Any], chunks: Sequence[FileChunk], settings: str = ""
     ) -> Iterator[Any]:
-        """Run `read` on each chunk, and yield the results after a trip through JSON.
-
-        A remote file is downloaded for that, and deleted again. A `portable` result holds on any machine.
-        """
-        bucket = self.bucket if portable else None
-        tasks = [
-            _Scan(
-                chunk, self._result_path(chunk, settings), bucket if isinstance(chunk, RemoteFile) else None
-            )
-            for chunk in chunks
-        ]
+        """Run `read` on each chunk's path and start, and yield the results after a trip through JSON."""
+        tasks = [(chunk, self._result_path(chunk, settings)) for chunk in chunks]
         first = int(self.head_start * len(tasks))
-        with reading(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-        done = self.workers.map(partial(_scan, read), tasks[first:] + tasks[:first], 1)
+        make_folder(self.folder)
+        done = self.workers.map(partial(_scan, read, self.bucket), tasks[first:] + tasks[:first], 1)
         for _ in progress("scanning", done, len(tasks)):
             pass
-        return (json.loads(task.result.read_bytes()) for task in tasks)
+        return (json.loads(path.read_bytes()) for _, path in tasks)
 
-    def _result_path(self, chunk: FileChunk | RemoteFile, settings: str) -> Path:
-        if isinstance(chunk, RemoteFile):
-            version: tuple[object, ...] = (str(chunk), chunk.size, chunk.tag)
+    def _result_path(self, chunk: FileChunk, settings: str) -> Path:
+        if isinstance(file := chunk.file, RemoteFile):
+            version: tuple[object, ...] = (str(file), file.size, file.tag)
         else:
-            with reading(chunk.path):
-                status = chunk.path.stat()
-            version = (chunk.path.resolve(), chunk.start, status.st_size, status.st_mtime_ns)
-        return (
-            self.folder / f"scan-{digest_of(ascii((FORMAT_VERSION, *version, settings)).encode()):016x}.json"
-        )
+            with reading(file):
+                status = file.stat()
+            version = (file.resolve(), status.st_size, status.st_mtime_ns)
+        key = ascii((FORMAT_VERSION, *version, chunk.start, settings))
+        return self.folder / f"scan-{digest_of(key.encode()):016x}.json"
 
 
-def _scan(read: Callable[[FileChunk], Any], tasks: Sequence[_Scan]) -> list[Path]:
-    for chunk, path, bucket in tasks:
-        if path.exists():
-            continue
-        name = f"{WORK_FOLDER}/{path.name}"
+def _scan(
+    read: Callable[[Path, int], Any], bucket: Bucket | None, tasks: Sequence[tuple[FileChunk, Path]]
+) -> list[Path]:
+    [((file, start), path)] = tasks
+    if not path.exists():
+        name, bucket = f"{WORK_FOLDER}/{path.name}", bucket if isinstance(file, RemoteFile) else None
         # Under a name of its own first, since another part may be at the same chunk.
         with atomic_write(own := path.with_suffix(f".{uuid.uuid4().hex}")) as temporary:
             if shared := bucket and bucket.files(name).get(name):
                 shared.download(temporary)
-            elif isinstance(chunk, RemoteFile):
-                with local_copies([chunk]) as (copy,):
-                    temporary.write_text(json.dumps(read(FileChunk(copy))), encoding="utf-8")
+            else:
+                with local_copies([file]) as (copy,):
+                    temporary.write_text(json.dumps(read(copy, start)), encoding="utf-8")
                 if bucket:
                     bucket.upload({name: temporary})
-            else:
-                temporary.write_text(json.dumps(read(chunk)), encoding="utf-8")
         own.replace(path)
-    return [task.result for task in tasks]
+    return [path]
 
 
 class Source(Protocol):
@@ -195,30 +172,32 @@ class Source(Protocol):
     def regions(self, items: Sequence[Item], workers: Workers) -> Iterator[ExtractedRegions | InputError]:
         """Yield, for each item in order, its regions or the reason why it is damaged."""
 
-
-class VectorSource(Source, Protocol):
-    """A source whose extractor has a `vector_width`."""
-
     def embed_captions(self, items: Sequence[Item], captions: Sequence[str]) -> Iterator[Vector]:
-        """Yield the vector of each caption, all of which are about these items."""
+        """Yield the vector of each caption of these items, if the extractor has a `vector_width`."""
+        return iter(())
 
 
-def expand(patterns: Sequence[str]) -> list[Path]:
-    """The existing paths that `{00000..00331}` and `*` stand for, sorted, and each once."""
-    paths = {}
-    for pattern in patterns:
-        for name in [pattern] if Path(pattern).exists() else _without_braces(pattern):
-            for path in map(Path, [name] if Path(name).exists() else glob(name) or [name]):  # noqa: PTH207
+def expand(patterns: Sequence[str | Location], suffixes: tuple[str, ...] = ("",)) -> list[File]:
+    """Find the files that paths and URLs with `{00000..00331}` or `*` stand for, sorted, and each once.
+
+    A local folder stays one, and a bucket's gives its files with `suffixes`.
+    """
+    paths, urls = {}, []
+    for pattern in (each.with_secrets() if isinstance(each, Url) else str(each) for each in patterns):
+        for name in _without_braces(pattern) if is_url(pattern) or not Path(pattern).exists() else [pattern]:
+            if isinstance(place := location(name), Url):
+                urls.append(place)
+                continue
+            for path in [place] if place.exists() else map(Path, glob(name) or [name]):  # noqa: PTH207
                 with reading(path):
-                    paths[path.resolve(strict=True)] = path
-    return sorted(paths.values())
+                    path.stat()  # refuses a missing one
+                paths[path.resolve()] = path
+    return [*sorted(paths.values()), *(files_at(urls, suffixes) if urls else [])]
 
 
-def expand_urls(patterns: Sequence[object], suffixes: tuple[str, ...] = ("",)) -> list[RemoteFile]:
-    """The files that the URLs among `patterns` stand for. A bucket's folder gives those with `suffixes`."""
-    spelt = [each.with_secrets() if isinstance(each, Url) else str(each) for each in patterns]
-    urls = [location(name) for pattern in filter(is_url, spelt) for name in _without_braces(pattern)]
-    return files_at([url for url in urls if isinstance(url, Url)], suffixes)
+def label_of(patterns: Sequence[str]) -> str:
+    """Name some files in a message, by the first of their patterns."""
+    return str(location(patterns[0])) + ", ..." * (len(patterns) > 1)
 
 
 def _without_braces(pattern: str) -> list[str]:

@@ -100,11 +100,9 @@ class Workspace:
     def manifest(self) -> Manifest | None:
         return read_manifest(self.folder) if (self.folder / MANIFEST_FILE).exists() else None
 
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Keep the other parts waiting, for a moment."""
-        with filelock.FileLock(self.folder / LOCK_FILE):
-            yield
+    def exclusive(self) -> filelock.BaseFileLock:
+        """The lock that keeps the other parts waiting, for a moment."""
+        return filelock.FileLock(self.folder / LOCK_FILE)
 
     @contextmanager
     def claimed(self, job: Job) -> Iterator[None]:

@@ -58,17 +58,18 @@ class CaptionFile:
     """The second file of a layout that has one, if the user named it."""
     stats: ReadStats = field(default_factory=ReadStats)
 
-    def record_of_url(self, place: str, url: str, row: int, captions: list[str]) -> Record:
-        """The record of the image that was downloaded from `url`, in this row from 0."""
-        public = without_secrets(url)
+    def record(self, place: str, name: str, row: int, captions: list[str], identifier: str = "") -> Record:
+        """Make the record of a file's name, or of a URL's download. `row` counts from 0."""
+        if not URL.match(name):
+            return Record.named(name, captions, place, identifier)
+        digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()
+        record = Record(digest[:16], "", captions, coco_id_at(name), without_secrets(name), place)
         if self.image_name:
-            fields = _name_fields(url, row)
-            name = self.image_name.format_map(fields)
+            fields = _name_fields(name, row)
+            record.file = self.image_name.format_map(fields)
             other = self.image_name.format_map(fields | {"row0": row + 1, "row1": row})
-            neighbour = "" if other == name else other
-            return Record(image_id(name), name, captions, coco_id_at(url), public, place, neighbour=neighbour)
-        digest = hashlib.sha256(url.encode(errors="replace")).hexdigest()
-        return Record(digest[:16], "", captions, coco_id_at(url), public, place)
+            record.id, record.neighbour = image_id(record.file), "" if other == record.file else other
+        return record
 
 
 def roles_of(file: CaptionFile) -> Roles:
@@ -85,11 +86,9 @@ def read_own_table(file: CaptionFile) -> Iterator[Record]:
             fault = "lacks a cell" if row.is_short else "names no image"
             file.stats.skip("bad_lines", f"{row.place}: {fault}")
             continue
-        captions = captions_of(row, file.stats)
-        if URL.match(row["image"]):
-            record = file.record_of_url(row.place, row["image"], number, captions)
-        else:
-            record = Record.named(row["image"], captions, row.place, row.get("id") or "")
+        record = file.record(
+            row.place, row["image"], number, captions_of(row, file.stats), row.get("id") or ""
+        )
         record.split = row.split
         yield record
 
@@ -108,10 +107,6 @@ def read_json_object(file: CaptionFile) -> Iterator[Record]:
     """Read a JSON object that gives each image's name its captions."""
     with json_events(file.path, file.encoding) as events:
         for number, (name, value) in enumerate(ijson.kvitems(events, "")):
-            row = Row(
-                f"{file.path}: {without_secrets(name)}", {"its caption": value}, {"caption": ["its caption"]}
-            )
-            if URL.match(name):
-                yield file.record_of_url(row.place, name, number, row.texts("caption"))
-            else:
-                yield Record.named(name.strip(), row.texts("caption"), row.place)
+            place = f"{file.path}: {without_secrets(name)}"
+            row = Row(place, {"its caption": value}, {"caption": ["its caption"]})
+            yield file.record(place, name.strip(), number, row.texts("caption"))

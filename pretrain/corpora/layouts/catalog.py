@@ -51,9 +51,8 @@ def layout_of(file: CaptionFile) -> str:
         return "urls"
     if layout := _headless_layout(lines[:1]):
         return layout
-    fit = roles_of(file).fit
     try:
-        if find_header(enumerate(head.split("\n"), 1), fit):
+        if find_header(enumerate(head.split("\n"), 1), roles_of(file).fit):
             return "table"
     except BadLine:  # the table's reader explains it
         return "table"
@@ -62,12 +61,11 @@ def layout_of(file: CaptionFile) -> str:
 
 def _headless_layout(lines: list[str]) -> str | None:
     for delimiter in DELIMITERS:
-        for layout, is_row in (
-            ("flickr", published.is_flickr_row),
-            ("conceptual", published.is_conceptual_row),
-        ):
-            if any(is_row(cells_of(line, delimiter)) for line in lines):
-                return layout
+        rows = [cells_of(line, delimiter) for line in lines]
+        if any(map(published.is_flickr_row, rows)):
+            return "flickr"
+        if any(map(published.is_conceptual_row, rows)):
+            return "conceptual"
     return None
 
 
@@ -114,10 +112,8 @@ def _records(file: CaptionFile, layout: str) -> Iterator[Record]:
 
 
 def _checked(files: Sequence[CaptionFile], layouts: Sequence[str]) -> Iterator[Record]:
-    captions = 0
-    for file, layout, split in zip(
-        files, layouts, splits_of_files([file.path for file in files]), strict=True
-    ):
+    captions, splits = 0, splits_of_files([file.path for file in files])
+    for file, layout, split in zip(files, layouts, splits, strict=True):
         before = captions
         for record in _records(file, layout):
             if any(len(caption) > sgparse.MAX_CHARACTERS for caption in record.captions):

@@ -89,7 +89,7 @@ def read_conceptual(file: CaptionFile) -> Iterator[Record]:
         if cells:
             # CC12M's order is tried first, as its raw alt-text may itself be a URL.
             url, caption = cells[:2] if URL.match(cells[0]) else cells[1::-1]
-            yield file.record_of_url(place, url, row, [caption])
+            yield file.record(place, url, row, [caption])
         elif "{row" in file.image_name:
             raise InputError(f"{place}: is not a caption and a URL, so the rows' numbers are in doubt")
         else:
@@ -125,7 +125,7 @@ def _paired(
     ):
         url, caption = url.strip(), caption.strip()
         if place and URL.match(url):
-            yield file.record_of_url(place, url, row, [caption])
+            yield file.record(place, url, row, [caption])
         elif url or caption:
             lacking = "URL" if place else "caption"
             raise InputError(f"{place or url_place}: has no {lacking}, so the two lists are not aligned")

@@ -2,6 +2,7 @@
 
 import csv
 import posixpath
+from contextlib import closing
 from unicodedata import normalize
 
 import pytest
@@ -11,7 +12,12 @@ from hypothesis import strategies as st
 from finetune.extending import ImageFinder
 from finetune.vqa.joining import read_questions
 from pretrain.cli import main
+from pretrain.corpora.records import Record, coco_id_in, image_id
+from pretrain.sharding.joining import items_of
+from pretrain.sharding.plan import Plan
+from pretrain.sharding.sources import Item
 from pretrain.shards.exclusion import excluded_images
+from pretrain.shards.lookup import ImageLookup
 from pretrain.shards.reader import Shards
 from tests.pretrain.sharding.inputs import FEATURES, row, stored
 
@@ -69,3 +75,35 @@ def test_every_reader_finds_the_same_images(corpus, tmp_path_factory, files, dat
         assert [file_of(asked.regions(image)) for image in images] == files
     for listed in (table, lines):
         assert {file_of(shards.regions(image)) for image in excluded_images(shards, [listed])} == set(files)
+
+
+NUMBERED = ["7", "COCO_val2014_000000000042", "front/000000000009", "back/000000000009", "000000000011"]
+
+
+@pytest.mark.parametrize(
+    ("name", "stored_as"),
+    [
+        *[(name, "7") for name in ("7", "000000000007.jpg", "COCO_val2014_000000000007.jpg")],
+        *[(name, NUMBERED[1]) for name in ("42", "000000000042.jpg", "val2017/000000000042.jpg")],
+        ("11", "000000000011"),
+        ("front/000000000009.jpg", "front/000000000009"),
+        ("side/000000000009.jpg", None),
+        ("007", None),
+    ],
+)
+def test_captions_and_questions_find_the_same_image_by_a_number(name, stored_as):
+    with closing(Plan()) as plan:
+        for each in NUMBERED:
+            plan.add_item(Item(each, each, ""))
+        joined = [item.name for item in items_of(plan, Record.named(name, [], ""), False).values()]
+    records = [Record(image_id(each), coco_id=coco_id_in(each)) for each in NUMBERED]
+    [asked] = ImageLookup(records).find_all([name])
+    assert joined == ([] if asked is None else [NUMBERED[asked]]) == ([stored_as] if stored_as else [])
+
+
+def test_a_renumbered_image_is_found_by_its_coco_id():
+    with closing(Plan()) as plan:
+        for number in (1, 42):
+            plan.add_item(Item(f"COCO_val2014_{number:012d}.jpg", "", ""))
+        [item] = items_of(plan, Record("1", coco_id=42), True).values()
+    assert item.name == "COCO_val2014_000000000042.jpg"

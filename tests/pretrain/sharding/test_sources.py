@@ -72,6 +72,23 @@ def test_parquet_as_the_hub_stores_it(shard, tmp_path, out):
     assert not list(out.rglob("images-*"))
 
 
+def test_longer_conversations_in_parquet_are_counted(shard, tmp_path, out):
+    turns = [{"from": "human", "value": "Describe it."}, {"from": "gpt", "value": "a dog"}]
+    file = write_parquet(
+        tmp_path / "0.parquet", image=[photo(40), photo(41)], conversations=[turns, turns * 2]
+    )
+    assert json.loads(shard("--parquet", file).out)["skipped"] == {"longer_conversations": 1}
+    assert captions_by_width(out) == {40: ["a dog"], 41: []}
+
+
+def test_caption_files_may_be_given_by_a_pattern(shard, tmp_path, out):
+    write_files(
+        tmp_path, {f"{n}.csv": f"image,caption\n{n},a dog" for n in (1, 2)} | {"rows": f"{row(1)}\n{row(2)}"}
+    )
+    shard("--features", tmp_path / "rows", "--captions", tmp_path / "{1..2}.csv")
+    assert stored(out).keys() == {"1", "2"}
+
+
 def test_the_columns_of_parquet_may_be_chosen(shard, tmp_path, out):
     file = write_parquet(tmp_path / "0.parquet", before=[photo(40)], after=[photo(41)], words=["a dog"])
     shard("--parquet", file).refused("before, after", "--image_column")
