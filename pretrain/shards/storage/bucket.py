@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -73,47 +73,46 @@ def files_at(urls: Sequence[Url], suffixes: tuple[str, ...] = ("",)) -> list[Rem
     _check_names_differ(urls)
     web = [url for url in urls if url.scheme != "s3"]
     files = list(map(RemoteFile, web, fetch("size_of", [(url,) for url in web])))
-    for url in (url for url in urls if url.scheme == "s3"):
-        pattern = url.path.removeprefix("/")
-        listed = Bucket(replace(url, path="")).files(pattern.partition("*")[0])
-        found = [
-            file
-            for name, file in listed.items()
-            if name == pattern
-            or ("*" in pattern and fnmatchcase(name, pattern))
-            or (
-                name.startswith(f"{pattern}/".lstrip("/"))
-                and name.lower().endswith(suffixes)
-                and "/." not in name
-            )
-        ]
-        if not found:
-            raise InputError(f"{url}: no such file")
-        files += found
+    files += [file for url in urls if url.scheme == "s3" for file in _matches_in_bucket(url, suffixes)]
     return sorted(set(files), key=str)
+
+
+def _matches_in_bucket(url: Url, suffixes: tuple[str, ...]) -> list[RemoteFile]:
+    pattern = url.path.removeprefix("/")
+
+    def matches(name: str) -> bool:
+        is_in_folder = name.startswith(f"{pattern}/".lstrip("/")) and "/." not in name
+        is_named = name == pattern or ("*" in pattern and fnmatchcase(name, pattern))
+        return is_named or (is_in_folder and name.lower().endswith(suffixes))
+
+    listed = Bucket(replace(url, path="")).files(pattern.partition("*")[0])
+    if not (found := [file for name, file in listed.items() if matches(name)]):
+        raise InputError(f"{url}: no such file")
+    return found
 
 
 @contextmanager
 def local_copies(files: Sequence[Path | RemoteFile]) -> Iterator[list[Path]]:
     """Download the remote ones for the length of a block. An error in it then names their URLs."""
-    if all(isinstance(file, Path) for file in files):  # a killed job then leaves no folder behind
-        yield list(map(Path, map(str, files)))
-        return
-    _check_names_differ([file.url for file in files if isinstance(file, RemoteFile)])
-    with tempfile.TemporaryDirectory() as folder:
-        paths = []
-        for file in files:
-            if isinstance(file, RemoteFile):
-                parts = [part for part in unquote(file.url.path).split("/") if part != ".."]
-                make_folder((path := Path(folder, file.url.scheme, file.url.host, *parts)).parent)
-                file.download(path)
-            paths.append(path if isinstance(file, RemoteFile) else file)
+    remote = [file for file in files if isinstance(file, RemoteFile)]
+    _check_names_differ([file.url for file in remote])  # they may come from several calls of `files_at`
+    # Without downloads, a killed job leaves no folder behind.
+    with tempfile.TemporaryDirectory() if remote else nullcontext("") as folder:
+        paths = [file if isinstance(file, Path) else _copy_under(folder, file) for file in files]
         try:
             yield paths
         except InputError as error:
-            for scheme in {file.url.scheme for file in files if isinstance(file, RemoteFile)}:
+            for scheme in {file.url.scheme for file in remote}:
                 error.args = (str(error).replace(f"{folder}/{scheme}/", f"{scheme}://"),)
             raise
+
+
+def _copy_under(folder: str, file: RemoteFile) -> Path:
+    parts = [part for part in unquote(file.url.path).split("/") if part != ".."]
+    path = Path(folder, file.url.scheme, file.url.host, *parts)
+    make_folder(path.parent)
+    file.download(path)
+    return path
 
 
 def _check_names_differ(urls: Sequence[Url]) -> None:

@@ -100,7 +100,6 @@ def _absolute(given: object) -> Location:
     return Path(os.path.abspath(place)) if isinstance(place, Path) else place  # noqa: PTH100
 
 
-RecipeLocation = Annotated[Location, PlainValidator(_absolute), PlainSerializer(str, return_type=str)]
-RecipeBucket = Annotated[
-    Url, PlainValidator(lambda given: bucket_url(given)), PlainSerializer(str, return_type=str)
-]
+_AS_TEXT = PlainSerializer(str, return_type=str)
+RecipeLocation = Annotated[Location, PlainValidator(_absolute), _AS_TEXT]
+RecipeBucket = Annotated[Url, PlainValidator(lambda given: bucket_url(given)), _AS_TEXT]

@@ -14,7 +14,7 @@ from pretrain.common.files import reading
 from pretrain.shards.storage.location import Location, Url
 
 MAX_OPEN_FILES = 4096
-"""For each reader. One window of the order touches fewer."""
+"""The limit for each reader. One window of the order touches fewer."""
 _TRAFFIC_ROWS = 1024
 
 
@@ -29,9 +29,8 @@ class Traffic(NamedTuple):
 
 
 # Forked workers share it. Each adds to a row of its own, so that one that is killed leaves no lock behind.
-_traffic = np.frombuffer(mmap.mmap(-1, 8 * _TRAFFIC_ROWS * len(Traffic._fields)), np.int64).reshape(
-    _TRAFFIC_ROWS, -1
-)
+_shared_memory = mmap.mmap(-1, 8 * _TRAFFIC_ROWS * len(Traffic._fields))
+_traffic = np.frombuffer(_shared_memory, np.int64).reshape(_TRAFFIC_ROWS, -1)
 
 
 def count_traffic(traffic: Traffic) -> None:

@@ -10,14 +10,13 @@ import os
 import random
 import re
 import time
-from asyncio import IncompleteReadError
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from email.utils import mktime_tz, parsedate_tz
 from functools import cache
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -32,7 +31,7 @@ from pretrain.shards.storage.location import Url
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
+Request = Callable[..., Awaitable[Any]]
 
 CONCURRENT_REQUESTS = 32
 FIRST_TIMEOUT_SECONDS, LONGEST_TIMEOUT_SECONDS = 10.0, 60.0
@@ -42,9 +41,10 @@ PATIENCE_SECONDS = 240.0
 FIRST_CONTACT_PATIENCE_SECONDS = 20.0
 """A host that has never answered is more likely mistyped than down."""
 
-_TRANSIENT_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+_TRANSIENT_STATUSES = {HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS, *range(500, 600)}
 _QUIET_ATTEMPTS = 4
 _NOT_IN_A_URL = re.compile(r"[^!-~]|%(?![0-9a-fA-F]{2})")
+_ERROR_CODE = re.compile(r"[A-Za-z][\w.]{,63}")
 _ERROR_BODY_BYTES = 4096
 _PARTS_IN_FLIGHT = 4
 _SLOWEST_BYTES_PER_SECOND = 2**18
@@ -53,23 +53,8 @@ _hosts_heard: set[str] = set()
 _not_before: dict[str, float] = {}
 
 
-class HttpError(Exception):
-    """An error status, with S3's code for it and the seconds that the server asks to be left alone."""
-
-    def __init__(self, status: int, headers: Mapping[str, str], code: str | None) -> None:
-        self.status, self.retry_after = status, _seconds(headers.get("retry-after", ""))
-        self.code = code if code and re.fullmatch(r"[A-Za-z][\w.]{,63}", code) else ""
-        super().__init__(f"HTTP status {status}" + (f", {self.code}" if self.code else ""))
-
-
-def _seconds(retry_after: str) -> float:
-    if date := parsedate_tz(retry_after):
-        return max(0, mktime_tz(date) - time.time())
-    return float(retry_after) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else 0
-
-
 class TransientError(Exception):
-    """A failure that may not happen again."""
+    """A failure that may not happen again, with the seconds that the server asks to be left alone."""
 
     def __init__(self, cause: str, retry_after: float = 0) -> None:
         super().__init__(cause)
@@ -77,18 +62,14 @@ class TransientError(Exception):
 
 
 def fetch_all(
-    request: Callable[..., Awaitable[Result]],
-    arguments: Sequence[tuple[Any, ...]],
-    most_bytes: int = 0,
-    patience: float | None = None,
-) -> list[Result]:
+    request: Request, arguments: Sequence[tuple[Any, ...]], most_bytes: int = 0, patience: float | None = None
+) -> list[Any]:
     """Call `request` with each of `arguments`, which start with a URL. None moves over `most_bytes`."""
     for scheme in {url.scheme for url, *_ in arguments}:
         # Made here, as it cannot be from inside fsspec's event loop.
         (_s3 if scheme == "s3" else _http)(os.getpid())
-    return fsspec.asyn.sync(
-        fsspec.asyn.get_loop(), _Fetch(request, most_bytes, patience or PATIENCE_SECONDS).all, arguments
-    )
+    fetch = _Fetch(request, most_bytes, patience or PATIENCE_SECONDS)
+    return fsspec.asyn.sync(fsspec.asyn.get_loop(), fetch.all, arguments)
 
 
 async def size_of(url: Url) -> int:
@@ -98,8 +79,8 @@ async def size_of(url: Url) -> int:
         async with _reply(url, "HEAD") as reply:
             if reply.content_length and reply.content_type != "text/html":
                 return reply.content_length
-    except HttpError as http_error:  # a URL may be signed for GET alone
-        if http_error.retry_after:
+    except (InputError, TransientError) as error:  # a URL may be signed for GET alone
+        if isinstance(error, TransientError) and error.retry_after:
             raise
     async with _reply(url) as reply:
         if reply.content_length is None:
@@ -151,7 +132,7 @@ async def delete(url: Url) -> None:
 class _Fetch:
     """Makes many requests of one kind, and repeats each until it succeeds or is hopeless."""
 
-    def __init__(self, request: Callable[..., Awaitable[Any]], most_bytes: int, patience: float) -> None:
+    def __init__(self, request: Request, most_bytes: int, patience: float) -> None:
         self._request, self._patience, self._warned = request, patience, False
         self._transfer_seconds = most_bytes // _SLOWEST_BYTES_PER_SECOND
 
@@ -186,9 +167,7 @@ class _Fetch:
                 failure: Exception = TransientError("no reply in time")
                 timeout = min(2 * timeout, LONGEST_TIMEOUT_SECONDS)
             except Exception as error:
-                failure = (
-                    error if isinstance(error, CommandError | TransientError) else _diagnosis(url, error)
-                )
+                failure = _diagnosis(url, error)
             if isinstance(failure, TransientError):
                 failures += 1
                 self._check_deadline(url, failure, failures, start)
@@ -216,15 +195,19 @@ class _Fetch:
             log.error("%s: %s; trying again", url, failure)  # the level at which every rank is heard
 
 
-def _diagnosis(url: Url, error: BaseException) -> Exception:
+def _diagnosis(url: Url, error: Exception) -> Exception:
     """Classify a failure by all its causes: s3fs wraps even a 503 in a FileNotFoundError."""
-    causes = [error]
+    if isinstance(error, CommandError | TransientError):
+        return error
+    causes: list[BaseException] = [error]
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)
+    for cause in causes:
+        response = getattr(cause, "response", None)  # botocore's
+        if isinstance(response, dict) and response.get("ResponseMetadata", {}).get("HTTPStatusCode"):
+            reply, code = response["ResponseMetadata"], response.get("Error", {}).get("Code") or ""
+            return _status_error(url, reply["HTTPStatusCode"], reply.get("HTTPHeaders", {}), code)
     kinds = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
-    if http_error := next(filter(None, map(_http_error_in, causes)), None):
-        _hosts_heard.add(url.host)
-        return _classify_status(url, http_error)
     if kinds & {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}:
         return InputError(f"{url}: no AWS credentials; set them in the AWS_* variables or in ~/.aws")
     if "SSLCertVerificationError" in kinds:
@@ -235,31 +218,24 @@ def _diagnosis(url: Url, error: BaseException) -> Exception:
     return TransientError(f"the connection failed ({type(wrapped).__name__})")
 
 
-def _http_error_in(error: BaseException) -> HttpError | None:
-    if isinstance(error, HttpError):
-        return error
-    response = getattr(error, "response", None)  # botocore's
-    about = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-    if not isinstance(response, dict) or not about.get("HTTPStatusCode"):
-        return None
-    return HttpError(
-        about["HTTPStatusCode"], about.get("HTTPHeaders", {}), response.get("Error", {}).get("Code")
-    )
-
-
-def _classify_status(url: Url, http_error: HttpError) -> Exception:
-    status, code = http_error.status, http_error.code
-    if (
-        status >= HTTPStatus.INTERNAL_SERVER_ERROR
-        or status in _TRANSIENT_STATUSES
-        or code == "RequestTimeout"
-    ):
-        return TransientError(str(http_error), http_error.retry_after)
+def _status_error(url: Url, status: int, headers: Mapping[str, str], code: str) -> Exception:
+    """Classify a reply with an error status. `code` is S3's name for the error, if there is one."""
+    _hosts_heard.add(url.host)
+    code = code if _ERROR_CODE.fullmatch(code) else ""
+    cause = f"HTTP status {status}" + (f", {code}" if code else "")
+    if status in _TRANSIENT_STATUSES or code == "RequestTimeout":
+        return TransientError(cause, _seconds(headers.get("retry-after", "")))
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-        return InputError(f"{url}: access is denied ({http_error}); check the credentials")
+        return InputError(f"{url}: access is denied ({cause}); check the credentials")
     if status == HTTPStatus.NOT_FOUND:
         return InputError(f"{url}: no such file" + (f" ({code})" if code else ""))
-    return InputError(f"{url}: {http_error}")
+    return InputError(f"{url}: {cause}")
+
+
+def _seconds(retry_after: str) -> float:
+    if date := parsedate_tz(retry_after):
+        return max(0, mktime_tz(date) - time.time())
+    return float(retry_after) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else 0
 
 
 @cache
@@ -290,14 +266,14 @@ async def _reply(url: Url, method: str = "GET", **headers: str) -> AsyncIterator
     async with session.request(method, address, headers=headers, proxy=proxy) as reply:
         if not reply.ok:
             code = re.search(rb"<Code>([\w.]+)</Code>", await _start_of_body(reply))
-            raise HttpError(reply.status, reply.headers, code[1].decode() if code else None)
+            raise _status_error(url, reply.status, reply.headers, code[1].decode() if code else "")
         yield reply
 
 
 async def _start_of_body(reply: ClientResponse) -> bytes:
     try:
         return await reply.content.readexactly(_ERROR_BODY_BYTES)
-    except IncompleteReadError as short:
+    except asyncio.IncompleteReadError as short:
         return short.partial
 
 
