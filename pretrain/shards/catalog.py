@@ -19,6 +19,7 @@ from pydantic import TypeAdapter
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import check_version, validating
+from pretrain.corpora.records import Record
 from pretrain.shards.format import (
     FORMAT_VERSION,
     MANIFEST_FILE,
@@ -28,7 +29,8 @@ from pretrain.shards.format import (
     read_manifest,
     tar_path,
 )
-from pretrain.shards.storage.cache import ShardCache, cache_names, is_private
+from pretrain.shards.storage.cache import ShardCache, is_private
+from pretrain.shards.storage.ledger import INDEX_SUFFIX
 from pretrain.shards.storage.location import Location
 from pretrain.shards.storage.reading import contents_of, sizes_of
 
@@ -53,6 +55,11 @@ class StoredShard(NamedTuple):
     tar: Location
     index_file: Location
     cache: ShardCache | None = None
+
+    def cached_name(self, suffix: str) -> str:
+        """Name the cache's copy of its tar or index by their content: a URL may hold a token."""
+        # Hashed again, as a manifest may hold any text there.
+        return hashlib.sha256(self.about.index_sha256.encode()).hexdigest()[:32] + suffix
 
 
 def manifest_at(folder: Location) -> Manifest:
@@ -94,9 +101,17 @@ def indexes_of(shards: Sequence[StoredShard]) -> Iterator[Index]:
         yield from (index or next(fetched) for index in indexes)
 
 
+def records_in(index: Index) -> Iterator[Record]:
+    """The names of a shard's images, without captions."""
+    columns = (index[column].tolist() for column in ("ids", "files", "coco_ids", "digests"))
+    for image_id, file, coco_id, digest in zip(*columns, strict=True):
+        yield Record(image_id, file, coco_id=None if coco_id < 0 else coco_id, digest=digest)
+
+
 def _fetched(shards: Sequence[StoredShard]) -> list[Index]:
+    """Read indexes that could not be mapped, and leave them in the cache for the node's other processes."""
     cache = next((shard.cache for shard in shards if shard.cache), None)
-    names = [cache_names(shard.about.index_sha256)[1] for shard in shards]
+    names = [shard.cached_name(INDEX_SUFFIX) for shard in shards]
     with cache.fetching(names) if cache else nullcontext():
         indexes = list(map(_mapped, shards))  # another process may have fetched them meanwhile
         missing = [place for place, index in enumerate(indexes) if not index]
@@ -118,7 +133,7 @@ def _fits(shard: StoredShard, index: bytes) -> bool:
 
 def _mapped(shard: StoredShard) -> Index:
     """Map the index from the cache, or else from its folder. Empty unless it is there and whole."""
-    path = shard.cache.folder / cache_names(shard.about.index_sha256)[1] if shard.cache else shard.index_file
+    path = shard.cache.folder / shard.cached_name(INDEX_SUFFIX) if shard.cache else shard.index_file
     if isinstance(path, Path) and (not shard.cache or is_private(path.parent)):
         with suppress(OSError, ValueError, TypeError), path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() == shard.about.index_sha256:

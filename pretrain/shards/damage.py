@@ -18,7 +18,8 @@ from tqdm import tqdm
 from pretrain.common.errors import InputError
 from pretrain.common.files import visible_entries
 from pretrain.common.rng import Stream, below
-from pretrain.shards.catalog import StoredShard, check_present, indexes_of
+from pretrain.corpora.records import Record
+from pretrain.shards.catalog import StoredShard, check_present, indexes_of, records_in
 from pretrain.shards.order import Indices
 from pretrain.shards.storage.reading import Extent, ExtentReader
 
@@ -113,53 +114,41 @@ def find_damage(shards: Sequence[StoredShard]) -> Iterator[str]:
 def _faults_of(shard: StoredShard) -> list[str]:
     try:
         check_present([shard])
-        return list(_Verifier(shard).faults())
+        return list(_verify(shard))
     except InputError as error:
         return [str(error)]
 
 
-class _Verifier:
-    """Checks one tar in pieces, cut where the index puts each image's regions, so no fault hides another."""
+def _verify(shard: StoredShard) -> Iterator[str]:
+    """Check a tar in pieces, cut where the index puts each image's regions, so no fault hides another."""
+    (index,) = indexes_of([shard])
+    images, records, reader = index["images"], list(records_in(index)), ExtentReader()
+    cuts = [0, *(images["offset"] - tarfile.BLOCKSIZE).tolist(), shard.about.tar_bytes]
+    pieces = [Extent(shard.tar, start, end - start) for start, end in pairwise(cuts)]
 
-    def __init__(self, shard: StoredShard) -> None:
-        (index,) = indexes_of([shard])
-        self._shard, self._reader = shard, ExtentReader()
-        self._images, self._captions = index["images"], index["captions"]
-        columns = (index[column].tolist() for column in ("ids", "files", "coco_ids"))
-        self._names = [
-            {"id": image_id, "file": file, "coco_id": None if coco_id < 0 else coco_id}
-            for image_id, file, coco_id in zip(*columns, strict=True)
-        ]
-
-    def faults(self) -> Iterator[str]:
-        cuts = [0, *(self._images["offset"] - tarfile.BLOCKSIZE).tolist(), self._shard.about.tar_bytes]
-        pieces = [Extent(self._shard.tar, start, end - start) for start, end in pairwise(cuts)]
-        for first in range(0, len(pieces), _PIECES_READ_TOGETHER):
-            some = pieces[first : first + _PIECES_READ_TOGETHER]
-            for number, (piece, content) in enumerate(zip(some, self._reader.read(some), strict=True), first):
-                # A second reading tells damage in storage from damage on the way.
-                if self._fault_in(number, piece.offset, content) and (
-                    fault := self._fault_in(number, piece.offset, next(self._reader.read([piece])))
-                ):
-                    yield fault
-
-    def _fault_in(self, number: int, start: int, content: bytes) -> str | None:
+    def fault_in(number: int, content: bytes) -> str | None:
         """Check piece n: the regions and the captions of image n - 1, and then the names of image n."""
         if number:
-            *extent, first, count = self._images.item(number - 1)
-            for offset, length, crc32, *_ in [extent, *self._captions[first : first + count].tolist()]:
-                if zlib.crc32(memoryview(content)[offset - start :][:length]) != crc32:
-                    return bad_checksum(self._shard.tar, self._names[number - 1]["id"], content, offset)
-        names = self._names[min(number, len(self._names) - 1)] if self._names else {}
-        if (place := _bad_member(content, names)) is not None:
-            return (
-                f"{self._shard.tar}: the tar member at byte {start + place}, near image {names.get('id')},"
-                " is damaged in a part that only other programs read"
-            )
-        return None
+            *regions, first, count = images.item(number - 1)
+            for offset, length, crc32, *_ in [regions, *index["captions"][first : first + count].tolist()]:
+                if zlib.crc32(memoryview(content)[offset - cuts[number] :][:length]) != crc32:
+                    return bad_checksum(shard.tar, records[number - 1].id, content, offset)
+        record = records[min(number, len(records) - 1)] if records else Record("")
+        if (place := _bad_member(content, record)) is None:
+            return None
+        return (
+            f"{shard.tar}: the tar member at byte {cuts[number] + place}, near image {record.id},"
+            " is damaged in a part that only other programs read"
+        )
+
+    for first in range(0, len(pieces), _PIECES_READ_TOGETHER):
+        for number, content in enumerate(reader.read(pieces[first : first + _PIECES_READ_TOGETHER]), first):
+            # A second reading tells damage in storage from damage on the way.
+            if fault_in(number, content) and (fault := fault_in(number, *reader.read([pieces[number]]))):
+                yield fault
 
 
-def _bad_member(content: bytes, names: dict[str, Any]) -> int | None:
+def _bad_member(content: bytes, record: Record) -> int | None:
     """Check what no checksum in the index covers: headers, padding, and the JSON around the captions."""
     place = 0
     while place < len(content):
@@ -174,14 +163,15 @@ def _bad_member(content: bytes, names: dict[str, Any]) -> int | None:
         except (tarfile.HeaderError, ValueError):
             return place
         following = end + -end % tarfile.BLOCKSIZE
-        if _is_written(content[end:following]) or (kind == "json" and not _has(value, names)):
+        if _is_written(content[end:following]) or (kind == "json" and not _is_about(value, record)):
             return place
         place = following
     return None
 
 
-def _has(value: Any, names: dict[str, Any]) -> bool:
-    return isinstance(value, dict) and all(value.get(key, ...) == name for key, name in names.items())
+def _is_about(value: Any, record: Record) -> bool:
+    names = {"id": record.id, "file": record.file, "coco_id": record.coco_id}
+    return isinstance(value, dict) and value.items() >= names.items()
 
 
 def _is_written(padding: bytes) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +16,10 @@ from pretrain.corpora.lists import read_image_list
 from pretrain.corpora.names import NameIndex, is_coco_corpus, parts_of, path_endings
 from pretrain.corpora.records import clean_name, coco_id_in, twelve_digits_in
 from pretrain.corpora.rows import TableOptions
-from pretrain.shards.catalog import StoredShard, indexes_of
+from pretrain.shards.catalog import indexes_of
 from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
-from pretrain.shards.resolver import BLOCK_IMAGES, ImageResolver, KeySet, matching_keys, name_keys
+from pretrain.shards.resolver import BLOCK_IMAGES, ImageResolver, ImageSet, KeySet, matching_keys, name_keys
 from pretrain.shards.storage.reading import Extent, ExtentReader
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _PLAIN_NUMBER = re.compile(r"0|[1-9]\d{0,17}", re.ASCII)
 _LARGEST_GENOME_ID = 2_500_000
 
 
-class _List:
+class _ImageList:
     """The images of one file: numbers, which COCO's file names count as, and paths."""
 
     def __init__(self, file: Path, options: TableOptions | None) -> None:
@@ -50,16 +51,14 @@ class _Candidate(NamedTuple):
     coco_id: int
 
 
-class _ShardSet(NamedTuple):
-    name: str
-    candidates: list[_Candidate]
-    has_coco_ids: bool
-    is_numbered_like_genome: bool
-    stored: Sequence[StoredShard]
+@dataclass
+class _SetCandidates:
+    """The images of one shard set that the lists may name, and what kind of numbers that set has."""
 
-    def numbered(self, values: set[int]) -> dict[int, set[int]]:
-        """The images whose own numbers are among `values`, with those numbers."""
-        return {each.image: common for each in self.candidates if (common := each.numbers & values)}
+    about: ImageSet
+    is_numbered_like_genome: bool
+    has_coco_ids: bool = False
+    candidates: list[_Candidate] = field(default_factory=list)
 
 
 def excluded_images(
@@ -71,10 +70,11 @@ def excluded_images(
 ) -> Indices:
     """The sorted numbers of the images that `files` name, and of their copies. A folder is a set of shards.
 
-    A list is refused if it matches nothing or its numbers are in doubt, unless `allow_overlap`.
+    A list is refused if it matches nothing or its numbers are in doubt, unless `allow_overlap`. One that
+    matches in part is usual and safe: Visual Genome has only some of the images of any list of COCO's.
     """
     resolver = images if isinstance(images, ImageResolver) else ImageResolver(images)
-    lists = [_List(file, options) for file in files if not file.is_dir()]
+    lists = [_ImageList(file, options) for file in files if not file.is_dir()]
     sets, named = _read_sets(resolver, lists) if lists else [], set[int]()
     for listed in lists:
         found, doubt = _match(listed, sets, resolver)
@@ -98,12 +98,9 @@ def shared_images(resolver: ImageResolver, other: Shards) -> Indices:
 
 def log_dropped(resolver: ImageResolver, dropped: Indices, key: str) -> None:
     """Say how many images of each shard set the setting `key` keeps out of training."""
-    shards, first = resolver.images, 0
-    sets = zip(shards.folders, shards.images_per_set, strict=True) if isinstance(shards, Shards) else None
-    for name, count in sets or [(resolver, resolver.image_count)]:
-        own = ((first <= dropped) & (dropped < first + count)).sum()
-        log.info(f"{name}: {key} drops {own:,} of {count:,} images")
-        first += count
+    counts = np.bincount(resolver.sets_of(dropped), minlength=len(resolver.sets))
+    for image_set, count in zip(resolver.sets, counts, strict=True):
+        log.info(f"{image_set.name}: {key} drops {count:,} of {image_set.size:,} images")
 
 
 def exclusion_fingerprints(excluded: Indices, key: str = "data.exclude") -> dict[str, str]:
@@ -111,7 +108,7 @@ def exclusion_fingerprints(excluded: Indices, key: str = "data.exclude") -> dict
     return {key: hashlib.sha256(excluded.astype("<i8").tobytes()).hexdigest()} if len(excluded) else {}
 
 
-def _match(listed: _List, sets: Sequence[_ShardSet], resolver: ImageResolver) -> tuple[set[int], str | None]:
+def _match(listed: _ImageList, sets: list[_SetCandidates], resolver: ImageResolver) -> tuple[set[int], str]:
     """The images that a list names, and any reason to fear that it misses some.
 
     Ids are scoped to their corpus, and Visual Genome's collide with COCO's. So a number is a COCO id in any
@@ -119,23 +116,18 @@ def _match(listed: _List, sets: Sequence[_ShardSet], resolver: ImageResolver) ->
     """
     by_coco_id = [each for own in sets for each in own.candidates if each.coco_id in listed.values]
     coco_ids = {each.coco_id for each in by_coco_id}
-    images, numbers, paths, doubt = {each.image for each in by_coco_id}, set(coco_ids), set[str](), None
+    images, numbers, paths, doubt = {each.image for each in by_coco_id}, set(coco_ids), set[str](), ""
     for own in sets:
-        owners = (
-            [(each.image, name) for each in own.candidates for name in each.names] if listed.paths else []
-        )
-        index = NameIndex(name for _, name in owners)
-        for path in listed.paths:
-            if found := index.find(path):
-                images.update(owners[row][0] for row in found)
-                paths.add(path)
-        numbered = own.numbered(listed.values)
+        for path, image in _named_by_paths(listed.paths, own.candidates):
+            images.add(image)
+            paths.add(path)
+        numbered = {each.image: common for each in own.candidates if (common := each.numbers & listed.values)}
         hits = set[int]().union(*numbered.values())
         doubt = doubt or _doubt_about_numbers(listed, own, hits, by_coco_id)
-        if hits and not own.has_coco_ids and (hits == listed.values or not _was_downloaded(own.stored)):
+        if hits and not own.has_coco_ids and (hits == listed.values or not _was_downloaded(own.about)):
             images.update(numbered)
             numbers |= hits
-            log.info(f"{own.name}: has no COCO ids, so the numbers in {listed.file} are taken for its own")
+            log.info(f"{own.about.name}: has no COCO ids, so {listed.file} is taken to list its own ids")
 
     unmatched = sorted(name for name in listed.names - paths if listed.numbers.get(name) not in numbers)
     lack = f"{len(unmatched):,} of its {len(listed.names):,} names match no image in {resolver}"
@@ -147,33 +139,39 @@ def _match(listed: _List, sets: Sequence[_ShardSet], resolver: ImageResolver) ->
     return images, doubt
 
 
+def _named_by_paths(paths: set[str], candidates: Sequence[_Candidate]) -> list[tuple[str, int]]:
+    """Pair each path with every image that it may mean."""
+    owners = [(each.image, name) for each in candidates for name in each.names] if paths else []
+    index = NameIndex(name for _, name in owners)
+    return [(path, owners[row][0]) for path in paths for row in index.find(path)]
+
+
 def _doubt_about_numbers(
-    listed: _List, own: _ShardSet, hits: set[int], by_coco_id: Sequence[_Candidate]
-) -> str | None:
+    listed: _ImageList, own: _SetCandidates, hits: set[int], by_coco_id: Sequence[_Candidate]
+) -> str:
     """Say why a list's numbers may not mean this set's images, if there is a reason.
 
     `hits` are the listed numbers that images of the set go by, and `by_coco_id` is of all sets.
     """
+    name = own.about.name
     if own.has_coco_ids:
         named = [each for each in own.candidates if each.numbers & listed.bare]
         others = len({min(each.numbers & listed.bare) for each in named if each.coco_id not in listed.values})
         as_coco = len({each.coco_id for each in by_coco_id} & listed.bare)
         is_coco_itself = any(each.coco_id in each.numbers for each in by_coco_id)
         if others and len(hits & listed.bare) >= as_coco + is_coco_itself:
-            return (
-                f"its numbers may be COCO ids or the ids of {own.name}; list the images by their file names"
-            )
-    elif own.is_numbered_like_genome and listed.values and not _was_downloaded(own.stored):
+            return f"its numbers may be COCO ids or the ids of {name}; list the images by their file names"
+    elif own.is_numbered_like_genome and listed.values and not _was_downloaded(own.about):
         is_coco_list, are_own = by_coco_id or listed.values - listed.bare, 2 * len(hits) >= len(listed.values)
         if by_coco_id or (not are_own and (hits or is_coco_list)):
             return (
-                f"{own.name} has no COCO ids, so a list of COCO's images cannot reach it; shard it with them"
+                f"{name} has no COCO ids, so a list of COCO's images cannot reach it; shard it with them"
                 " (Visual Genome's are in image_data.json), or list its images by their file names, as 42.jpg"
             )
-    return None
+    return ""
 
 
-def _read_sets(resolver: ImageResolver, lists: Sequence[_List]) -> list[_ShardSet]:
+def _read_sets(resolver: ImageResolver, lists: Sequence[_ImageList]) -> list[_SetCandidates]:
     """Keep only the images that the lists may name, as a set may have millions."""
     paths = set[str]().union(*(listed.paths for listed in lists))
     values = set(filter(None, map(twelve_digits_in, paths))).union(*(listed.values for listed in lists))
@@ -182,26 +180,21 @@ def _read_sets(resolver: ImageResolver, lists: Sequence[_List]) -> list[_ShardSe
     keys = np.concatenate([name_keys(path_endings(part)) for part in parts])
     wanted = KeySet(matching_keys(keys))
 
-    shards, sets = resolver.images, dict[int, _ShardSet]()
+    sets: dict[int, _SetCandidates] = {}
     for block in resolver.blocks():
-        if (number := block.set_number) not in sets:
-            name, stored = (
-                (shards.folders[number], shards.sets[number])
-                if isinstance(shards, Shards)
-                else (resolver, ())
-            )
-            is_like_genome = all(0 <= _number_of(each) < _LARGEST_GENOME_ID for each in block.ids)
-            sets[number] = _ShardSet(str(name), [], False, is_like_genome, stored)
-        coco_ids = block.stored_coco_ids if is_legacy_run() else block.coco_ids
+        ids, files = block.columns["ids"].tolist(), block.columns["files"]
+        if block.set_number not in sets:
+            is_like_genome = all(0 <= _number_of(each) < _LARGEST_GENOME_ID for each in ids)
+            sets[block.set_number] = _SetCandidates(resolver.sets[block.set_number], is_like_genome)
+        coco_ids = block.columns["coco_ids"] if is_legacy_run() else block.coco_ids
         rows = {row for row in np.flatnonzero(coco_ids >= 0).tolist() if coco_ids.item(row) in values}
-        for endings in (block.endings, path_endings(block.ids)):
+        for endings in (block.endings, path_endings(ids)):
             rows.update(endings.rows[wanted.holds(name_keys(endings))].tolist())
-        sets[number].candidates.extend(
-            _candidate(block.first + row, block.ids[row], block.files[row], coco_ids.item(row))
-            for row in rows
-        )
-        if (coco_ids >= 0).any():
-            sets[number] = sets[number]._replace(has_coco_ids=True)
+        own = sets[block.set_number]
+        own.candidates += [
+            _candidate(block.first + row, ids[row], files.item(row), coco_ids.item(row)) for row in rows
+        ]
+        own.has_coco_ids |= bool((coco_ids >= 0).any())
     return list(sets.values())
 
 
@@ -225,13 +218,13 @@ def _with_coco_copies(resolver: ImageResolver, images: set[int]) -> Indices:
     named = np.array(sorted(images), np.int64)
     if not images:
         return named
-    coco_ids = np.concatenate([block.stored_coco_ids for block in resolver.blocks()])
+    coco_ids = np.concatenate([block.columns["coco_ids"].copy() for block in resolver.blocks()])
     return np.union1d(named, np.flatnonzero(np.isin(coco_ids, coco_ids[named]) & (coco_ids >= 0)))
 
 
-def _was_downloaded(shards: Sequence[StoredShard]) -> bool:
+def _was_downloaded(image_set: ImageSet) -> bool:
     """Whether the images came by URL. CC's and SBU's are often named by row, and so like COCO's images."""
-    if not (shard := next((shard for shard in shards if shard.about.images), None)):
+    if not (shard := next((shard for shard in image_set.shards if shard.about.images), None)):
         return False
     (index,) = indexes_of([shard])
     # The first sample's KEY.json is all that comes before its regions.

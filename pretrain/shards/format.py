@@ -98,9 +98,8 @@ def version_for(extractor: ExtractorInfo) -> int:
 
 def read_job(folder: Path) -> Job | None:
     """The unfinished job in `folder`, if there is one."""
-    return (
-        read_versioned_json(folder / JOB_FILE, Job, FORMAT_VERSION) if (folder / JOB_FILE).exists() else None
-    )
+    path = folder / JOB_FILE
+    return read_versioned_json(path, Job, FORMAT_VERSION) if path.exists() else None
 
 
 def read_manifest(folder: Path) -> Manifest:

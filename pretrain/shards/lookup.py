@@ -4,15 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from pretrain.common.errors import InputError
-from pretrain.corpora.names import (
-    NameIndex,
-    is_bare_twelve_digits,
-    is_coco_corpus,
-    same_image,
-)
+from pretrain.corpora.names import NameIndex, is_bare_twelve_digits, is_coco_corpus, same_image
 from pretrain.corpora.records import Record, clean_name, coco_id_in, image_id, twelve_digits_in
 
 Name = int | str
+
+_AS_ID, _AS_FILE, _AS_COCO_ID = range(3)
 
 
 class ImageLookup:
@@ -25,8 +22,7 @@ class ImageLookup:
         self.records = list(records)
         # Imported features have no file, and their id is what is left of its name.
         self._files = NameIndex(record.file or record.id for record in self.records)
-        schemes: list[dict[str, list[int]]] = [defaultdict(list) for _ in range(3)]
-        self._ids, self._coco_ids, self._padded = schemes
+        self._ids, self._coco_ids, self._padded = (defaultdict[str, list[int]](list) for _ in range(3))
         is_coco = is_coco_corpus(self._files.names)
         for number, (record, name) in enumerate(zip(self.records, self._files.names, strict=True)):
             self._ids[record.id].append(number)
@@ -38,9 +34,9 @@ class ImageLookup:
     def find_all(self, names: Sequence[Name]) -> list[int | None]:
         """Find many names. Bare ones must be of one kind, or a renumbered COCO subset would half match."""
         matches = {name: self._readings(name) for name in dict.fromkeys(names)}
-        kinds = range(3)
+        kinds = [_AS_ID, _AS_FILE, _AS_COCO_ID]
         if all(set(own) & set(coco) for own, by_file, coco in matches.values() if own or by_file or coco):
-            kinds = range(2, 3)  # COCO itself is here, so these are not Visual Genome's colliding ids
+            kinds = [_AS_COCO_ID]  # COCO itself is here, so these are not Visual Genome's colliding ids
         hits = {kind: sum(bool(found[kind]) for found in matches.values()) for kind in kinds}
         best = [kind for kind in kinds if hits[kind] == max(hits.values())]
         numbers = {
@@ -67,14 +63,13 @@ class ImageLookup:
         return found, found, found
 
     def _only(self, name: Name, numbers: list[int]) -> int:
+        """The first of the records that a name finds, which must all be one image."""
         for number in numbers:
             first, other = self.records[numbers[0]], self.records[number]
             # Ids are scoped to their corpus: only a COCO id or the bytes show two records to be one image.
             is_same = first.coco_id == other.coco_id is not None or first.digest == other.digest != 0
             if first is not other and not is_same:
-                both = " or ".join(
-                    f"id {record.id} ({record.file or 'no file'})" for record in (first, other)
-                )
+                both = " or ".join(f"id {each.id} ({each.file or 'no file'})" for each in (first, other))
                 raise InputError(f"image {name} is ambiguous: it may be {both}; name images by their paths")
         return min(numbers)
 
@@ -84,7 +79,6 @@ class ImageLookup:
         for name, number in numbers.items():
             if "/" in (path := clean_name(name)):
                 if not same_image(other := longest.setdefault(number, path), path):
-                    raise InputError(
-                        f"{other} and {path} are two files, but both find {self._files.names[number]}"
-                    )
+                    found = self._files.names[number]
+                    raise InputError(f"{other} and {path} are two files, but both find {found}")
                 longest[number] = max(other, path, key=lambda each: each.count("/"))

@@ -5,7 +5,7 @@ only a long run. Each set goes through its own epochs at its own pace, in its ow
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -88,20 +88,17 @@ class Mixture:
         return (self._quotas.sum(1) / self._quotas.sum()).tolist()
 
     def captions_at(self, positions: Indices) -> Indices:
-        kept = np.empty(len(positions), np.int64)
-        for places, first, order, turns, lanes in self._by_set(positions):
-            kept[places] = first + order.pairs_at(turns, lanes)
-        return self._stored_numbers(kept)
+        """The caption that each position shows."""
+        return self._captions(positions, PairOrder.pairs_at)
 
     def random_captions_near(self, positions: Indices, attempt: int) -> Indices:
         """Draw a candidate negative caption for each position.
 
         It is from the position's own set, as another corpus would give itself away by its style.
         """
-        kept = np.empty(len(positions), np.int64)
-        for places, first, order, turns, lanes in self._by_set(positions):
-            kept[places] = first + order.random_pairs_near(turns, attempt, lanes)
-        return self._stored_numbers(kept)
+        return self._captions(
+            positions, lambda order, turns, lanes: order.random_pairs_near(turns, attempt, lanes)
+        )
 
     def blocks_near(self, positions: Indices, lanes: Indices) -> Indices:
         """The blocks that `lanes` read from around `positions`, as rows of (first caption, last caption)."""
@@ -110,22 +107,23 @@ class Mixture:
         blocks = []
         for first, order, turns in zip(self._firsts, self.orders, all_turns, strict=False):
             starts = order.blocks_near(turns, lanes)
-            blocks.append(
-                first + np.minimum(starts[:, None] + [0, order.block_pairs - 1], order.pair_count - 1)
-            )
+            lasts = np.minimum(starts + order.block_pairs, order.pair_count) - 1
+            blocks.append(first + np.column_stack([starts, lasts]))
         return self._stored_numbers(np.concatenate(blocks))
 
-    def _by_set(
-        self, positions: Indices
-    ) -> Iterator[tuple[Indices | slice, int, PairOrder, Indices, Indices]]:
+    def _captions(
+        self, positions: Indices, pick: Callable[[PairOrder, Indices, Indices], Indices]
+    ) -> Indices:
+        """Find each position's set, turn and lane, and have `pick` choose a pair from that set's order."""
         lanes, turns = self.lanes.locate(positions)
         if len(self.orders) == 1:
-            yield slice(None), 0, self.orders[0], turns, lanes
-            return
+            return self._stored_numbers(pick(self.orders[0], turns, lanes))
         before, after = self._turns_of_sets(turns, lanes), self._turns_of_sets(turns + 1, lanes)
+        kept = np.empty(len(positions), np.int64)
         for number, order in enumerate(self.orders):
-            if len(places := np.flatnonzero(after[number] > before[number])):
-                yield places, self._firsts[number], order, before[number, places], lanes[places]
+            if (own := after[number] > before[number]).any():
+                kept[own] = self._firsts[number] + pick(order, before[number, own], lanes[own])
+        return self._stored_numbers(kept)
 
     def _turns_of_sets(self, turns: Indices, lanes: Indices) -> Indices:
         # Each lane is a turn ahead of the one before, or a step would find them all at the same set.
@@ -163,12 +161,8 @@ class ReadAhead:
             windows = min(1, (2 if order.is_dealt else 4) * mixture.window_pairs / order.pair_count)
             block_bytes = pair_bytes * order.block_pairs
             fetched = weight * share / order.pair_count
-            total += (
-                share,
-                windows * share,
-                fetched,
-                fetched * math.ceil(block_bytes / REQUEST_BYTES) / block_bytes,
-            )
+            requests = fetched * math.ceil(block_bytes / REQUEST_BYTES) / block_bytes
+            total += Footprint(share, windows * share, fetched, requests)
         return Footprint(*total.tolist())
 
     def by_lane(self, positions: Indices) -> Indices | None:

@@ -46,9 +46,8 @@ class Lanes:
     def __init__(self, pair_count: int, config: OrderConfig) -> None:
         affordable = min(max(1, pair_count // _FEWEST_PAIRS_IN_A_LANE), _MOST_DEFAULT_LANES)
         self.count = config.lanes or 2 ** (affordable.bit_length() - 1)
-        self.block_pairs = config.block_pairs or (
-            _BLOCK_PAIRS if self.count > 1 else _BLOCK_PAIRS_OF_ONE_LANE
-        )
+        usual_block_pairs = _BLOCK_PAIRS if self.count > 1 else _BLOCK_PAIRS_OF_ONE_LANE
+        self.block_pairs = config.block_pairs or usual_block_pairs
         self._pair_count, self._group_size = pair_count, config.group_size if self.count > 1 else 1
         self._period = self.count * self._group_size
         if self._period > pair_count:
@@ -153,9 +152,8 @@ class PairOrder:
         window_counts = -(-lane_sizes // self._window_pairs)
         sizes = -(-lane_sizes // window_counts)
         starts = slots // sizes * sizes
-        return _Windows(
-            firsts, lane_sizes, keys, starts, np.minimum(sizes, lane_sizes - starts)
-        ), slots - starts
+        windows = _Windows(firsts, lane_sizes, keys, starts, np.minimum(sizes, lane_sizes - starts))
+        return windows, slots - starts
 
     def _pairs_in(self, windows: _Windows, offsets: Indices) -> Indices:
         pairs = self._shuffle_blocks(windows.start + offsets, windows.lane_size, windows.key)

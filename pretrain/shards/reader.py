@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +18,12 @@ from zlib_ng import zlib_ng
 from pretrain.common.errors import InputError
 from pretrain.corpora.records import Record
 from pretrain.regions.types import ExtractorInfo, Regions, Vector, check_sets_match
-from pretrain.shards.catalog import StoredShard, check_present, indexes_of, manifest_at, shards_at
+from pretrain.shards.catalog import StoredShard, check_present, indexes_of, manifest_at, records_in, shards_at
 from pretrain.shards.damage import Damage, SkipAllowance, bad_checksum
 from pretrain.shards.format import caption_vectors
 from pretrain.shards.order import Indices
-from pretrain.shards.storage.cache import Sample, ShardCache, Tar, cache_names
+from pretrain.shards.storage.cache import Sample, ShardCache, Tar
+from pretrain.shards.storage.ledger import TAR_SUFFIX
 from pretrain.shards.storage.location import Location, Url, location
 from pretrain.shards.storage.reading import Extent, ExtentReader
 
@@ -52,12 +53,9 @@ class _OpenShard(NamedTuple):
 
     @property
     def index_bytes(self) -> int:
-        is_mapped = not self.images.flags.writeable
-        return (
-            _MAPPED_INDEX_BYTES
-            if is_mapped
-            else self.images.nbytes + self.captions.nbytes + self.digests.nbytes
-        )
+        if not self.images.flags.writeable:
+            return _MAPPED_INDEX_BYTES
+        return self.images.nbytes + self.captions.nbytes + self.digests.nbytes
 
 
 class Shards:
@@ -91,10 +89,9 @@ class Shards:
         for folder, manifest in zip(self.folders, self.manifests, strict=True):
             both = f"{self._reference} and {folder}"
             check_sets_match(both, self.extractor, manifest.extractor, allow_other=self.allow_other_extractor)
-            self.sets.append(
-                stored := shards_at(folder, manifest, cache if cache and cache.serves(folder) else None)
-            )
+            stored = shards_at(folder, manifest, cache if cache and cache.serves(folder) else None)
             check_present(stored[remote_share] if isinstance(folder, Url) else stored)
+            self.sets.append(stored)
         self._shards = [shard for stored in self.sets for shard in stored]
         self.cache = cache if any(shard.cache for shard in self._shards) else None
         self._first_images = [0, *accumulate(shard.about.images for shard in self._shards)]
@@ -146,21 +143,15 @@ class Shards:
         return [InputError(each.message) if isinstance(each, Damage) else _regions(each) for each in found]
 
     def regions_or_none(self, images: Numbers) -> list[Regions | None]:
-        return [
-            None if content is None else _regions(content) for content in self._read_or_skip(images=images)
-        ]
+        return [_regions(content) if content else None for content in self._read_or_skip(images=images)]
 
     def graphs_or_none(self, captions: Numbers) -> list[GraphJson | None]:
         return _graphs(self._read_or_skip(captions=captions))
 
     def pairs_or_none(self, images: Numbers, captions: Numbers) -> list[tuple[Regions, GraphJson] | None]:
         contents = self._read_or_skip(captions, images)
-        return [
-            None if regions is None or graph is None else (_regions(regions), graph)
-            for regions, graph in zip(
-                contents[len(captions) :], _graphs(contents[: len(captions)]), strict=True
-            )
-        ]
+        pairs = zip(contents[len(captions) :], _graphs(contents[: len(captions)]), strict=True)
+        return [(_regions(regions), graph) if regions and graph else None for regions, graph in pairs]
 
     def prefetch(self, blocks: Indices) -> None:
         """Have the cache fetch and keep these rows of (first caption, last caption), with their images."""
@@ -217,25 +208,17 @@ class Shards:
 
         Such a caption is no negative. Only indexes are consulted.
         """
+        places = self._locate(self._first_images, images), self._locate(self._first_captions, captions)
         answers = []
-        for (shard, row), (other, caption) in zip(
-            self._locate(self._first_images, images),
-            self._locate(self._first_captions, captions),
-            strict=True,
-        ):
+        for (shard, row), (other, caption) in zip(*places, strict=True):
             *_, other_row, text_hash = other.captions.item(caption)
-            answers.append(
-                0 != shard.digests.item(row) == other.digests.item(other_row)
-                or text_hash in shard.text_hashes_of(row).tolist()
-            )
+            is_copy = 0 != shard.digests.item(row) == other.digests.item(other_row)
+            answers.append(is_copy or text_hash in shard.text_hashes_of(row).tolist())
         return answers
 
     def records(self) -> Iterator[Record]:
         """The names of every image, in order, without captions."""
-        for index in indexes_of(self._shards):
-            columns = (index[column].tolist() for column in ("ids", "files", "coco_ids", "digests"))
-            for image_id, file, coco_id, digest in zip(*columns, strict=True):
-                yield Record(image_id, file, coco_id=None if coco_id < 0 else coco_id, digest=digest)
+        return chain.from_iterable(map(records_in, indexes_of(self._shards)))
 
     def _locate(self, firsts: list[int], items: Numbers) -> list[tuple[_OpenShard, int]]:
         """The shard and the row of each item."""
@@ -250,7 +233,7 @@ class Shards:
             firsts = self._first_images[number], self._first_captions[number]
             columns = index["images"], index["captions"], index["digests"]
             stored = self._shards[number]
-            tar = Tar(stored.tar, stored.about.tar_bytes, cache_names(stored.about.index_sha256)[0])
+            tar = Tar(stored.tar, stored.about.tar_bytes, stored.cached_name(TAR_SUFFIX))
             self._open[number] = _OpenShard(stored, tar, *firsts, *columns)
             self._open_bytes += self._open[number].index_bytes
         for number in numbers:
@@ -305,10 +288,7 @@ class Shards:
     def _damage(self, sample: Sample, shard: _OpenShard, row: int) -> Damage | None:
         """Describe a failed checksum. None if the fault lay in the cached index, which is then replaced."""
         (index,) = indexes_of([stored := shard.stored])
-        if not (
-            np.array_equal(index["images"], shard.images)
-            and np.array_equal(index["captions"], shard.captions)
-        ):
+        if (index["images"] != shard.images).any() or (index["captions"] != shard.captions).any():
             self._open, self._open_bytes = OrderedDict(), 0
             return None
         header_offset = shard.images["offset"].item(row) - tarfile.BLOCKSIZE
@@ -331,12 +311,11 @@ def _graphs(contents: Iterable[bytes | None]) -> list[Any]:
 def _regions(content: bytes) -> Regions:
     """Read-only views of a safetensors file. The library's copies would take an eighth of a loader's time."""
     start = 8 + int.from_bytes(content[:8], "little")
-    return Regions(
-        **{
-            name: np.ndarray(shape, dtype, content, start + offset)
-            for name, shape, dtype, offset in _arrays_in(content[8:start])
-        }
-    )
+    arrays = {
+        name: np.ndarray(shape, dtype, content, start + offset)
+        for name, shape, dtype, offset in _arrays_in(content[8:start])
+    }
+    return Regions(**arrays)
 
 
 @lru_cache(maxsize=256)  # images with equally many regions have the same header

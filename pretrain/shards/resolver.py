@@ -7,9 +7,10 @@ Bytes, ids and names are hashed to keys, so that millions of images compare in s
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import groupby
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,13 +19,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from pretrain.common.errors import InputError, first_few
 from pretrain.common.rng import mix_bits
-from pretrain.corpora.names import (
-    PathEndings,
-    is_coco_corpus,
-    path_endings,
-)
+from pretrain.corpora.names import PathEndings, is_coco_corpus, path_endings
 from pretrain.corpora.records import Record, coco_id_in, twelve_digits_in
-from pretrain.shards.catalog import Index, indexes_of
+from pretrain.shards.catalog import Index, StoredShard, indexes_of
 from pretrain.shards.format import IMAGE_ENTRY
 from pretrain.shards.lookup import ImageLookup, Name
 from pretrain.shards.order import Indices
@@ -43,16 +40,22 @@ _LIKE_COCO = re.compile(r"000000\d{6}")
 _FILTER_BITS = 23
 
 
+class ImageSet(NamedTuple):
+    """One shard set of a resolver, or all its records."""
+
+    name: str
+    size: int
+    shards: Sequence[StoredShard] = ()
+
+
 class ImageBlock(NamedTuple):
     """The names of a few thousand consecutive images of one shard set."""
 
     set_number: int
     first: int
-    ids: list[str]
-    files: list[str]
-    stored_coco_ids: Indices
+    columns: Index
     coco_ids: Indices
-    """Also those that only the names show. Both are -1 where there is none."""
+    """Those of the index, and those that only the names show; -1 where there is none."""
     endings: PathEndings
 
 
@@ -64,7 +67,7 @@ class BlockKeys(NamedTuple):
     keys: Keys
     rows: NDArray[np.uint16]
     has_captions: NDArray[np.bool_]
-    """For each image."""
+    """For each image, not for each key."""
 
 
 class ImageResolver:
@@ -84,9 +87,19 @@ class ImageResolver:
     def lookup(self) -> ImageLookup:
         return ImageLookup(self.images.records() if hasattr(self.images, "records") else self.images)
 
+    @cached_property
+    def sets(self) -> list[ImageSet]:
+        if not isinstance(shards := self.images, Shards):
+            return [ImageSet(self.name, len(self.lookup.records))]
+        return list(map(ImageSet, map(str, shards.folders), shards.images_per_set, shards.sets))
+
     @property
     def image_count(self) -> int:
-        return self.images.image_count if isinstance(self.images, Shards) else len(self.lookup.records)
+        return sum(each.size for each in self.sets)
+
+    def sets_of(self, images: Indices) -> Indices:
+        """The number of each image's set."""
+        return np.searchsorted(np.cumsum([each.size for each in self.sets]), images, side="right")
 
     def find(
         self, names: Sequence[Name], source: object, places: Sequence[str] = (), *, missing_ok: bool = False
@@ -117,7 +130,7 @@ class ImageResolver:
         """The sorted numbers of all images here that are the same as `images`, which may be `other`'s."""
         found = self.mask_of([] if other else images)
         keys, owners = (other or self).keys_of(images)
-        sources = np.full(len(keys), -1) if other else self._sets_of(owners)
+        sources = np.full(len(keys), -1) if other else self.sets_of(owners)
         while len(keys):
             new = np.zeros_like(found)
             for number, blocks in groupby(self.keys, attrgetter("set_number")):
@@ -142,7 +155,7 @@ class ImageResolver:
             return least[groups]
 
         # A name links images only if it is a whole path, and occurs in several sets.
-        sets = self._sets_of(owners)
+        sets = self.sets_of(owners)
         is_shared_name = (lowest(sets) != -lowest(-sets)) & np.isin(distinct, keys)[groups]
         is_linking = (keys & 3 <= COCO_ID) | is_shared_name
         groups, owners, labels = groups[is_linking], owners[is_linking], np.arange(self.image_count)
@@ -172,50 +185,41 @@ class ImageResolver:
 
     @property
     def keys(self) -> list[BlockKeys]:
-        for _ in self.blocks() if self._keys is None else ():
-            pass
+        if self._keys is None:
+            deque(self.blocks(), maxlen=0)
         return self._keys or []
 
     def blocks(self) -> Iterator[ImageBlock]:
         """Read the names of all images. Their keys are kept on the way, which spares a second pass."""
-        keys, first, is_coco = [], 0, dict[int, bool]()
-        for number, index in self._indexes():
-            ids, files, stored = index["ids"].tolist(), index["files"].tolist(), np.array(index["coco_ids"])
-            paths = files if all(files) else [file or own for file, own in zip(files, ids, strict=True)]
-            coco_ids = stored
-            if (stored < 0).any() and _LIKE_COCO.search("\n".join(paths)):
-                if number not in is_coco:
-                    is_coco[number] = is_coco_corpus(self._paths_in_set(number))
-                read = map(twelve_digits_in if is_coco[number] else coco_id_in, paths)
-                coco_ids = np.where(stored < 0, [-1 if each is None else each for each in read], stored)
-            block = ImageBlock(number, first, ids, files, stored, coco_ids, path_endings(paths))
-            keys.append(_keys_in(block, index))
-            first += len(ids)
-            yield block
+        keys, first, is_coco = [], 0, cache(self._is_coco)
+        for number in range(len(self.sets)):
+            for index in self._indexes(number):
+                paths, coco_ids = _paths_in(index), index["coco_ids"]
+                if (coco_ids < 0).any() and _LIKE_COCO.search("\n".join(paths)):
+                    read = map(twelve_digits_in if is_coco(number) else coco_id_in, paths)
+                    in_names = [-1 if each is None else each for each in read]
+                    coco_ids = np.where(coco_ids < 0, in_names, coco_ids)
+                block = ImageBlock(number, first, index, coco_ids, path_endings(paths))
+                keys.append(_keys_in(block))
+                first += len(paths)
+                yield block
         self._keys = keys
 
-    def _sets_of(self, images: Indices) -> Indices:
-        sizes = self.images.images_per_set if isinstance(self.images, Shards) else [self.image_count]
-        return np.searchsorted(np.cumsum(sizes), images, side="right")
+    def _is_coco(self, set_number: int) -> bool:
+        return is_coco_corpus(chain.from_iterable(map(_paths_in, self._indexes(set_number))))
 
-    def _indexes(self, only_set: int | None = None) -> Iterator[tuple[int, Index]]:
-        """The columns of each block, with the number of its set."""
-        if isinstance(self.images, Shards):
-            wholes: Iterable[tuple[int, Index]] = (
-                (number, {name: index[name] for name in _COLUMNS})
-                for number, stored in enumerate(self.images.sets)
-                if only_set in (None, number)
-                for index in indexes_of(stored)
-            )
-        else:
-            wholes = [(0, _index_of(self.lookup.records))]
-        for number, whole in wholes:
+    def _indexes(self, set_number: int) -> Iterator[Index]:
+        """The columns of each block of a set."""
+        shards = self.sets[set_number].shards
+        for index in indexes_of(shards) if shards else [_index_of(self.lookup.records)]:
+            whole = {name: index[name] for name in _COLUMNS}
             for start in range(0, len(whole["ids"]), BLOCK_IMAGES):
-                yield number, {name: column[start : start + BLOCK_IMAGES] for name, column in whole.items()}
+                yield {name: column[start : start + BLOCK_IMAGES] for name, column in whole.items()}
 
-    def _paths_in_set(self, number: int) -> Iterator[str]:
-        for _, index in self._indexes(number):
-            yield from np.where(index["files"] == "", index["ids"], index["files"]).tolist()
+
+def _paths_in(index: Index) -> list[str]:
+    """The file of each image, or its id where it has none."""
+    return np.where(index["files"] == "", index["ids"], index["files"]).tolist()
 
 
 def _index_of(records: Sequence[Record]) -> Index:
@@ -228,8 +232,8 @@ def _index_of(records: Sequence[Record]) -> Index:
     }
 
 
-def _keys_in(block: ImageBlock, index: Index) -> BlockKeys:
-    endings, digests, stored = block.endings, index["digests"], index["images"]
+def _keys_in(block: ImageBlock) -> BlockKeys:
+    endings, digests, stored = block.endings, block.columns["digests"], block.columns["images"]
     # Where the source's bytes are unknown, the name and the checksum of the regions stand for them.
     contents = np.where(digests, digests, endings.hashes[endings.is_whole] + stored["crc32"])
     has_coco_id, is_name = block.coco_ids >= 0, ~endings.is_counter
@@ -239,10 +243,8 @@ def _keys_in(block: ImageBlock, index: Index) -> BlockKeys:
         name_keys(endings)[is_name],
     ]
     rows = np.concatenate([np.arange(len(digests)), np.flatnonzero(has_coco_id), endings.rows[is_name]])
-    has_captions = stored["caption_count"] > 0
-    return BlockKeys(
-        block.set_number, block.first, np.concatenate(keys), rows.astype(np.uint16), has_captions
-    )
+    rows, has_captions = rows.astype(np.uint16), stored["caption_count"] > 0
+    return BlockKeys(block.set_number, block.first, np.concatenate(keys), rows, has_captions)
 
 
 def as_keys(values: NDArray[Any], kinds: ArrayLike) -> Keys:

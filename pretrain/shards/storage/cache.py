@@ -5,7 +5,6 @@ it passes its checksum. So a hole, half a download and a damaged copy are all ju
 """
 
 import fcntl
-import hashlib
 import logging
 import mmap
 import os
@@ -58,6 +57,10 @@ class Sample(NamedTuple):
     length: int
     crc32: int
 
+    @property
+    def extent(self) -> tuple[Tar, int, int]:
+        return self.tar, self.offset, self.offset + self.length
+
 
 class Footprint(NamedTuple):
     """What one node needs of the shards."""
@@ -75,44 +78,35 @@ Reader = Callable[[Sequence[Sample]], list[bytes | None]]
 """Gives None for a sample that is damaged."""
 
 
-def cache_names(index_sha256: str) -> tuple[str, str]:
-    """Name the copies of a shard's tar and index by their content: a URL may hold a token."""
-    key = hashlib.sha256(index_sha256.encode()).hexdigest()[:32]  # a manifest may hold any text there
-    return key + TAR_SUFFIX, key + INDEX_SUFFIX
-
-
 class ShardCache:
     """One reader's access to the cache under `parent`, by default the temporary folder.
 
     No failure of the cache is raised. It is logged once, and the reader goes to the source.
     """
 
-    _plan: list[Span]
-    _plan_fits: bool
-
     def __init__(self, parent: Path | None = None, limit_bytes: int | None = None) -> None:
-        self._serves_folders = parent is not None
+        self._parent, self._limit_bytes = parent, limit_bytes
         parent = parent or Path(tempfile.gettempdir())
         self.folder = parent / f"scenevil-cache-v{_FORMAT_VERSION}-{os.getuid()}"
         self.fetches_on_miss = True
         """For a reader without a plan: fetch the surroundings of each miss, for as long as there is room."""
-        self._limit_bytes = limit_bytes
         self._warned = mmap.mmap(-1, 1)  # shared with forked workers
         self._reset()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: vars(self)[name]
-            for name in ("folder", "fetches_on_miss", "_serves_folders", "_limit_bytes")
-        }
+    def _reset(self) -> None:
+        self._pid, self._copies = os.getpid(), ExtentReader()
+        self._tars: dict[str, Tar] = {}
+        self._plan: list[Span] = []
+        self._plan_fits = self._pinned = False
+        self._paused_until = 0.0
+        self._downloaders: set[threading.Thread] = set()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _warned=mmap.mmap(-1, 1))
-        self._reset()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardCache, (self._parent, self._limit_bytes), {"fetches_on_miss": self.fetches_on_miss}
 
     def serves(self, source: Location) -> bool:
         """Whether to cache `source`: a URL always, and a folder only if the user chose a cache folder."""
-        return self._serves_folders or not isinstance(source, Path)
+        return self._parent is not None or not isinstance(source, Path)
 
     def limit(self, usage: int = 0) -> int:
         """The most bytes that the cache may hold. `usage` is what it holds now."""
@@ -125,7 +119,7 @@ class ShardCache:
 
     def plan(self, extents: Sequence[tuple[Tar, int, int]]) -> None:
         """Fetch these (tar, start, stop) in order, and keep them until the next plan."""
-        self._own_state()
+        self._reset_if_forked()
         spans = list(dict.fromkeys(self._span(*extent) for extent in extents))
         if set(spans) != set(self._plan) or not self._plan_fits:
             self._plan = spans
@@ -137,7 +131,7 @@ class ShardCache:
         if is_private(self.folder):
             contents = list(map(self._read_copy, samples))
         if missed := [place for place, content in enumerate(contents) if content is None]:
-            self._own_state()
+            self._reset_if_forked()
             stored: dict[int, list[int]] = {}
             with self._tolerated():
                 stored = self._await({place: samples[place] for place in missed})
@@ -175,16 +169,8 @@ class ShardCache:
                 temporary.write_bytes(content)
                 temporary.replace(self.folder / name)
 
-    def _reset(self) -> None:
-        self._pid, self._copies = os.getpid(), ExtentReader()
-        self._tars: dict[str, Tar] = {}
-        self._plan = []
-        self._plan_fits = self._pinned = False
-        self._paused_until = 0.0
-        self._downloaders: set[threading.Thread] = set()
-
-    def _own_state(self) -> None:
-        """Reset the state after a fork, as a worker has neither its parent's threads nor its pins."""
+    def _reset_if_forked(self) -> None:
+        """Start afresh in a worker, which has neither its parent's threads nor its pins."""
         if self._pid != os.getpid():
             self._reset()
 
@@ -223,18 +209,12 @@ class ShardCache:
 
     def _await(self, missed: dict[int, Sample]) -> dict[int, list[int]]:
         """Wait for the planned downloads that hold `missed`. Returns the pieces of those that are stored."""
-        spans = {
-            place: self._span(each.tar, each.offset, each.offset + each.length)
-            for place, each in missed.items()
-        }
+        spans = {place: self._span(*sample.extent) for place, sample in missed.items()}
         with self._ledger() as ledger:
             was_deleted = self._notice_deletion(ledger)
             if self.fetches_on_miss and time.monotonic() >= self._paused_until:
                 ledger.forget_dead_readers()
-                around = [
-                    self._span(self._tars[name], start, stop, REQUEST_BYTES)
-                    for name, start, stop in spans.values()
-                ]
+                around = [self._span(*sample.extent, REQUEST_BYTES) for sample in missed.values()]
                 if not self._reserve(ledger, around):
                     self._paused_until = time.monotonic() + _PAUSE_SECONDS
         if was_deleted and self._plan:
