@@ -18,34 +18,27 @@ from pretrain.engine.optimizer import Schedule, build_optimizer
 from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Task
 from pretrain.regions.bottom_up.checkpoints import load_weights, save_config
-from pretrain.regions.bottom_up.foreign import (
-    ForeignLayer,
-    check_shapes,
-    shapes_at,
-    take_weights,
-    without_counters,
-)
+from pretrain.regions.bottom_up.foreign import ForeignLayer, load_foreign
 from pretrain.regions.bottom_up.network import Detector
 from pretrain.regions.importers import Names
 
 log = logging.getLogger(__name__)
 
+_TIMM_SHORTCUT = ("downsample.0", "downsample.1")
+
 
 def take_classifier(detector: Detector, name: str) -> None:
     """Start the detector's ResNet from the timm classifier `name`."""
     with loading(name):
-        stored = without_counters(load_tensors(weights_folder(name) / WEIGHTS_FILE))
+        stored = load_tensors(weights_folder(name) / WEIGHTS_FILE)
     tensors = {key: tensor for key, tensor in stored.items() if not key.startswith("fc.")}
     places = {"backbone.stem": ForeignLayer("conv1", "bn1")}
     for ours, _ in detector.named_modules():
         if match := re.fullmatch(r"\w+\.res(\d)\.(\d+)\.(?:conv(\d)|shortcut)", ours):
             block = f"layer{int(match[1]) - 1}.{match[2]}"
-            layer, norm = (
-                (f"conv{match[3]}", f"bn{match[3]}") if match[3] else ("downsample.0", "downsample.1")
-            )
+            layer, norm = (f"conv{match[3]}", f"bn{match[3]}") if match[3] else _TIMM_SHORTCUT
             places[ours] = ForeignLayer(f"{block}.{layer}", f"{block}.{norm}")
-    check_shapes(name, "model.blocks and model.width", tensors, shapes_at(detector, places))
-    take_weights(detector, places, tensors)
+    load_foreign(name, "model.blocks and model.width", tensors, detector, places)
 
 
 def fix_first_stage(detector: Detector) -> None:

@@ -45,10 +45,8 @@ def build_extractor(name: str, settings: dict[str, Any]) -> "Extractor":
     for key, value in settings.items():
         if key not in parameters:
             raise InputError(f"the {name} extractor has no setting --{key}; it has {', '.join(parameters)}")
-        if (
-            key not in FILE_SETTINGS
-            and (annotation := parameters[key].annotation) is not inspect.Parameter.empty
-        ):
+        annotation = parameters[key].annotation
+        if key not in FILE_SETTINGS and annotation is not inspect.Parameter.empty:
             with validating(f"the {name} extractor's setting {key}"):
                 checked[key] = TypeAdapter(annotation).validate_python(value)
     for key, parameter in parameters.items():
@@ -78,7 +76,7 @@ def without_local_paths(info: ExtractorInfo) -> ExtractorInfo:
     """
     if not _is_local(weights := info.settings.get("weights")):
         return info
-    if (path := Path(weights)).is_absolute() and path.exists():
+    if _is_here(path := Path(weights)):
         with suppress(OSError):  # the cache may be read-only
             link = _weights_link(info)
             (temporary := link.with_suffix(f".{uuid.uuid4().hex}")).symlink_to(path)
@@ -90,6 +88,10 @@ def _is_local(weights: object) -> TypeGuard[str]:
     return isinstance(weights, str) and (weights.startswith("./") or Path(weights).is_absolute())
 
 
+def _is_here(weights: Path) -> bool:
+    return weights.is_absolute() and weights.exists()
+
+
 def _weights_link(info: ExtractorInfo) -> Path:
     from huggingface_hub import cached_assets_path  # slow to import, and rarely needed
 
@@ -99,9 +101,7 @@ def _weights_link(info: ExtractorInfo) -> Path:
 def extractor_of_model(model: object, info: ExtractorInfo, changes: dict[str, Any]) -> "Extractor":
     """Build the extractor that made the shards `model` was trained on, but for `changes` to its settings."""
     settings = {name: value for name, value in info.settings.items() if name not in NAME_SETTINGS}
-    if _is_local(weights := settings.get("weights")) and not (
-        Path(weights).is_absolute() and Path(weights).exists()
-    ):
+    if _is_local(weights := settings.get("weights")) and not _is_here(Path(weights)):
         with suppress(OSError):
             settings["weights"] = str(_weights_link(info).readlink())
     settings |= changes

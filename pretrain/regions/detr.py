@@ -12,7 +12,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import sha256_of
 from pretrain.common.hub import loading, quiet_transformers, weights_folder
 from pretrain.common.tensors import WEIGHTS_FILE
-from pretrain.regions.extractor import Extractor, check_box_counts, fold_batch_norms, pool_boxes, regions_from
+from pretrain.regions.extractor import DetectingExtractor, fold_batch_norms, pool_boxes, regions_from
 from pretrain.regions.images import with_short_side
 from pretrain.regions.types import ExtractorInfo, Regions
 
@@ -36,7 +36,7 @@ class _Detections(NamedTuple):
         return regions_from(self.image_size, boxes, features, probabilities, whole)
 
 
-class DetrExtractor(Extractor):
+class DetrExtractor(DetectingExtractor):
     """Extracts DETR's most confident boxes, with features from its backbone."""
 
     def __init__(
@@ -46,8 +46,7 @@ class DetrExtractor(Extractor):
         min_boxes: int = 10,
         max_boxes: int = 36,
     ) -> None:
-        super().__init__()
-        check_box_counts(min_boxes, max_boxes)
+        super().__init__(min_boxes, max_boxes)
         with loading(weights):
             folder = weights_folder(weights)
             network, report = quiet_transformers().DetrForObjectDetection.from_pretrained(
@@ -57,8 +56,7 @@ class DetrExtractor(Extractor):
             raise InputError(f"{weights}: not a DETR detector: it lacks {min(report['missing_keys'])}")
         fold_batch_norms(network)
         self.network = network.eval().to(self.device, memory_format=torch.channels_last)
-        self.image_size, self.min_boxes, self.max_boxes = image_size, min_boxes, max_boxes
-        self.batch_size = 8 if self.device.type == "cuda" else 1
+        self.image_size = image_size
         self.info = ExtractorInfo(
             name="detr",
             identity=sha256_of(folder / WEIGHTS_FILE),
@@ -66,12 +64,7 @@ class DetrExtractor(Extractor):
             class_count=network.config.num_labels,
             class_scores="distribution",
             has_pooled=True,
-            settings={
-                "weights": weights,
-                "image_size": image_size,
-                "min_boxes": min_boxes,
-                "max_boxes": max_boxes,
-            },
+            settings=self.settings(weights, image_size),
             class_names=[network.config.id2label[index] for index in range(network.config.num_labels)],
         )
 

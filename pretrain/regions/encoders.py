@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import read_json
-from pretrain.common.hub import is_cached, loading, quiet_transformers, weights_folder
+from pretrain.common.hub import is_cached, quiet_transformers, weights_folder
 from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.regions.extractor import fold_batch_norms
 
@@ -156,18 +156,16 @@ class TransformersEncoder(Encoder):
 
     def preprocessing(self) -> Preprocessing:
         """Read off what the processor makes of black and red and white, as its settings have many forms."""
-        processor = self.processor
         images = [Image.new("RGB", (64, 64), colour) for colour in ("black", "red", "white")]
-        pixels = processor(images, return_tensors="pt").pixel_values
+        pixels = self.processor(images, return_tensors="pt").pixel_values
         if pixels.ndim != 4:
             raise InputError(f"{self._refusal}: it takes video, tiles or loose patches")
         black, red, white = pixels.double().mean((2, 3))
         if red[0] == black[0]:
             raise InputError(f"{self.name}: takes its colours in another order than RGB")
         mean, std = -black / (white - black), 1 / (white - black)
-        return Preprocessing(
-            pixels.shape[3], Image.Resampling(processor.resample), mean.tolist(), std.tolist()
-        )
+        resampling = Image.Resampling(self.processor.resample)
+        return Preprocessing(pixels.shape[3], resampling, mean.tolist(), std.tolist())
 
     def encode(self, pixels: Tensor) -> Encoded:
         output = self.network(pixel_values=pixels, **self._settings).last_hidden_state
@@ -181,11 +179,10 @@ class TransformersEncoder(Encoder):
 
 def load_encoder(name: str, image_size: int | None) -> Encoder:
     """Load a vision model from a folder or the hub. Its config.json tells which library it is for."""
-    with loading(name):
-        file = weights_file_of(name)
-        if "architecture" in read_json(file.with_name(_CONFIG_FILE), dict[str, Any]):
-            return TimmEncoder(name, file, image_size)
-        return TransformersEncoder(name, file)
+    file = weights_file_of(name)
+    if "architecture" in read_json(file.with_name(_CONFIG_FILE), dict[str, Any]):
+        return TimmEncoder(name, file, image_size)
+    return TransformersEncoder(name, file)
 
 
 def weights_file_of(name: str) -> Path:

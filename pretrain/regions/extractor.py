@@ -38,23 +38,13 @@ ImageLoader = Path | Callable[[], Image.Image]
 
 @dataclass
 class _Pending:
+    """A decoded and resized image, which waits for its regions."""
+
     pixels: np.ndarray  # [H, W, 3], uint8
     original_size: tuple[int, int]
     boxes: RelativeBoxes | None
     orientation: int
     regions: Regions | None = None
-
-
-def check_box_counts(min_boxes: int, max_boxes: int) -> None:
-    if min_boxes > max_boxes:
-        raise InputError(f"--min_boxes {min_boxes} is more than --max_boxes {max_boxes}")
-
-
-def _own_device() -> torch.device:
-    device = own_device(may_share=True)
-    if device.type == "cuda" and torch.cuda.device_count() > 1 and not Launch.from_environment().launched:
-        log.info("using one GPU; `torchrun --nproc_per_node gpu -m pretrain shard ...` extracts on them all")
-    return device
 
 
 class Extractor(ABC):
@@ -72,9 +62,12 @@ class Extractor(ABC):
     """What turns the cosine of its vectors into a logit, if `info.vector_width` says that it has any."""
 
     def __init__(self) -> None:
-        self.device = _own_device()
+        self.device = own_device(may_share=True)
         self.half_precision = self.device.type == "cuda"
         self._has_warned_of_size = False
+        has_idle_gpus = torch.cuda.device_count() > 1 and not Launch.from_environment().launched
+        if self.device.type == "cuda" and has_idle_gpus:
+            log.info("using one GPU; `torchrun --nproc_per_node gpu -m pretrain shard ...` uses them all")
 
     @abstractmethod
     def resize(self, image: Image.Image) -> Image.Image: ...
@@ -118,9 +111,12 @@ class Extractor(ABC):
         return _Pending(np.asarray(self.resize(image)), image.size, boxes, image.info.get(ORIENTATION, 1))
 
     def _finish(self, first: _Pending, window: deque[Future[_Pending | InputError]]) -> Regions:
+        """Run `first` in a batch of nearby images of its shape: padding would change their regions."""
         while first.regions is None:
             nearby = (future.result() for future in islice(window, _SEARCHED * self.batch_size))
-            self._attempt(list(islice(_waiting_like(first, nearby), self.batch_size)))
+            waiting = (image for image in nearby if isinstance(image, _Pending) and image.regions is None)
+            alike = (image for image in waiting if image.pixels.shape == first.pixels.shape)
+            self._attempt(list(islice(alike, self.batch_size)))
         return first.regions
 
     def _attempt(self, batch: list[_Pending]) -> None:
@@ -174,11 +170,19 @@ class Extractor(ABC):
             )
 
 
-def _waiting_like(first: _Pending, images: Iterator[_Pending | InputError]) -> Iterator[_Pending]:
-    """Yield the waiting images of the same shape. Padding would make regions depend on the batch."""
-    for image in images:
-        if isinstance(image, _Pending) and image.regions is None and image.pixels.shape == first.pixels.shape:
-            yield image
+class DetectingExtractor(Extractor):
+    """An extractor that finds its own boxes: the confident ones, but from `min_boxes` to `max_boxes`."""
+
+    def __init__(self, min_boxes: int, max_boxes: int) -> None:
+        super().__init__()
+        if min_boxes > max_boxes:
+            raise InputError(f"--min_boxes {min_boxes} is more than --max_boxes {max_boxes}")
+        self.min_boxes, self.max_boxes = min_boxes, max_boxes
+        self.batch_size = 8 if self.device.type == "cuda" else 1
+
+    def settings(self, weights: str, image_size: int) -> dict[str, Any]:
+        counts = {"min_boxes": self.min_boxes, "max_boxes": self.max_boxes}
+        return {"weights": weights, "image_size": image_size, **counts}
 
 
 def pool_boxes(feature_map: Tensor, boxes: Tensor) -> Tensor:

@@ -47,8 +47,8 @@ class EncoderExtractor(Extractor):
             raise InputError("the encoder extractor needs --weights, such as google/vit-base-patch16-224")
         corners = [(x, y, x + 1, y + 1) for y in range(rows) for x in range(columns)]
         self.cells = (torch.tensor(corners) / torch.tensor((columns, rows) * 2)).to(self.device)
-        self.encoder = self._load_encoder(weights, image_size)
         with loading(weights), torch.no_grad():
+            self.encoder = self._load_encoder(weights, image_size)
             own_size, self.resampling, self.mean, self.std = self._preprocessing()
             self.image_size = size = image_size or own_size
             if size != own_size and (patch := self.encoder.patch_size) and size % patch:

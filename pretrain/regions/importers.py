@@ -3,11 +3,12 @@
 import codecs
 import io
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -31,7 +32,6 @@ _DEFAULT_LABEL_COUNT = 1600
 _ROWS_CONSULTED = 32
 _LEAST_PIXEL_EXTENT = 1.5
 _FP16_MAX = float(np.finfo(np.float16).max)
-
 
 # Only these members of an npz are opened, and never as pickles, which its `info` is.
 _MEMBERS = {
@@ -99,6 +99,8 @@ def read_names(path: Path) -> list[str]:
 
 
 class _Form(NamedTuple):
+    """What all rows of one detector have in common."""
+
     feature_width: int
     class_scores: Literal["distribution", "label", "none"]
     distribution_width: int
@@ -126,6 +128,7 @@ class FeatureRow:
         return _Form(self.features.shape[1], "none" if self.labels is None else "label", 0)
 
     def regions(self, info: ExtractorInfo) -> Regions:
+        """Convert the row to the stored form, or refuse it if it does not fit `info`."""
         for name, array in vars(self).items():
             if isinstance(array, np.ndarray) and not -_FP16_MAX <= array.min() <= array.max() <= _FP16_MAX:
                 raise InputError(f"{self.place}: {name} holds a value that is not finite in fp16")
@@ -164,10 +167,9 @@ def describe_import(
 ) -> ExtractorInfo:
     """Describe imported features. The first few rows vote on their form, as any one may be damaged."""
     first = list(islice(rows, _ROWS_CONSULTED))
-    forms = Counter(row.form for row in first if isinstance(row, FeatureRow))
-    if not forms:
+    if not (readable := [row for row in first if isinstance(row, FeatureRow)]):
         raise InputError(str(first[0]) if first else f"{source}: holds no features")
-    width, scores, class_count = forms.most_common(1)[0][0]
+    width, scores, class_count = mode(row.form for row in readable)
     if scores == "label":
         class_count = 1 + (len(class_names) or _DEFAULT_LABEL_COUNT)
     if class_names and 1 + len(class_names) != class_count:
@@ -175,13 +177,8 @@ def describe_import(
             f"{source}: has {max(0, class_count - 1)} classes besides the background,"
             f" but --class_names lists {len(class_names)}"
         )
-    sound = [
-        row.features
-        for row in first
-        if isinstance(row, FeatureRow)
-        and row.form.feature_width == width
-        and abs(row.features).max() <= _FP16_MAX
-    ]
+    features = (row.features for row in readable)
+    sound = [each for each in features if each.shape[1] == width and abs(each).max() <= _FP16_MAX]
     return ExtractorInfo(
         *("imported", name, width, class_count, scores),
         class_names=[BACKGROUND, *class_names] if class_names else [],
@@ -220,10 +217,8 @@ def read_npz(content: bytes, place: str) -> FeatureRow:
 def _arrays(content: bytes, place: str) -> dict[str, np.ndarray]:
     try:
         with NpzFile(io.BytesIO(content), allow_pickle=False) as archive:
-            if (
-                archive.zip
-                and sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED_BYTES
-            ):
+            members = archive.zip.infolist() if archive.zip else []
+            if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
                 raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
             return {
                 role: np.asarray(archive[present[0]], np.float32)
@@ -291,15 +286,11 @@ def read_tsv_row(line: bytes, place: str) -> FeatureRow:
         return int(text)
 
     def array(column: str, dtype: str, width: int) -> np.ndarray:
-        try:
-            values = np.frombuffer(pybase64.b64decode(fields[column], validate=True), dtype).reshape(
-                count, width
-            )
-        except ValueError:
-            values = np.empty((0, 0))
-        if not values.size:
-            raise InputError(f"{place}: {column} is cut short, or is not base64 of {count} regions")
-        return values
+        with suppress(ValueError):
+            values = np.frombuffer(pybase64.b64decode(fields[column], validate=True), dtype)
+            if values.size:
+                return values.reshape(count, width)
+        raise InputError(f"{place}: {column} is cut short, or is not base64 of {count} regions")
 
     count = number("count")
     arrays = {column: array(column, *form) for column, form in _ARRAYS.items() if column in fields}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pretrain.common.devices import has_bf16
 from pretrain.common.errors import InputError
-from pretrain.common.hub import is_cached, loading, quiet_transformers
+from pretrain.common.hub import is_cached, quiet_transformers
 from pretrain.regions.encoders import Encoded, TransformersEncoder, weights_file_of
 from pretrain.regions.grid import DEFAULT_GRID, EncoderExtractor
 from pretrain.regions.types import Vector
@@ -61,12 +61,10 @@ class DualEncoder(TransformersEncoder):
             raise InputError(f"{self.name}: lacks the tokenizer of its text tower")
         return tokenizer
 
-    def crop(self, image: Image.Image) -> Image.Image:
+    def crop(self, image: Image.Image) -> np.ndarray:
         """Cut out and resize the part of an image that the model's own processor shows it."""
-        [pixels] = self.processor(
-            image, do_rescale=False, do_normalize=False, return_tensors="pt"
-        ).pixel_values
-        return Image.fromarray(pixels.permute(1, 2, 0).byte().numpy())
+        processed = self.processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")
+        return processed.pixel_values[0].permute(1, 2, 0).byte().numpy()
 
     def encode(self, pixels: Tensor) -> Encoded:
         """Encode square images. Where each has its crop beneath it, the vector is that of the crop."""
@@ -80,9 +78,8 @@ class DualEncoder(TransformersEncoder):
     @torch.inference_mode()
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         """Compute a vector of length 1 for each text, which is cut at the tower's longest input."""
-        longest = min(
-            self.network.config.text_config.max_position_embeddings, self.tokenizer.model_max_length
-        )
+        positions = self.network.config.text_config.max_position_embeddings
+        longest = min(positions, self.tokenizer.model_max_length)
         if not self._has_warned_of_length and len(self.tokenizer(max(texts, key=len)).input_ids) > longest:
             self._has_warned_of_length = True
             log.warning(f"{self.name} reads only the first {longest} tokens of a text, and some have more")
@@ -121,15 +118,14 @@ class SiglipExtractor(EncoderExtractor):
         self._texts_per_batch = 512 if self.device.type == "cuda" else 32
 
     def _load_encoder(self, weights: str, image_size: int | None) -> DualEncoder:
-        with loading(weights):
-            return DualEncoder(weights, weights_file_of(weights), self.device)
+        return DualEncoder(weights, weights_file_of(weights), self.device)
 
     def resize(self, image: Image.Image) -> Image.Image:
         """Squash the image for its regions. For CLIP, whose vector is of a crop, stack that crop below."""
         squashed = super().resize(image)
         if not self.encoder.crops:
             return squashed
-        return Image.fromarray(np.vstack([np.asarray(squashed), np.asarray(self.encoder.crop(image))]))
+        return Image.fromarray(np.vstack([np.asarray(squashed), self.encoder.crop(image)]))
 
     def embed_texts(self, texts: Sequence[str]) -> Iterator[Vector]:
         distinct, vectors = list(dict.fromkeys(texts)), dict[str, Vector]()

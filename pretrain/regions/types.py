@@ -144,10 +144,8 @@ class ExtractorInfo:
         if not (self.signature and other.signature):
             return ""
         sign = self.signature.contradiction(other.signature)
-        if (
-            self.class_scores == other.class_scores == "distribution"
-            and self.class_count != other.class_count
-        ):
+        has_distributions = self.class_scores == other.class_scores == "distribution"
+        if has_distributions and self.class_count != other.class_count:
             sign = f"{self.class_count} and {other.class_count} classes"
         return sign and f"two detectors, both named {self.identity!r}, with {sign}"
 
@@ -156,8 +154,11 @@ def check_extractor(
     model: object, trained_on: ExtractorInfo, given: ExtractorInfo, *, allow_other: bool, flag: str
 ) -> None:
     """Refuse shards whose features would mean nothing to `model`, unless the user insists by `flag`."""
-    command = f"vil-pretrain shard {_flags_like(model, trained_on)} --out SHARDS"
-    advice = f"make shards that fit with `{command}` and any --captions"
+    if trained_on.name == "imported":
+        source = f"--features PATH --features_name {shlex.quote(trained_on.identity)}"
+    else:
+        source = f"--like {shlex.quote(str(model))} --images DIR" + " --boxes FILE" * trained_on.given_boxes
+    advice = f"make shards that fit with `vil-pretrain shard {source} --out SHARDS` and any --captions"
     names = f"the features that {model} was trained on and those of the shards"
     _check_match(names, trained_on, given, advice, allow_other, flag)
 
@@ -184,9 +185,3 @@ def _check_match(
     if not first.is_same(other):
         raise InputError(refusal)
     refuse(refusal)
-
-
-def _flags_like(model: object, info: ExtractorInfo) -> str:
-    if info.name == "imported":
-        return f"--features PATH --features_name {shlex.quote(info.identity)}"
-    return f"--like {shlex.quote(str(model))} --images DIR" + " --boxes FILE" * info.given_boxes

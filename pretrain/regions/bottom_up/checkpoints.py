@@ -12,14 +12,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import read_versioned_json, write_json
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
 from pretrain.regions.bottom_up.config import DetectorConfig
-from pretrain.regions.bottom_up.foreign import (
-    ForeignLayer,
-    check_shapes,
-    read_tensors,
-    shapes_at,
-    take_weights,
-    without_counters,
-)
+from pretrain.regions.bottom_up.foreign import ForeignLayer, check_shapes, load_foreign, read_tensors
 from pretrain.regions.bottom_up.network import PIXEL_STD, Detector
 from pretrain.regions.bottom_up.resnet import FoldedConv
 from pretrain.regions.importers import Names
@@ -79,16 +72,16 @@ def load_weights(detector: Detector, folder: Path) -> None:
 
 
 def load_published(path: Path) -> Detector:
-    tensors = without_counters(read_tensors(path))
+    """Load the published detector from either of its files."""
+    tensors, what = read_tensors(path), "the published bottom-up detector"
     with torch.device("meta"):
         detector = Detector(CONFIG, CLASS_COUNT, ATTRIBUTE_COUNT)
-    places = _places(detector)
-    shapes = shapes_at(detector, places) | {_ANCHORS: (len(detector.proposer.cell_anchors), 4)}
-    check_shapes(path, "the published bottom-up detector", tensors, shapes)
-    take_weights(detector.to_empty(device="cpu"), places, tensors)
+    anchors = {_ANCHORS: tensors.pop(_ANCHORS)} if _ANCHORS in tensors else {}
+    load_foreign(path, what, tensors, detector.to_empty(device="cpu"), _places(detector))
+    check_shapes(path, what, anchors, {_ANCHORS: (len(detector.proposer.cell_anchors), 4)})
 
     # These are Caffe's anchors, which differ from computed ones in order, centre and rounding.
-    detector.proposer.cell_anchors = tensors[_ANCHORS].tolist()
+    detector.proposer.cell_anchors = anchors[_ANCHORS].tolist()
     # It was trained on BGR from 0 to 255.
     stem = detector.backbone.stem
     stem.weight.data, stem.scale = stem.weight.data.flip(1), stem.scale * (255 * PIXEL_STD)
@@ -96,6 +89,7 @@ def load_published(path: Path) -> Detector:
 
 
 def _places(detector: Detector) -> dict[str, ForeignLayer]:
+    """The name that the published files have for each layer."""
     places = {ours: ForeignLayer(theirs) for ours, theirs in _PLAIN_LAYERS.items()}
     for name, layer in detector.named_modules():
         if isinstance(layer, FoldedConv):

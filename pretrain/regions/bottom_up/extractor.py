@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -16,9 +16,9 @@ from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.regions.bottom_up.checkpoints import load_published, load_stored
 from pretrain.regions.bottom_up.network import PIXEL_MEAN, PIXEL_STD, Detector, resized
 from pretrain.regions.bottom_up.proposals import Size, whole_image
-from pretrain.regions.extractor import Extractor, ImageLoader, check_box_counts
+from pretrain.regions.extractor import DetectingExtractor, ImageLoader, regions_from
 from pretrain.regions.importers import Names, read_names
-from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes, top_classes
+from pretrain.regions.types import ExtractorInfo, Regions, RelativeBoxes
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def select(boxes: Tensor, probabilities: Tensor, min_boxes: int, max_boxes: int)
     return confident if count == len(confident) else confidence.argsort(descending=True, stable=True)[:count]
 
 
-class BottomUpExtractor(Extractor):
+class BottomUpExtractor(DetectingExtractor):
     """Extracts regions with the bottom-up detector, by the paper's rule."""
 
     mean, std = PIXEL_MEAN, (PIXEL_STD,) * 3
@@ -67,8 +67,7 @@ class BottomUpExtractor(Extractor):
         class_names: Path | None = None,
         attribute_names: Path | None = None,
     ) -> None:
-        super().__init__()
-        check_box_counts(min_boxes, max_boxes)
+        super().__init__(min_boxes, max_boxes)
         if not weights:
             raise InputError(
                 "the bottom-up extractor needs --weights: the published faster_rcnn_from_caffe_attr.pkl,"
@@ -77,8 +76,6 @@ class BottomUpExtractor(Extractor):
         network, names, weights_file = _load(Path(weights))
         self.network = network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.image_size = image_size or network.config.image_size
-        self.min_boxes, self.max_boxes = min_boxes, max_boxes
-        self.batch_size = 8 if self.device.type == "cuda" else 1
         self.info = ExtractorInfo(
             name="bottom-up",
             identity=sha256_of(weights_file),
@@ -86,12 +83,7 @@ class BottomUpExtractor(Extractor):
             class_count=network.class_count,
             class_scores="distribution",
             has_pooled=True,
-            settings={
-                "weights": weights,
-                "image_size": self.image_size,
-                "min_boxes": min_boxes,
-                "max_boxes": max_boxes,
-            },
+            settings=self.settings(weights, self.image_size),
             class_names=_listed(class_names, network.class_count) or names.classes,
             attribute_names=_listed(attribute_names, network.attribute_count) or names.attributes,
         )
@@ -115,19 +107,13 @@ class BottomUpExtractor(Extractor):
         anchors = self.network.proposer(maps, inside)
         _check_finite(anchors.logits, anchors.offsets)
         proposals = [self.network.proposals(own, size) for own in anchors.images()]
-        return [
-            self._regions(*each, size, selects=True)
-            for each in zip(maps, proposals, original_sizes, strict=True)
-        ]
+        return list(map(partial(self._regions, size=size, selects=True), maps, proposals, original_sizes))
 
     def regions_at(self, pixels: Tensor, original_sizes: list[Size], boxes: list[Tensor]) -> list[Regions]:
         size = (pixels.shape[3], pixels.shape[2])
         maps, _ = self.network.feature_maps(pixels, [size] * len(pixels))
         scaled = [given * given.new_tensor(size * 2) for given in boxes]
-        return [
-            self._regions(*each, size, selects=False)
-            for each in zip(maps, scaled, original_sizes, strict=True)
-        ]
+        return list(map(partial(self._regions, size=size, selects=False), maps, scaled, original_sizes))
 
     def _regions(
         self, feature_map: Tensor, boxes: Tensor, original_size: Size, size: Size, *, selects: bool
@@ -142,17 +128,13 @@ class BottomUpExtractor(Extractor):
             kept = select(boxes, class_logits[:-1].softmax(1)[:, :-1], self.min_boxes, self.max_boxes)
 
         # The background and "none" are left out of what is stored: they would top most regions.
-        attributes = attribute_logits[kept, :-1].softmax(1).max(1)
+        classes, attributes = (logits[kept, :-1].softmax(1) for logits in (class_logits, attribute_logits))
         relative_boxes = boxes[kept] / boxes.new_tensor(size * 2)
-        return Regions(
-            np.array(original_size, np.int32),
-            (relative_boxes * boxes.new_tensor(original_size * 2)).cpu().numpy(),
-            features[kept].half().cpu().numpy(),
-            *top_classes(class_logits[kept, :-1].softmax(1).cpu().numpy()),
-            attributes.indices.int().cpu().numpy(),
-            attributes.values.half().cpu().numpy(),
-            pooled=features[-1].half().cpu().numpy(),
-        )
+        regions = regions_from(original_size, relative_boxes, features[kept], classes, features[-1])
+        likeliest = attributes.max(1)
+        regions.attribute_ids = likeliest.indices.int().cpu().numpy()
+        regions.attribute_probabilities = likeliest.values.half().cpu().numpy()
+        return regions
 
 
 def _check_finite(*scores: Tensor) -> None:

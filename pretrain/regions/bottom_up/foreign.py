@@ -4,7 +4,7 @@ import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +19,13 @@ _NUMBER_TYPES = ("f2", "f4", "f8", "i4", "i8")
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _NORM_EPSILON = 1e-5
 
+Tensors = Mapping[str, Tensor]
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 class _Dtype:
+    """An unpickled type of plain numbers."""
+
     def __init__(self, code: str, *_: object) -> None:
         if code not in _NUMBER_TYPES:
             raise pickle.UnpicklingError(f"it holds an array of type {code!r}")
@@ -32,7 +35,7 @@ class _Dtype:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-class PickledArray:
+class _PickledArray:
     """An unpickled array. It replaces NumPy's constructors, which would let a file forge pointers."""
 
     def __init__(self, *_: object) -> None:
@@ -43,8 +46,8 @@ class PickledArray:
         self.values = _from_buffer(content, dtype, shape, "F" if is_fortran else "C").values
 
 
-def _from_buffer(content: bytes | str, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> PickledArray:
-    array = PickledArray()
+def _from_buffer(content: bytes | str, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> _PickledArray:
+    array = _PickledArray()
     raw = content.encode("latin1") if isinstance(content, str) else content
     array.values = np.frombuffer(raw, dtype.dtype).reshape(shape, order=order).astype(np.float32)
     return array
@@ -55,8 +58,8 @@ _ALLOWED_GLOBALS = {
     # How protocol 2 spells bytes. They stay text until an array takes them.
     ("_codecs", "encode"): lambda text, _encoding: text,
     ("numpy", "dtype"): _Dtype,
-    ("numpy", "ndarray"): PickledArray,
-    ("numpy.core.multiarray", "_reconstruct"): PickledArray,
+    ("numpy", "ndarray"): _PickledArray,
+    ("numpy.core.multiarray", "_reconstruct"): _PickledArray,
     ("numpy.core.numeric", "_frombuffer"): _from_buffer,
 }
 
@@ -68,11 +71,6 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only arrays are read")
 
 
-def load_array_pickle(file: BinaryIO) -> Any:
-    """Unpickle plain containers and values, with a `PickledArray` of fp32 for each array."""
-    return _Unpickler(file, encoding="latin1").load()
-
-
 class ForeignLayer(NamedTuple):
     """The names that a foreign file gives one of our layers, and the batch norm that follows it there."""
 
@@ -80,7 +78,7 @@ class ForeignLayer(NamedTuple):
     norm: str | None = None
 
 
-def check_shapes(source: object, what: str, tensors: Mapping[str, Tensor], wanted: Shapes) -> None:
+def check_shapes(source: object, what: str, tensors: Tensors, wanted: Shapes) -> None:
     """Refuse tensors that are missing, left over or of another shape, and name them."""
     faults = {
         "missing": [name for name in wanted if name not in tensors],
@@ -91,30 +89,27 @@ def check_shapes(source: object, what: str, tensors: Mapping[str, Tensor], wante
             if name in wanted and tensor.shape != wanted[name]
         ],
     }
-    if listed := [
-        f"{len(names)} {fault} ({first_few(names, 3)})" for fault, names in faults.items() if names
-    ]:
+    listed = [f"{len(names)} {fault} ({first_few(names, 3)})" for fault, names in faults.items() if names]
+    if listed:
         raise InputError(f"{source}: its tensors do not fit {what}: {'; '.join(listed)}")
 
 
-def shapes_at(model: nn.Module, places: Mapping[str, ForeignLayer]) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
+def load_foreign(
+    source: object, what: str, tensors: Tensors, model: nn.Module, places: Mapping[str, ForeignLayer]
+) -> None:
+    """Load each of the model's layers in `places` from `tensors`, which must hold those and nothing else."""
+    wanted = {}
     for name, place in places.items():
         own = {part: tuple(tensor.shape) for part, tensor in model.get_submodule(name).state_dict().items()}
         if place.norm:
-            shapes[f"{place.layer}.weight"] = own["weight"]
-            shapes |= {f"{place.norm}.{part}": own["bias"] for part in _NORM_PARTS}
+            wanted[f"{place.layer}.weight"] = own["weight"]
+            wanted |= {f"{place.norm}.{part}": own["bias"] for part in _NORM_PARTS}
         else:
-            shapes |= {f"{place.layer}.{part}": shape for part, shape in own.items()}
-    return shapes
+            wanted |= {f"{place.layer}.{part}": shape for part, shape in own.items()}
+    # A batch norm's count of its batches is no weight.
+    weights = {name: tensor for name, tensor in tensors.items() if not name.endswith(".num_batches_tracked")}
+    check_shapes(source, what, weights, wanted)
 
-
-def without_counters(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Drop each batch norm's count of its batches, which is no weight."""
-    return {name: tensor for name, tensor in tensors.items() if not name.endswith(".num_batches_tracked")}
-
-
-def take_weights(model: nn.Module, places: Mapping[str, ForeignLayer], tensors: Mapping[str, Tensor]) -> None:
     for name, place in places.items():
         layer = model.get_submodule(name)
         if place.norm:
@@ -128,19 +123,16 @@ def take_weights(model: nn.Module, places: Mapping[str, ForeignLayer], tensors: 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """Read a .pkl of arrays or a PyTorch file, without running any code that it names."""
+    is_pickle = path.suffix.lower() == ".pkl"
     with reading(path), path.open("rb") as file:
         try:
-            if path.suffix.lower() == ".pkl":
-                content = load_array_pickle(file)
+            if is_pickle:
+                content = _Unpickler(file, encoding="latin1").load()
             else:
                 content = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # on damaged bytes, unpickling raises errors of any type
             # torch's own message is a page of advice on how to run the file's code after all.
-            cause = (
-                error
-                if path.suffix.lower() == ".pkl"
-                else "it is neither a .pkl nor a PyTorch file of tensors"
-            )
+            cause = error if is_pickle else "it is neither a .pkl nor a PyTorch file of tensors"
             raise InputError(f"{path}: cannot be read as weights: {cause}") from error
     if isinstance(content, Mapping):
         content = content.get("model", content)
@@ -148,7 +140,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path}: holds no named tensors")
     tensors = {}
     for name, value in content.items():
-        tensors[str(name)] = torch.from_numpy(value.values) if isinstance(value, PickledArray) else value
+        tensors[str(name)] = torch.from_numpy(value.values) if isinstance(value, _PickledArray) else value
         if not isinstance(tensors[str(name)], Tensor):
             raise InputError(f"{path}: {name} is not a tensor")
     return tensors

@@ -84,19 +84,15 @@ class RegionProposalNetwork(nn.Module):
     def forward(self, maps: Tensor, inside: Tensor) -> AnchorMaps:
         hidden = self.hidden(maps).relu_()
         logits, offsets = (layer(hidden).float().permute(0, 2, 3, 1) for layer in (self.logits, self.offsets))
-        y, x = torch.meshgrid(
-            *(torch.arange(side, device=maps.device) for side in maps.shape[2:]), indexing="ij"
-        )
+        rows, columns = (torch.arange(side, device=maps.device) for side in maps.shape[2:])
+        y, x = torch.meshgrid(rows, columns, indexing="ij")
         boxes = STRIDE * torch.stack([x, y, x, y], 2)[:, :, None] + logits.new_tensor(self.cell_anchors)
         return AnchorMaps(boxes, logits, offsets.unflatten(3, (-1, 4)), inside[:, 0])
 
 
 @torch.no_grad()
 def propose(anchors: Anchors, size: Size, candidates: int, proposals: int) -> Tensor:
-    """Propose boxes by NMS, the likeliest first.
-
-    If all are too small, the whole image is the one proposal.
-    """
+    """Propose boxes by NMS, the likeliest first. If all are too small, propose the whole image."""
     best = anchors.logits.argsort(descending=True, stable=True)[:candidates]
     boxes = apply_offsets(anchors.boxes[best], anchors.offsets[best], size)
     large = remove_small_boxes(boxes, _MIN_SIDE)

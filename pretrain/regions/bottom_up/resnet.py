@@ -58,11 +58,10 @@ def stage(config: DetectorConfig, number: int, stride: int = 1, dilation: int = 
     """Build one of the ResNet's stages, which count from 0."""
     width = config.width * 2**number
     strides = (stride, 1) if config.caffe_strides else (1, stride)
-    first = Bottleneck(2 * width if number else width, width, strides, dilation)
-    further = (
-        Bottleneck(_EXPANSION * width, width, (1, 1), dilation) for _ in range(config.blocks[number] - 1)
-    )
-    return nn.ModuleList([first, *further])
+    blocks = nn.ModuleList([Bottleneck(2 * width if number else width, width, strides, dilation)])
+    for _ in range(config.blocks[number] - 1):
+        blocks.append(Bottleneck(_EXPANSION * width, width, (1, 1), dilation))
+    return blocks
 
 
 class Backbone(nn.Module):
