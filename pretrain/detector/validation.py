@@ -1,22 +1,16 @@
 """Validating a detector: its mAP and its attribute accuracy, at an IoU of 0.5."""
 
-import io
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import redirect_stdout
+from collections import Counter
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 from torch import Tensor
-from torchvision.ops import batched_nms, box_convert, box_iou
+from torchvision.ops import batched_nms, box_iou
 
 from pretrain.detector.batches import DetectorBatches, GroundTruth
-from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.data.loader import load_epoch
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward
@@ -26,6 +20,7 @@ from pretrain.regions.bottom_up.proposals import Size, apply_offsets
 
 _MATCH_IOU = 0.5
 _CANDIDATES, _DETECTIONS = 1000, 100  # of an image
+_RECALLS = np.linspace(0, 1, 101)
 
 
 class Detections(NamedTuple):
@@ -38,12 +33,14 @@ class Detections(NamedTuple):
 
 
 class ImageResult(NamedTuple):
-    """One image's truth and detections, as rows of class, score, x, y, width and height."""
+    """The classes of one image's objects, its detections with their verdicts, and its attributes' counts."""
 
-    truth: NDArray[np.float32]
-    detections: NDArray[np.float32]
+    true_classes: NDArray[np.int64]
+    classes: NDArray[np.int64]
+    scores: NDArray[np.float32]
+    is_hit: NDArray[np.bool_]
     attributes: int
-    attributes_detections: int
+    attributes_found: int
 
 
 @torch.no_grad()
@@ -79,61 +76,46 @@ def detections_of(image: ImageOutput, size: Size) -> Detections:
 
 def score_image(detections: Detections, truth: GroundTruth) -> ImageResult:
     """Score an image. An object with k attributes gets the k best guesses of its likeliest detection."""
-    is_detected, likeliest = (box_iou(truth.boxes, detections.boxes) >= _MATCH_IOU).max(1)
+    overlaps = box_iou(truth.boxes, detections.boxes)
+    is_detected, likeliest = (overlaps >= _MATCH_IOU).max(1)
     places = detections.attribute_logits[likeliest].argsort(1, descending=True).argsort(1)
     guessed = (places < truth.attributes.sum(1, keepdim=True)) & is_detected[:, None]
     return ImageResult(
-        _rows(truth.classes, torch.ones_like(truth.classes), truth.boxes),
-        _rows(detections.classes, detections.scores, detections.boxes),
-        int(truth.attributes.sum()),
-        int((guessed & truth.attributes).sum()),
+        true_classes=truth.classes.cpu().numpy(),
+        classes=detections.classes.cpu().numpy(),
+        scores=detections.scores.cpu().numpy(),
+        is_hit=_hits((overlaps * (truth.classes[:, None] == detections.classes)).cpu().numpy()),
+        attributes=int(truth.attributes.sum()),
+        attributes_found=int((guessed & truth.attributes).sum()),
     )
+
+
+def _hits(overlaps: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Whether each detection, in turn, finds an object still free. `overlaps` is [objects, detections]."""
+    hits, overlaps = [], overlaps[::-1]  # of two equally close objects, pycocotools takes the later
+    for column in overlaps.T:
+        hits.append(column.max() >= _MATCH_IOU)
+        if hits[-1]:
+            overlaps[column.argmax()] = 0
+    return np.array(hits)
 
 
 def detection_metrics(images: list[ImageResult]) -> dict[str, float]:
     """Compute the mAP over the classes that occur, and the attribute accuracy."""
-    truth, detections = (
-        _by_class(image.truth for image in images),
-        _by_class(image.detections for image in images),
-    )
-    precisions = [_average_precision(truth[number], detections[number]) for number in truth]
-    attributes = sum(image.attributes for image in images)
-    return {
-        "map": float(np.mean(precisions)),
-        "attribute_accuracy": sum(image.attributes_detections for image in images) / max(1, attributes),
-    }
+    *columns, attributes, found = zip(*images, strict=True)
+    true_classes, classes, scores, is_hit = map(np.concatenate, columns)
+    ranked = np.argsort(-scores, kind="stable")
+    classes, is_hit = classes[ranked], is_hit[ranked]
+    precisions = [
+        _average_precision(is_hit[classes == number], count)
+        for number, count in Counter(true_classes.tolist()).items()
+    ]
+    return {"map": float(np.mean(precisions)), "attribute_accuracy": sum(found) / max(1, sum(attributes))}
 
 
-def _rows(classes: Tensor, scores: Tensor, boxes: Tensor) -> NDArray[np.float32]:
-    return torch.column_stack([classes, scores, box_convert(boxes, "xyxy", "xywh")]).cpu().numpy()
-
-
-def _by_class(images: Iterator[NDArray[np.float32]]) -> dict[int, list[dict[str, Any]]]:
-    annotations = defaultdict(list)
-    for image, rows in enumerate(images):
-        for number, score, *box in rows.tolist():
-            annotations[int(number)].append({"image_id": image, "score": score, "bbox": box})
-    return annotations
-
-
-def _average_precision(truth: list[dict[str, Any]], detections: list[dict[str, Any]]) -> float:
-    """Compute one class's AP on just the images that have it: COCOeval would visit every image."""
-    note_progress()
-    images = [{"id": image} for image in {each["image_id"] for each in (*truth, *detections)}]
-
-    def indexed(annotations: list[dict[str, Any]]) -> COCO:
-        constant = {"category_id": 1, "iscrowd": 0, "area": 1}
-        numbered = [{"id": number, **each, **constant} for number, each in enumerate(annotations, 1)]
-        coco = COCO()
-        coco.dataset = {"images": images, "categories": [{"id": 1}], "annotations": numbered}
-        coco.createIndex()
-        return coco
-
-    with redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(indexed(truth), indexed(detections), "bbox")
-        settings = evaluation.params
-        settings.iouThrs, settings.maxDets = np.array([_MATCH_IOU]), [_DETECTIONS]
-        settings.areaRng = settings.areaRng[:1]  # that of all sizes
-        evaluation.evaluate()
-        evaluation.accumulate()
-    return float(evaluation.eval["precision"].mean())
+def _average_precision(is_hit: NDArray[np.bool_], object_count: int) -> float:
+    """COCO's AP of ranked detections: the mean, over 101 recalls, of the best precision from there on."""
+    hits = is_hit.cumsum()
+    precisions = np.append(hits / np.arange(1, len(hits) + 1), 0)  # 0 for a recall that is never reached
+    best = np.maximum.accumulate(precisions[::-1])[::-1]
+    return best[np.searchsorted(hits / object_count, _RECALLS)].mean()
