@@ -13,16 +13,10 @@ from pretrain.common.rng import Stream, below, hash_keys, permute
 from pretrain.corpora.layouts.coco_boxes import upright_boxes
 from pretrain.detector.examples import Example
 from pretrain.regions.bottom_up.network import PIXEL_MEAN, PIXEL_STD, resized
+from pretrain.regions.bottom_up.proposals import Size
 from pretrain.regions.images import ORIENTATION, load_image
 
 LOSSES = ("anchor", "anchor_box", "class", "box", "attribute")
-
-
-class ImageSize(NamedTuple):
-    """An image's size in pixels, before padding."""
-
-    width: int
-    height: int
 
 
 class GroundTruth(NamedTuple):
@@ -37,7 +31,7 @@ class DetectorBatch(NamedTuple):
     """B padded images, with their true objects."""
 
     pixels: Tensor  # [B, H, W, 3], uint8, padded below and on the right
-    sizes: list[ImageSize]
+    sizes: list[Size]
     objects: GroundTruth
     """The objects of all images, end to end."""
     object_counts: list[int]
@@ -80,7 +74,7 @@ class DetectorBatches:
             padded[: image.shape[0], : image.shape[1]] = image
         return DetectorBatch(
             torch.from_numpy(pixels),
-            [ImageSize(image.shape[1], image.shape[0]) for image in images],
+            [(image.shape[1], image.shape[0]) for image in images],
             GroundTruth(*map(torch.cat, zip(*truths, strict=True))),
             [len(truth.classes) for truth in truths],
             keys.tolist(),
@@ -99,6 +93,5 @@ class DetectorBatches:
             pixels, boxes[:, [0, 2]] = pixels[:, ::-1], 1 - boxes[:, [2, 0]]
         attributes = torch.zeros(len(boxes), self.attribute_count, dtype=torch.bool)
         attributes[*torch.tensor(example.attributes).T] = True
-        return pixels, GroundTruth(
-            boxes * torch.tensor(image.size * 2), torch.tensor(example.classes).long(), attributes
-        )
+        classes = torch.tensor(example.classes).long()
+        return pixels, GroundTruth(boxes * torch.tensor(image.size * 2), classes, attributes)

@@ -7,8 +7,8 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeVar
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,16 +31,12 @@ from pretrain.shards.resolver import ImageResolver
 
 log = logging.getLogger(__name__)
 
-
-class _Entry(BaseModel):
-    id: int = Field(validation_alias=AliasChoices("image_id", "id"))
-
-
-class _Numbered(BaseModel):
-    id: int = Field(validation_alias=AliasChoices("object_id", "id"))
+_ImageId = Annotated[int, Field(validation_alias=AliasChoices("image_id", "id"))]
+_ObjectId = Annotated[int, Field(validation_alias=AliasChoices("object_id", "id"))]
 
 
-class _Object(_Numbered):
+class _Object(BaseModel):
+    id: _ObjectId
     x: float
     y: float
     w: float
@@ -49,15 +45,18 @@ class _Object(_Numbered):
     merged_object_ids: list[int] = []
 
 
-class _Described(_Numbered):
+class _Described(BaseModel):
+    id: _ObjectId
     attributes: list[str] | None = None
 
 
-class _Objects(_Entry):
+class _Objects(BaseModel):
+    id: _ImageId
     objects: list[_Object]
 
 
-class _Attributes(_Entry):
+class _Attributes(BaseModel):
+    id: _ImageId
     attributes: list[_Described]
 
 
@@ -75,13 +74,15 @@ class AnnotatedImage(NamedTuple):
 def read_visual_genome(folder: Path) -> Iterator[AnnotatedImage]:
     images = read_image_data(folder / "image_data.json")
     attributes: dict[int, dict[int, tuple[str, ...]]] = defaultdict(dict)
-    for _, described in _entries(folder / "attributes.json", _Attributes):
+    for _, described in read_list(folder / "attributes.json", "utf-8", "", _Attributes):
+        note_progress()  # the whole corpus takes minutes
         known = attributes[described.id]
         for each in described.attributes:
             if each.attributes:
                 known[each.id] = (*known.get(each.id, ()), *map(plain_name, each.attributes))
 
-    for place, entry in _entries(folder / "objects.json", _Objects):
+    for place, entry in read_list(folder / "objects.json", "utf-8", "", _Objects):
+        note_progress()
         if entry.id not in images:
             raise InputError(f"{place}: image {entry.id} is not in image_data.json, or comes twice")
         yield _annotated(images.pop(entry.id), entry.objects, attributes.pop(entry.id, {}))
@@ -90,15 +91,6 @@ def read_visual_genome(folder: Path) -> Iterator[AnnotatedImage]:
 def plain_name(name: str) -> str:
     """The name in lower case. It is interned, as millions of objects share a few names."""
     return sys.intern(" ".join(name.lower().split()))
-
-
-Entry = TypeVar("Entry", bound=_Entry)
-
-
-def _entries(path: Path, shape: type[Entry]) -> Iterator[tuple[str, Entry]]:
-    for entry in read_list(path, "utf-8", "", shape):
-        note_progress()  # the whole corpus takes minutes
-        yield entry
 
 
 def _annotated(
@@ -157,14 +149,13 @@ def read_splits(data: DetectorData) -> Splits:
     files = find_images(data.images, images, data.max_damaged, optional=annotated)
     images = [image for image in images if image.id in files]
     originals = {image.id: image.id for image in images} if is_legacy_run() else _originals(annotated, files)
-    excluded = {originals[number] for number in originals.keys() - {image.id for image in images}}
-    images = [image for image in images if originals[image.id] not in excluded]
+    left_out = {originals[number] for number in originals.keys() - {image.id for image in images}}
+    images = [image for image in images if originals[image.id] not in left_out]
     groups = np.array([originals[image.id] for image in images], np.int64)
     rest, held = hold_out(groups, data.hold_out)
     is_copy = np.isin(groups[rest], groups[held])
-    training, validation = (
-        [images[row] for row in rows] for rows in (rest[~is_copy], [*held, *rest[is_copy]])
-    )
+    training = [images[row] for row in rest[~is_copy]]
+    validation = [images[row] for row in (*held, *rest[is_copy])]
     names = Names(
         given.classes or _commonest((image.names for image in training), data.max_classes),
         given.attributes
@@ -189,21 +180,17 @@ def find_images(
     optional: Sequence[AnnotatedImage] = (),
 ) -> dict[int, Path]:
     """The file of each image, by its id. It is an error if more than `max_missing` of `images` have none."""
-    paths = [
-        path for path in map(PurePosixPath, all_files_under(folder)) if path.suffix.lower() in IMAGE_SUFFIXES
-    ]
+    paths = [path for path in map(Path, all_files_under(folder)) if path.suffix.lower() in IMAGE_SUFFIXES]
     if is_legacy_run():  # it took the last of several files of one name
         paths = list({path.stem: path for path in paths}.values())
     resolver = ImageResolver([Record(path.stem, str(path)) for path in paths], folder)
-    numbers = resolver.find([image.id for image in images], "objects.json", missing_ok=True)
-    files = {
-        image.id: folder / paths[number] for image, number in zip(images, numbers, strict=True) if number >= 0
-    }
+    rows = resolver.find([image.id for image in images], "objects.json", missing_ok=True)
+    files = {image.id: folder / paths[row] for image, row in zip(images, rows, strict=True) if row >= 0}
     if excess := too_many(missing := len(images) - len(files), len(images), max_missing):
         refuse(f"{folder}: {missing:,} missing images {excess}; add them, or raise data.max_damaged")
     others = [image.id for image in optional if image.id not in files]
     found = zip(others, resolver.lookup.find_all(others), strict=True)
-    return files | {image: folder / paths[number] for image, number in found if number is not None}
+    return files | {image: folder / paths[row] for image, row in found if row is not None}
 
 
 def _originals(images: Sequence[AnnotatedImage], files: dict[int, Path]) -> dict[int, int]:
@@ -264,6 +251,8 @@ def _without_coco(images: list[AnnotatedImage], data: DetectorData) -> list[Anno
         options = TableOptions(data.encoding)
         rows = excluded_images(resolver, data.exclude, options, allow_overlap=data.allow_overlap)
         excluded = {coco_ids[row] for row in rows}
+        if coco_ids and not excluded and not data.allow_overlap:  # a folder of shards without COCO ids
+            refuse(f"data.exclude names none of {resolver}; leave it out, or pass --data.allow_overlap true")
     elif coco_ids:
         log.info(
             f"leaving out all {len(coco_ids):,} COCO images; name those that you will evaluate on"

@@ -42,9 +42,8 @@ class DetectorLosses:
     def _sample_regions(self, batch: DetectorBatch, anchors: list[Anchors]) -> tuple[list[Tensor], Tensor]:
         sampled, classes = [], []
         for own, size, truth, key in zip(anchors, batch.sizes, batch.truths(), batch.keys, strict=True):
-            boxes = torch.cat(
-                [truth.boxes, propose(own, size, self.config.candidates, self.config.proposals)]
-            )
+            proposals = propose(own, size, self.config.candidates, self.config.proposals)
+            boxes = torch.cat([truth.boxes, proposals])
             _, labels = self._match(boxes, truth)
             is_object = labels < self.class_count
             rows = torch.cat(_sample(is_object, ~is_object, self.config.regions, key, Stream.REGION_SAMPLE))
@@ -78,12 +77,12 @@ class DetectorLosses:
         rows = (labels < self.class_count).nonzero().flatten()
         wanted = offsets_between(image.boxes[rows], truth.boxes[objects[rows]])
         wanted /= wanted.new_tensor(OFFSET_UNITS)
+        errors = F.smooth_l1_loss(predicted.offsets[rows, labels[rows]], wanted, reduction="sum")
         has = truth.attributes[objects[rows]]
         has = torch.cat([has, ~has.any(1, keepdim=True)], 1)
         return {
             "class": F.cross_entropy(predicted.class_logits, labels),
-            "box": F.smooth_l1_loss(predicted.offsets[rows, labels[rows]], wanted, reduction="sum")
-            / len(labels),
+            "box": errors / len(labels),
             "attribute": F.cross_entropy(predicted.attribute_logits[rows], has / has.sum(1, keepdim=True)),
         }
 

@@ -4,11 +4,12 @@ from PIL import Image
 
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import rules_of
+from pretrain.corpora.records import Record
 from pretrain.detector.batches import DetectorBatches
 from pretrain.detector.examples import read_splits
 from pretrain.detector.spec import DetectorData
 from tests.pretrain.regions.bottom_up.small import edit_json, uneven_scenes
-from tests.support import shared, write_json
+from tests.support import make_shards, shared, write_json
 
 
 @pytest.fixture
@@ -86,6 +87,15 @@ def test_a_list_that_excludes_nothing_is_refused(scenes, tmp_path, coco_id):
         splits_of(scenes, exclude=[wrong])
     with rules_of(1):
         assert len(splits_of(scenes, exclude=[wrong]).training) == 10
+
+
+def test_shards_that_exclude_nothing_do_not_let_coco_s_images_in(scenes, tmp_path):
+    edit_json(scenes / "image_data.json", lambda images: [images[n].update(coco_id=n + 3) for n in range(2)])
+    make_shards(tmp_path / "coco", [[]], records=[Record("3", coco_id=3)])
+    assert ids_of(splits_of(scenes, exclude=[tmp_path / "coco"]).training) == list(range(1, 10))
+    make_shards(tmp_path / "other", [[]], records=[Record("dog")])
+    with pytest.raises(InputError, match=r"data\.exclude names none of the COCO ids"):
+        splits_of(scenes, exclude=[tmp_path / "other"])
 
 
 def test_many_missing_images_are_refused(scenes):
