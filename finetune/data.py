@@ -55,6 +55,7 @@ class Examples(Generic[E]):
     images: Indices
     resolver: ImageResolver
     labelled: bool = True
+    """False for `predict`, which must not use any labels that the file has."""
 
     def __len__(self) -> int:
         return len(self.items)

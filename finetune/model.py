@@ -1,4 +1,4 @@
-"""The base of the models that score candidates, and when their choice is a hit."""
+"""The base of the models that score candidates, and the rule for a correct choice."""
 
 from typing import Any
 

@@ -48,9 +48,8 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
         groups = zip(names, choice_scores(forward, batch).unbind(1), batch.targets.unbind(1), strict=True)
         return {name: choice_term(scores, targets, recipe.loss) for name, scores, targets in groups}
 
-    task = examples_task(
-        recipe, run, model, batches, held, losses, names, "q_ar" if held.rationales else "q_a"
-    )
+    maximised = "q_ar" if held.rationales else "q_a"
+    task = examples_task(recipe, run, model, batches, held, losses, names, maximised)
     task.fixed_shapes = True
     task.adjustable = [*task.adjustable, "head.sees_objects"]
     task.fingerprints |= {
@@ -82,10 +81,8 @@ class VcrPredictor(Predictor):
         return VcrBatches(shards, objects, model, examples)
 
     def ask(self) -> list[Metrics]:
-        options = self.options
-        shares = self.model.choose(
-            options.photograph, options.question, options.choices, answer=options.answer
-        )
+        model, options = self.model, self.options
+        shares = model.choose(options.photograph, options.question, options.choices, answer=options.answer)
         return [{"choice": choice, "probability": share} for choice, share in shares.items()]
 
 
@@ -103,9 +100,8 @@ def _check_no_tags(examples: Examples[Question], objects_flag: str, flag: str) -
 
 
 def _fingerprint(examples: Examples[Question], batches: VcrBatches) -> str:
-    return fingerprint(
-        [
-            (q.text, q.answers, q.rationales, q.answer, q.rationale, image, batches.object_images[image])
-            for q, image in zip(examples.items, examples.images.tolist(), strict=True)
-        ]
-    )
+    entries = []
+    for question, image in zip(examples.items, examples.images.tolist(), strict=True):
+        texts = question.text, question.answers, question.rationales
+        entries.append((*texts, question.answer, question.rationale, image, batches.object_images[image]))
+    return fingerprint(entries)

@@ -101,9 +101,7 @@ def soft_targets(annotations: Sequence[Annotation], answer_list: Sequence[str]) 
             return {number: worth[form] for form in worth for number in exact.get(form) or nearest(form)}
         return {number: worth[form] for form in worth for number in by_form.get(form, [])}
 
-    starts = [0]
-    answers: list[int] = []
-    scores: list[float] = []
+    starts, answers, scores = [0], list[int](), list[float]()
     for targets in map(targets_of, annotations):
         answers += targets
         scores += targets.values()

@@ -1,4 +1,4 @@
-"""The test of faithfulness: keep only the top or the bottom of a ranking of regions, and see what is left."""
+"""The faithfulness test: the accuracy with only the top or the bottom of a ranking of regions."""
 
 import math
 from itertools import product

@@ -84,7 +84,7 @@ def is_unanimous(answers: Sequence[str]) -> bool:
 
 
 def answer_scores(answers: Sequence[str]) -> dict[str, float]:
-    """What each given answer is worth, commonest first, in the form in which it is compared.
+    """Score each given answer, commonest first, under the form in which it is compared.
 
     Where everyone agrees, the evaluator normalises nothing. Of ten answers, 1, 2, 3 and 4 or more
     votes give 0.3, 0.6, 0.9 and 1. A lone answer gives 1, where the formula would give 0.
@@ -111,7 +111,7 @@ def commonest_answer(annotation: Annotation) -> str:
 
 
 def exact_scores(annotation: Annotation) -> dict[str, float] | None:
-    """The worth of each `answer_key`, for a question that is scored by exact match and not by votes."""
+    """Score each `answer_key` of a question that is scored by exact match. None if it is by votes."""
     if annotation.scores is None:
         return {answer_key(annotation.answers[0]): 1.0} if len(annotation.answers) == 1 else None
     worst_first = sorted(zip(annotation.scores, annotation.answers, strict=True))
@@ -119,7 +119,7 @@ def exact_scores(annotation: Annotation) -> dict[str, float] | None:
 
 
 def accuracy(prediction: str | None, annotation: Annotation) -> float:
-    """What `prediction` is worth, from 0 to 1. None, which stands for a tie, is worth nothing."""
+    """Score `prediction` from 0 to 1. None, which stands for a tie, scores 0."""
     if prediction is None:
         return 0.0
     if (scores := exact_scores(annotation)) is not None:

@@ -1,4 +1,4 @@
-"""What vil-pretrain and vil-finetune share: subcommands, logging and exit statuses."""
+"""The command line of vil-pretrain and vil-finetune: parsing, printing, logging and exit statuses."""
 
 import argparse
 import io

@@ -1,4 +1,4 @@
-"""From a metrics.jsonl of any length to curves of a few hundred points, and their layout as charts."""
+"""Reading a metrics.jsonl of any length as curves of a few hundred points, and laying them out as charts."""
 
 import json
 import logging
@@ -39,7 +39,7 @@ class Curve:
 
     def __init__(self) -> None:
         self.span = 1
-        """The values in a point."""
+        """How many values each point averages."""
         self.latest = math.nan
         self._sums: list[list[float]] = []  # count, steps, values
 
@@ -64,7 +64,7 @@ class Curve:
 
 
 def read_curves(path: Path) -> tuple[dict[str, Curve], int]:
-    """The curve of each figure, and the last step. The run may be writing meanwhile."""
+    """Read the curve of each metric, and the last step. The run may be writing meanwhile."""
     curves, last_step, damaged = defaultdict[str, Curve](Curve), 0, None
     with reading(path), path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):

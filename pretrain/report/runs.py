@@ -104,7 +104,7 @@ def _read_run(number: int, folder: Path, name: str) -> RunRecord:
 
 
 def _name(folder: Path, folders: list[Path]) -> str:
-    """The shortest end of its path that tells it from the others."""
+    """Name a run by the shortest end of its path that tells it from the others."""
     own, others = folder.resolve().parts, [other.resolve().parts for other in folders if other != folder]
     length = 1
     while any(other[-length:] == own[-length:] for other in others):

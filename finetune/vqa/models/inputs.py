@@ -1,4 +1,4 @@
-"""Questions and regions as a model's packed inputs, and the ways between packed rows and [B, K] grids."""
+"""A VQA model's packed inputs, and conversions between packed rows and [B, K] grids."""
 
 import math
 

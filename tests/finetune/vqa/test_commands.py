@@ -196,3 +196,14 @@ def test_a_model_whose_image_token_shows_all_regions_has_no_faithfulness(
     small_model("ernie-vil", tokenizer, extractor=extractor, image_token="pooled").save_pretrained(tmp_path)
     asked = ["--shards", photographs / "shards", "--questions", photographs / "questions.csv"]
     vil_finetune("faithfulness", tmp_path, *asked).refused("pooled whole image")
+
+
+def test_faithfulness_with_every_region_kept_is_the_accuracy(vil_finetune, shards, tmp_path):
+    (model := small_model("updn")).save_pretrained(tmp_path / "model")
+    best = [next(iter(model.answer(shards.regions(image), QUESTION))) for image in range(4)]
+    rows = [(image, QUESTION, best[image] if image else "unlisted") for image in range(4)]
+    table = write_csv(tmp_path / "q.csv", ["image", "question", "answer"], *rows)
+    asked = ["faithfulness", tmp_path / "model", "--shards", shards, "--questions", table, "--keep", 100]
+    kept = {"top_100": 75, "bottom_100": 75}
+    assert json.loads(vil_finetune(*asked, "--json").out) == {"all": 75, "attention": kept, "gradcam": kept}
+    assert vil_finetune(*asked).out.splitlines()[2].split() == ["gradcam", *["75.00"] * 3]
