@@ -3,12 +3,12 @@
 import argparse
 import errno
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
+from itertools import tee
 from pathlib import Path
 
 import sgparse
@@ -57,13 +57,8 @@ def _write_graphs(
     args: argparse.Namespace,
     is_paused: Callable[[], bool] = lambda: False,
 ) -> None:
-    ids: deque[captions.Id] = deque()  # of the captions under way
-
-    def texts() -> Iterator[str]:
-        for identifier, text in rows:
-            ids.append(identifier)
-            yield text
-
+    rows, ahead = tee(rows)
+    batches = batches_of((text for _, text in ahead), is_paused)
     with (
         files.open_output(args.output) as output,
         Workers(args.workers) as workers,
@@ -73,11 +68,8 @@ def _write_graphs(
         chosen = args.format or default
         # A line of another format has no room for an id that its reader does not expect.
         has_ids = chosen == "jsonl" or args.id_column
-        for entries in workers.map_batches(
-            partial(_render, chosen, args.fast), batches_of(texts(), is_paused)
-        ):
-            for entry in entries:
-                identifier = ids.popleft()
+        for entries in workers.map_batches(partial(_render, chosen, args.fast), batches):
+            for entry, (identifier, _) in zip(entries, rows, strict=False):
                 output.write((with_id(entry, chosen, identifier) if has_ids else entry) + "\n")
                 advance()
             output.flush()

@@ -96,9 +96,8 @@ class Discourse:
         """The objects that the node refers to. If there are none, the caller adds new ones to the list."""
         words, structure = self._words, self._structure
         start = structure.phrase_start(node)
-        qualities = {
-            word for a, owner in structure.attributes if owner == node for word in words[a.start : a.stop]
-        }
+        attributes = structure.attributes_of(node)
+        qualities = {words[i] for attribute in attributes for i in attribute}
         before = {*words[max(start - 2, 0) : node.start]}
         mention = Mention(
             list(words[node.start : node.stop]),
@@ -113,10 +112,10 @@ class Discourse:
             earlier = next(self._antecedents(pronoun, node), None)
         elif mention.is_definite and QUOTATION not in mention.words and not is_one_of(words, start):
             # Only what stands before the noun, or places it, tells which one is meant.
-            telling = [a for a, owner in structure.attributes if owner == node and a.start <= node.stop]
-            earlier = self._same_noun(
-                mention, node, {word for a in telling for word in words[a.start : a.stop]}
-            )
+            telling = {
+                words[i] for attribute in attributes if attribute.start <= node.stop for i in attribute
+            }
+            earlier = self._same_noun(mention, node, telling)
         if earlier:
             mention.is_counted = earlier.is_counted
             mention.words, mention.objects = earlier.words, earlier.objects
@@ -164,8 +163,8 @@ class Discourse:
     def _others(self, node: range) -> Iterator[list[Mention]]:
         """Each sentence's mentions, latest sentence first. A thing is not what it is related to."""
         current = self._sentences[0]
-        links = [(subject, target) for subject, _, target in self._structure.relationships]
-        related = [current[end].objects for link in links if node in link for end in link if end in current]
+        ends = [end for subject, _, target in self._structure.links_of(node) for end in (subject, target)]
+        related = [current[end].objects for end in ends if end in current]
         for sentence in self._sentences:
             yield [
                 mention for mention in sentence.values() if mention.objects and mention.objects not in related

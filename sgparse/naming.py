@@ -132,9 +132,8 @@ def _seams(words: Sequence[str], structure: Structure, noun: range) -> list[int]
     """Each "and" or comma that makes one noun name another thing: "a red, a green and a blue car"."""
     return [
         node.stop
-        for node, owner in structure.attributes
-        if owner == noun
-        and node.stop + 2 < noun.start
+        for node in structure.attributes_of(noun)
+        if node.stop + 2 < noun.start
         and words[node.stop] in ("and", ",")
         and not (ARTICLES | UNITS).isdisjoint(
             words[node.stop + 1 : node.stop + 2 + (words[node.stop + 1] == "and")]

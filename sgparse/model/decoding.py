@@ -7,7 +7,7 @@ import numpy as np
 
 from sgparse.model.lexicon import ARTICLES, LITERAL, POSSESSIVES, VERB, Lexicon
 from sgparse.model.network import CANDIDATE_ODDS, MAX_NODE_WORDS, Floats, Ints, Scores, log_softmax
-from sgparse.model.sentences import Predicate, Structure, is_content
+from sgparse.model.sentences import Link, Predicate, Structure, is_content
 
 # Probabilities, chosen on captions held out from training.
 OBJECT_THRESHOLD = 0.45
@@ -22,7 +22,6 @@ SHARED_THRESHOLD = 0.2
 
 Words = Sequence[str]
 Pair = tuple[int, range, range]  # a sentence of the batch, and two of its nodes
-Link = tuple[range, Predicate, range]
 Markers = list[tuple[range, list[int]]]
 
 
@@ -34,8 +33,7 @@ def decode(sentences: Sequence[Words], scores: Scores, lexicon: Lexicon) -> list
     structures = [Structure(nodes) for nodes in objects]
     for sentence, attribute, owner in _attach(attributes, objects, scores):
         structures[sentence].attributes.append((attribute, owner))
-    for sentence, links in _relate(sentences, structures, scores, lexicon):
-        structures[sentence].relationships.extend(links)
+    _relate(sentences, structures, scores, lexicon)
     _negate(sentences, structures, scores, lexicon)
     return structures
 
@@ -65,6 +63,7 @@ def _find_nodes(
 
 
 def _attach(attributes: list[list[range]], objects: list[list[range]], scores: Scores) -> Iterator[Pair]:
+    """Yield each attribute with the objects that it describes."""
     pairs = _pairs(attributes, objects)
     links = iter(_sigmoid(scores.links("attribute", _places(pairs))).tolist())
     for sentence, (nodes, owners) in enumerate(zip(attributes, objects, strict=True)):
@@ -78,7 +77,8 @@ def _attach(attributes: list[list[range]], objects: list[list[range]], scores: S
 
 def _relate(
     sentences: Sequence[Words], structures: list[Structure], scores: Scores, lexicon: Lexicon
-) -> Iterator[tuple[int, list[Link]]]:
+) -> None:
+    """Add the relationships to each structure."""
     objects = [structure.objects for structure in structures]
     pairs = _pairs(objects, objects)
     places = _places(pairs)
@@ -110,7 +110,7 @@ def _relate(
             if predicate := _best_predicate(words, pair, verbs, markers, *logits[pair], lexicon):
                 shared = _shared_verbs(predicate, verbs, markers, logits[pair][1])
                 kept += [(subject, each, target) for each in shared or [predicate]]
-        yield sentence, sorted(kept, key=lambda link: (link[0].stop, link[2].stop))
+        structures[sentence].relationships = sorted(kept, key=lambda link: (link[0].stop, link[2].stop))
 
 
 def _choose_links(links: dict[tuple[range, range], float]) -> list[tuple[range, range]]:

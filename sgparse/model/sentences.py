@@ -68,19 +68,34 @@ class Predicate(NamedTuple):
     marker: range  # empty if there is none
 
 
+Link = tuple[range, Predicate, range]  # subject, predicate, object
+
+
 @dataclass
 class Structure:
     """A sentence's graph, whose nodes are ranges of words. Training aligns it, and decoding finds it."""
 
     objects: list[range] = field(default_factory=list)
     attributes: list[tuple[range, range]] = field(default_factory=list)  # attribute, object
-    relationships: list[tuple[range, Predicate, range]] = field(default_factory=list)
+    relationships: list[Link] = field(default_factory=list)
     # The word that negates a fact, by the last words of the fact's two ends.
     negations: dict[tuple[int, int], int] = field(default_factory=dict)
 
+    def attributes_of(self, noun: range) -> list[range]:
+        return [node for node, owner in self.attributes if owner == noun]
+
+    def links_of(self, noun: range) -> list[Link]:
+        return [link for link in self.relationships if noun in (link[0], link[2])]
+
+    def remove(self, noun: range) -> None:
+        """Remove an object, with its attributes and relationships."""
+        self.objects.remove(noun)
+        self.attributes = [(node, owner) for node, owner in self.attributes if owner != noun]
+        self.relationships = [link for link in self.relationships if link not in self.links_of(noun)]
+
     def phrase_start(self, noun: range) -> int:
         """The first word of an object, or of the attributes in front of it."""
-        return min([noun.start, *(node.start for node, owner in self.attributes if owner == noun)])
+        return min(node.start for node in [noun, *self.attributes_of(noun)])
 
     def facts(self) -> list[tuple[range, range]]:
         """The two ends of each attribute and relationship."""

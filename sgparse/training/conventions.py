@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from sgparse.model.decoding import Link
 from sgparse.model.lexicon import LITERAL, VERB
 from sgparse.model.network import MAX_NODE_WORDS
 from sgparse.model.sentences import QUOTATION, Predicate
@@ -65,22 +64,22 @@ def _drop_unstated_links(example: Example) -> None:
         if is_joint and _RECIPROCAL.isdisjoint(example.words):
             relationships.remove(link)
             if verb is not None and all(verb != other.verb for _, other, _ in relationships):
-                attributes.extend((range(verb, verb + 1), owner) for owner in {subject, target})
+                owners = dict.fromkeys([subject, target])  # a set's order would differ from run to run
+                attributes.extend((range(verb, verb + 1), owner) for owner in owners)
 
 
 def _keep_participles(example: Example) -> None:
     """Make participles attributes, where to annotators a "tiled floor" has a tile."""
-    objects, attributes, relationships = _parts(example)
+    structure = example.structure
     for node, name in list(example.object_names.items()):
-        links = [link for link in relationships if node in (link[0], link[2])]
+        links = structure.links_of(node)
         is_participle = example.phrase(node).endswith("ed") and not name.endswith("ed")
         # In "a dark haired man" the hair is needed, to be dark.
-        if is_participle and len(links) == 1 and all(owner != node for _, owner in attributes):
+        if is_participle and len(links) == 1 and not structure.attributes_of(node):
             subject, _, target = links[0]
-            objects.remove(node)
-            relationships.remove(links[0])
+            structure.remove(node)
             del example.object_names[node]
-            attributes.append((node, target if subject == node else subject))
+            structure.attributes.append((node, target if subject == node else subject))
 
 
 def _follow_pronouns(example: Example) -> None:
@@ -95,35 +94,26 @@ def _follow_pronouns(example: Example) -> None:
 
 
 def _make_attribute(example: Example, position: range) -> None:
-    objects, attributes, relationships = _parts(example)
-    links = [link for link in relationships if position in (link[0], link[2])]
-    if not links or any(position == owner for _, owner in attributes):
+    """Make "on the left" an attribute, where to annotators the left is an object."""
+    structure = example.structure
+    if not (links := structure.links_of(position)) or structure.attributes_of(position):
         return
     if all(
         target == position and marker and 0 < position.stop - marker.start <= MAX_NODE_WORDS
         for _, (_, _, marker), target in links
     ):
-        objects.remove(position)
-        for link in links:
-            subject, (_, verb, marker), _ = link
-            relationships.remove(link)
-            attributes.append((range(marker.start, position.stop), subject))
+        structure.remove(position)
+        for subject, (_, verb, marker), _ in links:
+            structure.attributes.append((range(marker.start, position.stop), subject))
             if verb is not None:
-                attributes.append((range(verb, verb + 1), subject))
+                structure.attributes.append((range(verb, verb + 1), subject))
 
 
 def _drop_medium(example: Example, medium: range) -> None:
     """Drop the photo of "a blurry photo of a dog", but not that of "a photo of a dog hanging on a wall"."""
-    objects, attributes, relationships = _parts(example)
     after = example.words[medium.stop : medium.stop + 1]
     if not _MEDIA.search(example.phrase(medium)) or after not in (["of"], ["shows"], ["showing"]):
         return
-    links = [link for link in relationships if medium in (link[0], link[2])]
+    links = example.structure.links_of(medium)
     if all(s != medium or verb == medium.stop or medium.stop in marker for s, (_, verb, marker), _ in links):
-        objects.remove(medium)
-        attributes[:] = [(node, owner) for node, owner in attributes if owner != medium]
-        relationships[:] = [link for link in relationships if link not in links]
-
-
-def _parts(example: Example) -> tuple[list[range], list[tuple[range, range]], list[Link]]:
-    return example.structure.objects, example.structure.attributes, example.structure.relationships
+        example.structure.remove(medium)

@@ -266,7 +266,7 @@ class _Draft:
                 pairs = self._first_stated(variables[fact[0].lstrip("!")][-1].stop)
             structure.negations |= {(source[-1], target[-1]): negator for source, target in pairs}
 
-        structure.objects = sorted(set(structure.objects), key=min)
+        structure.objects = sorted(dict.fromkeys(structure.objects), key=min)
         example = Example(words, structure)
         plurals = {place for place, (form, _) in self._forms.items() if form == "pl"}
         verbs = {predicate.verb for _, predicate, _ in structure.relationships}

@@ -215,6 +215,13 @@ def test_a_link_that_no_word_states_is_dropped():
     assert example.structure == Structure([range(1)], [(range(1, 2), range(1))], [])
 
 
+@pytest.mark.parametrize("words_before", range(8))
+def test_a_shared_verb_describes_its_nouns_in_a_fixed_order(words_before):
+    caption = "very " * words_before + "cow and goat standing together"
+    example = conform(aligned(caption, "( cow , v:stand next to , goat )"))
+    assert [example.phrase(owner) for _, owner in example.structure.attributes] == ["cow", "goat"]
+
+
 def test_a_participle_is_an_attribute_and_a_pronoun_is_followed():
     graph = "( floor , v:have , tile ) , ( floor , with , rug )"
     example = conform(aligned("tiled floor with a rug on it", graph))
