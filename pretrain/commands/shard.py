@@ -45,7 +45,6 @@ from sgparse.workers import Workers
 if TYPE_CHECKING:
     from pretrain.regions.extractor import Extractor
 
-_CAPTION_SETTINGS = ("format", "image_name")
 _EXTRACTOR_SETTINGS = ("weights", "image_size", "min_boxes", "max_boxes")
 
 
@@ -156,7 +155,7 @@ def _read_options(program: str, arguments: list[str]) -> tuple[Namespace, Part]:
     has_images = options.images or options.webdataset
     parquet = options.webdataset or (options.images and options.images.is_file())
     for names, is_allowed, rule in (
-        (_CAPTION_SETTINGS, options.captions, "goes only with --captions"),
+        (("format", "image_name"), options.captions, "goes only with --captions"),
         (
             ("like", "boxes", "extractor", "extractor_setting", "image_size", "min_boxes", "max_boxes"),
             has_images,

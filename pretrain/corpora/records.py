@@ -46,9 +46,9 @@ class Record:
     place: str = field(default="", compare=False)
     """The file and the line or entry that it was read from, for messages."""
     digest: int = field(default=0, compare=False)
-    """Of the image's bytes, for a record of shards; 0 if they are unknown."""
+    """The hash of the image's bytes, for a record of shards; 0 if they are unknown."""
     split: str = field(default="", compare=False)
-    """By its column, its file's name or its folder; empty if none names one."""
+    """The split that its column, its file's name or its folder names; empty if none does."""
     neighbour: str = field(default="", compare=False)
     """The file that it would name if rows were numbered from 1 instead of 0, or the reverse."""
 
@@ -121,7 +121,7 @@ class ReadStats:
     read: Counter[str] = field(default_factory=Counter)
     skipped: Counter[str] = field(default_factory=Counter)
     suffixes: set[str] = field(default_factory=set)
-    """Of the source's files, to show when no image or caption is found among them."""
+    """The suffixes of the source's files, to show when no image or caption is found among them."""
 
     def skip(self, cause: str, message: object) -> None:
         log.warning("skipped %s", message)

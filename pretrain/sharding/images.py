@@ -128,7 +128,7 @@ class Archives:
     label: str
     files: Sequence[File]
     captions: TableOptions | None
-    """Without them, the captions inside are not read."""
+    """How to read the captions inside; None if they are not wanted."""
 
     def __str__(self) -> str:
         return self.label

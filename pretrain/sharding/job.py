@@ -48,7 +48,7 @@ class ShardingJob:
     boxes: Iterable[tuple[Record, GivenBoxes]] | None = None
     """The user's boxes, in place of detection."""
     max_identical: int | None = None
-    """Bytes that more images share are taken for a placeholder."""
+    """The most images that may have the same bytes. More are taken for a placeholder."""
     min_similarity: float | None = None
     """A caption whose vector has a lower cosine with its image's is taken for false."""
     splits: Sequence[str] = ()

@@ -224,9 +224,11 @@ class Plan:
         return digest.hexdigest()
 
     def _run(self, statement: str, *values: Any) -> sqlite3.Cursor:
-        """Execute a statement. SQLite takes no half emoji, nor the bytes of a name that is not UTF-8."""
-        safe = [without_surrogates(value) if isinstance(value, str) else value for value in values]
-        return self._db.execute(statement, safe)
+        try:
+            return self._db.execute(statement, values)
+        except UnicodeEncodeError:  # half an emoji, or a name that is not UTF-8
+            mended = [without_surrogates(value) if isinstance(value, str) else value for value in values]
+            return self._db.execute(statement, mended)
 
     def _insert(self, table: str, *values: Any) -> int:
         return (

@@ -50,7 +50,7 @@ class Item(NamedTuple):
     """A path, or a URL with its credentials."""
     offset: int = 0
     length: int | None = None
-    """None for the whole file."""
+    """The number of bytes; None for the whole file."""
     url: str = ""
     captions: Sequence[str] = ()
     details: Any = None
@@ -113,9 +113,9 @@ class Scanner:
     folder: Path
     workers: Workers
     head_start: float = 0.0
-    """Parts that run together begin at different places, and so share the work without waiting."""
+    """The share of the files after which this part begins, so that concurrent parts share the work."""
     bucket: Bucket | None = None
-    """The job's, if it writes into one. Parts on other machines find the scans of remote files there."""
+    """The job's bucket, if it has one. Parts on other machines find the scans of remote files there."""
 
     def scan(
         self, read: Callable[[Path, int], Any], chunks: Sequence[FileChunk], settings: str = ""

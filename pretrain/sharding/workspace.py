@@ -73,7 +73,7 @@ class ShardRecord:
     counts: Counter[str]
     skipped: Counter[str]
     tags: list[str] = field(default_factory=list)
-    """In a bucket, those that it gave the tar and the index."""
+    """The ETags that a bucket gave the tar and the index."""
 
 
 class Workspace:
@@ -285,7 +285,7 @@ def _difference(earlier: Job, job: Job) -> str:
 
 
 def find_identical(folder: Path, shards: Sequence[Shard]) -> tuple[int, list[IdenticalImages]]:
-    """How many images have the bytes of another, and the largest groups of them."""
+    """Count the images that have the bytes of another, and list the largest groups of them."""
 
     def column(shard: Shard, name: str) -> np.ndarray:
         with np.load(index_path(folder, shard.name)) as index:
@@ -293,7 +293,8 @@ def find_identical(folder: Path, shards: Sequence[Shard]) -> tuple[int, list[Ide
 
     digests = [column(shard, "digests") for shard in shards]
     values, counts = np.unique(np.concatenate(digests), return_counts=True)
-    values, counts = values[counts > 1], counts[counts > 1]
+    is_shared = (counts > 1) & (values != 0)  # 0 stands for unknown bytes
+    values, counts = values[is_shared], counts[is_shared]
     groups = []
     for group in np.argsort(-counts, kind="stable")[:_GROUPS_LISTED]:
         examples: list[str] = []

@@ -53,7 +53,7 @@ class CaptionFile:
     image_name: str = ""
     """How the download of a URL was named, such as `{row0}_{crc32}`."""
     columns: Columns = field(default_factory=dict)
-    """Of a table, those that the user chose."""
+    """The columns that the user chose, if it is a table."""
     companion: Path | None = None
     """The second file of a layout that has one, if the user named it."""
     stats: ReadStats = field(default_factory=ReadStats)

@@ -37,7 +37,7 @@ class GivenBoxes(NamedTuple):
     height: int
     """Both are 0 where the file does not give them."""
     corners: list[Corners]
-    """As shares of the width and the height, so that they fit a resized copy too; without those, pixels."""
+    """The boxes, as shares of the image's size, which fit a resized copy too; without a size, in pixels."""
 
     def shares_of(
         self, size: Size, place: str, orientation: int = 1, ignores_exif: bool | None = None

@@ -59,6 +59,11 @@ def test_captions_are_parsed_again_and_all_else_is_kept(shard, old, tmp_path):
     assert file_bytes(old) == untouched
 
 
+def test_images_of_unknown_bytes_are_not_reported_as_identical(shard, old):
+    assert {record.digest for record in Shards([old]).records()} == {0}
+    assert json.loads(shard("new").out)["identical_images"] == 0
+
+
 def test_other_captions_can_replace_the_old_ones(shard, tmp_path):
     (tmp_path / "cc.tsv").write_text("a new text\thttp://127.0.0.1/3\n")
     shard("new", "--captions", tmp_path / "cc.tsv")

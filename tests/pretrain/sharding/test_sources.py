@@ -89,6 +89,11 @@ def test_caption_files_may_be_given_by_a_pattern(shard, tmp_path, out):
     assert stored(out).keys() == {"1", "2"}
 
 
+def test_half_an_emoji_in_a_caption_beside_an_image_is_a_question_mark(shard, tmp_path, out):
+    shard("--images", write_files(tmp_path / "in", {"a.jpg": photo(40), "a.json": {"caption": "dog \ud83d"}}))
+    assert captions_by_width(out) == {40: ["dog ?"]}
+
+
 def test_the_columns_of_parquet_may_be_chosen(shard, tmp_path, out):
     file = write_parquet(tmp_path / "0.parquet", before=[photo(40)], after=[photo(41)], words=["a dog"])
     shard("--parquet", file).refused("before, after", "--image_column")
