@@ -1,9 +1,8 @@
 """The one `train` command, which serves every task."""
 
-import importlib.util
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from importlib.util import find_spec
 
 from pretrain.common import plugins
 from pretrain.common.commandline import Parser, positive_int
@@ -11,16 +10,14 @@ from pretrain.common.environment import Launch
 from pretrain.common.errors import InputError
 from pretrain.engine.cluster.signals import end_with_launcher
 from pretrain.engine.cluster.slurm import run_job
-from pretrain.engine.config import check_apex
+from pretrain.engine.config import TrainConfig
 from pretrain.engine.run.lease import refuse_if_owned
 from pretrain.engine.spec import TaskSpec
 from pretrain.recipes.reader import Request, read_request
 from pretrain.recipes.schema import PRETRAINING
 
-if TYPE_CHECKING:
-    from pretrain.engine.run.folder import Run
-
 _ABOUT = "Dotted flags override the recipe; the same command with the same --out resumes."
+_APEX_EXTENSIONS = {"apex_adam": "amp_C", "apex_layer_norm": "fused_layer_norm_cuda"}
 
 
 def main(program: str, arguments: list[str]) -> None:
@@ -42,18 +39,18 @@ def train(tasks: TaskSpec | plugins.Table, about: str, program: str, arguments: 
         raise InputError(
             "--gpus, --nodes and --gpu_name are for --dry-run; a real run has its launcher's ranks"
         )
-    if recipe.train.wandb_project and not importlib.util.find_spec("wandb"):
-        raise InputError("train.wandb_project needs the wandb extra: pip install '.[wandb]' in the checkout")
-    check_apex(recipe.train)
+    _check_installed(recipe.train)
     end_with_launcher()
     refuse_if_owned(recipe.out)
 
     if mode.dry_run:
         from pretrain.engine.dry_run import dry_run
+        from pretrain.engine.run.folder import Run
 
         if Launch.from_environment().rank == 0:
             gpus = mode.gpus or mode.nodes or 1
-            dry_run(_open_run(request), request.spec.build_task, gpus, mode.nodes, mode.gpu_name)
+            run = Run(request.resolved_recipe(), request.user_keys)
+            dry_run(run, request.spec.build_task, gpus, mode.nodes, mode.gpu_name)
     elif mode.srun:
         own = [argument for argument in arguments if argument != "--srun"]
         run_job(recipe, [sys.executable, "-u", "-m", tool.removeprefix("vil-"), command, *own])
@@ -85,25 +82,32 @@ def _parser(program: str, about: str) -> Parser:
     return parser
 
 
-def _open_run(request: Request) -> "Run":
-    from pretrain.engine.run.folder import Run
-
-    return Run(request.resolved_recipe(), request.user_keys)
+def _check_installed(config: TrainConfig) -> None:
+    """Refuse the settings whose optional package is missing."""
+    if config.wandb_project and not find_spec("wandb"):
+        raise InputError("train.wandb_project needs the wandb extra: pip install '.[wandb]' in the checkout")
+    for key, extension in _APEX_EXTENSIONS.items():
+        if getattr(config, key) and not (find_spec("apex") and find_spec(extension)):
+            raise InputError(
+                f"train.{key} needs NVIDIA's apex with its CUDA extensions (PyPI's apex is another project):"
+                " git clone https://github.com/NVIDIA/apex &&"
+                " APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation ./apex"
+            )
 
 
 def _train(program: str, request: Request, read_again: Callable[[], Request]) -> int:
     from pretrain.engine.cluster.watchdog import watched
+    from pretrain.engine.run.folder import Run
+    from pretrain.engine.run.mirror import Mirror
 
     with watched(program, request.recipe.train.timeout_seconds) as barrier:
         if request.recipe.train.mirror:
-            from pretrain.engine.run.mirror import Mirror
-
             barrier()  # or a late rank would take the lease of the download for another job's
             if Launch.from_environment().rank == 0:
                 Mirror(request.recipe).restore()
             barrier()
             request = read_again()  # a checkpoint has a say in the recipe
-        run = _open_run(request)
+        run = Run(request.resolved_recipe(), request.user_keys)
         task = request.spec.build_task(run.recipe, run)
         run.check_data(task.fingerprints)
 

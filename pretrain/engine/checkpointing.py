@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -20,20 +19,14 @@ from pretrain.common.hub import TRAINING_IMAGES_FILE
 from pretrain.common.model_card import without_paths
 from pretrain.common.tensors import WEIGHTS_FILE, load_tensors, save_tensors
 from pretrain.engine.cluster.watchdog import note_progress
-from pretrain.engine.config import RunRecipe, dotted
+from pretrain.engine.config import dotted
 from pretrain.engine.run import checkpoints
-from pretrain.engine.run.checkpoints import (
-    RECIPE_FILE,
-    Progress,
-    TrainingState,
-    checkpoint_of,
-    optimizer_file,
-    read_state,
-)
+from pretrain.engine.run.checkpoints import RECIPE_FILE, Progress, TrainingState, optimizer_file, read_state
 from pretrain.engine.run.folder import Run
 from pretrain.engine.run.lease import Lease
 from pretrain.engine.run.mirror import Mirror
 from pretrain.engine.run.status import write_status
+from pretrain.engine.spec import TaskRecipe
 from pretrain.engine.task import Task
 from pretrain.engine.zero.step import ZeroEngine
 
@@ -49,7 +42,7 @@ def load_branch_weights(run: Run, task: Task) -> None:
                 parameter.copy_(weights[name])
 
 
-def check_branch_fits(checkpoint: Path, task: Task, recipe: RunRecipe) -> None:
+def check_branch_fits(checkpoint: Path, task: Task, recipe: TaskRecipe) -> None:
     for key, theirs, ours in _differences(checkpoint, task):
         if not any(fnmatchcase(key, pattern) for pattern in task.adjustable):
             raise InputError(
@@ -68,22 +61,26 @@ def check_branch_fits(checkpoint: Path, task: Task, recipe: RunRecipe) -> None:
 def _differences(checkpoint: Path, task: Task) -> Iterator[tuple[str, object, object]]:
     if (theirs := read_state(checkpoint).optimizer) != type(task.optimizer).__name__:
         yield "optimizer.name", theirs, type(task.optimizer).__name__
+    for name, content in _config_files(task).items():
+        if name == TRAINING_IMAGES_FILE:  # a branch may train on other data
+            continue
+        path = checkpoint / name
+        before, now = _described(name, path.read_bytes()) if path.exists() else {}, _described(name, content)
+        for key in dict.fromkeys([*before, *now]):
+            if without_paths(before.get(key)) != without_paths(now.get(key)):
+                yield key, before.get(key), now.get(key)
+
+
+def _config_files(task: Task) -> dict[str, bytes]:
+    """The files of the task's model but for its weights, by name."""
     with tempfile.TemporaryDirectory() as folder:
         task.save_config(Path(folder))
-        for path in sorted(Path(folder).iterdir()):
-            if path.name == TRAINING_IMAGES_FILE:  # a branch may train on other data
-                continue
-            before, now = _described(checkpoint / path.name), _described(path)
-            for key in dict.fromkeys([*before, *now]):
-                if without_paths(before.get(key)) != without_paths(now.get(key)):
-                    yield key, before.get(key), now.get(key)
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
 
-def _described(path: Path) -> dict[str, object]:
-    if not path.exists():
-        return {}
-    content = json.loads(path.read_bytes()) if path.suffix == ".json" else path.read_bytes()
-    return dict(dotted(content)) if isinstance(content, dict) else {path.name: content}
+def _described(name: str, content: bytes) -> dict[str, object]:
+    value = json.loads(content) if name.endswith(".json") else content
+    return dict(dotted(value)) if isinstance(value, dict) else {name: value}
 
 
 def restore_optimizer(run: Run, engine: ZeroEngine) -> None:
@@ -94,7 +91,7 @@ def restore_optimizer(run: Run, engine: ZeroEngine) -> None:
     saved, state = read_state(checkpoint), engine.state
     state.create_optimizer_state(saved.optimizer_keys, saved.optimizer_counters)
     for key in saved.optimizer_keys:
-        state.set_optimizer_state(key, load_tensors(checkpoint / optimizer_file(key)))
+        state.scatter(load_tensors(checkpoint / optimizer_file(key)), key)
     if saved.loss_scale:
         state.loss_scale = saved.loss_scale
     log.info("%s from %s", "resuming" if run.checkpoint else "branching", checkpoint)
@@ -109,22 +106,16 @@ class CheckpointSaver:
     """
 
     def __init__(self, run: Run, engine: ZeroEngine, lease: Lease, mirror: Mirror) -> None:
-        self._mirror = mirror
-        self._run, self._engine, self._lease = run, engine, lease
+        self._run, self._engine, self._lease, self._mirror = run, engine, lease, mirror
         self._config, self._ranks = run.recipe.train, engine.ranks
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._last_time = time.monotonic()
         self.published_step = run.progress.step if run.checkpoint else None
-        with tempfile.TemporaryDirectory() as folder:  # now, as a task need not be safe to call from a thread
-            engine.task.save_config(Path(folder))
-            run.write_recipe(Path(folder) / checkpoints.RECIPE_FILE)
-            self._small_files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+        # Read now, as a task need not be safe to call from a thread.
+        self._small_files = _config_files(engine.task) | {RECIPE_FILE: run.recipe_file()}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._writer.shutdown()
 
     def is_due(self, progress: Progress) -> bool:
@@ -142,8 +133,7 @@ class CheckpointSaver:
         self.wait()
         task, state = self._engine.task, self._engine.state
         keys, counters = state.optimizer_keys()
-        tensors = {WEIGHTS_FILE: state.weights()}
-        tensors |= {checkpoints.optimizer_file(key): state.optimizer_state(key) for key in keys}
+        tensors = {WEIGHTS_FILE: state.gather()} | {optimizer_file(key): state.gather(key) for key in keys}
         summary = TrainingState(
             format_version=checkpoints.FORMAT_VERSION,
             progress=replace(progress),
@@ -172,7 +162,7 @@ class CheckpointSaver:
 
     def _write(self, summary: TrainingState, tensors: dict[str, dict[str, Tensor]]) -> None:
         folder, step = self._run.folder, summary.progress.step
-        checkpoint = checkpoint_of(folder, step)
+        checkpoint = checkpoints.checkpoint_of(folder, step)
         self._lease.check()
         try:
             with atomic_write(checkpoint) as temporary:

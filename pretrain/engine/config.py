@@ -1,17 +1,13 @@
-"""The parts of a recipe that every run has."""
+"""The `train` and `optimizer` sections, which every recipe has, and settings by their dotted keys."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from pretrain.common.errors import InputError
-from pretrain.common.migrations import RECIPE_VERSION
 from pretrain.shards.storage.location import RecipeBucket
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -19,38 +15,6 @@ _MAX_SECTION_DEPTH = 3  # YAML's aliases can nest without end
 
 Precision = Literal["fp32", "bf16", "fp16"]
 FastPath = Literal["auto", "always", "never"]
-
-_APEX_EXTENSIONS = {"apex_adam": "amp_C", "apex_layer_norm": "fused_layer_norm_cuda"}
-
-# DeepSpeed's keys that cannot be passed through, under the recipe's key that sets them.
-_OWNED_BY = {
-    "train.batch_size": ["train_batch_size", "gradient_accumulation_steps", "data_efficiency*"],
-    "train.micro_batch_size": ["train_micro_batch_size_per_gpu"],
-    "train.precision": [
-        "bf16*",
-        "bfloat16*",
-        "fp16",
-        "fp16.enabled",
-        "fp16.loss_scale",
-        "torch_autocast*",
-        "amp*",
-    ],
-    "train.zero_stage": ["zero_optimization", "zero_optimization.stage"],
-    "train.offload_optimizer": [
-        *("zero_optimization.offload_optimizer", "zero_optimization.offload_optimizer.device"),
-        *("zero_optimization.offload_optimizer.ratio", "zero_optimization.cpu_offload"),
-    ],
-    "train.activation_checkpointing": ["activation_checkpointing*"],
-    "train.checkpoint_every": ["checkpoint*"],
-    "train.wandb_project": ["wandb*"],
-    "optimizer.clip_norm": ["gradient_clipping", "zero_optimization.compute_grad_norm"],
-    "optimizer.name": ["optimizer*"],
-    "optimizer.schedule": ["scheduler*"],
-    "the engine itself": [
-        *("managed_gradient_accumulation", "gradient_allreduce_op", "sequence_parallel_size"),
-        *("tensor_parallel*", "expert_parallel*", "pipeline*"),
-    ],
-}
 
 
 @dataclass
@@ -83,6 +47,25 @@ class OptimizerConfig:
     def __post_init__(self) -> None:
         if self.schedule == "noam" and not self.warmup_steps:
             raise ValueError("the noam schedule needs warmup_steps")
+
+
+@dataclass(frozen=True)
+class RunLength:
+    """A run's length, and its epochs. Both count from 1, and a step belongs to its first sample's epoch."""
+
+    steps: int
+    batch_size: int
+    samples_per_epoch: int
+
+    @property
+    def epochs(self) -> float:
+        return self.steps * self.batch_size / self.samples_per_epoch
+
+    def epoch_of(self, step: int) -> int:
+        return 1 + (step - 1) * self.batch_size // self.samples_per_epoch
+
+    def ends_epoch(self, step: int) -> bool:
+        return self.epoch_of(step + 1) > self.epoch_of(step)
 
 
 @dataclass
@@ -159,70 +142,9 @@ class TrainConfig:
         if self.compile == "always" and self.zero_stage == 3:
             raise ValueError("layers cannot be compiled at zero_stage 3, which gathers weights inside them")
 
-    def last_step(self, samples_per_epoch: int) -> int:
-        return self.steps or math.ceil((self.epochs or 0) * samples_per_epoch / self.batch_size)
-
-
-@dataclass(kw_only=True)
-class RunRecipe:
-    """The settings that every run has, whatever its task."""
-
-    format_version: PositiveInt = RECIPE_VERSION
-    out: Path
-    """The run's folder. The same command with the same folder resumes."""
-    branch_from: Path | None = None
-    """Another run's checkpoint. This run takes its step, weights, optimizer state and place in the data."""
-    skip_steps: NonNegativeInt = 0
-    """For a branch: leave out the samples of this many steps."""
-    train: TrainConfig
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    deepspeed: dict[str, Any] = field(default_factory=dict)
-    """Further keys of DeepSpeed's configuration, such as --deepspeed.zero_optimization.overlap_comm false."""
-
-    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(allow_inf_nan=False)
-
-    free_keys: ClassVar[frozenset[str]] = frozenset(
-        {
-            *("format_version", "out", "train.steps", "train.epochs", "train.patience"),
-            *("train.micro_batch_size", "train.zero_stage", "train.workers"),
-            *("train.activation_checkpointing", "train.offload_optimizer", "train.compile", "train.apex_*"),
-            *("train.flat_parameters", "train.cuda_graph", "train.filler"),
-            *("train.attention_kernel", "train.padded_heads"),
-            *("train.checkpoint_*", "train.keep_checkpoints", "train.milestone_every", "train.mirror"),
-            *("train.log_every", "train.validate_every", "train.peak_tflops", "train.wandb_project"),
-            *("train.max_skipped_steps", "train.max_failed_attempts"),
-            *("train.time_limit_minutes", "train.timeout_seconds"),
-            *("deepspeed.*_bucket_size", "deepspeed.*.overlap_comm", "deepspeed.*.contiguous_gradients"),
-            *("deepspeed.*.reduce_scatter", "deepspeed.*.stage3_*", "deepspeed.*.offload_*"),
-            *("deepspeed.comms_logger.*", "deepspeed.flops_profiler.*", "deepspeed.timers.*"),
-            *("deepspeed.*_breakdown", "deepspeed.steps_per_print"),
-        }
-    )
-    """Patterns for what may differ on a resume. Paths of data belong here, as its content is compared."""
-    origin_keys: ClassVar[tuple[str, ...]] = ("init", "branch_from")
-    """Folders that only the start reads, where a recipe has them. They are compared by their weights."""
-
-    def check(self) -> None:
-        """Refuse settings that conflict. This is not `__post_init__`, which a subclass may well replace."""
-        if self.skip_steps and not self.branch_from:
-            raise InputError("skip_steps needs branch_from, the checkpoint after which to skip")
-        if self.train.apex_adam and self.optimizer.name != "adamw":
-            raise InputError(f"train.apex_adam replaces adamw, not {self.optimizer.name}")
-        for key, _ in dotted(self.deepspeed):
-            for owner, patterns in _OWNED_BY.items():
-                if any(fnmatchcase(key, pattern) for pattern in patterns):
-                    raise InputError(f"deepspeed.{key}: cannot be passed through, as {owner} decides it")
-
-
-def check_apex(config: TrainConfig) -> None:
-    """Refuse apex's options where it is not installed with its CUDA extensions."""
-    for key, extension in _APEX_EXTENSIONS.items():
-        if getattr(config, key) and not (find_spec("apex") and find_spec(extension)):
-            raise InputError(
-                f"train.{key} needs NVIDIA's apex with its CUDA extensions (PyPI's apex is another project):"
-                " git clone https://github.com/NVIDIA/apex &&"
-                " APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation ./apex"
-            )
+    def length(self, samples_per_epoch: int) -> RunLength:
+        steps = self.steps or math.ceil((self.epochs or 0) * samples_per_epoch / self.batch_size)
+        return RunLength(steps, self.batch_size, samples_per_epoch)
 
 
 def set_dotted(settings: dict[str, Any], key: str, value: Any) -> None:

@@ -1,36 +1,36 @@
 """The dry run: what a run will need in time, storage and memory, found out before it waits in a queue."""
 
 import copy
-import json
 import math
 import os
 import shutil
 import statistics
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import yaml
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from pretrain.common.errors import InputError
+from pretrain.common.files import visible_entries
 from pretrain.engine.data.loader import PREFETCHED_STEPS, Locality
 from pretrain.engine.data.transfer import PackedBatch, map_parts
 from pretrain.engine.fit import check_task_fits
 from pretrain.engine.ranks import MOST_DEFAULT_WORKERS, ParallelConfig
-from pretrain.engine.run.folder import METRICS_FILE, Run
+from pretrain.engine.run.folder import Run, read_metrics
 from pretrain.engine.run.mirror import Mirror
 from pretrain.engine.task import Batch, Task
 from pretrain.engine.zero.fast_paths import obstacle_to_flat_step
 from pretrain.engine.zero.flops import FlopCount, peak_of
 from pretrain.engine.zero.layers import repeated_layers
 from pretrain.engine.zero.setup import BUCKET_ELEMENTS, deepspeed_config
-from pretrain.shards.storage.reading import Traffic, total_traffic
+from pretrain.shards.storage.cache import Footprint
+from pretrain.shards.storage.reading import total_traffic
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -49,14 +49,15 @@ def dry_run(
         raise InputError(
             f"--gpu_name {gpu_name}: is not a GPU that is known here; give --train.peak_tflops too"
         )
-    if run.recipe.train.mirror:
-        Mirror(run.recipe).restore(dry_run=True)
+    mirrored = run.recipe.train.mirror and Mirror(run.recipe).restore(dry_run=True)
     with tempfile.TemporaryDirectory() as folder:
         elsewhere = copy.copy(run)
         elsewhere.folder = Path(folder)  # a task may keep notes in its run's folder
         task = build_task(run.recipe, elsewhere)
+        if mirrored:
+            run.progress, run.branch_point = mirrored, None
         check_task_fits(task, run)
-        plan = _plan(task, run, gpus, nodes or math.ceil(gpus / _USUAL_GPUS_PER_NODE), gpu_name)
+        plan = _Plan(task, run, gpus, nodes or math.ceil(gpus / _USUAL_GPUS_PER_NODE), gpu_name).sections()
     print(yaml.safe_dump({"recipe": run.settings, **plan}, sort_keys=False), end="")
 
     shared, disk = plan["shared_memory_per_node_gib"], plan["disk_gib"]
@@ -66,156 +67,172 @@ def dry_run(
             f" {shared['needed']}; enlarge it (docker run --shm-size), or lower train.workers"
         )
     if disk["short"]:
+        cache = f", and the cache up to {disk['cache']} (data.cache_gb)" if disk["cache"] else ""
         raise InputError(
-            f"{run.folder}: its disk has {disk['free']} GiB free, but the checkpoints need {disk['needed']};"
-            " see train.keep_checkpoints and train.milestone_every"
+            f"{run.folder}: its disk has {disk['free']} GiB free, but the checkpoints need {disk['needed']}"
+            f"{cache}; see train.keep_checkpoints and train.milestone_every"
         )
 
 
-def _plan(task: Task, run: Run, gpus: int, nodes: int, gpu_name: str | None) -> dict[str, Any]:
-    recipe, config = run.recipe, run.recipe.train
-    layout = ParallelConfig.of(config, gpus, on_gpu=True, best_precision="bf16", group_size=task.group_size)
-    parameters = sum(parameter.numel() for parameter in task.module.parameters())
-    deepspeed_config(layout, recipe.optimizer.clip_norm, parameters, recipe.deepspeed)
-    micro_batch = layout.micro_batches[0]
-    steps = config.last_step(len(task.batches))
+class _Plan:
+    """A run's needs on some GPUs, scaled up from a few samples that are read and run here."""
 
-    positions = run.progress.position + np.arange(micro_batch)
-    step_bytes = layout.accumulation * PackedBatch.of(task.batches[positions]).buffer.nbytes
-    probed = positions[:_PROBED_SAMPLES]
-    torch.manual_seed(config.seed)
-    before = total_traffic()  # the indexes are open by now
-    probe, read = task.batches[probed], total_traffic(before)
-    with FlopCount() as flops:
-        activations = _activation_bytes(task, probe, layout, config.activation_checkpointing)
-    sample_flops = (3 + config.activation_checkpointing) * flops.forward / len(probed)
-    rate, basis = _samples_per_second(run, layout, gpus, gpu_name, sample_flops, parameters)
-    flat = config.flat_parameters != "never" and not obstacle_to_flat_step(
-        task, config, layout, nodes, micro_batch, has_own_settings=bool(recipe.deepspeed)
-    )
-    memory = _state_bytes(parameters, layout, gpus, flat=flat) | {
-        "activations": activations * micro_batch / len(probed),
-        "batches": 2 * step_bytes,
-    }
-    if flat and "never" not in (config.cuda_graph, config.filler):
-        # Its memory stays its own, also during the self-check or a batch that fits no capacity.
-        memory["cuda_graph"] = memory["activations"] + memory["weights"]
-    # This machine's cores say nothing of the job's.
-    workers = MOST_DEFAULT_WORKERS if config.workers is None else config.workers
-    node_workers = math.ceil(gpus / nodes) * workers
-    return {
-        "run": {
-            "parameters": parameters,
-            "precision": layout.precision,
-            "zero_stage": layout.stage,
-            "flat_parameters": flat,
-            "first_step": run.first_step,
-            "last_step": steps,
-            "samples_per_epoch": len(task.batches),
-            "epochs": round(steps * config.batch_size / len(task.batches), 2),
-        },
-        "batch": {
-            "samples_per_step": config.batch_size,
-            "gpus": gpus,
-            "accumulation": layout.accumulation,
-            "largest_micro_batch": micro_batch,
-            "idle_gpus": layout.micro_batches[:gpus].count(0),
-        },
-        "time": {
-            "hours": _rounded((steps - run.progress.step) * config.batch_size / rate / 3600),
-            "samples_per_second": _rounded(rate),
-            "basis": basis,
-        },
-        "storage": _storage(task, layout, gpus, nodes, rate, read, rate / len(probed)),
-        "memory_per_gpu_gib": {key: _gib(size) for key, size in memory.items()}
-        | {"total": _gib(sum(memory.values()))},
-        # Each prefetched step lies in a shared buffer, and again in pinned memory.
-        "loader_memory_per_node_gib": _gib(node_workers * 2 * PREFETCHED_STEPS * step_bytes),
-        "shared_memory_per_node_gib": _room(
-            node_workers * _LOCK_BYTES_PER_WORKER, SHARED_MEMORY, "free_here"
-        ),
-        "disk_gib": _room(_disk_bytes(task, run, parameters, steps), _writable_ancestor(run.folder), "free"),
-    }
+    def __init__(self, task: Task, run: Run, gpus: int, nodes: int, gpu_name: str | None) -> None:
+        self.task, self.run, self.gpus, self.nodes = task, run, gpus, nodes
+        self.config = config = run.recipe.train
+        self.cache = run.recipe.node_cache()
+        self.length = config.length(len(task.batches))
+        self.parallel = parallel = ParallelConfig.of(config, gpus, True, "bf16", task.group_size)
+        self.parameters = sum(parameter.numel() for parameter in task.module.parameters())
+        deepspeed_config(parallel, run.recipe.optimizer.clip_norm, self.parameters, run.recipe.deepspeed)
+        self.is_flat = config.flat_parameters != "never" and not obstacle_to_flat_step(
+            task, config, parallel, nodes, has_own_settings=bool(run.recipe.deepspeed)
+        )
+
+        positions = run.progress.position + np.arange(parallel.micro_batches[0])
+        self.step_bytes = parallel.accumulation * PackedBatch.of(task.batches[positions]).buffer.nbytes
+        self.probed = min(len(positions), _PROBED_SAMPLES)
+        torch.manual_seed(config.seed)
+        before = total_traffic()  # the indexes are open by now
+        probe, self.traffic = task.batches[positions[: self.probed]], total_traffic(before)
+        with FlopCount() as flops:
+            self.activations = _activation_bytes(task, probe, parallel, config.activation_checkpointing)
+        sample_flops = (3 + config.activation_checkpointing) * flops.forward / self.probed
+        self.rate, self.basis = self._samples_per_second(gpu_name, sample_flops)
+
+    def sections(self) -> dict[str, Any]:
+        config, parallel, length = self.config, self.parallel, self.length
+        # This machine's cores say nothing of the job's.
+        workers = MOST_DEFAULT_WORKERS if config.workers is None else config.workers
+        node_workers = math.ceil(self.gpus / self.nodes) * workers
+        locks, free = node_workers * _LOCK_BYTES_PER_WORKER, _free_bytes(SHARED_MEMORY)
+        footprints = self._footprints()
+        return {
+            "run": {
+                "parameters": self.parameters,
+                "precision": parallel.precision,
+                "zero_stage": parallel.stage,
+                "flat_parameters": self.is_flat,
+                "first_step": self.run.first_step,
+                "last_step": length.steps,
+                "samples_per_epoch": length.samples_per_epoch,
+                "epochs": round(length.epochs, 2),
+            },
+            "batch": {
+                "samples_per_step": config.batch_size,
+                "gpus": self.gpus,
+                "accumulation": parallel.accumulation,
+                "largest_micro_batch": parallel.micro_batches[0],
+                "idle_gpus": parallel.micro_batches[: self.gpus].count(0),
+            },
+            "time": {
+                "hours": _rounded(
+                    (length.steps - self.run.progress.step) * config.batch_size / self.rate / 3600
+                ),
+                "samples_per_second": _rounded(self.rate),
+                "basis": self.basis,
+            },
+            "storage": self._storage(footprints),
+            "memory_per_gpu_gib": {key: _gib(size) for key, size in self._memory().items()},
+            # Each prefetched step lies in a shared buffer, and again in pinned memory.
+            "loader_memory_per_node_gib": _gib(node_workers * 2 * PREFETCHED_STEPS * self.step_bytes),
+            "shared_memory_per_node_gib": {
+                "needed": _gib(locks),
+                "free_here": _gib(free),
+                "short": locks > free,
+            },
+            "disk_gib": self._disk(footprints),
+        }
+
+    def _samples_per_second(self, gpu_name: str | None, sample_flops: float) -> tuple[float, str]:
+        """The run's speed, and where that figure comes from."""
+        records = read_metrics(self.run.folder)
+        rates = [record["samples_per_second"] for record in records if record.get("gpus") == self.gpus]
+        if rates and not gpu_name:
+            return statistics.median(rates), f"measured by this run on {self.gpus} GPUs"
+        gpu_name = gpu_name or _USUAL_GPU
+        peak = self.config.peak_tflops or peak_of(gpu_name) or math.nan
+        passes = self.parallel.micro_batches[:: self.gpus]
+        arithmetic = sum(passes) * sample_flops / (_SHARE_OF_PEAK * peak * 1e12)
+        seconds = arithmetic + len(passes) * _SECONDS_PER_PASS + self.parameters * _SECONDS_PER_PARAMETER
+        basis = f"an estimate for {self.gpus} x {gpu_name} that no GPU has measured; storage must keep up"
+        return self.config.batch_size / seconds, basis
+
+    def _footprints(self) -> list[Footprint]:
+        """What each node needs of the shards, if it reads only its own lanes through a cache."""
+        locality: Locality | None = getattr(self.task.batches, "locality", None)
+        if not locality or not self.cache:
+            return []
+        steps = np.arange(_PROBED_STEPS * self.config.batch_size).reshape(_PROBED_STEPS, -1)
+        steps = np.stack([step if (by_lane := locality.by_lane(step)) is None else by_lane for step in steps])
+        rank_ends = np.cumsum(
+            [sum(self.parallel.micro_batches[rank :: self.gpus]) for rank in range(self.gpus)]
+        )
+        node_ends = [ends[-1] for ends in np.array_split(rank_ends, min(self.nodes, self.gpus))]
+        return [locality.footprint(part.ravel()) for part in np.split(steps, node_ends, axis=1) if part.size]
+
+    def _storage(self, needs: list[Footprint]) -> dict[str, Any]:
+        """What all nodes together ask of the shards' storage, and what each needs of its cache."""
+        traffic, probes_per_second = self.traffic, self.rate / self.probed
+        direct = {
+            "gb_per_second": _rounded(probes_per_second * (traffic.fetched_bytes + traffic.hit_bytes) / 1e9),
+            "requests_per_second": _rounded(probes_per_second * (traffic.requests + traffic.hits)),
+        }
+        if not (needs and self.cache):
+            return direct
+        return {
+            "gb_per_second": _rounded(self.rate * sum(need.bytes_per_sample for need in needs) / 1e9),
+            "requests_per_second": _rounded(self.rate * sum(need.requests_per_sample for need in needs)),
+            "cache_per_node_gb": {
+                "needed": _rounded(max(need.window_bytes for need in needs) / 1e9),
+                "to_fetch_nothing_twice": _rounded(max(need.share_bytes for need in needs) / 1e9),
+                "limit_here": _rounded(self.cache.limit() / 1e9),
+            },
+            "without_a_cache": direct,
+        }
+
+    def _memory(self) -> dict[str, float]:
+        memory = _state_bytes(self.parameters, self.parallel, self.gpus, flat=self.is_flat)
+        memory["activations"] = self.activations * self.parallel.micro_batches[0] / self.probed
+        memory["batches"] = 2 * self.step_bytes
+        if self.is_flat and "never" not in (self.config.cuda_graph, self.config.filler):
+            # Its memory stays its own, also during the self-check or a batch that fits no capacity.
+            memory["cuda_graph"] = memory["activations"] + memory["weights"]
+        return memory | {"total": sum(memory.values())}
+
+    def _disk(self, needs: list[Footprint]) -> dict[str, Any]:
+        """What the run will add to the disk of its folder: checkpoints and, if it is there too, the cache."""
+        config, run, every = self.config, self.run, self.config.milestone_every
+        milestones = self.length.steps // every - run.progress.step // every if every else 0
+        recent = 0 if run.checkpoint else config.keep_checkpoints + bool(self.task.maximised)
+        needed = (12 * (milestones + recent + 1) + 4) * self.parameters  # one more while it is being written
+        disk, cached = _writable_ancestor(run.folder), 0.0
+        if self.cache and _ancestor(self.cache.folder).stat().st_dev == disk.stat().st_dev:
+            usage = sum(512 * path.stat().st_blocks for path in visible_entries(self.cache.folder))  # sparse
+            share = max((need.share_bytes for need in needs), default=math.inf)
+            cached = max(0, min(share, self.cache.limit(usage)) - usage)
+        free = _free_bytes(disk)
+        return {
+            "needed": _gib(needed),
+            "cache": _gib(cached),
+            "free": _gib(free),
+            "short": needed + cached > free,
+        }
 
 
-def _samples_per_second(
-    run: Run, layout: ParallelConfig, gpus: int, gpu_name: str | None, sample_flops: float, parameters: int
-) -> tuple[float, str]:
-    """The run's speed, and where that figure comes from."""
-    if not gpu_name and (rates := _measured_rates(run.folder / METRICS_FILE, gpus)):
-        return statistics.median(rates), f"measured by this run on {gpus} GPUs"
-    peak = run.recipe.train.peak_tflops or peak_of(gpu_name or _USUAL_GPU) or math.nan
-    arithmetic = sum(layout.micro_batches[::gpus]) * sample_flops / (_SHARE_OF_PEAK * peak * 1e12)
-    seconds = arithmetic + layout.accumulation * _SECONDS_PER_PASS + parameters * _SECONDS_PER_PARAMETER
-    basis = (
-        f"an estimate for {gpus} x {gpu_name or _USUAL_GPU} that no GPU has measured; storage must keep up"
-    )
-    return run.recipe.train.batch_size / seconds, basis
-
-
-def _measured_rates(metrics_file: Path, gpus: int) -> list[float]:
-    rates = []
-    with suppress(OSError), metrics_file.open("rb") as file:
-        for line in file:
-            with suppress(ValueError, KeyError):
-                if b'"gpus"' in line and (record := json.loads(line))["gpus"] == gpus:
-                    rates.append(record["samples_per_second"])
-    return rates
-
-
-def _storage(
-    task: Task,
-    layout: ParallelConfig,
-    gpus: int,
-    nodes: int,
-    rate: float,
-    probe: Traffic,
-    probes_per_second: float,
-) -> dict[str, Any]:
-    """What all nodes together ask of the shards' storage at `rate`, and what each needs of its cache."""
-    read = {
-        "gb_per_second": _rounded(probes_per_second * (probe.fetched_bytes + probe.hit_bytes) / 1e9),
-        "requests_per_second": _rounded(probes_per_second * (probe.requests + probe.hits)),
-    }
-    locality: Locality | None = getattr(task.batches, "locality", None)
-    if not locality or (limit := locality.cache_limit) is None:
-        return read
-    steps = np.arange(_PROBED_STEPS * sum(layout.micro_batches)).reshape(_PROBED_STEPS, -1)
-    steps = np.stack([step if (by_lane := locality.by_lane(step)) is None else by_lane for step in steps])
-    rank_ends = np.cumsum([sum(layout.micro_batches[rank::gpus]) for rank in range(gpus)])
-    node_ends = [ends[-1] for ends in np.array_split(rank_ends, min(nodes, gpus))]
-    needs = [locality.footprint(part.ravel()) for part in np.split(steps, node_ends, axis=1) if part.size]
-    return {
-        "gb_per_second": _rounded(rate * sum(need.bytes_per_sample for need in needs) / 1e9),
-        "requests_per_second": _rounded(rate * sum(need.requests_per_sample for need in needs)),
-        "cache_per_node_gb": {
-            "needed": _rounded(max(need.window_bytes for need in needs) / 1e9),
-            "to_fetch_nothing_twice": _rounded(max(need.share_bytes for need in needs) / 1e9),
-            "limit_here": _rounded(limit / 1e9),
-        },
-        "without_a_cache": read,
-    }
-
-
-def _disk_bytes(task: Task, run: Run, parameters: int, last_step: int) -> int:
-    config = run.recipe.train
-    every = config.milestone_every
-    milestones = last_step // every - run.progress.step // every if every else 0
-    # One more while it is being written. A resumed run has its recent ones already.
-    checkpoints = 1 + milestones + (0 if run.checkpoint else config.keep_checkpoints + bool(task.maximised))
-    return (12 * checkpoints + 4) * parameters
+def _ancestor(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def _writable_ancestor(folder: Path) -> Path:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = _ancestor(folder)
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{folder}: cannot be written, as {existing} is no folder that you may write to")
     return existing
 
 
-def _room(needed: float, folder: Path, label: str) -> dict[str, Any]:
-    free = shutil.disk_usage(folder).free if folder.exists() else math.inf
-    return {"needed": _gib(needed), label: _gib(free), "short": needed > free}
+def _free_bytes(folder: Path) -> float:
+    return shutil.disk_usage(folder).free if folder.exists() else math.inf
 
 
 def _gib(size: float) -> float:
@@ -227,7 +244,7 @@ def _rounded(value: float) -> float:
 
 
 def _state_bytes(
-    parameters: int, parallel: ParallelConfig, rank_count: int, *, flat: bool = False
+    parameters: int, parallel: ParallelConfig, rank_count: int, *, flat: bool
 ) -> dict[str, float]:
     """The bytes of a GPU's training state, as in the ZeRO paper, for an optimizer with two states."""
     width = 4.0 if parallel.precision == "fp32" or parallel.stage == 0 else 2.0
@@ -255,33 +272,28 @@ def _state_bytes(
 
 def _activation_bytes(task: Task, batch: Batch, parallel: ParallelConfig, recomputed: bool) -> float:
     """What a real forward pass keeps for its backward pass, scaled to the run's precision."""
-    seen = {parameter.untyped_storage().data_ptr() for parameter in task.module.parameters()}
-    alive: list[Tensor] = []  # or a freed address could come again
-    outside, layers = [0.0], []
-    current = outside
+    kept: dict[int, Tensor] = {}  # by address. They stay alive, or a freed address could come again
+    layer_starts, layer_ends = [], []
 
     def keep(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in seen:
-            seen.add(storage.data_ptr())
-            alive.append(tensor)
-            halved = parallel.precision != "fp32" and tensor.is_floating_point() and tensor.itemsize == 4
-            current[0] += storage.nbytes() / (2 if halved else 1)
+        kept.setdefault(tensor.untyped_storage().data_ptr(), tensor)
         return tensor.detach()
 
     def enter(_: Any, inputs: tuple[Any, ...]) -> None:
-        nonlocal current
         map_parts(list(inputs), Tensor, keep)
-        current = [0.0]
-        layers.append(current)
+        layer_starts.append(len(kept))
 
-    def leave(*_: Any) -> None:
-        nonlocal current
-        current = outside
+    def size_of(tensor: Tensor) -> float:
+        halved = parallel.precision != "fp32" and tensor.dtype == torch.float32
+        return 0 if isinstance(tensor, nn.Parameter) else tensor.untyped_storage().nbytes() / (1 + halved)
 
-    with ExitStack() as hooks, saved_tensors_hooks(keep, lambda tensor: tensor):
-        for layer in repeated_layers(task.module) if recomputed else ():
-            hooks.enter_context(layer.register_forward_pre_hook(enter))
-            hooks.enter_context(layer.register_forward_hook(leave))
+    for parameter in task.module.parameters():  # or their views would count
+        keep(parameter)
+    for layer in repeated_layers(task.module) if recomputed else ():
+        layer.register_forward_pre_hook(enter)
+        layer.register_forward_hook(lambda *_: layer_ends.append(len(kept)))
+    with saved_tensors_hooks(keep, lambda tensor: tensor):
         task.losses(task.module.train(), batch)
-    return outside[0] + max((size for (size,) in layers), default=0.0)
+    sizes = list(map(size_of, kept.values()))
+    layers = [sum(sizes[start:end]) for start, end in zip(layer_starts, layer_ends, strict=True)]
+    return sum(sizes) - sum(layers) + max(layers, default=0)  # one layer is recomputed at a time

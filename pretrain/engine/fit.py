@@ -1,7 +1,7 @@
 """One attempt at a run: check it, take its folder, restore its state, train, and export the model."""
 
 import logging
-from collections.abc import Collection
+import time
 from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 
@@ -18,12 +18,11 @@ from pretrain.engine.cluster.watchdog import note_progress
 from pretrain.engine.metrics.logger import MetricsLogger
 from pretrain.engine.metrics.speed import traced
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.run.checkpoints import out_of_patience, read_state
+from pretrain.engine.run.checkpoints import read_state
 from pretrain.engine.run.folder import MODEL_FOLDER, Run
 from pretrain.engine.run.lease import Lease, owned
 from pretrain.engine.run.mirror import Mirror
 from pretrain.engine.run.results import export_run, mark_finished
-from pretrain.engine.run.status import write_status
 from pretrain.engine.task import Task
 from pretrain.engine.trainer import Trainer
 from pretrain.engine.zero.layers import repeated_layers
@@ -52,19 +51,24 @@ def train(task: Task, run: Run, ranks: Ranks, *, profile: bool = False) -> Path:
     note_progress()
     check_same_view(_what_was_read(task, run), ranks)
     check_task_fits(task, run)
-    last_step = config.last_step(len(task.batches))
+    last_step = config.length(len(task.batches)).steps
 
     with catching_signals() as signals, ExitStack() as ownership:
         lease = ranks.on_main(lambda: ownership.enter_context(owned(run.folder)))
         check_same_folder(lease, config.timeout_seconds, ranks)
         ranks.on_main(run.check_unchanged)
+        is_finished = run.progress.is_finished(last_step, config.patience)
+        engine = None if is_finished else _build_engine(task, run, ranks)
+
+        ranks.on_main(run.tidy)  # only now, as DeepSpeed may refuse the recipe
         mirror = ownership.enter_context(closing(Mirror(run.recipe)))
-        if run.first_step <= last_step and not out_of_patience(run.progress.best, config.patience):
-            _take_steps(task, run, lease, mirror, signals, ranks, profile=profile and ranks.is_main)
+        ranks.on_main(mirror.start)
+        if engine:
+            stop_check = StopCheck(run.folder, config.time_limit_minutes, signals, ranks)
+            _take_steps(run, engine, lease, mirror, stop_check, profile=profile and ranks.is_main)
         else:
             log.info("%s has already taken its %d steps", run.folder, run.progress.step)
-            ranks.on_main(run.tidy)
-            ranks.on_main(mirror.start)
+
         ranks.on_main(lambda: export_run(run))
         _upload(mirror, ranks, with_model=True)
         ranks.on_main(lambda: mark_finished(run.folder))
@@ -75,7 +79,7 @@ def check_task_fits(task: Task, run: Run) -> None:
     """Refuse a task whose data, model or length do not fit the recipe, or the checkpoint to start from."""
     run.check_data(task.fingerprints)
     config = run.recipe.train
-    step, last_step = run.progress.step, config.last_step(len(task.batches))
+    step, last_step = run.progress.step, config.length(len(task.batches)).steps
     if not list(repeated_layers(task.module)):
         if config.activation_checkpointing:
             raise InputError("train.activation_checkpointing: this model has no repeated layers")
@@ -102,64 +106,54 @@ def _what_was_read(task: Task, run: Run) -> dict[str, object]:
     }
 
 
-def _take_steps(
-    task: Task,
-    run: Run,
-    lease: Lease,
-    mirror: Mirror,
-    signals: Collection[int],
-    ranks: Ranks,
-    *,
-    profile: bool,
-) -> None:
-    """Build the engine from the checkpoint, if there is one, and run the training loop."""
-    recipe = run.recipe
+def _build_engine(task: Task, run: Run, ranks: Ranks) -> ZeroEngine:
+    """Put the task under ZeRO, in the state of the checkpoint that the run goes on from, if it has one."""
+    recipe, config = run.recipe, run.recipe.train
     load_branch_weights(run, task)
     engine = ZeroEngine(
-        task, recipe.train, recipe.optimizer.clip_norm, ranks, recipe.deepspeed, run.progress.attention_kernel
+        task, config, recipe.optimizer.clip_norm, ranks, recipe.deepspeed, run.progress.attention_kernel
     )
     restore_optimizer(run, engine)
     task.module.register_forward_pre_hook(note_progress)
-    ranks.on_main(run.tidy)
-    ranks.on_main(mirror.start)
-    _log_plan(engine, run)
 
-    with CheckpointSaver(run, engine, lease, mirror) as saver, MetricsLogger(run, engine, lease) as metrics:
-        ranks.on_main(lambda: write_status(run.folder, "running", saver.published_step))
-        if run.branch_point:  # the other run may soon delete it
-            saver.save(run.progress)
-        stop_check = StopCheck(run.folder, recipe.train.time_limit_minutes, signals, ranks)
-        trainer = Trainer(run, engine, saver, metrics, stop_check)
-        steps = trainer.last_step - run.progress.step
-        with traced(run.folder, steps) if profile else nullcontext(lambda: None) as after_step:
-            try:
-                trainer.train(after_step)
-            except Stopped:  # perhaps for a spot machine's end, which takes the folder with it
-                with suppress(CommandError):  # the mirror has warned of it
-                    _upload(mirror, ranks)
-                raise
-
-
-def _upload(mirror: Mirror, ranks: Ranks, *, with_model: bool = False) -> None:
-    """Bring the mirror up to date. The ranks wait in short turns, as one long collective would time out."""
-    ranks.on_main(lambda: mirror.update(with_model=with_model))
-    while not ranks.on_main(lambda: mirror.wait(seconds=1)):
-        note_progress()
-
-
-def _log_plan(engine: ZeroEngine, run: Run) -> None:
-    ranks, config, samples = engine.ranks, run.recipe.train, len(engine.task.batches)
-    steps = config.last_step(samples)
+    length = config.length(len(task.batches))
     log.info(
         f"{engine.parameter_count:,} parameters in {engine.precision} on {ranks.count} x {ranks.device.type},"
         f" ZeRO stage {engine.stage}{', compiled' * engine.compiled};"
-        f" {steps:,} steps of {config.batch_size} samples"
-        f" ({steps * config.batch_size / samples:.1f} epochs), accumulation {engine.accumulation}"
+        f" {length.steps:,} steps of {config.batch_size} samples ({length.epochs:.1f} epochs),"
+        f" accumulation {engine.accumulation}"
     )
-    if (group := engine.task.group_size) > 1 and config.batch_size < group * ranks.count:
+    if (group := task.group_size) > 1 and config.batch_size < group * ranks.count:
         log.warning(
             f"only {config.batch_size // group} of the {ranks.count} ranks have work, as a step is cut only"
             f" between groups of {group}; --train.batch_size {group * ranks.count} would use them all"
         )
     if engine.fast.on or ranks.device.type == "cuda":
         log.info("fast paths: %s", ", ".join(engine.fast.on) or "none")
+    return engine
+
+
+def _take_steps(
+    run: Run, engine: ZeroEngine, lease: Lease, mirror: Mirror, stop_check: StopCheck, *, profile: bool
+) -> None:
+    with (
+        closing(CheckpointSaver(run, engine, lease, mirror)) as saver,
+        closing(MetricsLogger(run, engine, lease)) as metrics,
+    ):
+        trainer = Trainer(run, engine, saver, metrics, stop_check)
+        steps = trainer.length.steps - run.progress.step
+        with traced(run.folder, steps) if profile else nullcontext(lambda: None) as after_step:
+            try:
+                trainer.train(after_step)
+            except Stopped:  # perhaps for a spot machine's end, which takes the folder with it
+                with suppress(CommandError):  # the mirror has warned of it
+                    _upload(mirror, engine.ranks)
+                raise
+
+
+def _upload(mirror: Mirror, ranks: Ranks, *, with_model: bool = False) -> None:
+    """Bring the mirror up to date. The ranks ask in short turns, as one long collective would time out."""
+    ranks.on_main(lambda: mirror.update(with_model=with_model))
+    while not ranks.on_main(mirror.is_up_to_date):
+        note_progress()
+        time.sleep(0.1)

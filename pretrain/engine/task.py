@@ -91,3 +91,8 @@ class Task:
     loss, and `losses` works on its tensors alone, without ever reading a value back from the device."""
     adjustable: Sequence[str] = ("*dropout*", "*max_tokens", "extractor.settings.*", "extractor.signature*")
     """Patterns for the keys of `config.json` that a branch may change: the weights keep their meaning."""
+
+    @property
+    def factors(self) -> dict[str, float]:
+        """The weight of each loss, and then a 0 for each counter, as the rows of a step's totals."""
+        return {**self.weights, **dict.fromkeys(self.counters, 0.0)}

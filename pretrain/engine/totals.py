@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from pretrain.common.devices import to_device
-from pretrain.engine.data.loader import MicroBatch, load_epoch
+from pretrain.engine.data.loader import MicroBatch
 from pretrain.engine.ranks import Ranks
-from pretrain.engine.task import BatchSource, Forward, Losses, Task, Term
+from pretrain.engine.task import Forward, Losses, Task, Term
 
 # Totals are [losses, 3]: for each named loss its sum, its correct guesses and its count of targets.
 # Counters follow as further rows, with a count alone.
@@ -72,7 +72,7 @@ class ForwardBackward:
 
     def __init__(self, task: Task, model: Autocast) -> None:
         self.task, self.model = task, model
-        self.names = [*task.weights, *task.counters]
+        self.names = list(task.factors)
         self.parameters = {name: each for name, each in task.module.named_parameters() if each.requires_grad}
 
     def __call__(self, micro_batch: MicroBatch, scales: Tensor) -> PassResult:
@@ -109,19 +109,3 @@ def summed_totals(
         totals += loss_sums(losses, model, micro_batch, names)
         totals[:, COUNT] += target_counts([micro_batch], names, ranks.device)
     return ranks.sum(totals).tolist()
-
-
-def evaluate(
-    model: Forward,
-    ranks: Ranks,
-    *,
-    source: BatchSource,
-    losses: Losses,
-    weights: Mapping[str, float],
-    micro_batch_size: int,
-    workers: int | None = None,
-    group_size: int = 1,
-) -> dict[str, float]:
-    """Compute the mean losses and accuracies over one epoch of `source`, each sample counted once."""
-    batches = load_epoch(source, micro_batch_size, ranks, workers, group_size)
-    return mean_metrics(summed_totals(losses, model, batches, weights, ranks), weights)

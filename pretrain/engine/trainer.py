@@ -14,8 +14,7 @@ from pretrain.common.rng import Stream, hash_keys
 from pretrain.engine.checkpointing import CheckpointSaver
 from pretrain.engine.cluster.agreement import Stop, StopCheck, Stopped
 from pretrain.engine.data.loader import MicroBatch, Prefetcher, load_steps
-from pretrain.engine.metrics.logger import Epochs, MetricsLogger
-from pretrain.engine.run.checkpoints import after_validation, out_of_patience
+from pretrain.engine.metrics.logger import MetricsLogger
 from pretrain.engine.run.folder import Run
 from pretrain.engine.run.status import STOP_FILE, State, write_status
 from pretrain.engine.zero.step import StepResult, ZeroEngine
@@ -27,7 +26,7 @@ class Trainer:
     """Takes a run's steps, and validates, logs, saves and stops between them. Every rank runs one.
 
     On a GPU the host stays one step ahead: it launches a step, and only then reads the outcome of the one
-    before. It waits for the latest step only to validate, to save or to end.
+    before. It waits for the latest step only to validate or to save.
     """
 
     def __init__(
@@ -38,52 +37,49 @@ class Trainer:
         metrics: MetricsLogger,
         stop_check: StopCheck,
     ) -> None:
-        self.engine, self.saver, self.metrics, self.stop_check = engine, saver, metrics, stop_check
-        self.folder, self.config, self.progress = run.folder, run.recipe.train, replace(run.progress)
-        self.task, self.ranks = engine.task, engine.ranks
-        self.epochs = Epochs(len(self.task.batches), self.config.batch_size)
-        self.last_step = self.config.last_step(self.epochs.samples)
-        self.progress.attention_kernel = engine.fast.kernel_was_faster
+        self.run, self.engine, self.saver = run, engine, saver
+        self.metrics, self.stop_check = metrics, stop_check
+        self.task, self.ranks, self.config = engine.task, engine.ranks, run.recipe.train
+        self.length = self.config.length(len(self.task.batches))
+        self.progress = replace(run.progress, attention_kernel=engine.fast.kernel_was_faster)
         self._in_flight: deque[tuple[int, StepResult]] = deque()
         """The steps that were launched, and whose outcome has not been read."""
 
     def train(self, after_step: Callable[[], None]) -> None:
         """Train to the run's end, and save its last step. Raises `Stopped` if asked to stop before that."""
-        progress, config = self.progress, self.config
+        self._write_status("running")
+        if self.run.branch_point:  # the other run may soon delete it
+            self._save()
+
         with closing(self._prefetcher()) as steps:
             for micro_batches in steps:
-                count_votes = self.stop_check.vote(
-                    saves=self.saver.wants_to_save(), fails=bool(steps.failure)
-                )
+                ballot = self.stop_check.vote(saves=self.saver.wants_to_save(), fails=bool(steps.failure))
                 self._launch_step(micro_batches)
-                decision = count_votes()
+                decision = self.stop_check.count(ballot)
                 after_step()
-                self.metrics.write()
-                self._read_outcomes(wait=progress.step == self.last_step)
-                validation = self._validate_if_due()
 
-                ends = progress.step == self.last_step or out_of_patience(progress.best, config.patience)
-                saves = ends or decision.saves or self.saver.is_due(progress)
-                if saves or validation:
-                    self._read_outcomes()
-                    self.metrics.flush(validation, durably=saves)
-                elif progress.step % config.log_every == 0 and not self._in_flight:
-                    self.metrics.reduce()
-                if saves:
-                    self.saver.save(progress)
-                if ends:
+                self._read_outcomes(wait=False)
+                if self._validation_is_due():
+                    self._validate()
+                is_finished = self.progress.is_finished(self.length.steps, self.config.patience)
+                if is_finished or decision.saves or self.saver.is_due(self.progress):
+                    self._save()
+                self.metrics.log()
+
+                if is_finished:
                     break
                 if decision.fails:
                     self._raise_read_error(steps.failure)
                 if decision.stop:
                     self._stop(decision.stop)
+
         self.saver.wait()
-        if best := progress.best:
+        if best := self.progress.best:
             log.info(f"the best validation {self.task.maximised} was {best.value:.4f}, at step {best.step}")
 
     def _prefetcher(self) -> Prefetcher:
         config, start = self.config, self.progress.position
-        samples = range(start, start + (self.last_step - self.progress.step) * config.batch_size)
+        samples = range(start, start + (self.length.steps - self.progress.step) * config.batch_size)
         steps = load_steps(
             self.engine.fast.batches,
             samples,
@@ -107,7 +103,7 @@ class Trainer:
         result = self.engine.step(micro_batches, self.task.schedule(progress.step))
         self._in_flight.append((progress.step, result))
 
-    def _read_outcomes(self, *, wait: bool = True) -> None:
+    def _read_outcomes(self, *, wait: bool) -> None:
         """Count the steps in flight as updates or as skipped, and hand them to the logger.
 
         Without `wait`, leave the step that the device is still at. The one before it ended before the vote
@@ -124,34 +120,39 @@ class Trainer:
                 progress.skipped_in_a_row += 1
             if progress.skipped_in_a_row >= self.config.max_skipped_steps:
                 self._raise_diverged(step, progress.skipped_in_a_row)
-            if step == self.last_step and not progress.updates:
+            if step == self.length.steps and not progress.updates:
                 self._raise_diverged(step, step)
-            if step < progress.step and step % self.config.log_every == 0:  # the loop logs the latest step
-                self.metrics.reduce()
 
-    def _validate_if_due(self) -> dict[str, float] | None:
+    def _validation_is_due(self) -> bool:
         step, every = self.progress.step, self.config.validate_every
-        due = step % every == 0 if every else self.epochs.ends_at(step)
-        if not self.task.validate or not (due or step == self.last_step):
-            return None
-        self._read_outcomes()
+        is_due = step % every == 0 if every else self.length.ends_epoch(step)
+        return bool(self.task.validate) and (is_due or step == self.length.steps)
+
+    def _validate(self) -> None:
+        assert self.task.validate
+        self._read_outcomes(wait=True)
         self.engine.model.eval()
         try:
             values = self.task.validate(self.engine.model, self.ranks)
         except CommandError as error:  # on every rank, so the steps before it can still be saved
-            self.metrics.flush(durably=True)
-            self.saver.save(self.progress)
+            self._save()
             self.saver.wait()
-            raise type(error)(f"{error}; that was in validation, and step {step} is saved") from error
+            message = f"{error}; that was in validation, and step {self.progress.step} is saved"
+            raise type(error)(message) from error
         self.engine.model.train()
+        self.metrics.flush(values)
         if self.task.maximised:
-            self.progress.best = after_validation(self.progress.best, step, values[self.task.maximised])
-        return values
+            self.progress.record_validation(values[self.task.maximised])
+
+    def _save(self) -> None:
+        self._read_outcomes(wait=True)
+        self.metrics.sync()  # first, as a checkpoint's steps are never logged again
+        self.saver.save(self.progress)
 
     def _stop(self, stop: Stop) -> NoReturn:
         self._write_status(stop.state)
         if stop.state == "stopped":
-            self.ranks.on_main(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
+            self.ranks.on_main(lambda: (self.run.folder / STOP_FILE).unlink(missing_ok=True))
         raise Stopped(stop, self.progress.step)
 
     def _raise_read_error(self, own_error: CommandError | None) -> NoReturn:
@@ -169,4 +170,4 @@ class Trainer:
 
     def _write_status(self, state: State) -> None:
         self.saver.wait()
-        self.ranks.on_main(lambda: write_status(self.folder, state, self.saver.published_step))
+        self.ranks.on_main(lambda: write_status(self.run.folder, state, self.saver.published_step))

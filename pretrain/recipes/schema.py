@@ -65,7 +65,7 @@ class ShardsConfig:
         """The numbers of the images that `exclude` names, and of their copies."""
         return excluded_images(shards, self.exclude, TableOptions.of(self), allow_overlap=self.allow_overlap)
 
-    def _new_cache(self) -> ShardCache | None:
+    def new_cache(self) -> ShardCache | None:
         refuse_url("data.cache", self.cache)
         parent = (
             None if self.cache == "auto" else Path(os.path.expandvars(self.cache)).expanduser().absolute()
@@ -79,7 +79,7 @@ class ShardsConfig:
         launch = Launch.from_environment()
         share = slice(launch.rank, None, launch.count)
         allowance = SkipAllowance(limit, run / DAMAGED_FOLDER) if limit else None
-        cache = self._new_cache()
+        cache = self.new_cache()
         return Shards(
             folders, like, allowance, share, cache, allow_other_extractor=self.allow_other_extractor
         )
@@ -104,6 +104,10 @@ class ModelRecipe(TaskRecipe):
     def resolved(self, flags: Collection[str]) -> Self:
         folder = self.earlier_model
         return replace(self, model=inherited_config(self.model, folder, flags=flags)) if folder else self
+
+    def node_cache(self) -> ShardCache | None:
+        cache = self.data.new_cache()
+        return cache if cache and any(map(cache.serves, self.data.shards)) else None
 
 
 @dataclass(kw_only=True)

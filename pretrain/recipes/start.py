@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -16,9 +15,11 @@ from pretrain.common.environment import Launch
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors
+from pretrain.engine.data.loader import load_epoch
+from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.folder import Run
-from pretrain.engine.task import BatchSource, Task
-from pretrain.engine.totals import evaluate
+from pretrain.engine.task import BatchSource, Forward, Task
+from pretrain.engine.totals import mean_metrics, summed_totals
 from pretrain.model.metadata import model_folder, read_metadata
 from pretrain.model.stored import StoredModel, check_shards_fit, parts_of
 from pretrain.model.tokenizer import Tokenizer
@@ -76,16 +77,14 @@ def open_captions(recipe: ModelRecipe, run: Run) -> CaptionData:
 
 
 def attach_validation(task: Task, recipe: ModelRecipe, batches: BatchSource) -> None:
-    """Make `task` validate by its own losses over `batches`."""
-    task.validate = partial(
-        evaluate,
-        source=batches,
-        losses=task.losses,
-        weights=task.weights,
-        micro_batch_size=recipe.train.micro_batch_size,
-        workers=recipe.train.workers,
-        group_size=task.group_size,
-    )
+    """Make `task` validate by its own losses over `batches`, each sample counted once."""
+    config, losses, weights = recipe.train, task.losses, task.weights
+
+    def validate(model: Forward, ranks: Ranks) -> dict[str, float]:
+        epoch = load_epoch(batches, config.micro_batch_size, ranks, config.workers, task.group_size)
+        return mean_metrics(summed_totals(losses, model, epoch, weights, ranks), weights)
+
+    task.validate = validate
 
 
 def start_model(

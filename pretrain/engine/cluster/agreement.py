@@ -1,16 +1,18 @@
 """What all ranks must agree on: that they work on the same run, and after which step to save or to stop."""
 
+import math
 import signal
 import socket
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil  # type: ignore[import-untyped]
-
 from pretrain.common.devices import HostCopy, to_device
+from pretrain.common.environment import start_time
 from pretrain.common.errors import InputError, first_few
+from pretrain.engine.cluster.signals import STOP_SIGNALS
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.run.lease import Lease
 from pretrain.engine.run.status import STOP_FILE, State
@@ -69,13 +71,13 @@ class Decision(NamedTuple):
     stop: Stop | None
 
 
-_BY_FILE = Stop("the stop file", "stopped", 0)
-_BY_CLOCK = Stop("the time limit", "interrupted", 0)
-# Shells and schedulers expect 128 + N of a process that they ended. SIGUSR1 is a mere request.
-_BY_SIGNAL: dict[int, Stop] = {
-    number: Stop(number.name, "interrupted", 0 if number == signal.SIGUSR1 else 128 + number)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
-}
+# In the order of a ballot. Shells and schedulers expect 128 + N of a process that they ended, but SIGUSR1 is
+# a mere request.
+_STOPS = (
+    Stop("the stop file", "stopped", 0),
+    *(Stop(each.name, "interrupted", 0 if each == signal.SIGUSR1 else 128 + each) for each in STOP_SIGNALS),
+    Stop("the time limit", "interrupted", 0),
+)
 
 
 class StopCheck:
@@ -83,21 +85,18 @@ class StopCheck:
 
     def __init__(self, run: Path, minutes: float | None, signals: Collection[int], ranks: Ranks) -> None:
         self._stop_file, self._signals, self._ranks = run / STOP_FILE, signals, ranks
-        self._deadline = psutil.Process().create_time() + 60 * minutes if minutes else None
+        self._deadline = start_time() + 60 * minutes if minutes else math.inf
 
-    def vote(self, *, saves: bool, fails: bool) -> Callable[[], Decision]:
-        """Cast this rank's vote before a step. Call the result after launching it, and no GPU idles."""
-        requests = {
-            _BY_FILE: self._ranks.is_main and self._stop_file.exists(),
-            **{stop: number in self._signals for number, stop in _BY_SIGNAL.items()},
-            _BY_CLOCK: self._deadline is not None and time.time() >= self._deadline,
-        }
-        ballot = to_device([saves, fails, *requests.values()], self._ranks.device)
-        votes = HostCopy(self._ranks.sum(ballot))
+    def vote(self, *, saves: bool, fails: bool) -> HostCopy:
+        """Cast this rank's vote before a step. Count it after launching the step, and no GPU idles."""
+        stops = [
+            self._ranks.is_main and self._stop_file.exists(),
+            *(number in self._signals for number in STOP_SIGNALS),
+            time.time() >= self._deadline,
+        ]
+        return HostCopy(self._ranks.sum(to_device([saves, fails, *stops], self._ranks.device)))
 
-        def count() -> Decision:
-            save_votes, failures, *stop_votes = votes.receive().tolist()
-            stop = next((stop for stop, voters in zip(requests, stop_votes, strict=True) if voters), None)
-            return Decision(bool(save_votes or failures or stop), bool(failures), stop)
-
-        return count
+    def count(self, ballot: HostCopy) -> Decision:
+        saves, fails, *stops = ballot.receive().tolist()
+        stop = next(compress(_STOPS, stops), None)
+        return Decision(bool(saves or fails or stop), bool(fails), stop)

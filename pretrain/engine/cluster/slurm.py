@@ -13,9 +13,9 @@ from pathlib import Path
 from pretrain.common.environment import granted_gpus, reserved_port
 from pretrain.common.errors import CommandError, InputError
 from pretrain.common.files import read_versioned_json, write_json
-from pretrain.engine.config import RunRecipe
 from pretrain.engine.run.checkpoints import list_checkpoints
 from pretrain.engine.run.status import read_status
+from pretrain.engine.spec import TaskRecipe
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class _Attempts:
     begun_there: int
 
 
-def run_job(recipe: RunRecipe, command: Sequence[str]) -> None:
+def run_job(recipe: TaskRecipe, command: Sequence[str]) -> None:
     """Start `command` once for each rank with srun, and requeue the job if the run is not finished."""
     # The shell of `salloc` has a job's id, but is on none of its nodes.
     if not (job := os.environ.get("SLURM_JOB_ID")) or "SLURM_CPUS_ON_NODE" not in os.environ:
@@ -75,7 +75,7 @@ def _own_id() -> str:
     return os.environ["SLURM_JOB_ID"]
 
 
-def _next_attempt(attempts_file: Path, recipe: RunRecipe) -> _Attempts:
+def _next_attempt(attempts_file: Path, recipe: TaskRecipe) -> _Attempts:
     newest = next((path.name for path in reversed(list_checkpoints(recipe.out))), None)
     earlier = (
         read_versioned_json(attempts_file, _Attempts, FORMAT_VERSION) if attempts_file.exists() else None

@@ -44,6 +44,10 @@ class _ExitReason(NamedTuple):
     message: str
 
 
+def _dead(name: str) -> _ExitReason:
+    return _ExitReason(1, f"{name} has died, is frozen or is cut off; the same command resumes")
+
+
 @contextmanager
 def watched(program: str, timeout_seconds: int) -> Iterator[Callable[[], None]]:
     """Run a block under the watchdog. Among ranks, an error ends the process, as an exit would wait.
@@ -104,6 +108,7 @@ class _Watchdog:
     def __init__(self, program: str, store: dist.Store, rank: int, count: int, timeout_seconds: int) -> None:
         self._program, self._store, self._rank, self._count = program, store, rank, count
         self._name = f"rank {rank} on {socket.gethostname()}"
+        self._store_is_lost = _dead(f"rank 0 on {os.environ.get('MASTER_ADDR')}")
         self._timeout = timeout_seconds
         self._longest_silence = timeout_seconds  # reading a large file at the start can stall our threads
         self._unanswered, self._suspicious = 0.0, False
@@ -113,13 +118,16 @@ class _Watchdog:
         self._ending = threading.Lock()
         _progress.clear()
         self._heartbeat = threading.Thread(target=self._run_heartbeat, daemon=True)
+        self._enforcer = threading.Thread(target=self._exit_when_told, daemon=True)
         self._heartbeat.start()
-        threading.Thread(target=self._exit_when_told, daemon=True).start()
+        self._enforcer.start()
 
     def leave(self) -> None:
+        """End both threads. One that used or freed the store while Python exits would abort the process."""
         self._leaving.set()
         self._heartbeat.join(2 * _GRACE_SECONDS)
         self._left.set()
+        self._enforcer.join()
 
     def fail(self, error: Exception) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher would cut the message off
@@ -150,7 +158,7 @@ class _Watchdog:
                 return
             self._unanswered += _TICK_SECONDS
             if self._unanswered > self._longest_silence and not self._leaving.is_set():
-                self._exit_reason = self._dead(f"rank 0 on {os.environ.get('MASTER_ADDR')}")
+                self._exit_reason = self._store_is_lost
         if not self._left.wait(_GRACE_SECONDS):  # for the main thread to tidy up, if it is not stuck
             self._end(self._exit_reason)
 
@@ -160,15 +168,11 @@ class _Watchdog:
             self._store.add("gone", 1)
             # The store goes with rank 0, so that one leaves last.
             deadline = time.monotonic() + _GRACE_SECONDS / 2
-            while (
-                self._rank == 0 and self._store.add("gone", 0) < self._count and time.monotonic() < deadline
-            ):
+            while not self._rank and self._store.add("gone", 0) < self._count and time.monotonic() < deadline:
                 time.sleep(_TICK_SECONDS / 10)
         except dist.DistError:
             if not self._leaving.is_set():
-                self._exit_reason = self._exit_reason or self._dead(
-                    f"rank 0 on {os.environ.get('MASTER_ADDR')}"
-                )
+                self._exit_reason = self._exit_reason or self._store_is_lost
 
     def _watch(self) -> None:
         """Watch the next rank's heartbeat, and the progress of this rank's main thread."""
@@ -192,7 +196,7 @@ class _Watchdog:
             if self._own_failure:
                 self._announce(self._own_failure)
             elif silent > self._longest_silence:
-                self._announce(self._dead(beat.split("\t")[1]))
+                self._announce(_dead(beat.split("\t")[1]))
             elif idle and idle > self._timeout:
                 self._announce(self._stall())
             if self._store.check(["verdict"]):
@@ -207,9 +211,6 @@ class _Watchdog:
     def _announce(self, reason: _ExitReason) -> None:
         """Tell all ranks why they must end, unless another has done so already."""
         self._store.compare_set("verdict", "", f"{reason.exit_status}\t{reason.message}")
-
-    def _dead(self, name: str) -> _ExitReason:
-        return _ExitReason(1, f"{name} has died, is frozen or is cut off; the same command resumes")
 
     def _stall(self) -> _ExitReason:
         names_at = defaultdict(list)

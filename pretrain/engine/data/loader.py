@@ -29,10 +29,6 @@ _STEPS_BEFORE_PREFETCH = 2  # training cannot begin without these, so they wait 
 class Locality(Protocol):
     """A batch source's optional `locality`, which keeps each node to the blocks of its own lanes."""
 
-    @property
-    def cache_limit(self) -> int | None:
-        """What the cache may hold on this machine. None if there is no cache."""
-
     def footprint(self, positions: Indices) -> Footprint:
         """Work out what a node needs that trains on the lanes of `positions`."""
 

@@ -5,11 +5,9 @@ import logging
 import math
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +16,7 @@ from pretrain.common.errors import first_few
 from pretrain.common.files import atomic_write, sync, writing
 from pretrain.engine.metrics.dashboards import dashboards
 from pretrain.engine.metrics.speed import Speed, SpeedMeter
-from pretrain.engine.run.folder import METRICS_FILE, Run
+from pretrain.engine.run.folder import METRICS_FILE, Run, read_metrics
 from pretrain.engine.run.lease import Lease
 from pretrain.engine.totals import mean_metrics
 from pretrain.engine.zero.step import StepResult, ZeroEngine
@@ -33,73 +31,83 @@ class _Interval(NamedTuple):
     seconds: float
     sums: HostCopy
     """The steps' totals, then the ranks' measurements of speed, end to end."""
+    validation: dict[str, float]
 
 
 class MetricsLogger:
     """Logs a run's steps. All ranks must make the same calls, and the main one writes.
 
-    Logging has two halves, so that no GPU idles for it. `reduce` queues a sum over the ranks behind the work
-    at hand, and `write`, a step later, finds that it has arrived.
+    No GPU idles for a log line: its sum over the ranks is queued behind the work at hand, and is written a
+    step later, when it has arrived.
     """
 
     def __init__(self, run: Run, engine: ZeroEngine, lease: Lease) -> None:
         self._task, self._ranks, self._lease = engine.task, engine.ranks, lease
-        epochs = Epochs(len(self._task.batches), run.recipe.train.batch_size)
-        self._last_step = run.recipe.train.last_step(epochs.samples)
-        self._path = run.folder / METRICS_FILE
+        self._config, self._path = run.recipe.train, run.folder / METRICS_FILE
+        self._length = self._config.length(len(self._task.batches))
         self._added: dict[int, StepResult] = {}
         self._reduced: list[_Interval] = []
-        self._told_of_loss_scale = False
+        self._is_due = self._told_of_loss_scale = False
         self._opened = ExitStack()
         if self._ranks.is_main:
             truncate_metrics(self._path, run.first_step)
-            self._counters = _EpochCounters(self._task.counters, epochs, self._path)
+            self._counters: Counter[str] = Counter()
+            """The task's counters, summed over the epoch so far."""
+            for record in read_metrics(run.folder) if self._task.counters else ():
+                self._count(record)
             self._show = self._opened.enter_context(dashboards(run))
-        self.speed = SpeedMeter(engine, run.recipe.train)
-        self._bar = self._ranks.progress_bar(self._last_step, "step", initial=run.progress.step)
+        self.speed = SpeedMeter(engine, self._config)
+        self._bar = self._ranks.progress_bar(self._length.steps, "step", initial=run.progress.step)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._bar.close()
         self._opened.close()
 
     def add(self, step: int, result: StepResult) -> None:
-        self._added[step] = result
+        if self._is_due:
+            self._reduce()
+        self._added[step], self._is_due = result, step % self._config.log_every == 0
         self._bar.update()
 
-    def reduce(self) -> None:
-        """Start a log line for the steps added since the last, without waiting for the device."""
-        self._reduced.append(self._end_interval())
-        if self._ranks.device.type != "cuda":
-            self.write()
+    def log(self) -> None:
+        """Write the line that was started a step ago, and start one if it is due. Call it once a step."""
+        self._write_reduced()
+        if self._is_due:
+            self._reduce()
+        if self._ranks.device.type != "cuda":  # there is nothing to wait for
+            self._write_reduced()
 
-    def write(self) -> None:
-        """Write the log lines that were started."""
-        while self._reduced:
-            self._write(self._reduced.pop(0))
+    def flush(self, validation: dict[str, float] | None = None) -> None:
+        """Write every step now, the last one with the metrics of its `validation`."""
+        if self._added:
+            self._reduce(validation)
+        self._write_reduced()
 
-    def flush(self, validation: dict[str, float] | None = None, *, durably: bool = False) -> None:
-        """Write every step now. Do it `durably` before a checkpoint, whose steps are not logged again."""
-        self.write()
-        self._write(self._end_interval(), validation, durably=durably)
+    def sync(self) -> None:
+        """Write every step now, and wait until they are on the disk."""
+        self.flush()
+        if self._ranks.is_main:
+            with writing(self._path):
+                sync(self._path)
 
-    def _end_interval(self) -> _Interval:
-        results, self._added = self._added, {}
+    def _reduce(self, validation: dict[str, float] | None = None) -> None:
+        """Start a line for the steps added since the last, without waiting for the device."""
+        results, self._added, self._is_due = self._added, {}, False
         seconds, measurements = self.speed.end_interval()
         own = torch.cat([*(result.totals.flatten() for result in results.values()), measurements.flatten()])
-        return _Interval(results, seconds, HostCopy(self._ranks.sum(own)))
+        self._reduced.append(_Interval(results, seconds, HostCopy(self._ranks.sum(own)), validation or {}))
 
-    def _write(
-        self, interval: _Interval, validation: dict[str, float] | None = None, *, durably: bool = False
-    ) -> None:
-        if not self._ranks.is_main:
-            return
+    def _write_reduced(self) -> None:
+        intervals, self._reduced = self._reduced, []
+        for interval in intervals if self._ranks.is_main else ():
+            self._write(interval)
+
+    def _write(self, interval: _Interval) -> None:
         task, results, sums = self._task, interval.results, interval.sums.receive()
         shape = torch.Size([len(results), *results[max(results)].totals.shape])
         totals, measurements = sums[: shape.numel()].view(shape), sums[shape.numel() :]
-        speed = self.speed.of(measurements, interval.seconds, len(results), self._last_step - max(results))
+        steps_left = self._length.steps - max(results)
+        speed = self.speed.of(measurements, interval.seconds, len(results), steps_left)
         records: list[dict[str, Any]] = [
             {
                 "step": step,
@@ -111,22 +119,30 @@ class MetricsLogger:
             for (step, result), step_totals in zip(results.items(), totals.tolist(), strict=True)
         ]
         for record in records:
-            self._counters.add(record)
+            if epoch_sums := self._count(record):
+                record |= {f"epoch_{name}": total for name, total in epoch_sums.items()}
+                shown = ", ".join(f"{name.replace('_', ' ')} {total:,}" for name, total in epoch_sums.items())
+                log.info("epoch %d  %s", self._length.epoch_of(record["step"]), shown)
         last = records[-1]
         last |= {key: value for key, value in speed._asdict().items() if value is not None}
-        last |= {f"validation_{key}": value for key, value in (validation or {}).items()}
+        last |= {f"validation_{key}": value for key, value in interval.validation.items()}
 
         self._lease.check()
         means = mean_metrics(totals.sum(0).tolist(), task.weights, task.counters)
         scalars = {key: value for key, value in (last | means).items() if key not in ("step", "skipped")}
-        with writing(self._path):
-            with self._path.open("a", encoding="utf-8") as file:
-                file.writelines(map(_json_line, records))
-            if durably:
-                sync(self._path)
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.writelines(map(_json_line, records))
         self._show(last["step"], scalars)
-        self._report(last["step"], means, speed, validation)
+        self._report(last["step"], means, speed, interval.validation)
         self._report_skips({step: result for step, result in results.items() if result.skipped})
+
+    def _count(self, record: dict[str, Any]) -> Counter[str] | None:
+        """Add a step's counters to those of its epoch. Returns their sums, if the step ends it."""
+        self._counters.update({name: record.get(name, 0) for name in self._task.counters})
+        if not self._length.ends_epoch(record["step"]):
+            return None
+        sums, self._counters = self._counters, Counter()
+        return sums
 
     def _report_skips(self, skipped: dict[int, StepResult]) -> None:
         harmless = [step for step, result in skipped.items() if result.finding_loss_scale]
@@ -139,55 +155,13 @@ class MetricsLogger:
         if others := [step for step in skipped if step not in harmless]:
             log.warning("skipped for a loss or a gradient that was not finite: step %s", first_few(others))
 
-    def _report(
-        self, step: int, means: dict[str, float], speed: Speed, validation: dict[str, float] | None
-    ) -> None:
+    def _report(self, step: int, means: dict[str, float], speed: Speed, validation: dict[str, float]) -> None:
         if self._bar.disable:
-            log.info("step %d/%d  %s  %s", step, self._last_step, _shown(means), speed)
+            log.info("step %d/%d  %s  %s", step, self._length.steps, _shown(means), speed)
         else:
             self._bar.set_postfix_str(f"loss {means['loss']:.4f}, MFU {speed.mfu:.0%}", refresh=False)
         if validation:
             log.info("step %d validation  %s", step, _shown(validation))
-
-
-@dataclass(frozen=True)
-class Epochs:
-    """Maps steps to epochs: a step belongs to that of its first sample. Both count from 1."""
-
-    samples: int
-    batch_size: int
-
-    def of(self, step: int) -> int:
-        return 1 + (step - 1) * self.batch_size // self.samples
-
-    def ends_at(self, step: int) -> bool:
-        return self.of(step + 1) > self.of(step)
-
-
-class _EpochCounters:
-    """Sums a task's counters over each epoch. On a resume, it reads the earlier steps from the file."""
-
-    def __init__(self, names: Sequence[str], epochs: Epochs, metrics_file: Path) -> None:
-        self._names, self._epochs = names, epochs
-        self._sums: Counter[str] = Counter()
-        if names:
-            with metrics_file.open(encoding="utf-8") as file:
-                for line in file:
-                    self._count(json.loads(line))
-
-    def add(self, record: dict[str, Any]) -> None:
-        """Count a step. The record of an epoch's last step gains `epoch_NAME` for each counter."""
-        if sums := self._count(record):
-            record |= {f"epoch_{name}": total for name, total in sums.items()}
-            shown = ", ".join(f"{name.replace('_', ' ')} {total:,}" for name, total in sums.items())
-            log.info("epoch %d  %s", self._epochs.of(record["step"]), shown)
-
-    def _count(self, record: dict[str, Any]) -> Counter[str] | None:
-        self._sums.update({name: record.get(name, 0) for name in self._names})
-        if not self._epochs.ends_at(record["step"]):
-            return None
-        sums, self._sums = self._sums, Counter()
-        return sums
 
 
 def truncate_metrics(path: Path, first_step: int) -> None:

@@ -35,16 +35,6 @@ class BestModel:
     validations_since: int = 0
 
 
-def after_validation(best: BestModel | None, step: int, value: float) -> BestModel | None:
-    if math.isfinite(value) and (best is None or value > best.value):
-        return BestModel(step, value)
-    return best and replace(best, validations_since=best.validations_since + 1)
-
-
-def out_of_patience(best: BestModel | None, patience: int | None) -> bool:
-    return bool(best and patience and best.validations_since >= patience)
-
-
 @dataclass
 class Progress:
     """How far a run is. The next step's learning rate, samples and random draws follow from this."""
@@ -58,6 +48,16 @@ class Progress:
     best: BestModel | None = None
     attention_kernel: bool | None = None
     """Whether it was faster, once timed. A resume keeps to that, as the kernel draws other dropout masks."""
+
+    def record_validation(self, value: float) -> None:
+        if math.isfinite(value) and (self.best is None or value > self.best.value):
+            self.best = BestModel(self.step, value)
+        elif self.best:
+            self.best = replace(self.best, validations_since=self.best.validations_since + 1)
+
+    def is_finished(self, last_step: int, patience: int | None) -> bool:
+        out_of_patience = bool(self.best and patience and self.best.validations_since >= patience)
+        return self.step >= last_step or out_of_patience
 
 
 @dataclass
@@ -129,9 +129,8 @@ def steps_to_keep(states: Mapping[int, TrainingState], recent_count: int) -> lis
     """The steps of the milestones, of the recent checkpoints, and of the best model as of each of those."""
     recent = sorted(states)[-recent_count:]
     if recent and states[recent[-1]].progress.skipped_in_a_row:  # a diverged run keeps its last sound state
-        recent += [step for step in sorted(states) if not states[step].progress.skipped_in_a_row][
-            -recent_count:
-        ]
+        sound = [step for step in sorted(states) if not states[step].progress.skipped_in_a_row]
+        recent += sound[-recent_count:]
     bests = [best.step for step in recent if (best := states[step].progress.best)]
     return [step for step in sorted(states) if states[step].milestone or step in (*recent, *bests)]
 
@@ -148,14 +147,9 @@ def prune(run: Path, recent_count: int, in_use: Collection[Path] = ()) -> None:
             remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))
 
 
-def damaged_path(checkpoint: Path) -> Path:
-    """The path at which a damaged checkpoint is kept."""
-    return checkpoint.with_name(f"damaged-{checkpoint.name}")
-
-
 def move_aside(checkpoint: Path) -> None:
     """Rename a damaged checkpoint. One from an earlier mishap stays too, under a further name."""
-    if (aside := damaged_path(checkpoint)).exists():
+    if (aside := checkpoint.with_name(f"damaged-{checkpoint.name}")).exists():
         move_aside(aside)
     checkpoint.rename(aside)
 

@@ -1,7 +1,9 @@
 """Opening a run's folder: checking that it holds this run, and finding the checkpoint to resume."""
 
+import json
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -24,7 +26,7 @@ from pretrain.common.files import (
 from pretrain.common.hub import is_cached, is_hub_name, weights_folder
 from pretrain.common.migrations import EARLIER_VALUES, RECIPE_VERSION, task_of, with_current_keys
 from pretrain.common.tensors import WEIGHTS_FILE
-from pretrain.engine.config import RunRecipe, dotted
+from pretrain.engine.config import dotted
 from pretrain.engine.run.checkpoints import (
     CHECKPOINTS_FOLDER,
     RECIPE_FILE,
@@ -40,6 +42,7 @@ from pretrain.engine.run.checkpoints import (
     read_state,
 )
 from pretrain.engine.run.status import STOP_FILE, read_status
+from pretrain.engine.spec import TaskRecipe
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +59,8 @@ class Run:
     Making one writes nothing, and refuses a folder that holds anything but this very run.
     """
 
-    def __init__(self, recipe: RunRecipe, user_keys: Collection[str] = ()) -> None:
-        """Open the run's folder.
-
-        `user_keys` are the keys that the user set, in flags or in their own recipe.
-        """
+    def __init__(self, recipe: TaskRecipe, user_keys: Collection[str] = ()) -> None:
+        """Open the folder. `user_keys` are the keys that the user set, in flags or in their own recipe."""
         self.recipe, self.folder, self.user_keys = recipe, recipe.out, user_keys
         self._dump = partial(TypeAdapter(type(recipe)).dump_python, recipe, mode="json")
         self.settings: dict[str, Any] = self._dump()
@@ -117,10 +117,10 @@ class Run:
         for checkpoint in self._damaged:
             move_aside(checkpoint)
         with writing(self.folder / CONFIG_FILE), atomic_write(self.folder / CONFIG_FILE) as temporary:
-            self.write_recipe(temporary)
+            temporary.write_bytes(self.recipe_file())
 
-    def write_recipe(self, path: Path) -> None:
-        path.write_text(yaml.safe_dump(self.settings, sort_keys=False), encoding="utf-8")
+    def recipe_file(self) -> bytes:
+        return yaml.safe_dump(self.settings, sort_keys=False).encode()
 
     def _start(self) -> Progress:
         if not self.branch_point:
@@ -172,10 +172,8 @@ class Run:
         self._check_settings(read_yaml(self.checkpoint / RECIPE_FILE) if self.checkpoint else earlier)
 
     def _check_settings(self, earlier: dict[str, Any]) -> None:
-        before, now = (
-            without_free_keys(self.recipe, {"task": task_of(earlier)} | earlier),
-            self.fixed_settings(),
-        )
+        now = self.fixed_settings()
+        before = without_free_keys(self.recipe, {"task": task_of(earlier)} | earlier)
         before = {key: value for key, value in EARLIER_VALUES.items() if key in now} | before
         # Any other key that the earlier release lacked may be at its default, which keeps the behaviour.
         for key in [*before, *without_free_keys(self.recipe, self._dump(exclude_defaults=True))]:
@@ -195,7 +193,16 @@ def stored_settings(folder: Path) -> dict[str, Any]:
     return settings if settings.keys() >= RUN_KEYS else {}
 
 
-def without_free_keys(recipe: RunRecipe, settings: dict[str, Any]) -> dict[str, Any]:
+def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield the records of a run's metrics.jsonl, if it has one. Any other line is passed over."""
+    with suppress(FileNotFoundError), (folder / METRICS_FILE).open("rb") as file:
+        for line in file:
+            with suppress(ValueError, RecursionError):
+                if isinstance(record := json.loads(line), dict):
+                    yield record
+
+
+def without_free_keys(recipe: TaskRecipe, settings: dict[str, Any]) -> dict[str, Any]:
     """The dotted settings that may not differ between the attempts of a run."""
     free = recipe.free_keys | set(recipe.origin_keys)
     return {
@@ -208,6 +215,5 @@ def without_free_keys(recipe: RunRecipe, settings: dict[str, Any]) -> dict[str, 
 def _origin(folder: Path) -> StartModel:
     is_from_hub = is_hub_name(folder) and is_cached(str(folder), WEIGHTS_FILE)
     weights = (weights_folder(str(folder), [WEIGHTS_FILE]) if is_from_hub else folder) / WEIGHTS_FILE
-    return StartModel(
-        str(folder), sha256_of(weights) if weights.exists() else ""
-    )  # the task names a missing one
+    sha256 = sha256_of(weights) if weights.exists() else ""  # the task names a missing one
+    return StartModel(str(folder), sha256)

@@ -61,16 +61,17 @@ class Lease:
 def refuse_if_owned(folder: Path) -> None:
     """Raise if a live job holds this folder. Writes nothing."""
     for path in _owner_files(folder)[-1:]:
-        _refuse_if_alive(path)
+        if _is_alive(path, owner := _read_owner(path)):
+            who = f" (process {owner.pid} on {owner.host})" if owner else ""
+            raise InputError(f"{folder}: another job is writing to this folder{who}")
 
 
 @contextmanager
 def owned(folder: Path) -> Iterator[Lease]:
     """Create `folder` and be its only writer."""
     make_folder(folder)
-    earlier = _owner_files(folder)
-    for path in earlier[-1:]:
-        _refuse_if_alive(path)
+    earlier = _owner_files(folder)  # first: a job that comes meanwhile then takes the same number
+    refuse_if_owned(folder)
     lease = Lease(folder / f"{_PREFIX}{_number(earlier[-1]) + 1 if earlier else 1}", secrets.token_hex(8))
     owner = _Owner(
         FORMAT_VERSION, socket.gethostname(), _process_space(), os.getpid(), start_time(), lease.token
@@ -125,13 +126,6 @@ def _process_space() -> str:
         return f"{boot} {Path('/proc/self/ns/pid').readlink()}"
     except OSError:
         return socket.gethostname()
-
-
-def _refuse_if_alive(path: Path) -> None:
-    owner = _read_owner(path)
-    if _is_alive(path, owner):
-        who = f" (process {owner.pid} on {owner.host})" if owner else ""
-        raise InputError(f"{path.parent}: another job is writing to this folder{who}")
 
 
 def _is_alive(path: Path, owner: _Owner | None) -> bool:

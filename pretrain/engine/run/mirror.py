@@ -18,9 +18,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from pretrain.common.errors import CommandError, InputError, first_line
 from pretrain.common.files import atomic_write, check_version, make_folder, read_yaml, visible_entries
-from pretrain.engine.config import RunRecipe
 from pretrain.engine.run import checkpoints
-from pretrain.engine.run.checkpoints import CHECKPOINTS_FOLDER, STATE_FILE, TrainingState, checkpoint_of
+from pretrain.engine.run.checkpoints import (
+    CHECKPOINTS_FOLDER,
+    STATE_FILE,
+    Progress,
+    TrainingState,
+    checkpoint_of,
+)
 from pretrain.engine.run.folder import (
     CONFIG_FILE,
     METRICS_FILE,
@@ -31,6 +36,7 @@ from pretrain.engine.run.folder import (
 )
 from pretrain.engine.run.lease import owned
 from pretrain.engine.run.status import STATUS_FILE, STOP_FILE
+from pretrain.engine.spec import TaskRecipe
 from pretrain.shards.storage.bucket import Bucket, RemoteFile
 
 log = logging.getLogger(__name__)
@@ -51,14 +57,16 @@ class _BehindError(CommandError):
 class Mirror:
     """Keeps `train.mirror`, if the recipe has one, up to date from a background thread of the main rank."""
 
-    def __init__(self, recipe: RunRecipe) -> None:
+    def __init__(self, recipe: TaskRecipe) -> None:
         self._recipe, self._folder = recipe, recipe.out
         self.in_use: list[Path] = []
         """The checkpoints that are being uploaded, which must not be deleted meanwhile."""
-        self._changed = threading.Condition()
-        self._is_due = self._is_busy = self._is_open = self._with_model = False
+        self._wake = threading.Event()
+        self._is_open = self._with_model = False
         self._failure: CommandError | None = None
         self._asked_at = self._failed_at = 0.0
+        self._answered: float | None = None
+        """The `_asked_at` of the last `update` that is done."""
 
     @property
     def _bucket(self) -> Bucket:
@@ -70,93 +78,73 @@ class Mirror:
         """Whether this attempt repeats steps that the mirror has, so that `update` raises."""
         return isinstance(self._failure, _BehindError)
 
-    def restore(self, *, dry_run: bool = False) -> None:
-        """Fetch the mirror's newest checkpoint, unless the folder has that one or a later one."""
+    def restore(self, *, dry_run: bool = False) -> Progress | None:
+        """Fetch the mirror's newest checkpoint if it is ahead of the folder, and return its progress."""
         entries = [entry.name for entry in visible_entries(self._folder) if entry.name != STOP_FILE]
         if entries and not stored_settings(self._folder):  # no run's folder, which `Run` refuses
-            return
-        if (listed := self._unless_down(self._list)) is None:
-            return
-        files, states = listed
+            return None
+        files, states = self._unless_down(self._list) or ({}, {})
         own, _ = checkpoints.newest_checkpoint(self._folder, may_be_damaged=True)
         later = [step for step in sorted(states) if not own or step > checkpoints.step_of(own)]
-        if later:
-            log.info("%s is at step %d, so the run goes on from there", self._bucket, later[-1])
-        if dry_run or not later:
-            return
-        with owned(self._folder):
-            for name in sorted(filter(_RECORDS.fullmatch, files)):
-                make_folder((self._folder / name).parent)
-                with atomic_write(self._folder / name) as temporary:
-                    files[name].download(temporary)
-            damaged = []
-            for step in reversed(later):
-                if (best := states[step].progress.best) and best.step in states.keys() - {step}:
-                    self._download(best.step, files)
-                if self._download(step, files):
-                    break
-                damaged.append(self._name(checkpoint_of(self._folder, step) / STATE_FILE))
-        if len(damaged) == len(later) and not own:
-            raise InputError(f"{self._bucket}: every checkpoint is damaged; choose another train.mirror")
-        # Or they would count as whole, push out sound ones, and never be uploaded anew.
-        self._unless_down(lambda: self._bucket.delete(damaged))
+        if not later:
+            return None
+        log.info("%s is at step %d, so the run goes on from there", self._bucket, later[-1])
+        if not dry_run:
+            damaged = self._fetch(later, files, states)
+            if len(damaged) == len(later) and not own:
+                raise InputError(f"{self._bucket}: every checkpoint is damaged; choose another train.mirror")
+            # Or they would count as whole, push out sound ones, and never be uploaded anew.
+            self._unless_down(lambda: self._bucket.delete(damaged))
+        return states[later[-1]].progress
 
     def start(self) -> None:
         """Refuse a mirror that may not be written, and begin to upload."""
         if self._recipe.train.mirror:
             if self._unless_down(self._list):
                 self._unless_down(lambda: self._upload([self._folder / CONFIG_FILE]))
-            self._is_open = self._is_due = True
+            self._is_open = True
             threading.Thread(target=self._work, daemon=True).start()
 
     def update(self, *, with_model: bool = False) -> None:
         """Have what is new in the folder uploaded soon. Raises only if the run should not go on from here."""
         if isinstance(failure := self._failure, _BehindError):
             raise failure
-        with self._changed:
-            self._is_due, self._with_model, self._asked_at = self._is_open, with_model, time.monotonic()
-            self._changed.notify_all()
+        self._with_model = with_model  # first, as the thread reads it last
+        self._asked_at = time.monotonic()
+        self._wake.set()
 
-    def wait(self, seconds: float) -> bool:
-        """Whether the last `update` is done within `seconds`. Raises once that is hopeless."""
-        with self._changed:
-            if self._changed.wait_for(lambda: not (self._is_due or self._is_busy), seconds):
-                return True
-        is_worth_waiting = self._with_model and type(self._failure) is CommandError
-        if self._failure and self._failed_at > self._asked_at + FINAL_PATIENCE_SECONDS * is_worth_waiting:
-            raise CommandError(f"{self._failure}; the same command tries the mirror again")
+    def is_up_to_date(self) -> bool:
+        """Whether the last `update` is done. Raises once that is hopeless."""
+        if not self._is_open or self._answered == self._asked_at:
+            return True
+        failure = self._failure
+        is_worth_waiting = self._with_model and type(failure) is CommandError
+        if failure and self._failed_at > self._asked_at + FINAL_PATIENCE_SECONDS * is_worth_waiting:
+            raise CommandError(f"{failure}; the same command tries the mirror again")
         return False
 
     def close(self) -> None:
         """Upload how the attempt ended, if the mirror is up, and stop."""
-        with self._changed:
-            self._is_open, is_up_to_date = False, self._is_open and not (self._is_due or self._is_busy)
-            self._changed.notify_all()
-        if is_up_to_date:
+        self._is_open = False
+        self._wake.set()
+        if self._answered == self._asked_at:
             with suppress(CommandError):
                 self._upload([self._folder / STATUS_FILE])
 
     def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._is_due or not self._is_open)
-                if not self._is_open:
-                    return
-                self._is_due, self._is_busy = False, True
-            failure = None
+        while self._is_open:
             try:
-                self._synchronize()
+                if (asked_at := self._asked_at) != self._answered:
+                    self._synchronize()
+                self._failure, self._answered = None, asked_at
             except Exception as error:  # without this thread, the run's end would wait for ever
                 failure = error if isinstance(error, CommandError) else CommandError(first_line(error))
-                self._failed_at = time.monotonic()
                 if not self._failure:
                     log.warning("%s; training goes on, and the mirror is tried again", failure)
-            with self._changed:
-                self._failure, self._is_busy, self.in_use = failure, False, []
-                self._is_due |= bool(failure)
-                self._changed.notify_all()
-                if failure:
-                    self._changed.wait(RETRY_SECONDS)
+                self._failure, self._failed_at = failure, time.monotonic()
+            self.in_use = []
+            self._wake.wait(RETRY_SECONDS if self._failure else None)
+            self._wake.clear()
 
     def _synchronize(self) -> None:
         with_model, (files, theirs) = self._with_model, self._list()
@@ -236,6 +224,24 @@ class Mirror:
             origins = {key: origin.sha256 for key, origin in newest.origins.items()}
             identity |= newest.fingerprints | dict.fromkeys(self._recipe.origin_keys) | origins
         return identity
+
+    def _fetch(
+        self, steps: list[int], files: dict[str, RemoteFile], states: dict[int, TrainingState]
+    ) -> list[str]:
+        """Fetch the records, and the last whole checkpoint of `steps`. Returns the damaged ones' markers."""
+        with owned(self._folder):
+            for name in sorted(filter(_RECORDS.fullmatch, files)):
+                make_folder((self._folder / name).parent)
+                with atomic_write(self._folder / name) as temporary:
+                    files[name].download(temporary)
+            damaged = []
+            for step in reversed(steps):
+                if (best := states[step].progress.best) and best.step in states.keys() - {step}:
+                    self._download(best.step, files)
+                if self._download(step, files):
+                    break
+                damaged.append(self._name(checkpoint_of(self._folder, step) / STATE_FILE))
+        return damaged
 
     def _download(self, step: int, files: dict[str, RemoteFile]) -> bool:
         """Fetch a checkpoint, unless it is here and whole. A damaged one is set aside, and gives False."""

@@ -9,15 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pretrain.common.errors import CommandError, InputError
-from pretrain.common.files import (
-    parse_json,
-    read_json,
-    read_versioned_json,
-    read_yaml,
-    reading,
-    sha256_of,
-    write_json,
-)
+from pretrain.common.files import read_json, read_versioned_json, read_yaml, sha256_of, write_json
 from pretrain.common.model_card import CARD_FILE, with_short_places, write_card
 from pretrain.common.tensors import WEIGHTS_FILE
 from pretrain.engine.config import dotted
@@ -31,7 +23,7 @@ from pretrain.engine.run.checkpoints import (
     read_state,
     step_of,
 )
-from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, Run
+from pretrain.engine.run.folder import CONFIG_FILE, METRICS_FILE, MODEL_FOLDER, Run, read_metrics
 from pretrain.engine.run.status import STOP_FILE, read_status, write_status
 
 log = logging.getLogger(__name__)
@@ -122,18 +114,12 @@ def _shard_set(place: str) -> dict[str, Any]:
 
 def _logged(checkpoint: Path, step: int) -> dict[str, Any]:
     """The losses and accuracies of that step's batch, and its validation if it had one."""
-    if not (run := run_of(checkpoint)):
+    records = read_metrics(run) if (run := run_of(checkpoint)) else []
+    if not (record := next((record for record in records if record.get("step") == step), None)):
         return {}
-    with suppress(InputError), reading(path := run / METRICS_FILE), path.open(errors="replace") as file:
-        record = parse_json(
-            path, next((line for line in file if line.startswith(f'{{"step": {step},')), "{}")
-        )
-        batch = {key: value for key, value in record.items() if key.endswith(("loss", "accuracy"))}
-        validation = {key: value for key, value in record.items() if key.startswith("validation_")}
-        return validation | {
-            "last_training_batch": {key: batch[key] for key in batch if key not in validation}
-        }
-    return {}
+    validation = {key: value for key, value in record.items() if key.startswith("validation_")}
+    batch = [key for key in record if key.endswith(("loss", "accuracy")) and key not in validation]
+    return validation | {"last_training_batch": {key: record[key] for key in batch}}
 
 
 def export_run(run: Run) -> None:

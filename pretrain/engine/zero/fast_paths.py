@@ -39,23 +39,10 @@ _DEVICE_BOUND_WORK = 3e8
 _KERNEL_CAPABILITY = (8, 0)
 
 
-def overlap_gains_more(
-    parallel: ParallelConfig, nodes: int, samples: int, mean_parameter_size: float
-) -> bool:
-    """Whether to hide the exchange behind the backward pass: between nodes, where that pass is long."""
-    return nodes > 1 and parallel.overlap and samples * mean_parameter_size >= _DEVICE_BOUND_WORK
-
-
 def obstacle_to_flat_step(
-    task: Task,
-    config: TrainConfig,
-    parallel: ParallelConfig,
-    nodes: int,
-    samples: int,
-    *,
-    has_own_settings: bool,
+    task: Task, config: TrainConfig, parallel: ParallelConfig, nodes: int, *, has_own_settings: bool
 ) -> str | None:
-    """Why a run with micro-batches of `samples` keeps DeepSpeed's own step, if it does."""
+    """Why a run keeps DeepSpeed's own step, if it does."""
     parameters = list(task.module.parameters())
     if not task.fixed_shapes or not all(parameter.requires_grad for parameter in parameters):
         return "this task or model does not offer them"
@@ -66,7 +53,7 @@ def obstacle_to_flat_step(
     if has_own_settings:
         return "the recipe's deepspeed section tunes DeepSpeed's own step"
     mean_size = sum(parameter.numel() for parameter in parameters) / len(parameters)
-    if overlap_gains_more(parallel, nodes, samples, mean_size):
+    if nodes > 1 and parallel.overlap and parallel.micro_batches[0] * mean_size >= _DEVICE_BOUND_WORK:
         return "between nodes, at this micro-batch, overlapping the exchange gains more"
     return None
 
@@ -88,8 +75,6 @@ class FastPaths:
         self.compiled = False
         self.batches: BatchSource = task.batches
         self.kernel_was_faster: bool | None = None
-        self.forward_flops = 0.0
-        """This rank's FLOPs in a usual step, without filler. They are counted only for the flat step."""
 
     def choose_kernels(self, kernel_was_faster: bool | None) -> None:
         """Choose how the model computes. `kernel_was_faster` is from an earlier attempt that timed it."""
@@ -125,19 +110,13 @@ class FastPaths:
             return None
         nodes = len(set(self._ranks.gather(socket.gethostname())))
         if obstacle := obstacle_to_flat_step(
-            self._task,
-            self._config,
-            self._parallel,
-            nodes,
-            len(self._positions),
-            has_own_settings=has_own_settings,
+            self._task, self._config, self._parallel, nodes, has_own_settings=has_own_settings
         ):
             log.info("no flat parameters and no CUDA graph: %s", obstacle)
             return None
         check = self.check
         with check.trial("flat_parameters"):
-            reference = self._reference
-            self.forward_flops = self._count_flops()
+            reference, forward_flops = self._reference, self._count_flops()
             flat = FlatParameters(self._task.module, self._task.optimizer, self._ranks.count)
             check.agree()
             step = FlatStep(self._pass, flat, *partition(flat, flat.optimizer), clip_norm, self._ranks)
@@ -149,6 +128,7 @@ class FastPaths:
         if "flat_parameters" not in check.passed:
             return None
         self.on.append("flat_parameters")
+        step.forward_flops = forward_flops
         return step
 
     def choose_graphs(self, step: FlatStep | None) -> None:

@@ -101,9 +101,10 @@ class FlatStep:
         self._gradient_views = tuple(views[name] for name in one_pass.parameters)
         self._sums = torch.zeros(len(one_pass.names), 3, device=ranks.device)
         self._scales = torch.zeros(len(one_pass.names), device=ranks.device)
-        weights = [one_pass.task.weights.get(name, 0.0) for name in one_pass.names]
-        self._loss_weights = torch.tensor(weights, device=ranks.device)
+        self._loss_weights = torch.tensor([*one_pass.task.factors.values()], device=ranks.device)
         self.graphs: Graphs | None = None
+        self.forward_flops = 0.0
+        """The FLOPs of this rank's forward passes in a usual step, without filler."""
 
     def __call__(self, micro_batches: Sequence[MicroBatch]) -> tuple[Tensor, Tensor]:
         """Take a step. Returns this rank's totals, and the gradient's norm: not finite if it was skipped."""

@@ -62,10 +62,9 @@ class HookedStep:
         # A lone rank would copy all its gradients into a bucket and back.
         engine.enable_backward_allreduce = bool(self._stage) or ranks.count > 1
         self._flops, self._steps_taken = FlopCount(), 0
-        self._names = [*task.weights, *task.counters]
-        weights = torch.tensor([task.weights.get(name, 0.0) for name in self._names], device=ranks.device)
+        self._names = list(task.factors)
         # DeepSpeed averages gradients over the ranks; we want each sum divided by its global count.
-        self._loss_weights = weights * ranks.count
+        self._loss_weights = torch.tensor([*task.factors.values()], device=ranks.device) * ranks.count
 
     @property
     def forward_flops(self) -> float:

@@ -26,11 +26,47 @@ class ZeroState:
         self._parameters: dict[str, Any] = dict(engine.module.named_parameters())
         self._flat = engine.module if isinstance(engine.module, FlatParameters) else None
 
-    def weights(self) -> dict[str, Tensor]:
-        return self._gather(None)
+    def gather(self, key: str | None = None) -> dict[str, Tensor]:
+        """Copy the optimizer's state `key` to the host, or without one the fp32 weights."""
+        if key:
+            self._link_optimizer_state()
+        wholes: Iterable[tuple[str, Tensor]] = (
+            (name, self._whole(parameter, key)) for name, parameter in self._parameters.items()
+        )
+        if self._flat:
+            wholes = self._flat.split([whole for _, whole in wholes]).items()
+        # From a GPU they go to pinned memory, with one wait for them all.
+        tensors = {
+            name: whole.detach().to("cpu", copy=True, non_blocking=True)
+            for name, whole in wholes
+            if self._ranks.is_main
+        }
+        torch.get_device_module(self._ranks.device).synchronize()
+        return tensors
 
-    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self._scatter(None, weights)
+    @torch.no_grad()
+    def scatter(self, values: Mapping[str, Tensor], key: str | None = None) -> None:
+        """Set the optimizer's state `key`, or without one the fp32 weights."""
+        if key:
+            self._link_optimizer_state()
+        if self._flat:
+            values = dict(zip(self._parameters, self._flat.join(values), strict=True))
+        for name, parameter in self._parameters.items():
+            whole = values[name]
+            if self._stage == 0:
+                (self._optimizer.state[parameter][key] if key else parameter).copy_(whole)
+            elif self._stage == 3:
+                # DeepSpeed's setter for whole tensors fails unless the ranks divide them evenly.
+                padded = F.pad(whole.flatten(), (0, -whole.numel() % self._ranks.count))
+                share = padded.chunk(self._ranks.count)[self._ranks.rank]
+                if key:
+                    deepspeed.utils.safe_set_local_optimizer_state(parameter, share, key)
+                else:
+                    deepspeed.utils.safe_set_local_fp32_param(parameter, share)
+            elif key:
+                deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, key)
+            else:
+                deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
 
     def optimizer_keys(self) -> tuple[list[str], dict[str, float]]:
         """The states that have a value per weight (Adam's moments), and the counters (its `step`)."""
@@ -40,12 +76,8 @@ class ZeroState:
             counters["step"] = float(groups[0]["step"])
         return [key for key in state if key not in counters], counters
 
-    def optimizer_state(self, key: str) -> dict[str, Tensor]:
-        self._link_optimizer_state()
-        return self._gather(key)
-
     def create_optimizer_state(self, keys: list[str], counters: Mapping[str, float]) -> None:
-        """Make room for `set_optimizer_state`. An optimizer would only do so in its first step."""
+        """Make room for `scatter`. An optimizer would only do so in its first step."""
         if not keys:
             return
         for group in self._counting_groups():
@@ -60,10 +92,6 @@ class ZeroState:
                 **{key: torch.tensor(value, device=counter_device) for key, value in counters.items()},
                 **{key: torch.zeros_like(master) for key in keys},
             }
-
-    def set_optimizer_state(self, key: str, values: Mapping[str, Tensor]) -> None:
-        self._link_optimizer_state()
-        self._scatter(key, values)
 
     @property
     def loss_scale(self) -> LossScale | None:
@@ -101,45 +129,9 @@ class ZeroState:
             self._engine.optimizer._hp_optimizer_states_linked = False
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
-    def _gather(self, key: str | None) -> dict[str, Tensor]:
-        wholes: Iterable[tuple[str, Tensor]] = (
-            (name, self._whole(parameter, key)) for name, parameter in self._parameters.items()
-        )
-        if self._flat:
-            wholes = self._flat.split([whole for _, whole in wholes]).items()
-        # From a GPU they go to pinned memory, with one wait for them all.
-        tensors = {
-            name: whole.detach().to("cpu", copy=True, non_blocking=True)
-            for name, whole in wholes
-            if self._ranks.is_main
-        }
-        torch.get_device_module(self._ranks.device).synchronize()
-        return tensors
-
     def _whole(self, parameter: Tensor, key: str | None) -> Tensor:
         if self._stage == 0:
             return self._optimizer.state[parameter][key] if key else parameter
         if key:
             return deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
         return deepspeed.utils.safe_get_full_fp32_param(parameter)
-
-    @torch.no_grad()
-    def _scatter(self, key: str | None, values: Mapping[str, Tensor]) -> None:
-        if self._flat:
-            values = dict(zip(self._parameters, self._flat.join(values), strict=True))
-        for name, parameter in self._parameters.items():
-            whole = values[name]
-            if self._stage == 0:
-                (self._optimizer.state[parameter][key] if key else parameter).copy_(whole)
-            elif self._stage == 3:
-                # DeepSpeed's setter for whole tensors fails unless the ranks divide them evenly.
-                padded = F.pad(whole.flatten(), (0, -whole.numel() % self._ranks.count))
-                share = padded.chunk(self._ranks.count)[self._ranks.rank]
-                if key:
-                    deepspeed.utils.safe_set_local_optimizer_state(parameter, share, key)
-                else:
-                    deepspeed.utils.safe_set_local_fp32_param(parameter, share)
-            elif key:
-                deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, key)
-            else:
-                deepspeed.utils.safe_set_full_fp32_param(parameter, whole)

@@ -110,7 +110,7 @@ class ZeroEngine:
     @property
     def forward_flops(self) -> float:
         """The FLOPs of this rank's forward passes in a usual step."""
-        return self._step.forward_flops if isinstance(self._step, HookedStep) else self.fast.forward_flops
+        return self._step.forward_flops
 
     def step(self, micro_batches: Sequence[MicroBatch], learning_rate: float) -> StepResult:
         """Run this rank's micro-batches and update the weights, unless the gradient is not finite."""
@@ -136,7 +136,7 @@ class ZeroEngine:
             engine.optimizer.loss_scaler.raise_error_at_min_scale = False
         self.state = ZeroState(engine, self._optimizer, self.ranks)
         if self.stage and self.precision != "fp32":
-            self.state.set_weights(weights)  # DeepSpeed made its fp32 copies from the rounded weights
+            self.state.scatter(weights)  # DeepSpeed made its fp32 copies from the rounded weights
         return engine, self._optimizer
 
 

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from pretrain.common.errors import CommandError, InputError
+from pretrain.engine.cluster.watchdog import watched
 from pretrain.engine.run import lease as ownership
 from pretrain.engine.run.checkpoints import list_checkpoints, read_state
 from pretrain.engine.run.lease import owned, refuse_if_owned
@@ -103,6 +104,14 @@ def test_a_taken_port_is_named_by_several_ranks_and_not_needed_by_one(start, tmp
         job = start(tmp_path / "two", ranks=2, MASTER_PORT=port)
         job.ranks[0].join(600)
         assert job.ranks[0].exitcode == 1 and f"could not meet at 127.0.0.1:{port}" in last_words(job, 0)
+
+
+def test_no_thread_of_the_watchdog_outlives_its_block():
+    """One that frees torch's store while Python exits aborts the process."""
+    before = set(threading.enumerate())
+    with watched("train", timeout_seconds=480):
+        own = set(threading.enumerate()) - before
+    assert len(own) == 2 and not any(thread.is_alive() for thread in own)
 
 
 def owner_elsewhere(folder):

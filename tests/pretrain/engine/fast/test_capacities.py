@@ -1,5 +1,6 @@
 """Capacities, the choice of a graph, and the choice of the flat step, without any ranks."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from pretrain.engine.config import TrainConfig
 from pretrain.engine.fast import graphs
 from pretrain.engine.fast.graphs import PROBED_BATCHES, FilledBatches
 from pretrain.engine.ranks import ParallelConfig
-from pretrain.engine.zero.fast_paths import overlap_gains_more
+from pretrain.engine.zero.fast_paths import obstacle_to_flat_step
 from pretrain.model.filler import extended
 
 
@@ -82,4 +83,6 @@ def test_a_graph_gets_the_new_values_and_only_batches_of_its_shapes(monkeypatch)
 def test_base_overlaps_its_exchange_only_between_nodes_at_a_large_batch(nodes, pairs, passes, expected):
     config = TrainConfig(steps=1, batch_size=8 * nodes * pairs * passes, micro_batch_size=pairs)
     layout = ParallelConfig.of(config, 8 * nodes, on_gpu=True, best_precision="bf16")
-    assert overlap_gains_more(layout, nodes, pairs, 239e6 / 388) is expected
+    like_base = torch.nn.ParameterList(torch.empty(239_000_000 // 388, device="meta") for _ in range(388))
+    task = SimpleNamespace(module=like_base, fixed_shapes=True)
+    assert bool(obstacle_to_flat_step(task, config, layout, nodes, has_own_settings=False)) is expected

@@ -1,5 +1,6 @@
 import sys
 import threading
+from concurrent import futures
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -33,19 +34,28 @@ def test_a_step_is_on_disk_at_once_and_a_resume_hides_those_that_it_repeats(tmp_
 
 @pytest.mark.parametrize("hanging", ["init", "log", "finish"])
 def test_wandb_that_hangs_is_dropped(tmp_path, monkeypatch, hanging):
-    heard, released = [], threading.Event()
+    heard, hangs, released = [], threading.Event(), threading.Event()
+
+    def wait(outcomes, _seconds):
+        """The time runs out only for the call that hangs, however slow the machine is."""
+        while (waited := futures.wait(outcomes, 0.01)).not_done and not hangs.is_set():
+            pass
+        if waited.not_done:
+            hangs.clear()
+        return waited
 
     def call(name):
-        return lambda *_, **__: released.wait() if name == hanging else wandb
+        return lambda *_, **__: (hangs.set(), released.wait()) if name == hanging else wandb
 
     wandb = SimpleNamespace(Settings=dict, **{name: call(name) for name in ("init", "log", "finish")})
     monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setattr(dashboards, "wait", wait)
     monkeypatch.setattr(dashboards.log, "warning", lambda text, *parts: heard.append(text % parts))
     with dashboards.dashboards(run_in(tmp_path, project="p")) as show:
         show(1, {"loss": 2.0})
         show(2, {"loss": 1.0})
     released.set()
-    assert heard.count("going on without W&B: it did not answer within 0.5 s") == 1
+    assert heard == ["going on without W&B: it did not answer within 0.5 s"]
 
 
 def test_wandb_is_told_no_folder_of_this_machine(tmp_path, monkeypatch):

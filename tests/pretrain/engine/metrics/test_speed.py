@@ -129,6 +129,17 @@ def test_a_dry_run_gives_each_nodes_share_of_the_storage_and_the_hours(plan, sha
     assert storage["cache_per_node_gb"]["needed"] == pytest.approx(size / 4 * 2 * 8 / pairs, rel=0.01)
 
 
+def test_a_dry_run_counts_a_cache_on_the_runs_own_disk(plan, train_here, shards, tmp_path, monkeypatch):
+    size, alone = sum(path.stat().st_size for path in shards.folders[0].glob("*.tar")), plan()["disk_gib"]
+    room = SimpleNamespace(free=int(alone["needed"] * 2**30) + size // 2)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
+    flags = ["--train.workers", 0, "--data.cache", tmp_path / "cache"]
+    assert alone["cache"] == 0 and not plan(*flags, "--data.cache_gb", 1e-9)["disk_gib"]["short"]
+    short = train_here(tmp_path / "run", "--dry-run", "--model.text_init=none", *flags)
+    assert short.status == 2 and "data.cache_gb" in short.err
+    assert 0.5 * size < yaml.safe_load(short.out)["disk_gib"]["cache"] * 2**30 < 1.01 * size
+
+
 def test_a_dry_run_prefers_the_speed_that_gpus_have_measured(train_here, copied_run):
     with (copied_run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "gpus": 8, "samples_per_second": 0.5}\n')

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 import pytest
+import yaml
 
 from pretrain.common.errors import CommandError, InputError
 from pretrain.engine.run import mirror
@@ -26,6 +27,7 @@ from pretrain.shards.storage import remote
 from pretrain.shards.storage.bucket import Bucket
 from pretrain.shards.storage.location import bucket_url
 from tests import servers
+from tests.pretrain.engine.helpers import wait_for
 from tests.pretrain.sharding.inputs import GRID, jpeg, write_tar
 from tests.support import flip_bit, losses_of, run_forked, scene_captions
 
@@ -64,8 +66,7 @@ def upload(mirror):
     with closing(mirror):
         mirror.start()
         mirror.update(with_model=True)
-        while not mirror.wait(0.05):
-            pass
+        wait_for(mirror.is_up_to_date, pause=0.01)
 
 
 def upload_step_3_and_then_6(mirror_of, run, *flags):
@@ -97,6 +98,17 @@ def test_a_lost_folder_gets_back_its_newest_checkpoint_and_its_metrics(
     assert steps_in(tmp_path / "new") == [6]
     for name in (WEIGHTS, "metrics.jsonl", "config.yaml"):
         assert (tmp_path / "new" / name).read_bytes() == (copied_run / name).read_bytes()
+
+
+def test_a_dry_run_counts_only_the_steps_after_the_mirrors(
+    mirror_of, bucket, train_here, copied_run, tmp_path
+):
+    upload(mirror_of(copied_run))
+    done = train_here(tmp_path / "new", "--dry-run", "--train.mirror", bucket, "--train.steps", 8)
+    plan = yaml.safe_load(done.out)
+    assert plan["run"]["first_step"] == 7 and not (tmp_path / "new").exists()
+    assert plan["time"]["hours"] == pytest.approx(2 * 7 / plan["time"]["samples_per_second"] / 3600, rel=0.02)
+    train_here(tmp_path / "new", "--dry-run", "--train.mirror", bucket, "--train.steps", 5).refused("step 6")
 
 
 def test_a_users_own_config_is_not_replaced_by_the_mirrors(mirror_of, copied_run, tmp_path):
