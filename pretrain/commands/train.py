@@ -33,7 +33,11 @@ def train_detector(program: str, arguments: list[str]) -> None:
 
 def train(tasks: TaskSpec | plugins.Table, about: str, program: str, arguments: list[str]) -> None:
     """Read the recipe, and train. torch and DeepSpeed are slow to import, so each waits for good input."""
-    request = read_request(tasks, arguments, _parser(program, about))
+
+    def read() -> Request:
+        return read_request(tasks, arguments, _parser(program, about))
+
+    request = read()
     recipe, mode, (tool, _, command) = request.recipe, request.options, program.rpartition(" ")
     if (mode.gpus or mode.nodes or mode.gpu_name) and not mode.dry_run:
         raise InputError(
@@ -54,9 +58,7 @@ def train(tasks: TaskSpec | plugins.Table, about: str, program: str, arguments: 
     elif mode.srun:
         own = [argument for argument in arguments if argument != "--srun"]
         run_job(recipe, [sys.executable, "-u", "-m", tool.removeprefix("vil-"), command, *own])
-    elif exit_status := _train(
-        tool, request, lambda: read_request(tasks, arguments, _parser(program, about))
-    ):
+    elif exit_status := _train(tool, request, read):
         sys.exit(exit_status)
 
 

@@ -195,7 +195,7 @@ def stored_settings(folder: Path) -> dict[str, Any]:
 
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
     """Yield the records of a run's metrics.jsonl, if it has one. Any other line is passed over."""
-    with suppress(FileNotFoundError), (folder / METRICS_FILE).open("rb") as file:
+    with suppress(OSError), (folder / METRICS_FILE).open("rb") as file:
         for line in file:
             with suppress(ValueError, RecursionError):
                 if isinstance(record := json.loads(line), dict):
