@@ -55,9 +55,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     )
     batches = batches_of(shards, weights=data.weights, excluded_images=captions.excluded, order=data.order)
     _log_mix(batches, train)
-    check_pairs(
-        model, run, shards, batches.negatives_at if objectives.weights.matching else None, "data.shards"
-    )
+    check_pairs(model, run, shards, batches.negatives_at, "data.shards")
     record_training_images(model, run, captions.resolver, captions.trained_images)
     task = Task(
         module=model,
@@ -74,8 +72,7 @@ def pretraining_task(recipe: PretrainingRecipe, run: Run) -> Task:
     )
     if validation_shards:
         validation = batches_of(validation_shards)
-        negatives_at = validation.negatives_at if objectives.weights.matching else None
-        check_pairs(model, run, validation_shards, negatives_at, "data.validation_shards")
+        check_pairs(model, run, validation_shards, validation.negatives_at, "data.validation_shards")
         attach_validation(task, recipe, validation)
         if model.vector_head:
             add_recalls_to_validation(task, model, validation_shards, train.micro_batch_size)
@@ -86,9 +83,7 @@ def _log_mix(batches: PretrainingBatches, train: TrainConfig) -> None:
     """Log how often each set is repeated, which a heavy weight raises far above the run's epochs."""
     mixture, folders = batches.mixture, batches.shards.folders
     if mixture.lanes.count > 1:
-        log.info(
-            "the order has %d lanes, of blocks of %d pairs", mixture.lanes.count, mixture.lanes.block_pairs
-        )
+        log.info(f"the order has {mixture.lanes.count} lanes, of blocks of {mixture.lanes.block_pairs} pairs")
     if len(folders) > 1:
         drawn = train.steps * train.batch_size if train.steps else (train.epochs or 0) * len(mixture)
         for folder, pairs, share in zip(folders, mixture.pairs_per_set, mixture.shares, strict=True):

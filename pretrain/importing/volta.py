@@ -71,10 +71,9 @@ def import_volta(source: Path, config_file: Path, vocabulary_file: Path | None) 
     config = _model_config(config_file)
     tensors = {name.removeprefix("module."): tensor for name, tensor in read_tensors(source).items()}
     _, width = conversion.shape_in(source, tensors, f"{_MODULES['region_embedding.features']}.weight")
-    has_heads = any(name.startswith("cls.") for name in tensors)
-    classes = (
-        conversion.shape_in(source, tensors, f"{_MODULES['region_decoder']}.weight")[0] if has_heads else 0
-    )
+    has_heads, classes = any(name.startswith("cls.") for name in tensors), 0
+    if has_heads:
+        classes, _ = conversion.shape_in(source, tensors, f"{_MODULES['region_decoder']}.weight")
     if vocabulary_file:
         tokenizer = conversion.bert_tokenizer(read_text(vocabulary_file), vocabulary_file)
     else:
@@ -87,9 +86,8 @@ def import_volta(source: Path, config_file: Path, vocabulary_file: Path | None) 
     weights = conversion.converted(source, str(config_file), tensors, shapes, partial(_volta_names, config))
     # Its class 0 is a match, as our class 1 is.
     weights |= {name: rows.flip(0) for name, rows in weights.items() if name.startswith("matching_decoder.")}
-    return conversion.ImportedModel(
-        config, tokenizer, weights, "pretraining", {} if has_heads else {"heads": False}
-    )
+    head = {} if has_heads else {"heads": False}
+    return conversion.ImportedModel(config, tokenizer, weights, "pretraining", head)
 
 
 def _sublayers(config: ModelConfig) -> dict[str, list[int]]:
@@ -125,10 +123,8 @@ def _model_config(path: Path) -> ModelConfig:
         ("add_global_imgfeat", settings.get("add_global_imgfeat"), "first"),
         ("pooler_size", config.co_width, widths.get(crossing[0], config.text_width)),
     ]
-    for numbers, given, usual in (
-        (text, heads, config.text_heads),
-        (visual, visual_heads, config.visual_heads),
-    ):
+    streams = (text, heads, config.text_heads), (visual, visual_heads, config.visual_heads)
+    for numbers, given, usual in streams:
         for n in numbers + crossing:  # no tensor's shape shows the number of heads
             ours = config.co_heads if n in crossing else usual
             rules.append((f"the number of heads in sublayer {n}", given.get(n, usual), ours))

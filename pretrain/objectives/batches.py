@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pretrain.common.rng import Stream, hash_keys, uniform
+from pretrain.common.rng import Indices, Stream, hash_keys, uniform
 from pretrain.model.config import ModelConfig
 from pretrain.model.filler import filled_inputs, filled_labels, input_sizes
 from pretrain.model.packing import (
-    Indices,
     PackedIndex,
     RegionInput,
     TextInput,
@@ -70,9 +69,8 @@ class PretrainingBatch(NamedTuple):
 
     def filled(self, capacity: Mapping[str, int]) -> Self:
         text, regions = filled_inputs(self.text, self.regions, capacity)
-        batch = self._replace(
-            text=text, regions=regions, pairing=self.pairing and self.pairing.filled(capacity)
-        )
+        pairing = self.pairing and self.pairing.filled(capacity)
+        batch = self._replace(text=text, regions=regions, pairing=pairing)
         (text_layout, region_layout), classes = batch.pair_layouts(), self.region_classes
         return batch._replace(
             token_labels=filled_labels(self.token_labels, text_layout),
@@ -83,7 +81,7 @@ class PretrainingBatch(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    """What is read for one position."""
+    """An image and the caption that is read with it, at one position of the stream."""
 
     image: int
     regions: Regions
@@ -114,13 +112,12 @@ class PretrainingBatches:
     ) -> None:
         self.shards, self.tokenizer, self.group_size = shards, tokenizer, group_size
         self.model, self.objectives, self.seed, self.extra = model, objectives, seed, extra or {}
-        self.mixture = Mixture(
-            shards, seed, weights, excluded_images, replace(order, group_size=group_size or 1)
-        )
+        order = replace(order, group_size=group_size or 1)
+        self.mixture = Mixture(shards, seed, weights, excluded_images, order)
         self.locality = ReadAhead(self.mixture, shards)
         self.grid_step = usual_grid_step()
         self._set_ends = np.cumsum(shards.captions_per_set)
-        self._set_tallies = _set_tallies(shards)
+        self._set_counters = _counter_names(shards)
 
     def __len__(self) -> int:
         return len(self.mixture)
@@ -128,7 +125,7 @@ class PretrainingBatches:
     @property
     def counters(self) -> list[str]:
         """What a batch counts besides its targets: the pairs of each set, and those that were damaged."""
-        return list(self._tally([], 0))
+        return list(self._count_pairs([], 0))
 
     def __getitem__(self, positions: Indices) -> PretrainingBatch:
         samples, replaced = with_replacements(self._read, positions, self.seed)
@@ -185,7 +182,7 @@ class PretrainingBatches:
                 "region": len(region_values),
                 "matching": len(matches),
                 "contrastive": 0 if negatives is None else len(negatives),
-                **self._tally(sets, replaced),
+                **self._count_pairs(sets, replaced),
                 **extra_counts,
             },
             extra_targets=extra_targets or None,
@@ -196,7 +193,7 @@ class PretrainingBatches:
 
     def negatives_at(self, positions: Indices) -> Mask:
         """Whether a false caption is found, for each position that wants one."""
-        if self.group_size:
+        if self.group_size and self.objectives.weights.matching:
             samples, _ = with_replacements(self._read, positions, self.seed)
             return np.asarray(self._contrastive_inputs(samples, self.group_size)[1].any(1))
         return ~self.pairs_at(positions)[2][self._wants_negative(positions)]
@@ -236,12 +233,12 @@ class PretrainingBatches:
         numbers, images, graphs, *_ = zip(*samples, strict=True)
         return contrastive_inputs(self.shards, numbers, images, graphs, group_size)
 
-    def _tally(self, sets: Sequence[int], replaced: int) -> dict[str, int]:
-        counts = {name: sets.count(number) for number, name in enumerate(self._set_tallies)}
+    def _count_pairs(self, sets: Sequence[int], replaced: int) -> dict[str, int]:
+        counts = {name: sets.count(number) for number, name in enumerate(self._set_counters)}
         return counts | {DAMAGE_COUNTER: replaced} if self.shards.allowance else counts
 
 
-def _set_tallies(shards: Shards) -> list[str]:
+def _counter_names(shards: Shards) -> list[str]:
     """Name a counter of pairs for each shard set. By corpus, as folders may move between attempts."""
     names = [re.sub(r"\W+", "_", manifest.corpus) for manifest in shards.manifests]
     if len(set(names)) < len(names):

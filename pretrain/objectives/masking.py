@@ -9,12 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain.common.rng import Stream, below, uniform
-from pretrain.model.packing import Indices, places_of
+from pretrain.common.rng import Indices, Stream, below, uniform
+from pretrain.model.packing import places_of
 from pretrain.model.tokenizer import Tokenizer, Tokens
 from pretrain.objectives.config import NODE_KINDS, TEXT_OBJECTIVES, ObjectivesConfig
 
-OBJECT, ATTRIBUTE, RELATIONSHIP = range(3)
+Mask = NDArray[np.bool_]
+
+NO_TARGET = -1
+OBJECT, TOKEN = TEXT_OBJECTIVES.index("object"), TEXT_OBJECTIVES.index("token")
+
+_MASKED_SHARE, _RANDOM_SHARE = 0.8, 0.1  # the other tenth stays as it is
+_ZEROED_REGION_SHARE = 0.9
 _ROLES = {"objects": (), "attributes": ("object",), "relationships": ("subject", "object")}
 
 # Added to offsets once per caption, this lines all the captions of a batch up on one axis.
@@ -60,18 +66,8 @@ def align_nodes(graphs: Sequence[dict[str, Any]], tokens: Tokens) -> Nodes:
     lasts = np.searchsorted(word_spans[:, 0], ends + shifts, side="left")
     span_of_pair, steps = places_of(lasts - firsts)
     cover = np.stack([span_nodes[span_of_pair], words[firsts[span_of_pair] + steps]])
-    return Nodes(
-        samples, places, np.array(kinds, np.int64), cover, np.array(anchors, np.int64).reshape(-1, 2).T
-    )
-
-
-Mask = NDArray[np.bool_]
-
-NO_TARGET = -1
-TOKEN = TEXT_OBJECTIVES.index("token")
-
-_MASKED_SHARE, _RANDOM_SHARE = 0.8, 0.1  # the other tenth stays as it is
-_ZEROED_REGION_SHARE = 0.9
+    anchor_pairs = np.array(anchors, np.int64).reshape(-1, 2).T
+    return Nodes(samples, places, np.array(kinds, np.int64), cover, anchor_pairs)
 
 
 class MaskedText(NamedTuple):
@@ -100,9 +96,8 @@ def mask_text(
     nodes = align_nodes(graphs, tokens)
     node_keys = positions[nodes.samples], nodes.places
     rates = np.array([config.rate(kind) for kind in NODE_KINDS])
-    leaders, chosen = _choose_nodes(
-        nodes, len(tokens.ids), rates, uniform(seed, Stream.NODE_CHOICE, *node_keys)
-    )
+    node_draws = uniform(seed, Stream.NODE_CHOICE, *node_keys)
+    leaders, chosen = _choose_nodes(nodes, len(tokens.ids), rates, node_draws)
 
     covering, covered = nodes.cover
     is_anchor = np.zeros(len(chosen), bool)
@@ -118,19 +113,11 @@ def mask_text(
     objectives[covered] = nodes.kinds[covering]
     corruption_draws[covered] = uniform(seed, Stream.CORRUPTION, *node_keys, 1)[leaders[covering]]
 
-    random_ids = tokenizer.ordinary_ids[
-        below(len(tokenizer.ordinary_ids), seed, Stream.RANDOM_TOKEN, *token_keys)
-    ]
-    ids = np.select(
-        [
-            objectives == NO_TARGET,
-            corruption_draws < _MASKED_SHARE,
-            corruption_draws < _MASKED_SHARE + _RANDOM_SHARE,
-        ],
-        [tokens.ids, tokenizer.mask_id, random_ids],
-        default=tokens.ids,
-    )
-    return MaskedText(ids, objectives, nodes, chosen)
+    ordinary = tokenizer.ordinary_ids
+    random_ids = ordinary[below(len(ordinary), seed, Stream.RANDOM_TOKEN, *token_keys)]
+    corrupted = np.where(corruption_draws < _MASKED_SHARE, tokenizer.mask_id, random_ids)
+    is_corrupted = (objectives != NO_TARGET) & (corruption_draws < _MASKED_SHARE + _RANDOM_SHARE)
+    return MaskedText(np.where(is_corrupted, corrupted, tokens.ids), objectives, nodes, chosen)
 
 
 def _choose_nodes(

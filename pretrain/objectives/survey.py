@@ -6,19 +6,20 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import refuse
+from pretrain.common.rng import Indices
 from pretrain.engine.run.folder import Run
 from pretrain.model.packing import starts_of
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
-from pretrain.objectives.masking import NO_TARGET, mask_text
+from pretrain.objectives.masking import NO_TARGET, Mask, mask_text
 from pretrain.regions.types import Regions, cosines
 from pretrain.shards.format import caption_vectors
-from pretrain.shards.order import Indices, PairOrder
+from pretrain.shards.order import PairOrder
 from pretrain.shards.reader import GraphJson, Shards
 
 log = logging.getLogger(__name__)
@@ -65,9 +66,18 @@ def token_figures(graphs: Sequence[GraphJson], tokenizer: Tokenizer, max_tokens:
     }
 
 
-def similarity_figures(shards: Shards, most: int = SAMPLED_CAPTIONS) -> dict[str, Any]:
+def similarity_figures(shards: Shards) -> dict[str, Any]:
     """Compare the stored vectors of true pairs and of shuffled ones, and suggest a `--min_similarity`."""
-    true, shuffled = pair_similarities(shards, most)
+    captions = _sample(shards.caption_count, SAMPLED_CAPTIONS)
+    images = np.array(shards.images_of(captions))
+    text_vectors = caption_vectors(shards.graphs_of(captions))
+    distinct, places = np.unique(images, return_inverse=True)
+    image_vectors = np.array([np.array(regions.vector) for regions in _regions_of(shards, distinct)])[places]
+    others = np.random.default_rng(0).permutation(len(images))
+    is_false = ~np.array(shards.have_text_of(images[others], captions))
+    true = cosines(image_vectors, text_vectors)
+    shuffled = cosines(image_vectors[others], text_vectors)[is_false]
+
     threshold = round(float(np.quantile(true, 1 - KEPT_SHARE)), 4)
     pairs = {"true": true, "shuffled": shuffled} if len(shuffled) else {"true": true}
     return {
@@ -77,18 +87,6 @@ def similarity_figures(shards: Shards, most: int = SAMPLED_CAPTIONS) -> dict[str
             kind: round(float((own >= threshold).mean()), 4) for kind, own in pairs.items()
         },
     }
-
-
-def pair_similarities(shards: Shards, most: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """The cosines of sampled captions with their own images, and with others that they do not describe."""
-    captions = _sample(shards.caption_count, most)
-    images = np.array(shards.images_of(captions))
-    text_vectors = caption_vectors(shards.graphs_of(captions))
-    distinct, places = np.unique(images, return_inverse=True)
-    image_vectors = np.array([np.array(regions.vector) for regions in _regions_of(shards, distinct)])[places]
-    others = np.random.default_rng(0).permutation(len(images))
-    is_false = ~np.array(shards.have_text_of(images[others], captions))
-    return cosines(image_vectors, text_vectors), cosines(image_vectors[others], text_vectors)[is_false]
 
 
 def masked_examples(
@@ -103,8 +101,8 @@ def masked_examples(
         seen, done = "", 0
         for row in rows:
             start, end = tokens.spans[row]
-            stand_in = tokenizer.mask_token if masked.ids[row] == tokenizer.mask_id else "[RANDOM]"
-            seen += text[done:end] if masked.ids[row] == tokens.ids[row] else text[done:start] + stand_in
+            replacement = tokenizer.mask_token if masked.ids[row] == tokenizer.mask_id else "[RANDOM]"
+            seen += text[done:end] if masked.ids[row] == tokens.ids[row] else text[done:start] + replacement
             done = end
         targets = []
         for objective, run in groupby(rows, key=lambda row: masked.objectives[row]):
@@ -145,16 +143,12 @@ def check_cut_texts(texts: Sequence[str], model: StoredModel, run: Run, what: st
         if run.checkpoint or "model.max_tokens" in run.user_keys:
             log.warning(problem)
         else:
-            enough = np.quantile(model.tokenizer.encode(sample, 2**20).lengths, 0.99, method="higher")
+            enough = np.quantile(model.tokenizer.encode(sample, _UNCUT).lengths, 0.99, method="higher")
             refuse(f"{problem}; give --model.max_tokens {enough} to keep nearly all, or {limit} to cut them")
 
 
 def check_pairs(
-    model: StoredModel,
-    run: Run,
-    shards: Shards,
-    negatives_at: Callable[[Indices], NDArray[np.bool_]] | None,
-    key: str,
+    model: StoredModel, run: Run, shards: Shards, negatives_at: Callable[[Indices], Mask], key: str
 ) -> None:
     """Refuse many cut captions, and too few negatives if any are wanted. `key` is the shards' setting."""
     try:
@@ -162,7 +156,8 @@ def check_pairs(
     except InputError:  # damage is for the run to count or report, when it gets there
         texts = []
     check_cut_texts(texts, model, run, f"captions of {key}")
-    if negatives_at and (found := negatives_at(np.arange(_SAMPLE))).mean() < _FEW_NEGATIVES:
+    found = negatives_at(np.arange(_SAMPLE))
+    if found.sum() < _FEW_NEGATIVES * found.size:
         refuse(
             f"{key} has {'too few' if found.any() else 'no'} negatives, as its captions read alike or are"
             " of one image, so matching can be neither learnt nor measured on it"
