@@ -13,12 +13,10 @@ from pydantic import AliasChoices, AliasPath, Field, StringConstraints, TypeAdap
 from pretrain.common.accuracy import accuracy, is_ahead
 from pretrain.common.errors import InputError
 from pretrain.common.files import validating
-from pretrain.common.rng import Stream, derange
+from pretrain.common.rng import Indices, Stream, derange
 from pretrain.corpora.text import head_of, read_document
 from pretrain.engine.ranks import Ranks
-from pretrain.inference.table import Entry, PairTable
-from pretrain.model.packing import Indices
-from pretrain.model.pairs import match_odds
+from pretrain.inference.table import log_odds_of
 from pretrain.model.stored import StoredModel
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
@@ -90,8 +88,7 @@ def score_foils(
     shown = np.stack([images, derange(images, seed, Stream.SHUFFLED_IMAGE)], 1).tolist()
     texts = [(item.foil, item.caption, item.caption2 or item.caption) for _, item in kept]
     pairs = [(image, text) for both, own in zip(shown, texts, strict=True) for image in both for text in own]
-    odds, cut_texts = _odds(model, shards, pairs, ranks, batch_size)
-    odds = odds.reshape(len(kept), 2, 3)
+    odds = _odds(model, shards, pairs, ranks, batch_size).reshape(len(kept), 2, 3)
     hits = is_ahead(odds[..., 1:].min(2), odds[..., 0])
     chances = np.array([1 / 3 if item.caption2 else 1 / 2 for _, item in kept])
 
@@ -106,31 +103,25 @@ def score_foils(
         },
         **model.training_images.overlap(resolver, images),
         "missing_images": list(image_of.values()).count(-1),
-        "cut_texts": cut_texts,
+        "cut_texts": model.tokenizer.count_cut({text for _, text in pairs}, model.config.max_tokens),
     }
 
 
 def _odds(
     model: StoredModel, shards: Shards, pairs: list[tuple[int, str]], ranks: Ranks, batch_size: int
-) -> tuple[NDArray[np.float64], int]:
-    """Compute each pair's log-odds, on the main rank, and count the texts that are cut.
-
-    Texts with the same tokens are scored once, so that rounding picks no winner.
-    """
+) -> NDArray[np.float32]:
+    """Compute each pair's log-odds. Texts with equal tokens share one, so that rounding picks no winner."""
     texts = list(dict.fromkeys(text for _, text in pairs))
     ids, lengths, _ = model.tokenizer.encode(texts, model.config.max_tokens)
     firsts: dict[bytes, str] = {}
     tokens = np.split(ids, np.cumsum(lengths)[:-1])
     alike = {text: firsts.setdefault(own.tobytes(), text) for text, own in zip(texts, tokens, strict=True)}
     distinct = list(dict.fromkeys((image, alike[text]) for image, text in pairs))
-    work = PairTable((Entry(image, text, {}) for image, text in distinct), "--foils", numbered=True)
-    if work.predict(model, match_odds, shards, ranks, batch_size)["unreadable_images"]:
+    found, unreadable = log_odds_of(model, distinct, shards, ranks, batch_size)
+    if unreadable:
         raise InputError(f"{shards}: is damaged at images of --foils, and figures without them would mislead")
-    odds, cut_texts = (
-        dict(zip(distinct, work.results(), strict=True)),
-        model.tokenizer.count_cut(texts, model.config.max_tokens),
-    )
-    return np.array([odds[image, alike[text]] if ranks.is_main else [0] for image, text in pairs]), cut_texts
+    odds = dict(zip(distinct, found, strict=True))
+    return np.array([odds[image, alike[text]] if ranks.is_main else 0 for image, text in pairs], np.float32)
 
 
 def _metrics(hits: NDArray[np.bool_], chances: NDArray[np.float64], images: Indices) -> dict[str, Any]:

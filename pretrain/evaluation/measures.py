@@ -15,10 +15,11 @@ from pretrain.engine.totals import COUNT, mean_metrics, summed_totals
 from pretrain.evaluation.foils import read_foils, score_foils
 from pretrain.evaluation.probes import probe
 from pretrain.evaluation.retrieval import retrieval_settings, retrieve
+from pretrain.inference.images import check_same_encoder
 from pretrain.inference.loop import epoch_with_progress
 from pretrain.inference.scorer import Scorer
 from pretrain.model.pretraining import PretrainingModel
-from pretrain.model.stored import check_model_fits, load_model_for
+from pretrain.model.stored import check_model_fits
 from pretrain.objectives.batches import PretrainingBatches
 from pretrain.objectives.config import TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.losses import pretraining_losses
@@ -37,7 +38,8 @@ _HEADS = {
 
 def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> PretrainingModel:
     """Load a pretrained model, all of whose objectives can be judged on `shards`."""
-    model = load_model_for(PretrainingModel, folder, shards.extractor, allow_other_extractor)
+    model = PretrainingModel.from_pretrained(folder)
+    check_model_fits(model, shards.extractor, allow_other_extractor)
     model.require_heads()
     shards.check_fit_for_pretraining()
     if (own := model.extractor.class_count) != (theirs := shards.extractor.class_count):
@@ -50,23 +52,22 @@ def model_for(folder: Path, shards: Shards, allow_other_extractor: bool) -> Pret
 def measure_pretraining(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str, Any]:
     """Compute the metrics of every head that the model has trained."""
     model = model_for(options.model, shards, options.allow_other_extractor).to(ranks.device)
+    check_same_encoder(model, shards)
     search = retrieval_settings(model, options)
     if options.rerank:
         model.require_trained(_HEADS["matching"])
     trained = {name for name, layer in _HEADS.items() if model.is_trained(layer)}
     if untrained := [name for name in _HEADS if name not in trained]:
-        log.warning(
-            "%s: no figures for %s, whose heads were never trained", options.model, ", ".join(untrained)
-        )
+        log.warning(f"{options.model}: no figures for {', '.join(untrained)}, whose heads were never trained")
 
-    seed, batch_size, resolver = options.seed, options.batch_size, ImageResolver(shards)
+    resolver = ImageResolver(shards)
     images = np.flatnonzero(resolver.captioned())
     metrics = {"pairs": shards.caption_count, **model.training_images.overlap(resolver, images)}
     log.info(f"losses over {shards.caption_count:,} pairs")
     metrics |= _losses(model, shards, ranks, options, trained, len(images))
     log.info("matching and the cloze test")
     # The matching accuracy of the masked pairs gives way to that of the whole and balanced ones.
-    metrics |= probe(model, shards, ranks, seed=seed, batch_size=batch_size, trained=trained)
+    metrics |= probe(model, shards, ranks, options.seed, options.batch_size, trained)
     if (pool := options.retrieval_images) and (model.vector_head or "matching" in trained):
         log.info(f"retrieval among at most {pool:,} images")
         metrics |= retrieve(model, shards, ranks, **search)

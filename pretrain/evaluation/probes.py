@@ -6,21 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pretrain.common.accuracy import accuracy, count_ahead, is_ahead
-from pretrain.common.rng import Stream, uniform
+from pretrain.common.rng import Indices, Stream, uniform
 from pretrain.common.tensors import nan_unless_finite, require_finite
 from pretrain.engine.ranks import Ranks
 from pretrain.inference.loop import epoch_with_progress
 from pretrain.model import packing
-from pretrain.model.packing import Indices, Packer, RegionInput, TextInput, places_of, starts_of
+from pretrain.model.packing import Packer, RegionInput, TextInput, places_of, rows_of_samples, starts_of
 from pretrain.model.pretraining import PretrainingModel
 from pretrain.model.tokenizer import Tokens
 from pretrain.objectives.batches import NEGATIVE_ATTEMPTS
 from pretrain.objectives.config import NODE_KINDS
-from pretrain.objectives.masking import align_nodes
+from pretrain.objectives.masking import Mask, align_nodes
 from pretrain.shards.mixture import Mixture
 from pretrain.shards.reader import GraphJson, Shards
 
@@ -44,12 +43,6 @@ class ProbeBatch(NamedTuple):
     counts: dict[str, int]
 
 
-class _Blanks(NamedTuple):
-    captions: Indices  # [blanks]
-    kinds: Indices  # [blanks]
-    cover: Indices  # [2, pairs]: a blank, and the place in its caption of a token that it hides
-
-
 @dataclass
 class Probes:
     """The batches of both probes: each caption whole, and with one node of each of its kinds blanked."""
@@ -71,12 +64,11 @@ class Probes:
         tokens = self.packer.tokenizer.encode(texts, self.packer.max_tokens)
         blanks = _choose_blanks(graphs, tokens, positions, self.seed)
 
-        shown = np.concatenate([blanks.captions, np.arange(len(captions))])
-        lengths = tokens.lengths[shown]
-        probes, places = places_of(lengths)
-        ids = tokens.ids[starts_of(tokens.lengths)[shown[probes]] + places]
-        blanked = np.zeros(len(ids), bool)
-        blanked[starts_of(lengths)[blanks.cover[0]] + blanks.cover[1]] = True
+        is_probe = np.logical_or.reduceat(blanks, starts_of(tokens.lengths), axis=1)  # [kinds, captions]
+        is_probe[WHOLE] = True
+        kinds, shown = is_probe.nonzero()
+        rows, lengths = rows_of_samples(tokens.lengths, shown), tokens.lengths[shown]
+        ids, blanked = tokens.ids[rows], blanks[kinds.repeat(lengths), rows]
         seen = np.where(blanked, self.packer.tokenizer.mask_id, ids)
         return ProbeBatch(
             packing.pack_text(seen, lengths, blanked, self.packer.grid_step),
@@ -84,9 +76,9 @@ class Probes:
             self._regions(others, shown),
             images=torch.from_numpy(images[shown]),
             has_other=torch.from_numpy((others != images)[shown]),
-            kinds=torch.from_numpy(np.concatenate([blanks.kinds, np.full(len(captions), WHOLE)])),
+            kinds=torch.from_numpy(kinds),
             labels=torch.from_numpy(ids[blanked]),
-            probes=torch.from_numpy(probes[blanked]),
+            probes=torch.from_numpy(places_of(lengths)[0][blanked]),
             counts={"cut_texts": self.packer.tokenizer.count_cut(texts, self.packer.max_tokens)},
         )
 
@@ -108,33 +100,24 @@ class Probes:
         return packing.pack_regions([found[n] for n in shown], packer.image_token, grid_step=packer.grid_step)
 
 
-def _choose_blanks(graphs: Sequence[GraphJson], tokens: Tokens, positions: Indices, seed: int) -> _Blanks:
+def _choose_blanks(graphs: Sequence[GraphJson], tokens: Tokens, positions: Indices, seed: int) -> Mask:
+    """Draw one node of each kind in each caption, and mark its tokens: [kinds, T]. `WHOLE` marks none."""
     nodes = align_nodes(graphs, tokens)
-    covering, covered = nodes.cover
-    visible = np.unique(covering)  # an implied node has no tokens
+    visible = np.unique(nodes.cover[0])  # an implied node has no tokens
     draws = uniform(seed, Stream.NODE_CHOICE, positions[nodes.samples[visible]], nodes.places[visible])
     shuffled = visible[draws.argsort()]
     _, firsts = np.unique((nodes.samples * len(NODE_KINDS) + nodes.kinds)[shuffled], return_index=True)
-    chosen = np.sort(shuffled[firsts])
-    kept = np.isin(covering, chosen)
-    cover = np.stack([np.searchsorted(chosen, covering[kept]), places_of(tokens.lengths)[1][covered[kept]]])
-    return _Blanks(nodes.samples[chosen], nodes.kinds[chosen], cover)
+    covering, covered = nodes.cover[:, np.isin(nodes.cover[0], shuffled[firsts])]
+    blanks = np.zeros((WHOLE + 1, len(tokens.ids)), bool)
+    blanks[nodes.kinds[covering], covered] = True
+    return blanks
 
 
 @torch.no_grad()
 def probe(
-    model: PretrainingModel,
-    shards: Shards,
-    ranks: Ranks,
-    *,
-    seed: int,
-    batch_size: int,
-    trained: Container[str] = ("token", "matching"),
+    model: PretrainingModel, shards: Shards, ranks: Ranks, seed: int, batch_size: int, trained: Container[str]
 ) -> dict[str, Any]:
-    """Compute the metrics of matching and of the cloze test.
-
-    Those of a head that is not `trained` are None.
-    """
+    """Compute the metrics of matching and of the cloze test. Those of a head not `trained` are None."""
     source, own, cut_texts = Probes(Mixture(shards, seed), shards, model.packer, seed), [], 0
     for batch, counted in epoch_with_progress(source, max(1, batch_size // (WHOLE + 1)), ranks):
         if counted:
@@ -144,7 +127,7 @@ def probe(
     rows = np.concatenate([part for parts in ranks.gather(own) for part in parts])
     images, kinds, has_other, true, other = require_finite(torch.from_numpy(rows)).long().numpy().T
 
-    def cloze(chosen: NDArray[np.bool_]) -> dict[str, Any]:
+    def cloze(chosen: Mask) -> dict[str, Any]:
         metrics: dict[str, Any] = {"nodes": int(chosen.sum())}
         for suffix, ahead, kept in (("", true, chosen), ("_shuffled", other, chosen & (has_other == 1))):
             for top in _TOPS:
@@ -154,10 +137,8 @@ def probe(
 
     # A true pair counts for matching only beside its false one, which keeps the two exactly balanced.
     paired = (kinds == WHOLE) & (has_other == 1) & ("matching" in trained)
-    hits, blanked = (
-        np.concatenate([true[paired], other[paired]]) == 0,
-        (kinds != WHOLE) & ("token" in trained),
-    )
+    hits = np.concatenate([true[paired], other[paired]]) == 0
+    blanked = (kinds != WHOLE) & ("token" in trained)
     return {
         "cut_texts": sum(ranks.gather(cut_texts)),
         **accuracy("matching_accuracy", hits, 0.5, np.tile(images[paired], 2)),
@@ -171,9 +152,8 @@ def _count_ahead(model: PretrainingModel, batch: ProbeBatch, *, is_true: bool) -
     """Count each probe's wrong answers that beat or tie the right one; for a node, at its worst token."""
     predictions = model(batch.text, batch.true_regions if is_true else batch.other_regions)
     tokens, matching = predictions.tokens.float(), predictions.matching.float()
-    of_tokens = count_ahead(
-        tokens, batch.labels[:, None] == torch.arange(tokens.shape[1], device=tokens.device)
-    )
+    is_label = batch.labels[:, None] == torch.arange(tokens.shape[1], device=tokens.device)
+    of_tokens = count_ahead(tokens, is_label)
     worst = torch.zeros_like(batch.kinds).scatter_reduce(0, batch.probes, of_tokens, "amax")
     is_misjudged = ~is_ahead(matching[:, int(is_true)], matching[:, int(not is_true)])
     return nan_unless_finite(torch.where(batch.kinds == WHOLE, is_misjudged, worst), tokens, matching)

@@ -18,11 +18,13 @@ from torch import Tensor
 
 from pretrain.common.accuracy import accuracy, chance_of_hit, count_ahead
 from pretrain.common.errors import InputError
+from pretrain.common.rng import Indices
 from pretrain.common.tensors import require_finite
 from pretrain.engine.ranks import Ranks
 from pretrain.engine.task import Forward, Task
 from pretrain.model.backbone import ErnieVil
-from pretrain.model.packing import Indices, PackedIndex, pack_regions, pack_text, usual_grid_step
+from pretrain.model.packing import PackedIndex, pack_regions, pack_text, usual_grid_step
+from pretrain.model.pairs import odds_of
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.model.vectors import VectorHead, image_vectors, text_vectors
 from pretrain.shards.format import caption_vectors, text_hash
@@ -40,13 +42,10 @@ class Matcher(Protocol):
     config: Any
     tokenizer: Tokenizer
     backbone: ErnieVil
+    matching_decoder: Any
     vector_head: VectorHead | None
 
     def on_device(self, inputs: Any) -> Any: ...
-
-    def matching_odds(
-        self, words: Tensor, visual: Tensor, text_layout: PackedIndex, visual_layout: PackedIndex
-    ) -> Tensor: ...
 
 
 class Pool(NamedTuple):
@@ -91,19 +90,16 @@ def retrieve(
     recalls without that are given too.
     """
     chosen = choose_pools(shards, pool, seed, pools)
+    captions = sum(len(each.graphs) for each in chosen) // len(chosen)
+    sizes = {"images": len(chosen[0].images), "captions": captions}
     metrics = recalls(chosen, (_scores(model, shards, each, ranks, batch_size, rerank) for each in chosen))
     if rerank:
+        sizes["reranked"] = rerank
         plain = recalls(chosen, (_scores(model, shards, each, ranks, batch_size, 0) for each in chosen))
         metrics |= {f"vectors_{direction}": own for direction, own in plain.items()}
     if shards.extractor.vector_width:
-        of_encoder = recalls(chosen, (encoder_scores(shards, each) for each in chosen))
+        of_encoder = recalls(chosen, (_encoder_scores(shards, each) for each in chosen))
         metrics |= {f"encoder_{direction}": own for direction, own in of_encoder.items()}
-    sizes = {
-        "images": len(chosen[0].images),
-        "captions": sum(len(each.graphs) for each in chosen) // len(chosen),
-    }
-    if rerank:
-        sizes["reranked"] = rerank
     return {"retrieval_pool": sizes | ({"pools": len(chosen)} if pools > 1 else {}), **metrics}
 
 
@@ -124,35 +120,32 @@ def add_recalls_to_validation(task: Task, model: Matcher, shards: Shards, batch_
 def choose_pools(shards: Shards, size: int, seed: int, most: int = 1) -> list[Pool]:
     """Draw disjoint pools of `size` captioned images: as many as are full, or else one of all there are."""
     found = list(islice(_captioned_images(shards, seed, size), size * most))
-    return [
-        _pool(shards, found[start : start + size]) for start in range(0, max(1, len(found) - size + 1), size)
-    ]
+    starts = range(0, max(1, len(found) - size + 1), size)
+    return [_pool(shards, found[start : start + size]) for start in starts]
 
 
 def recalls(pools: Sequence[Pool], scores: Iterator[Scores]) -> dict[str, dict[str, Any]]:
     """Compute, in each direction, the share of queries with a relevant candidate among their best few."""
-    queries = defaultdict(list)
-    for pool, both in zip(pools, scores, strict=True):
-        sides = zip(
-            _DIRECTIONS, both, (pool.relevant, pool.relevant.T), (pool.owners, pool.images), strict=True
-        )
-        for direction, own, relevant, images in sides:
-            candidates = np.full(len(images), relevant.shape[1])
-            queries[direction].append(
-                np.stack([count_ahead(own, relevant), relevant.sum(1), candidates, images])
-            )
-    metrics: dict[str, dict[str, Any]] = defaultdict(dict)
-    for direction, parts in queries.items():
-        table = np.hstack(parts)  # a query for which every candidate is right has no score
-        ahead, right, candidates, images = table[:, table[1] < table[2]]
+    by_text, by_image = [], []
+    for pool, (of_texts, of_images) in zip(pools, scores, strict=True):
+        by_text.append(_queries(of_texts, pool.relevant, pool.owners))
+        by_image.append(_queries(of_images, pool.relevant.T, pool.images))
+    metrics: dict[str, dict[str, Any]] = {direction: {} for direction in _DIRECTIONS}
+    for own, queries in zip(metrics.values(), (by_text, by_image), strict=True):
+        ahead, right, candidates, images = np.hstack(queries)
         for top in _TOPS:
-            metrics[direction] |= accuracy(
-                f"r{top}", ahead < top, chance_of_hit(right, candidates, top), images
-            )
-    return dict(metrics)
+            own |= accuracy(f"r{top}", ahead < top, chance_of_hit(right, candidates, top), images)
+    return metrics
 
 
-def encoder_scores(shards: Shards, pool: Pool) -> Scores:
+def _queries(scores: Tensor, relevant: Tensor, images: Indices) -> Indices:
+    """For each query: its wrong candidates that are ahead, its right ones, all of them, and its image."""
+    candidates = np.full(len(images), relevant.shape[1])
+    table = np.stack([count_ahead(scores, relevant), relevant.sum(1), candidates, images])
+    return table[:, table[1] < candidates]  # a query for which every candidate is right has no score
+
+
+def _encoder_scores(shards: Shards, pool: Pool) -> Scores:
     """The cosines of the vectors that the shards store."""
     images = np.stack([shards.regions(image).vector for image in pool.images])  # type: ignore[misc]
     texts, seen = (F.normalize(torch.tensor(rows).float()) for rows in (caption_vectors(pool.graphs), images))
@@ -191,18 +184,13 @@ def _reranked(logits: Tensor, odds: Tensor, count: int) -> Tensor:
 
 @torch.no_grad()
 def score_all(
-    model: Matcher,
-    texts: Sequence[str],
-    shards: Shards,
-    images: Indices,
-    ranks: Ranks,
-    batch_size: int,
+    model: Matcher, texts: Sequence[str], shards: Shards, images: Indices, ranks: Ranks, batch_size: int
 ) -> Tensor:
     """The matching head's log-odds for every pair, [texts, images], on every rank. They share the texts.
 
     A batch is one text against a block of images, so what precedes co-attention is computed once for each.
     """
-    grid_step = usual_grid_step()
+    grid_step, image_token = usual_grid_step(), model.config.image_token
 
     @cache
     def layout_of(length: int, copies: int) -> PackedIndex:
@@ -217,15 +205,13 @@ def score_all(
     scores = torch.zeros(len(texts), len(images), device=ranks.device)
     with ranks.progress_bar(len(own) * len(images), "pair", desc="retrieval", leave=False) as bar:
         for block in np.array_split(np.arange(len(images)), math.ceil(len(images) / batch_size)):
-            regions = pack_regions(
-                shards.regions_of(images[block]), model.config.image_token, grid_step=grid_step
-            )
+            regions = pack_regions(shards.regions_of(images[block]), image_token, grid_step=grid_step)
             features, boxes, visual_layout = model.on_device(regions)
             visual = model.backbone.region_embedding(features.float(), boxes)
             for row, words in own.items():
-                scores[row, block[0] : block[-1] + 1] = model.matching_odds(
-                    words.repeat(len(block), 1), visual, layout_of(len(words), len(block)), visual_layout
-                )
+                copies, text_layout = words.repeat(len(block), 1), layout_of(len(words), len(block))
+                fused = model.backbone.fuse(copies, visual, text_layout, visual_layout).fused
+                scores[row, block[0] : block[-1] + 1] = odds_of(model.matching_decoder, fused)
                 bar.update(len(block))
     return require_finite(ranks.sum(scores).cpu())
 

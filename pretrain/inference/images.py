@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain, count, repeat
 from pathlib import Path
 
 from jsonargparse import Namespace
@@ -69,14 +70,34 @@ def images_for(model: StoredModel, options: Namespace, *, any_name: bool = True)
     if not options.shards:
         return ImageFolderRegions(ImageFolder(options.images, any_name), model.lazy_extractor)
     shards = Shards(options.shards, allow_other_extractor=options.allow_other_extractor)
+    check_same_encoder(model, shards)
+    check_model_fits(model, shards.extractor, options.allow_other_extractor)
+    return shards
+
+
+def check_same_encoder(model: StoredModel, shards: Shards) -> None:
+    """Refuse another dual encoder's vectors than the model's, whatever --allow_other_extractor says."""
     own, theirs = model.extractor, shards.extractor
     if own.vector_width and getattr(model, "has_vectors", False) and not own.is_same(theirs):
-        raise InputError(  # whatever --allow_other_extractor says
+        raise InputError(
             f"{shards}: comes from {theirs}, and the vectors of {model.lazy_extractor.owner} compare only"
-            f" with those of {own}; give --images, or shards of that encoder"
+            f" with those of {own}; use that encoder's shards, or the image files"
         )
-    check_model_fits(model, theirs, options.allow_other_extractor)
-    return shards
+
+
+def folder_names(images: Images) -> Iterator[str]:
+    """Yield, for each image, the last name of its folder or its shard set."""
+    if isinstance(images, ImageFolderRegions):
+        return repeat(images.folder.resolve().name, images.image_count)
+    names = (Path(str(folder)).name for folder in images.folders)
+    return chain.from_iterable(map(repeat, names, images.images_per_set))
+
+
+def claim_name(name: str, folder: str, taken: set[str]) -> str:
+    """Add an image's name to `taken`. If another has it, it becomes `folder/name`, or `folder-2/name`."""
+    names = chain([name, f"{folder}/{name}"], (f"{folder}-{number}/{name}" for number in count(2)))
+    taken.add(free := next(each for each in names if each not in taken))
+    return free
 
 
 def readable_regions(images: Images, numbers: Sequence[int]) -> Iterator[Regions | None]:

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pretrain.common.errors import InputError
+from pretrain.common.rng import Indices
 from pretrain.corpora.layouts.caption_file import CaptionFile
 from pretrain.corpora.layouts.catalog import layout_of, read_captions
 from pretrain.corpora.rows import Row, TableOptions, columns_for
@@ -26,12 +27,12 @@ from pretrain.engine.ranks import Ranks
 from pretrain.inference.images import Images, readable_regions
 from pretrain.inference.loop import with_progress
 from pretrain.inference.outputs import Arrays, write_arrays, write_table
-from pretrain.model.packing import Indices
-from pretrain.model.pairs import Measure, measure_batches
+from pretrain.model.pairs import Measure, match_odds, measure_batches
 from pretrain.model.stored import StoredModel
 from pretrain.regions.types import Regions, cosines
+from pretrain.shards.lookup import Name
 from pretrain.shards.reader import Shards
-from pretrain.shards.resolver import ImageResolver, Name
+from pretrain.shards.resolver import ImageResolver
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +94,8 @@ class PairTable:
                 is_listed = whole_rows and row.is_list(role)
                 yield Entry(row["image"], text, cells | {row.names[role][0]: text} if is_listed else cells)
 
-        return cls(
-            chain.from_iterable(map(entries, read_table(path, columns_for("image", role), options))), path
-        )
+        rows = read_table(path, columns_for("image", role), options)
+        return cls(chain.from_iterable(map(entries, rows)), path)
 
     @classmethod
     def of_captions(cls, path: Path, options: TableOptions, *, whole_rows: bool) -> Self:
@@ -147,9 +147,7 @@ class PairTable:
         own, unreadable = zip(names[is_own].tolist(), shown[is_own].tolist(), strict=True), []
 
         def pairs() -> Iterator[tuple[_Pair, str, Regions]]:
-            wanted = [
-                image for (image,) in self._db.execute(f"SELECT DISTINCT image {_OWN_PAIRS} ORDER BY image")
-            ]
+            wanted = list(self._column(f"SELECT DISTINCT image {_OWN_PAIRS} ORDER BY image"))
             rows = self._db.execute(f"SELECT image, row, text {_OWN_PAIRS} ORDER BY image, row")
             by_image = groupby(with_progress(rows, self._count(_OWN_PAIRS), "pair", ranks), itemgetter(0))
             for (image, group), regions in zip(by_image, readable_regions(images, wanted), strict=True):
@@ -160,31 +158,28 @@ class PairTable:
 
         self._db.executemany("INSERT INTO own_images VALUES (?, ?)", own)
         for batch, results in measure_batches(model.to(ranks.device), measure, pairs(), batch_size):
-            values = (
-                np.column_stack([results, _similarities(model, images, batch)])
-                if similarity
-                else results.numpy()
-            )
+            values = results.numpy()
+            if similarity:
+                values = np.column_stack([values, _similarities(model, images, batch)])
             self._store((pair.row, value.tobytes()) for pair, value in zip(batch, values, strict=True))
         self._gather(ranks)
         if not (measured := ranks.gather(self._count("FROM results"))[0]):
             raise InputError(f"{self._source}: no row has both a text and an image that can be read")
-        texts = (text for (text,) in self._db.execute("SELECT text FROM pairs"))
         return {
             "rows": len(self),
             "rows_without_result": len(self) - measured,
             "empty_texts": self._count("FROM pairs WHERE text = ''"),
             "missing_images": len(numbers) - len(names),
             "unreadable_images": sum(ranks.gather(len(unreadable))),
-            "cut_texts": model.report_cut(texts) if ranks.is_main else 0,
+            "cut_texts": model.report_cut(self._column("SELECT text FROM pairs")) if ranks.is_main else 0,
         }
 
     def cells(self) -> Iterator[dict[str, Any]]:
-        return (json.loads(cells) for (cells,) in self._db.execute("SELECT cells FROM pairs ORDER BY row"))
+        return map(json.loads, self._column("SELECT cells FROM pairs ORDER BY row"))
 
     def results(self) -> Iterator[Result | None]:
-        values = self._db.execute("SELECT value FROM pairs LEFT JOIN results USING (row) ORDER BY row")
-        return (value and np.frombuffer(value, np.float32) for (value,) in values)
+        values = self._column("SELECT value FROM pairs LEFT JOIN results USING (row) ORDER BY row")
+        return (value and np.frombuffer(value, np.float32) for value in values)
 
     def write(self, path: Path, added: Sequence[str], cells_of: Callable[[Result], Sequence[object]]) -> None:
         """Write the entries' cells as a table, with the `added` columns, renamed if they have those."""
@@ -218,8 +213,11 @@ class PairTable:
         vectors = (np.full(width, np.nan) if result is None else result for result in self.results())
         write_arrays(path, arrays | {"vector": ("f4", (len(self), width), vectors)})
 
+    def _column(self, query: str) -> Iterator[Any]:
+        return map(itemgetter(0), self._db.execute(query))
+
     def _count(self, clause: str) -> int:
-        return self._db.execute(f"SELECT count(*) {clause}").fetchone()[0]
+        return next(self._column(f"SELECT count(*) {clause}"))
 
     def _store(self, results: Iterable[tuple[int, bytes]]) -> None:
         self._db.executemany("INSERT INTO results VALUES (?, ?)", results)
@@ -230,6 +228,18 @@ class PairTable:
         while any(pieces := ranks.gather(own.fetchmany(_SENT_TOGETHER))):
             if ranks.is_main:
                 self._store(result for piece in pieces for result in piece)
+
+
+def log_odds_of(
+    model: StoredModel, pairs: Iterable[tuple[int, str]], images: Images, ranks: Ranks, batch_size: int
+) -> tuple[Iterator[float | None], int]:
+    """Run the matching head on pairs of an image's number and a text, and count the unreadable images.
+
+    Only the main rank gets all the results. A pair whose image cannot be read has None.
+    """
+    table = PairTable((Entry(image, text, {}) for image, text in pairs), images, numbered=True)
+    unreadable = table.predict(model, match_odds, images, ranks, batch_size)["unreadable_images"]
+    return (None if odds is None else odds.item() for odds in table.results()), unreadable
 
 
 def _similarities(model: Any, images: Images, pairs: Sequence[_Pair]) -> Result:

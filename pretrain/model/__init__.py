@@ -1,5 +1,10 @@
 """The two-stream Transformer (ERNIE-ViL) and its heads. Start at `backbone.py`, then `pretraining.py`.
 
+    the network   config backbone layers attention triton_attention primitives pretraining vectors
+    its inputs    tokenizer packing shared_pairs filler
+    its weights   stored metadata bert
+    its methods   pairs embedder lazy_extractor prompts
+
 Both streams are packed: a tensor holds the rows of all samples end to end, without padding. A row is one
 token or one region. Shapes in comments use these letters:
 

@@ -17,42 +17,11 @@ from pretrain.model.packing import GPU_GRID_STEP, Grid, layout_of, places_of
 from pretrain.model.primitives import dropped_out
 
 KERNEL_HEAD_WIDTHS = (64, 128)
-
 MIN_LOOPED_WIDTH = 512
 
 
-# Rows and occupied cells pair off one to one, so the backward of each gather is the opposite
-# gather. Autograd's own would be a scatter-add: atomic on a GPU, and so slow and unrepeatable.
-
-
-class _ToGrid(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, row_of_cell: Tensor, cell_of_row: Tensor) -> Tensor:
-        ctx.save_for_backward(cell_of_row)
-        return rows.index_select(0, row_of_cell)
-
-    @staticmethod
-    def backward(ctx: Any, cell_gradients: Tensor) -> tuple[Tensor, None, None]:
-        (cell_of_row,) = ctx.saved_tensors
-        return cell_gradients.index_select(0, cell_of_row), None, None
-
-
-class _FromGrid(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, cells: Tensor, row_of_cell: Tensor, cell_of_row: Tensor, occupied: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(row_of_cell, occupied)
-        return cells.index_select(0, cell_of_row)
-
-    @staticmethod
-    def backward(ctx: Any, row_gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        row_of_cell, occupied = ctx.saved_tensors
-        return row_gradients.index_select(0, row_of_cell).mul_(occupied.view(-1, 1, 1)), None, None, None
-
-
 class AttentionLayer(nn.Module):
-    """The base of layers that attend, with their switch for the kernel."""
+    """The base class of layers that attend. It holds their switch for the Triton kernel."""
 
     def __init__(self, head_width: int, dropout: float) -> None:
         super().__init__()
@@ -78,65 +47,13 @@ class AttentionLayer(nn.Module):
             probed = _Probe(self.head_width, dropout, device, dtype).results()
             names = ("output", "gradient of queries", "gradient of keys", "gradient of values")
             for name, *three in zip(names, *probed, strict=True):
-                results[f"attention's {name}{' with dropout' * bool(dropout)}"] = tuple(three)
+                results[f"attention's {name}{' with dropout' if dropout else ''}"] = tuple(three)
         return results
-
-
-class _Probe:
-    """Two samples of noise, through the kernel and through a dense mask."""
-
-    QUERIES, KEYS, HEADS = (37, 11), (14, 50), 2  # all keys together fit a head's width
-
-    def __init__(self, head_width: int, dropout: float, device: torch.device, dtype: torch.dtype) -> None:
-        self.dropout, self.grids, samples = dropout, [], []
-        for lengths in map(np.array, (self.QUERIES, self.KEYS)):
-            grid = layout_of(lengths, np.empty(0, np.int64), GPU_GRID_STEP).grid
-            self.grids.append(Grid._make(part if part is None else part.to(device) for part in grid))
-            samples.append(torch.from_numpy(places_of(lengths)[0]).to(device))
-        self.same_sample = samples[0][:, None] == samples[1]
-        generator = torch.Generator().manual_seed(0)
-        self.upstream, *self.inputs = (
-            torch.randn(sum(lengths), self.HEADS, head_width, generator=generator).to(device, dtype)
-            for lengths in (self.QUERIES, self.QUERIES, self.KEYS, self.KEYS)
-        )
-
-    def results(self) -> Iterator[tuple[Tensor, ...]]:
-        dense, dtype = partial(self._dense, self._kernels_mask()), self.upstream.dtype
-        for attention, precision in (self._kernel, dtype), (dense, dtype), (dense, torch.float32):
-            inputs = [rows.to(precision).detach().requires_grad_() for rows in self.inputs]
-            output = attention(*inputs)
-            yield output.detach(), *torch.autograd.grad(output, inputs, self.upstream.to(precision))
-
-    def _kernel(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        torch.manual_seed(0)
-        query_grid, key_grid = self.grids
-        return attend(queries, keys, values, query_grid, key_grid, self.dropout, True).view(queries.shape)
-
-    def _kernels_mask(self) -> Tensor:
-        """Read [heads, queries, keys] off the output for equal scores and one-hot values."""
-        queries, keys, values = self.inputs
-        one_hot = torch.eye(len(values), values.shape[2]).to(values)[:, None].expand_as(values)
-        kept = self._kernel(0 * queries, keys, one_hot)[..., : len(keys)].transpose(0, 1) > 0
-        expected = self.HEADS * np.dot(self.QUERIES, self.KEYS).item() * (1 - self.dropout)
-        if (kept.sum() - expected).abs() > 5 * math.sqrt(expected * self.dropout):  # standard deviations
-            raise ValueError(f"attention's dropout keeps {int(kept.sum())} weights, not about {expected:.0f}")
-        return kept
-
-    def _dense(self, kept: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) / math.sqrt(keys.shape[2])
-        weights = scores.masked_fill(~self.same_sample, -math.inf).softmax(2)
-        return torch.einsum("hqk,khd->qhd", weights * kept / (1 - self.dropout), values)
 
 
 def split_heads(rows: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
     """Split [N, parts * heads * head width], such as a fused QKV, into [N, heads, head width] each."""
     return rows.unflatten(1, (parts, heads, -1)).unbind(1) if parts > 1 else (rows.unflatten(1, (heads, -1)),)
-
-
-def _to_grid(rows: Tensor, grid: Grid) -> Tensor:
-    """Gather packed rows into [B, heads, L, head width]."""
-    cells = _ToGrid.apply(rows, grid.row_of_cell, grid.cell_of_row)
-    return cells.view(*grid.occupied.shape, *rows.shape[1:]).transpose(1, 2)
 
 
 def attend(
@@ -166,9 +83,35 @@ def attend(
         dropout_p=dropout,
     )
     cells = attended.transpose(1, 2).flatten(0, 1)
-    return _FromGrid.apply(
-        cells, query_grid.row_of_cell, query_grid.cell_of_row, query_grid.occupied
-    ).flatten(1)
+    rows = _Gather.apply(cells, query_grid.cell_of_row, query_grid.row_of_cell, query_grid.occupied)
+    return rows.flatten(1)
+
+
+def _to_grid(rows: Tensor, grid: Grid) -> Tensor:
+    """Gather packed rows into [B, heads, L, head width]."""
+    cells = _Gather.apply(rows, grid.row_of_cell, grid.cell_of_row, None)
+    return cells.view(*grid.occupied.shape, *rows.shape[1:]).transpose(1, 2)
+
+
+class _Gather(torch.autograd.Function):
+    """`index_select` from rows to cells or back, whose backward pass is the opposite gather.
+
+    That holds because rows and `occupied` cells pair off one to one. Autograd's own would be a scatter-add:
+    atomic on a GPU, and so slow and unrepeatable.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, index: Tensor, inverse: Tensor, occupied: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inverse, occupied)
+        return source.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        inverse, occupied = ctx.saved_tensors
+        gathered = gradient.index_select(0, inverse)
+        if occupied is not None:
+            gathered.mul_(occupied.view(-1, 1, 1))
+        return gathered, None, None, None
 
 
 @torch.no_grad()
@@ -214,14 +157,10 @@ class RaggedAttention(torch.autograd.Function):
         key_grid: Grid,
         dropout: float,
     ) -> Tensor:
-        query_lengths, key_lengths = ctx.lengths = [
-            grid.occupied.sum(1).tolist() for grid in (query_grid, key_grid)
-        ]
+        query_lengths, key_lengths = (grid.occupied.sum(1).tolist() for grid in (query_grid, key_grid))
         _, heads, head_width = queries.shape
-        sizes, ctx.scale = (
-            [heads * n * m for n, m in zip(query_lengths, key_lengths, strict=True)],
-            head_width**-0.5,
-        )
+        ctx.lengths, ctx.scale = (query_lengths, key_lengths), head_width**-0.5
+        sizes = [heads * n * m for n, m in zip(query_lengths, key_lengths, strict=True)]
         factors = dropped_out(queries.new_ones(sum(sizes)), dropout).split(sizes)
         weights = [
             torch.bmm(q, k.mT).mul_(ctx.scale).softmax(-1)
@@ -250,3 +189,49 @@ class RaggedAttention(torch.autograd.Function):
             key_grads.append(torch.bmm(score_grads.mT, q))
             value_grads.append(torch.bmm(kept.mT, g))
         return *map(_packed, (query_grads, key_grads, value_grads)), None, None, None
+
+
+class _Probe:
+    """A test of the kernel: two samples of noise, attended by it and by plain operators."""
+
+    QUERIES, KEYS, HEADS = (37, 11), (14, 50), 2  # all keys together fit a head's width
+
+    def __init__(self, head_width: int, dropout: float, device: torch.device, dtype: torch.dtype) -> None:
+        self.dropout, self.grids, samples = dropout, [], []
+        for lengths in map(np.array, (self.QUERIES, self.KEYS)):
+            grid = layout_of(lengths, np.empty(0, np.int64), GPU_GRID_STEP).grid
+            self.grids.append(Grid._make(part if part is None else part.to(device) for part in grid))
+            samples.append(torch.from_numpy(places_of(lengths)[0]).to(device))
+        self.same_sample = samples[0][:, None] == samples[1]
+        generator = torch.Generator().manual_seed(0)
+        self.upstream, *self.inputs = (
+            torch.randn(sum(lengths), self.HEADS, head_width, generator=generator).to(device, dtype)
+            for lengths in (self.QUERIES, self.QUERIES, self.KEYS, self.KEYS)
+        )
+
+    def results(self) -> Iterator[tuple[Tensor, ...]]:
+        dense, dtype = partial(self._dense, self._kernels_mask()), self.upstream.dtype
+        for attention, precision in (self._kernel, dtype), (dense, dtype), (dense, torch.float32):
+            inputs = [rows.to(precision).detach().requires_grad_() for rows in self.inputs]
+            output = attention(*inputs)
+            yield output.detach(), *torch.autograd.grad(output, inputs, self.upstream.to(precision))
+
+    def _kernel(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        torch.manual_seed(0)
+        query_grid, key_grid = self.grids
+        return attend(queries, keys, values, query_grid, key_grid, self.dropout, True).view(queries.shape)
+
+    def _kernels_mask(self) -> Tensor:
+        """Read [heads, queries, keys] off the output for equal scores and one-hot values."""
+        queries, keys, values = self.inputs
+        one_hot = torch.eye(len(values), values.shape[2]).to(values)[:, None].expand_as(values)
+        kept = self._kernel(0 * queries, keys, one_hot)[..., : len(keys)].transpose(0, 1) > 0
+        expected = self.HEADS * np.dot(self.QUERIES, self.KEYS).item() * (1 - self.dropout)
+        if (kept.sum() - expected).abs() > 5 * math.sqrt(expected * self.dropout):  # standard deviations
+            raise ValueError(f"attention's dropout keeps {int(kept.sum())} weights, not about {expected:.0f}")
+        return kept
+
+    def _dense(self, kept: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) / math.sqrt(keys.shape[2])
+        weights = scores.masked_fill(~self.same_sample, -math.inf).softmax(2)
+        return torch.einsum("hqk,khd->qhd", weights * kept / (1 - self.dropout), values)

@@ -7,6 +7,7 @@ With two text-only layers and two co-attention blocks (T, V: self-attention laye
     [IMG] regions - embed -----------+      +- V0 -+      +- V1 - pooler -+
 """
 
+from itertools import chain
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -97,15 +98,14 @@ class ErnieVil(nn.Module):
         self.text_only_layers = config.text_layers - config.visual_layers
         initialise(config, self)
 
-    def layers_from_top(self) -> dict[nn.Module, int]:
-        """Return each layer's depth below the poolers, as the official layer-wise decay counts it."""
-        blocks = len(self.co_attention)
-        steps = [*self.text_layers[: self.text_only_layers]]
-        for block in range(blocks):
-            steps += [self.co_attention[block], self.text_layers[self.text_only_layers + block]]
-        depths = {layer: len(steps) - place for place, layer in enumerate(steps)}
-        depths |= {layer: 2 * (blocks - block) - 1 for block, layer in enumerate(self.visual_layers)}
-        return depths | {self.text_embedding: len(steps) + 1, self.region_embedding: 2 * blocks + 1}
+    def forward(self, text: TextInput, regions: RegionInput, *, with_attention: bool = False) -> Encoding:
+        words, visual = self.encode_apart(text, regions)
+        return self.fuse(words, visual, text.layout, regions.layout, with_attention=with_attention)
+
+    def encode_apart(self, text: TextInput, regions: RegionInput) -> tuple[Tensor, Tensor]:
+        """Run both streams up to the first co-attention block: [T, text_width] and [R, visual_width]."""
+        words = self.encode_text(text)
+        return words, self.region_embedding(regions.features.to(words.dtype), regions.boxes.to(words.dtype))
 
     def encode_text(self, text: TextInput) -> Tensor:
         """Run the text stream up to the first co-attention block: [T, text_width]."""
@@ -113,15 +113,6 @@ class ErnieVil(nn.Module):
         for depth in range(self.text_only_layers):
             words = self.text_layers[depth](words, text.layout)
         return words
-
-    def encode_apart(self, text: TextInput, regions: RegionInput) -> tuple[Tensor, Tensor]:
-        """Run both streams up to the first co-attention block: [T, text_width] and [R, visual_width]."""
-        words = self.encode_text(text)
-        return words, self.region_embedding(regions.features.to(words.dtype), regions.boxes.to(words.dtype))
-
-    def forward(self, text: TextInput, regions: RegionInput, *, with_attention: bool = False) -> Encoding:
-        words, visual = self.encode_apart(text, regions)
-        return self.fuse(words, visual, text.layout, regions.layout, with_attention=with_attention)
 
     def fuse(
         self,
@@ -145,3 +136,10 @@ class ErnieVil(nn.Module):
         samples = len(text_layout.grid.occupied)
         fused = F.relu(self.text_pooler(words[:samples])) * F.relu(self.visual_pooler(visual[:samples]))
         return Encoding(fused, words[samples:], visual[samples:], attention)
+
+    def layers_from_top(self) -> dict[nn.Module, int]:
+        """Return each layer's depth below the poolers, as the official layer-wise decay counts it."""
+        alone, joined = self.text_layers[: self.text_only_layers], self.text_layers[self.text_only_layers :]
+        text = [self.text_embedding, *alone, *chain(*zip(self.co_attention, joined, strict=True))]
+        visual = [self.region_embedding, *chain(*zip(self.co_attention, self.visual_layers, strict=True))]
+        return {layer: depth for stream in (text, visual) for depth, layer in enumerate(reversed(stream), 1)}

@@ -70,11 +70,11 @@ def _principal_components(vectors: Tensor, width: int, name: str) -> Tensor:
 
 
 def _check_shape(source: Any, config: ModelConfig) -> None:
+    """Refuse a checkpoint that the text stream cannot hold exactly."""
     name, theirs = config.text_checkpoint, source.config
-    tensors = dict(source.named_parameters())
     known = ("embeddings.word_", "embeddings.position_", "embeddings.token_type_", "embeddings.task_type_")
     known_parts = ["embeddings.LayerNorm.", *(part for parts in _LAYER_PARTS.values() for part in parts)]
-    for key in tensors:
+    for key, _ in source.named_parameters():
         if not key.startswith((*known, "pooler.")) and not any(part in key for part in known_parts):
             raise InputError(f"{name}: is not BERT-shaped: the text stream has no place for {key}")
     if theirs.hidden_act != "gelu" or getattr(theirs, "is_decoder", False):
@@ -93,10 +93,8 @@ def _check_shape(source: Any, config: ModelConfig) -> None:
 
 def _copy_stream(source: Any, backbone: ErnieVil, config: ModelConfig) -> None:
     ours, theirs = backbone.text_embedding, source.embeddings
-    # RoBERTa counts positions from just past its padding id.
-    positions = theirs.position_embeddings.weight[getattr(theirs, "padding_idx", -1) + 1 :][
-        : config.positions
-    ]
+    first = getattr(theirs, "padding_idx", -1) + 1  # RoBERTa counts positions from just past its padding id
+    positions = theirs.position_embeddings.weight[first : first + config.positions]
     segments = theirs.token_type_embeddings.weight[: config.segments]
     if hasattr(theirs, "task_type_embeddings"):  # ERNIE adds task 0's vector to every token
         segments = segments + theirs.task_type_embeddings.weight[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ _BATCH_SIZE = 256
 
 
 class Embedder(nn.Module):
-    """The methods of a model that may have a `vector_head`. Vectors are fp32, of length 1, and on the CPU."""
+    """A mixin that embeds images and texts by a model's `vector_head`: in fp32, of length 1, on the CPU."""
 
     extractor: ExtractorInfo
     lazy_extractor: LazyExtractor
@@ -55,6 +55,7 @@ class Embedder(nn.Module):
         return vectors if is_list(text) else vectors[0]
 
     def vectors_of_regions(self, images: Sequence[Regions]) -> Tensor:
+        """Embed one batch of images."""
         if self.extractor.vector_width and any(regions.vector is None for regions in images):
             raise InputError(
                 f"{self.lazy_extractor.owner} needs the vectors of {self.extractor}, which these regions lack"
@@ -97,16 +98,16 @@ class Embedder(nn.Module):
     def _project_texts(self, texts: Sequence[str], stored: Vector | None) -> Tensor:
         return text_vectors(self, texts, stored)
 
-    def _head(self) -> Any:
-        self.require_vectors()
-        return self.vector_head
-
     def require_vectors(self) -> None:
         if not self.has_vectors:
             raise InputError(
                 f"{self.lazy_extractor.owner}: has no vectors for an image or a text alone; pretrain with"
                 f" --objectives.weights.contrastive 1, or take `{SIGLIP}` as the model"
             )
+
+    def _head(self) -> VectorHead:
+        self.require_vectors()
+        return cast(VectorHead, self.vector_head)
 
 
 class Siglip(Embedder):

@@ -145,12 +145,10 @@ def pack_regions(
     counts = np.array([len(image.boxes) for image in images])
     samples, _ = places_of(counts)
     image_tokens = 1 if image_token else 0
-    region_rows = np.arange(len(samples)) + image_tokens * (samples + 1)
-    image_rows = starts_of(counts + image_tokens)
+    lengths = counts + image_tokens
+    image_rows, region_rows = starts_of(lengths), np.arange(len(samples)) + image_tokens * (samples + 1)
 
-    features = arena.empty(
-        (len(samples) + image_tokens * len(images), images[0].features.shape[1]), np.float16
-    )
+    features = arena.empty((int(lengths.sum()), images[0].features.shape[1]), np.float16)
     for image, row, count in zip(images, image_rows + image_tokens, counts, strict=True):
         features[row : row + count] = image.features
     features[region_rows[_rows_of(hidden)]] = 0
@@ -169,11 +167,8 @@ def pack_regions(
     boxes = np.empty((len(features), 5), np.float32)
     boxes[image_rows] = _WHOLE_IMAGE_BOX
     boxes[region_rows] = np.column_stack([corners, (corners[:, 2:] - corners[:, :2]).prod(1)])
-    return RegionInput(
-        packed,
-        torch.from_numpy(boxes),
-        layout_of(counts + image_tokens, region_rows[_rows_of(targets)], grid_step),
-    )
+    layout = layout_of(lengths, region_rows[_rows_of(targets)], grid_step)
+    return RegionInput(packed, torch.from_numpy(boxes), layout)
 
 
 @dataclass

@@ -84,6 +84,7 @@ def match_probabilities(model: Any, text: TextInput, regions: RegionInput) -> Te
 
 
 def odds_of(matching_decoder: nn.Linear, fused: Tensor) -> Tensor:
+    """The matching head's log-odds for these fused vectors, [B]."""
     with torch.autocast(fused.device.type, enabled=False):  # bf16's few values would tie in a ranking
         return matching_decoder(fused.to(matching_decoder.weight.dtype)).diff(dim=1)[:, 0]
 
@@ -107,7 +108,7 @@ def measure_batches(
 def measure_arguments(
     model: StoredModel, measure: Measure, photograph: object, text: object, role: str
 ) -> tuple[list[Tensor], bool]:
-    """The result for each pair that a method's arguments stand for, and whether either was a list.
+    """Run `measure` on the arguments of a method such as `match`, and say whether either was a list.
 
     Two lists pair off, and a single image or text goes with every item of the other.
     """

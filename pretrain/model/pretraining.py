@@ -1,4 +1,4 @@
-"""The backbone with its pretraining heads."""
+"""The backbone with its pretraining heads: first its forward pass, then the methods of docs/python.md."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -20,12 +20,13 @@ from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.embedder import Embedder
 from pretrain.model.lazy_extractor import ImageLike, ImagesLike
-from pretrain.model.packing import PackedIndex, RegionInput, TextInput, pack_regions, pack_text
+from pretrain.model.metadata import ModelMetadata
+from pretrain.model.packing import RegionInput, TextInput, pack_regions, pack_text
 from pretrain.model.pairs import Batch, Outputs, Pair, measure_arguments, odds_of, padded
 from pretrain.model.primitives import AlignedLinear, QuickDropout, aligned_linear
 from pretrain.model.prompts import WrongType, checked_text, likeliest
 from pretrain.model.shared_pairs import Pairing
-from pretrain.model.stored import ModelMetadata, StoredModel
+from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_rows, mean_words
 from pretrain.regions.types import ExtractorInfo
@@ -65,7 +66,7 @@ class PretrainingModel(StoredModel, Embedder):
     lacking = "pretraining heads"
     config_type = ModelConfig
     padded_heads = False
-    """The engine turns this on, as it does for an `AlignedLinear`."""
+    """Whether the token head is padded for tensor cores. The engine turns it on, as in `AlignedLinear`."""
 
     def __init__(
         self,
@@ -85,9 +86,8 @@ class PretrainingModel(StoredModel, Embedder):
         self.token_transform = _transform(config.text_width, config)
         self.token_bias = nn.Parameter(torch.zeros(tokenizer.size))
         self.region_transform = _transform(config.visual_width, config)
-        self.region_decoder = AlignedLinear(
-            config.visual_width, extractor.class_count or extractor.feature_width
-        )
+        region_outputs = extractor.class_count or extractor.feature_width
+        self.region_decoder = AlignedLinear(config.visual_width, region_outputs)
         self.matching_dropout = QuickDropout(config.dropout)
         self.matching_decoder = nn.Linear(config.co_width, 2)
         initialise(
@@ -101,6 +101,47 @@ class PretrainingModel(StoredModel, Embedder):
                 settings = TypeAdapter(objective.settings_type).validate_python(values)
             self.add_module(_OBJECTIVE.format(name), objective(settings, config, extractor))
 
+    def forward(
+        self,
+        text: TextInput,
+        regions: RegionInput,
+        extra_targets: Mapping[str, Any] | None = None,
+        pairing: Pairing | None = None,
+        stored: StoredEmbeddings | None = None,
+    ) -> Predictions:
+        """Predict the masked tokens and regions of each pair, and whether it matches.
+
+        Without `pairing`, text i goes with image i. With `stored`, the vectors are computed too: of the
+        images, and of the last texts, which are their captions without masks.
+        """
+        words, visual = self.backbone.encode_apart(text, regions)
+        if pairing:
+            encoding = pairing.fuse(self.backbone, words, visual)
+        else:
+            encoding = self.backbone.fuse(words, visual, text.layout, regions.layout)
+        vectors = None
+        if self.vector_head and stored:
+            features = mean_rows(regions.features, regions.layout.grid)
+            unmasked = mean_words(self.backbone, text, words)[-len(features) :]
+            vectors = self.vector_head(features, unmasked, stored)
+        # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.
+        return Predictions(
+            tokens=self._token_logits(self.token_transform(encoding.token_targets)),
+            regions=self.region_decoder(self.region_transform(encoding.region_targets)),
+            matching=self.matching_decoder(self.matching_dropout(encoding.fused)),
+            extra={name: self.objective(name)(encoding, own) for name, own in (extra_targets or {}).items()},
+            vectors=vectors,
+        )
+
+    def _token_logits(self, tokens: Tensor) -> Tensor:
+        """Score the vocabulary with the word embeddings, to which this head is tied."""
+        words = self.backbone.text_embedding.words.weight
+        linear = aligned_linear if self.padded_heads else F.linear
+        if torch.is_grad_enabled():
+            return linear(tokens, words, self.token_bias)
+        with torch.autocast(tokens.device.type, enabled=False):  # bf16's few values would tie in a ranking
+            return linear(tokens.to(words.dtype), words, self.token_bias)
+
     def objective(self, name: str) -> Any:
         """The head of a plug-in objective."""
         return self.get_submodule(_OBJECTIVE.format(name))
@@ -110,6 +151,16 @@ class PretrainingModel(StoredModel, Embedder):
             return {"heads": False}
         settings = {"objectives": self.objectives, "vectors": bool(self.vector_head)}
         return {name: value for name, value in settings.items() if value}
+
+    def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
+        same_heads = earlier.kind == self.kind and earlier.extractor.class_count == self.extractor.class_count
+        theirs = earlier.head.get("objectives", {})
+        changed = {
+            _OBJECTIVE.format(name) for name, own in self.objectives.items() if theirs.get(name) != own
+        }
+        if not earlier.extractor.is_same(self.extractor):  # a correction fits only its own encoder
+            changed.add("vector_head")
+        return (self.parts if same_heads else {"backbone", "vector_head"}) - changed
 
     def require_heads(self) -> None:
         if not self.has_heads:
@@ -126,15 +177,15 @@ class PretrainingModel(StoredModel, Embedder):
         """
         self.require_heads()
         self.require_trained("matching_decoder")
-        results, are_many = measure_arguments(self, pairs.match_probabilities, photograph, caption, "caption")
-        return list(map(float, results)) if are_many else float(results[0])
+        results, as_list = measure_arguments(self, pairs.match_probabilities, photograph, caption, "caption")
+        return list(map(float, results)) if as_list else float(results[0])
 
     def embed(self, photograph: ImagesLike, caption: Iterable[str]) -> NDArray[np.float32]:
         """The fused vector of a pair, [co_width]. Where either argument is a list, [pairs, co_width]."""
         self.require_trained("backbone.text_pooler")
-        results, are_many = measure_arguments(self, pairs.fused_vectors, photograph, caption, "caption")
+        results, as_list = measure_arguments(self, pairs.fused_vectors, photograph, caption, "caption")
         vectors = np.array([result.numpy() for result in results], np.float32)
-        return vectors.reshape(-1, self.config.co_width) if are_many else vectors[0]
+        return vectors.reshape(-1, self.config.co_width) if as_list else vectors[0]
 
     @property
     def collate(self) -> Callable[[Sequence[Pair]], Batch]:
@@ -173,62 +224,3 @@ class PretrainingModel(StoredModel, Embedder):
         text = pack_text(ids, np.array([len(ids)]), ids == self.tokenizer.mask_id)
         regions = pack_regions([self.lazy_extractor.regions(photograph)], self.config.image_token)
         return likeliest(self.infer(text, regions).tokens[0], self.tokenizer.spelling, top)
-
-    def reusable_parts(self, earlier: ModelMetadata) -> set[str]:
-        same_heads = earlier.kind == self.kind and earlier.extractor.class_count == self.extractor.class_count
-        theirs = earlier.head.get("objectives", {})
-        changed = {
-            _OBJECTIVE.format(name) for name, own in self.objectives.items() if theirs.get(name) != own
-        }
-        if not earlier.extractor.is_same(self.extractor):  # a correction fits only its own encoder
-            changed.add("vector_head")
-        return (self.parts if same_heads else {"backbone", "vector_head"}) - changed
-
-    def forward(
-        self,
-        text: TextInput,
-        regions: RegionInput,
-        extra_targets: Any = None,
-        pairing: Pairing | None = None,
-        stored: StoredEmbeddings | None = None,
-    ) -> Predictions:
-        """Predict the masked tokens and regions of each pair, and whether it matches.
-
-        Without `pairing`, text i goes with image i. With `stored`, the vectors are computed too: of the
-        images, and of the last texts, which are their captions without masks.
-        """
-        words, visual = self.backbone.encode_apart(text, regions)
-        if pairing:
-            encoding = pairing.fuse(self.backbone, words, visual)
-        else:
-            encoding = self.backbone.fuse(words, visual, text.layout, regions.layout)
-        vectors = None
-        if self.vector_head and stored:
-            features = mean_rows(regions.features, regions.layout.grid)
-            unmasked = mean_words(self.backbone, text, words)[-len(features) :]
-            vectors = self.vector_head(features, unmasked, stored)
-        # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.
-        return Predictions(
-            tokens=self._token_logits(self.token_transform(encoding.token_targets)),
-            regions=self.region_decoder(self.region_transform(encoding.region_targets)),
-            matching=self.matching_decoder(self.matching_dropout(encoding.fused)),
-            extra=extra_targets
-            and {name: self.objective(name)(encoding, own) for name, own in extra_targets.items()},
-            vectors=vectors,
-        )
-
-    def _token_logits(self, tokens: Tensor) -> Tensor:
-        """Score the vocabulary with the word embeddings, to which this head is tied."""
-        words = self.backbone.text_embedding.words.weight
-        linear = aligned_linear if self.padded_heads else F.linear
-        if torch.is_grad_enabled():
-            return linear(tokens, words, self.token_bias)
-        with torch.autocast(tokens.device.type, enabled=False):  # bf16's few values would tie in a ranking
-            return linear(tokens.to(words.dtype), words, self.token_bias)
-
-    def matching_odds(
-        self, words: Tensor, visual: Tensor, text_layout: PackedIndex, visual_layout: PackedIndex
-    ) -> Tensor:
-        """The log-odds of a match, [B], from both streams as they enter the first co-attention block."""
-        fused = self.backbone.fuse(words, visual, text_layout, visual_layout).fused
-        return odds_of(self.matching_decoder, fused)

@@ -10,13 +10,7 @@ from torch import Tensor
 from pretrain.common.rng import Indices
 from pretrain.model.backbone import Encoding, ErnieVil
 from pretrain.model.filler import extended, filled_inputs, filled_layout, input_sizes, layout_sizes
-from pretrain.model.packing import (
-    PackedIndex,
-    RegionInput,
-    TextInput,
-    layout_of,
-    rows_of_samples,
-)
+from pretrain.model.packing import PackedIndex, RegionInput, TextInput, layout_of, rows_of_samples
 
 
 class Copies(NamedTuple):

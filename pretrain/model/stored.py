@@ -126,7 +126,7 @@ class StoredModel(nn.Module):
         return model_class(config, Tokenizer.load(folder), metadata.extractor, **metadata.head)
 
     def extract(self, photograph: ImagesLike) -> Any:
-        """The `Regions` of a photograph, or a list for a list. Every method takes them in its place."""
+        """Extract an image's `Regions`, or a list for a list. Every method takes them in its place."""
         found = dict(self.lazy_extractor.regions_of_each(listed(photograph, "photograph", checked_image)))
         return [found[place] for place in range(len(found))] if is_list(photograph) else found[0]
 
@@ -212,26 +212,13 @@ class StoredModel(nn.Module):
         write_json(folder / CONFIG_FILE, asdict(metadata))
 
 
-Model = TypeVar("Model", bound=StoredModel)
-
-
 def check_shards_fit(config: object, extractor: ExtractorInfo) -> None:
     if isinstance(config, ModelConfig) and config.image_token == "pooled" and not extractor.has_pooled:
         raise InputError(f"model.image_token is 'pooled', but the shards of {extractor} hold no pooled map")
 
 
-def load_model_for(
-    model_class: type[Model], folder: Path, extractor: ExtractorInfo, allow_other_extractor: bool
-) -> Model:
-    """Load an exported model, and refuse it unless it may be run on shards from `extractor`."""
-    model = model_class.from_pretrained(folder)
-    check_model_fits(model, extractor, allow_other_extractor)
-    return model
-
-
 def check_model_fits(model: StoredModel, extractor: ExtractorInfo, allow_other: bool) -> None:
-    flag = "--allow_other_extractor"
-    check_extractor(
-        model.lazy_extractor.owner, model.extractor, extractor, allow_other=allow_other, flag=flag
-    )
+    """Refuse to run `model` on shards from `extractor`, unless it is the model's own or `allow_other`."""
+    name, flag = model.lazy_extractor.owner, "--allow_other_extractor"
+    check_extractor(name, model.extractor, extractor, allow_other=allow_other, flag=flag)
     check_shards_fit(model.config, extractor)

@@ -21,7 +21,7 @@ from pretrain.model.primitives import QuickDropout
 from pretrain.regions.types import ExtractorInfo, Regions
 
 VECTOR_WIDTH = 256
-"""Without a pretrained encoder, whose own width is kept otherwise."""
+"""The width of learnt vectors. Those that correct a pretrained encoder's keep its width."""
 
 _FIRST_SCALE, _FIRST_SCALE_OF_ENCODER, _MAX_SCALE = 14, 60, 100
 _MAX_DROPOUT = 0.25
@@ -140,9 +140,8 @@ class VectorHead(nn.Module):
 
 def image_vectors(model: Any, images: Sequence[Regions]) -> Tensor:
     """Embed one batch of images with a model that has a `vector_head`: [B, E], on its device."""
-    regions, stored = model.on_device(
-        (pack_regions(images, model.config.image_token), StoredEmbeddings.of(images))
-    )
+    regions = model.on_device(pack_regions(images, model.config.image_token))
+    stored = model.on_device(StoredEmbeddings.of(images))
     with model.evaluating():
         return model.vector_head.of_images(mean_rows(regions.features, regions.layout.grid), stored)
 

@@ -76,3 +76,11 @@ def test_a_model_without_vectors_has_nothing_to_rerank(vil_pretrain, pretrained,
     vil_pretrain("evaluate", pretrained / "model", "--shards", shards, "--rerank", 4).refused(
         "has no vectors"
     )
+
+
+@pytest.mark.parametrize("vector_width", [6, 0])
+def test_a_correction_is_not_applied_to_another_encoder(vil_pretrain, model, tmp_path, vector_width):
+    model.save_pretrained(tmp_path / "model")
+    other = make_shards(tmp_path / "other", scene_captions(3), identity="other", vector_width=vector_width)
+    done = vil_pretrain("evaluate", tmp_path / "model", "--shards", other, "--allow_other_extractor")
+    done.refused(other, "compare only")

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from pretrain.common.commandline import Parser
 from pretrain.common.errors import InputError
@@ -9,7 +10,7 @@ from pretrain.objectives.config import ObjectivesConfig
 from pretrain.recipes.reader import read_request
 from pretrain.recipes.schema import PRETRAINING
 from pretrain.shards.reader import Shards
-from tests.support import make_shards
+from tests.support import make_shards, scene_captions
 
 
 @pytest.fixture
@@ -60,3 +61,19 @@ def test_a_negative_is_never_a_caption_of_an_image_with_the_same_bytes(vil_pretr
     images, captions, matches = batches.pairs_at(np.arange(400))
     assert ((content_of[images] == content_of[shards.images_of(captions)]) == matches).all()
     assert 0.4 < matches.mean() < 0.6
+
+
+@pytest.mark.parametrize("identity", ["random", "other"])
+def test_init_keeps_a_vector_correction_only_for_its_own_encoder(build, tmp_path, identity):
+    first, second = (
+        make_shards(tmp_path / name, scene_captions(8), identity=own, vector_width=6)
+        for name, own in [("first", "random"), ("second", identity)]
+    )
+    earlier = build(first, "--objectives.weights.contrastive=1").module
+    for parameter in earlier.parameters():
+        parameter.data += 1
+    earlier.save_pretrained(tmp_path / "earlier")
+    flags = [f"--init={tmp_path}/earlier", "--data.allow_other_extractor=true"]
+    model = build(second, "--objectives.weights.contrastive=1", *flags).module
+    torch.testing.assert_close(model.backbone.state_dict(), earlier.backbone.state_dict())
+    assert {bool(weight.any()) for weight in model.vector_head.parameters()} == {identity == "random"}
