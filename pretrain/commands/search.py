@@ -49,9 +49,8 @@ def _read_sentences(path: Path, options: TableOptions) -> list[str]:
         head_of(path, options.encoding)  # refuses what is no text
         texts: Iterator[str] = map(str.strip, read_lines(path, options.encoding))
     else:
-        texts = (
-            text for row in read_table(path, columns_for("caption"), options) for text in row.texts("caption")
-        )
+        rows = read_table(path, columns_for("caption"), options)
+        texts = (text for row in rows for text in row.texts("caption"))
     if not (found := list(filter(None, texts))):
         raise InputError(f"{path}: holds no text")
     return found
@@ -122,11 +121,10 @@ def _search_options(program: str, arguments: list[str]) -> Namespace:
         parser.error("only a folder holds pixels, so --picture needs --images")
     if options.picture and options.sentences:
         parser.error("--picture draws one query, and does not go with --sentences")
+    inputs = _inputs(options, options.sentences, options.like, options.images)
     for path, suffixes in ((options.picture, PICTURE_SUFFIXES), (options.out, TABLE_SUFFIXES)):
         if path:
-            prepare_destination(
-                path, suffixes, _inputs(options, options.sentences, options.like, options.images)
-            )
+            prepare_destination(path, suffixes, inputs)
     return options
 
 
@@ -144,7 +142,13 @@ def search(program: str, arguments: list[str]) -> None:
     from pretrain.inference.images import images_for
     from pretrain.inference.index import Index
     from pretrain.inference.loop import running
-    from pretrain.inference.search import ImageVectors, add_matches, rerank, search_by_matching
+    from pretrain.inference.search import (
+        ImageVectors,
+        add_matches,
+        check_namesakes,
+        rerank,
+        search_by_matching,
+    )
     from pretrain.model.embedder import Siglip
     from pretrain.model.prompts import checked_text
 
@@ -171,12 +175,16 @@ def search(program: str, arguments: list[str]) -> None:
                 found = [[hit for hit in own if hit.similarity >= options.min_similarity] for own in found]
             if options.rerank or wants_match:
                 add_matches(model, texts, found, images, ranks, options.batch_size, stored)
-            if options.rerank and ranks.is_main:
-                found = [rerank(own, options.rerank, model.logit_scale) for own in found]
         else:
             found = search_by_matching(model, texts, images, ranks, options.batch_size, options.top)
-        if ranks.is_main:
-            _show([own[: options.top] for own in found], texts, options)
+        if not ranks.is_main:
+            return
+        if options.rerank:
+            found = [rerank(own, options.rerank, model.logit_scale) for own in found]
+        found = [own[: options.top] for own in found]
+        if options.picture and stored:
+            check_namesakes(model, found[0][:_MOST_DRAWN], stored, options.images)
+        _show(found, texts, options)
 
 
 def _require_gain_from_reranking(model: Path, count: int) -> None:

@@ -27,12 +27,8 @@ from pretrain.regions.types import ExtractorInfo
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST_FILE, VECTORS_FILE, NAMES_FILE, KEYS_FILE = (
-    "manifest.json",
-    "vectors.npy",
-    "images.jsonl",
-    "keys.npy",
-)
+MANIFEST_FILE, NAMES_FILE = "manifest.json", "images.jsonl"
+VECTORS_FILE, KEYS_FILE = "vectors.npy", "keys.npy"
 
 KEY = np.dtype([("name", "<u8"), ("content", "<u8"), ("source", "<u8"), ("stamp", "<u8")])
 """An image's identity for a later run: hashes of its name and bytes, and of a file's folder and date."""
@@ -137,7 +133,7 @@ class Index:
         return self._mapped(KEYS_FILE, KEY)
 
     def names(self) -> Iterator[str]:
-        return map(self._name, self._lines())
+        return map(self._name, self._lines() if self.image_count else ())
 
     def names_at(self, rows: Collection[int]) -> dict[int, str]:
         """Look up a few names, without parsing or keeping the others."""
@@ -154,9 +150,7 @@ class Index:
                 file.write(rows.tobytes())
         with self._updating(NAMES_FILE) as file:
             file.seek(self.manifest.names_bytes)
-            self.manifest.names_bytes += file.write(
-                "".join(f"{json.dumps(name)}\n" for name in names).encode()
-            )
+            self.manifest.names_bytes += sum(file.write(f"{json.dumps(name)}\n".encode()) for name in names)
         self.manifest.images += len(names)
 
     def overwrite(

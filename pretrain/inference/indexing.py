@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import locked
+from pretrain.common.rng import Indices
 from pretrain.corpora.records import is_absolute, without_secrets
 from pretrain.engine.ranks import Ranks
-from pretrain.inference.images import ImageFolderRegions, Images, readable_regions
+from pretrain.inference.images import ImageFolderRegions, Images, claim_name, folder_names, readable_regions
 from pretrain.inference.index import KEY, Index, Keys
 from pretrain.inference.loop import with_progress
 from pretrain.model.embedder import Embedder
 from pretrain.sharding.sources import digest_of
-from pretrain.shards.order import Indices
 
 # For each rank. A killed run loses one part, so it is small where images are slow.
 IMAGES_PER_PART, IMAGES_PER_SLOW_PART = 4096, 256
@@ -73,12 +73,13 @@ class _Update(ExitStack):
     """One run's changes to an index, whose lock it holds once it has begun.
 
     An image is there already if its name and its bytes are. Other bytes under a name that the same folder
-    gave before are an edit, and take that row. From anywhere else they are another image.
+    gave before are an edit, and take that row. From anywhere else they are another image, with another name.
     """
 
     def __init__(self, images: Images) -> None:
         super().__init__()
-        self.images, self._names = images, enumerate(_public_names(images))
+        self.images = images
+        self._names = enumerate(zip(_public_names(images), folder_names(images), strict=True))
 
     def begin(self, folder: Path, model: Embedder) -> Indices:
         """Open the index, and return the numbers of the images to embed."""
@@ -99,6 +100,7 @@ class _Update(ExitStack):
         index.manifest.missing_rows = np.flatnonzero(is_missing).tolist()
         self.counts = {"added": 0, "changed": 0, "unchanged": len(known)}
         index.manifest.pending = len(keys) - len(known)
+        self._taken = set(index.names() if index.manifest.pending else ())
         index.commit()
         return np.flatnonzero(rows < 0)
 
@@ -130,8 +132,9 @@ class _Update(ExitStack):
         }
 
     def _name_of(self, image: int) -> str:
-        """Read on to an image's name. Images must be asked for in ascending order."""
-        return next(name for number, name in self._names if number == image)
+        """Give a new image a name that no row has. Images must be asked for in ascending order."""
+        name, folder = next(both for number, both in self._names if number == image)
+        return claim_name(name, folder, self._taken)
 
 
 def _listing_hash(images: Images) -> str:
