@@ -12,6 +12,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from pretrain.common import plugins
 from pretrain.common.environment import Launch
 from pretrain.common.errors import InputError, refuse_url
+from pretrain.common.rng import Indices
 from pretrain.corpora.rows import TableOptions
 from pretrain.engine.run.checkpoints import newest_checkpoint
 from pretrain.engine.spec import TaskRecipe, TaskSpec
@@ -20,7 +21,7 @@ from pretrain.model.metadata import inherited_config
 from pretrain.objectives.config import ObjectivesConfig, Weights
 from pretrain.shards.damage import DAMAGED_FOLDER, SkipAllowance
 from pretrain.shards.exclusion import excluded_images
-from pretrain.shards.order import WINDOW_PAIRS, Indices, OrderConfig
+from pretrain.shards.order import WINDOW_PAIRS, OrderConfig
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
 from pretrain.shards.storage.cache import ShardCache
@@ -57,9 +58,15 @@ class ShardsConfig:
     )
     """The keys that may differ on a resume. A task compares the fingerprints of the first two instead."""
 
-    def open(self, run: Path) -> Shards:
-        """Open the shards for the run in the folder `run`, which is where skipped images are listed."""
-        return self._open(self.shards, run)
+    def open(self, run: Path, folders: Sequence[Location] = (), like: Shards | None = None) -> Shards:
+        """Open `folders`, by default `shards`, through the cache. Skipped images are listed in `run`."""
+        limit = self.max_damaged_images
+        # All ranks see one remote store, and it would throttle them if each asked after every shard.
+        launch = Launch.from_environment()
+        share = slice(launch.rank, None, launch.count)
+        allowance = SkipAllowance(limit, run / DAMAGED_FOLDER) if limit else None
+        folders, allow_other = folders or self.shards, self.allow_other_extractor
+        return Shards(folders, like, allowance, share, self.new_cache(), allow_other_extractor=allow_other)
 
     def excluded(self, shards: Shards | ImageResolver) -> Indices:
         """The numbers of the images that `exclude` names, and of their copies."""
@@ -72,17 +79,6 @@ class ShardsConfig:
         )
         limit = None if self.cache_gb is None else int(self.cache_gb * 1e9)
         return None if self.cache == "none" else ShardCache(parent, limit)
-
-    def _open(self, folders: Sequence[Location], run: Path, like: Shards | None = None) -> Shards:
-        limit = self.max_damaged_images
-        # All ranks see one remote store, and it would throttle them if each asked after every shard.
-        launch = Launch.from_environment()
-        share = slice(launch.rank, None, launch.count)
-        allowance = SkipAllowance(limit, run / DAMAGED_FOLDER) if limit else None
-        cache = self.new_cache()
-        return Shards(
-            folders, like, allowance, share, cache, allow_other_extractor=self.allow_other_extractor
-        )
 
 
 @dataclass(kw_only=True)
@@ -118,7 +114,7 @@ class CaptionsConfig(ShardsConfig):
     """Shard sets to validate on. Their images are kept out of training."""
 
     def open_validation(self, run: Path, like: Shards) -> Shards | None:
-        return self._open(self.validation_shards, run, like) if self.validation_shards else None
+        return self.open(run, self.validation_shards, like) if self.validation_shards else None
 
 
 @dataclass(kw_only=True)

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from pretrain.common.environment import Launch
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run
+from pretrain.common.rng import Indices
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors
 from pretrain.engine.data.loader import load_epoch
 from pretrain.engine.ranks import Ranks
@@ -26,7 +27,6 @@ from pretrain.model.tokenizer import Tokenizer
 from pretrain.recipes.schema import CaptionsConfig, ModelRecipe
 from pretrain.regions.types import ExtractorInfo, check_extractor
 from pretrain.shards.exclusion import exclusion_fingerprints, log_dropped, shared_images
-from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
 from pretrain.shards.training_images import TrainingImages
