@@ -9,10 +9,9 @@ from finetune.model import ScoreHead, ScoringModel
 from pretrain.model.embedder import Embedder
 from pretrain.model.lazy_extractor import ImageLike
 from pretrain.model.metadata import ModelMetadata
-from pretrain.model.packing import PackedIndex
 from pretrain.model.pairs import match_odds, measure_arguments
 from pretrain.model.shared_pairs import SharedPairs
-from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_rows, mean_words
+from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_words
 
 
 class RetrievalModel(ScoringModel, Embedder):
@@ -51,21 +50,13 @@ class RetrievalModel(ScoringModel, Embedder):
     ) -> tuple[Tensor, Vectors | None]:
         """The log-odds of a match, [pairs], and with `stored` the vectors of each sample's true pair."""
         words, visual = self.backbone.encode_apart(pairs.text, pairs.regions)
-        odds = self._odds(pairs.pairing.fuse(self.backbone, words, visual).fused)
+        fused = pairs.pairing.fuse(self.backbone, words, visual).fused
+        odds = self.matching_decoder(self.head_dropout(fused)).diff(dim=1)[:, 0]
         if not (self.vector_head and stored):
             return odds, None
-        features = mean_rows(pairs.regions.features, pairs.regions.layout.grid)
+        features = self.vector_head.mean_regions(pairs.regions)
         texts = mean_words(self.backbone, pairs.text, words)
         # A sample has its own image and text first, and one more pair for each further image or text.
         samples = len(features) + len(texts) - len(odds)
         own = (means[:: len(means) // samples] for means in (features, texts))
         return odds, self.vector_head(*own, stored)
-
-    def matching_odds(
-        self, words: Tensor, visual: Tensor, text_layout: PackedIndex, visual_layout: PackedIndex
-    ) -> Tensor:
-        """The log-odds of a match, from both streams as they enter the first co-attention block."""
-        return self._odds(self.backbone.fuse(words, visual, text_layout, visual_layout).fused)
-
-    def _odds(self, fused: Tensor) -> Tensor:
-        return self.matching_decoder(self.head_dropout(fused)).diff(dim=1)[:, 0]

@@ -28,7 +28,7 @@ from pretrain.model.prompts import WrongType, checked_text, likeliest
 from pretrain.model.shared_pairs import Pairing
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_rows, mean_words
+from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_words
 from pretrain.regions.types import ExtractorInfo
 
 BLANK = "[MASK]"
@@ -121,7 +121,7 @@ class PretrainingModel(StoredModel, Embedder):
             encoding = self.backbone.fuse(words, visual, text.layout, regions.layout)
         vectors = None
         if self.vector_head and stored:
-            features = mean_rows(regions.features, regions.layout.grid)
+            features = self.vector_head.mean_regions(regions)
             unmasked = mean_words(self.backbone, text, words)[-len(features) :]
             vectors = self.vector_head(features, unmasked, stored)
         # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.

@@ -16,14 +16,16 @@ from torch import Tensor, nn
 
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
-from pretrain.model.packing import Grid, TextInput, pack_regions, pack_text
+from pretrain.model.packing import Grid, RegionInput, TextInput, pack_regions, pack_text
 from pretrain.model.primitives import QuickDropout
 from pretrain.regions.types import ExtractorInfo, Regions
 
 VECTOR_WIDTH = 256
 """The width of learnt vectors. Those that correct a pretrained encoder's keep its width."""
 
-_FIRST_SCALE, _FIRST_SCALE_OF_ENCODER, _MAX_SCALE = 14, 60, 100
+_FIRST_SCALE, _FIRST_SCALE_OF_ENCODER, _MAX_SCALE = 17, 60, 100
+_REGION_WIDTH = 256
+_LABEL_SMOOTHING = 0.1
 _MAX_DROPOUT = 0.25
 _PRIOR = 100  # the penalty on the correction's squared weights is this, over the number of training images
 
@@ -56,6 +58,7 @@ class Vectors(NamedTuple):
     texts: Tensor  # [B, E], likewise
     scale: Tensor  # [1], the inverse temperature, which turns a cosine into a logit
     penalty: Tensor | float  # to add to each pair's loss
+    label_smoothing: float
 
 
 def mean_rows(rows: Tensor, grid: Grid) -> Tensor:
@@ -104,9 +107,15 @@ class VectorHead(nn.Module):
         super().__init__()
         stored_width = extractor.vector_width
         self.width = stored_width or VECTOR_WIDTH
+        self._image_widths = [extractor.feature_width] * 2
+        self.regions: nn.Linear | None = None
+        if not stored_width:
+            self.regions = nn.Linear(extractor.feature_width, _REGION_WIDTH)
+            self._image_widths.append(_REGION_WIDTH)
+            initialise(config, self.regions)
         dropout = min(max(config.dropout, config.feature_dropout), _MAX_DROPOUT)
         # Twice as much for an image, which comes again with each of its captions and so is memorised first.
-        self.images = Projection(2 * extractor.feature_width, stored_width, 2 * dropout, config)
+        self.images = Projection(sum(self._image_widths), stored_width, 2 * dropout, config)
         self.texts = Projection(2 * config.text_width, stored_width, dropout, config)
         self.first_scale = _FIRST_SCALE_OF_ENCODER if stored_width else _FIRST_SCALE
         self.scale_growth = nn.Parameter(torch.zeros(1))
@@ -118,17 +127,31 @@ class VectorHead(nn.Module):
         growth = (_TEMPERATURE_RATE * self.scale_growth.float()).exp()
         return (self.first_scale * growth).clamp(max=_MAX_SCALE)
 
+    def mean_regions(self, regions: RegionInput) -> Tensor:
+        """Average each image's features, and for learnt vectors also a hidden layer of them.
+
+        That layer sees each region before the mean, in which a small object would be lost.
+        """
+        rows = regions.features.float()
+        if self.regions:
+            hidden = self.regions(F.layer_norm(rows, rows.shape[1:]).to(self.regions.weight.dtype))
+            rows = torch.cat([rows, F.gelu(hidden).float()], 1)
+        return mean_rows(rows, regions.layout.grid)
+
     def of_images(self, features: Tensor, stored: StoredEmbeddings) -> Tensor:
-        whole = features if stored.pooled is None else stored.pooled
-        return self.images([whole, features], stored.image_vectors)
+        means = features.split(self._image_widths[1:], 1)
+        whole = means[0] if stored.pooled is None else stored.pooled
+        return self.images([whole, *means], stored.image_vectors)
 
     def of_texts(self, words: Tensor, stored: Tensor | None) -> Tensor:
         return self.texts(words.chunk(2, 1), stored)
 
     def forward(self, features: Tensor, words: Tensor, stored: StoredEmbeddings) -> Vectors:
-        """Embed pairs from the `mean_rows` of their images' features and the `mean_words` of their texts."""
+        """Embed pairs from the `mean_regions` of their images and the `mean_words` of their texts."""
         images, texts = self.of_images(features, stored), self.of_texts(words, stored.text_vectors)
-        return Vectors(images, texts, self.scale(), self._penalty())
+        # An encoder's vectors are not learnt by heart, and smoothing would only blur them.
+        smoothing = _LABEL_SMOOTHING if self.training and not self.images.corrects else 0.0
+        return Vectors(images, texts, self.scale(), self._penalty(), smoothing)
 
     def _penalty(self) -> Tensor | float:
         """A Gaussian prior on the correction. It keeps the encoder's knowledge, however long the run."""
@@ -143,7 +166,7 @@ def image_vectors(model: Any, images: Sequence[Regions]) -> Tensor:
     regions = model.on_device(pack_regions(images, model.config.image_token))
     stored = model.on_device(StoredEmbeddings.of(images))
     with model.evaluating():
-        return model.vector_head.of_images(mean_rows(regions.features, regions.layout.grid), stored)
+        return model.vector_head.of_images(model.vector_head.mean_regions(regions), stored)
 
 
 def text_vectors(model: Any, texts: Sequence[str], stored: NDArray[Any] | None = None) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pretrain.common.errors import InputError
@@ -85,10 +84,17 @@ def false_pairs(negatives: Mask, sets: Indices, group_size: int, rate: float) ->
 def contrastive_term(vectors: Vectors, negatives: Tensor) -> Term:
     """The cross-entropy of both directions, averaged. A hit is a caption whose own image ranks first."""
     own = torch.arange(len(negatives), device=negatives.device)
+    candidates = negatives | (own[:, None] == own)
     logits = vectors.scale * vectors.images @ vectors.texts.T
-    logits = logits.masked_fill(~negatives & (own[:, None] != own), -torch.inf)
-    of_images, of_texts = (F.cross_entropy(side, own, reduction="sum") for side in (logits, logits.T))
-    loss = (of_images + of_texts) / 2
-    loss += len(own) * vectors.penalty
+    of_images = _cross_entropy(logits, candidates, vectors.label_smoothing)
+    of_texts = _cross_entropy(logits.T, candidates.T, vectors.label_smoothing)
+    loss = (of_images + of_texts) / 2 + len(own) * vectors.penalty
     best_negative = logits.masked_fill(~negatives, -torch.inf).amax(0)
     return Term(loss, (logits.diagonal() > best_negative).sum(dtype=torch.float32))
+
+
+def _cross_entropy(logits: Tensor, candidates: Tensor, smoothing: float) -> Tensor:
+    """The summed loss of each row picking the diagonal. Smoothing is spread over its candidates alone."""
+    mean = (logits * candidates).sum(1) / candidates.sum(1)
+    target = (1 - smoothing) * logits.diagonal() + smoothing * mean
+    return (logits.masked_fill(~candidates, -torch.inf).logsumexp(1) - target).sum()

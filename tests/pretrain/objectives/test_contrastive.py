@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 import pytest
@@ -57,8 +58,11 @@ def vectors_of(model, shards, images, captions):
     return image_vectors(model, shards.regions_of(images)), texts
 
 
-def test_the_loss_is_the_plain_one_over_the_vectors_of_inference(shards, tokenizer):
-    model = new_model(shards, tokenizer)
+@pytest.mark.parametrize("training", [False, True])
+def test_the_loss_is_the_plain_one_over_the_vectors_of_inference(shards, tokenizer, training):
+    model = new_model(shards, tokenizer).train(training)
+    smoothing = 0.1 if training and not shards.extractor.vector_width else 0
+    first_is_right = partial(F.cross_entropy, target=torch.tensor(0), label_smoothing=smoothing)
     batches = batches_of(shards, model, ObjectivesConfig(Weights(contrastive=1, region=0)))
     loss = hits = 0
     for group in np.arange(3 * GROUP).reshape(3, -1):
@@ -67,9 +71,9 @@ def test_the_loss_is_the_plain_one_over_the_vectors_of_inference(shards, tokeniz
         logits = model.vector_head.scale() * seen @ read.T
         for own in range(GROUP):
             others = np.flatnonzero(~np.array(shards.have_text_of(images[[own] * GROUP], captions)))
-            loss -= logits[own, [own, *others]].log_softmax(0)[0] / 2
+            loss += first_is_right(logits[own, [own, *others]]) / 2
             others = np.flatnonzero(~np.array(shards.have_text_of(images, captions[[own] * GROUP])))
-            loss -= logits[[own, *others], own].log_softmax(0)[0] / 2
+            loss += first_is_right(logits[[own, *others], own]) / 2
             hits += int(logits[[own, *others], own].argmax() == 0)
     term = pretraining_losses(model, batches[np.arange(3 * GROUP)])["contrastive"]
     assert (term.loss.item(), term.correct.item()) == (pytest.approx(loss.item(), rel=1e-4), hits)
@@ -185,4 +189,4 @@ def test_fewer_images_hold_the_correction_closer_to_zero_in_training_only(shards
 
     few, many = loss(10) - loss(None), loss(40) - loss(None)
     assert few == pytest.approx(4 * many, rel=1e-3) and (few > 0) == bool(shards.extractor.vector_width)
-    assert loss(10, training=False) == pytest.approx(loss(None))
+    assert loss(10, training=False) == pytest.approx(loss(None, training=False))
