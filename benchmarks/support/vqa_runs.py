@@ -10,7 +10,6 @@ import torch
 
 from finetune.data import find_examples
 from finetune.vqa.data import VqaBatches
-from finetune.vqa.inference import predict, score
 from finetune.vqa.joining import read_annotated_questions
 from finetune.vqa.models.base import VqaModel
 from finetune.vqa.spec import VQA
@@ -40,4 +39,4 @@ def accuracy(folder: Path, shards: Path, questions: Path) -> float:
     model, stored = VqaModel.from_pretrained(folder), Shards([shards])
     examples = find_examples(read_annotated_questions(questions, None), stored, questions, None, True)
     batches, ranks = VqaBatches(stored, model, examples), Ranks.alone()
-    return score(batches, predict(model.to(ranks.device), batches, ranks, 256, None))["overall"]
+    return batches.score(batches.predict(model.to(ranks.device), ranks, 256))["overall"]

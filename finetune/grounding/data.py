@@ -21,13 +21,14 @@ from finetune.model import is_hit
 from pretrain.common.accuracy import Metrics, percent
 from pretrain.common.errors import CommandError, InputError
 from pretrain.common.migrations import is_legacy_run
+from pretrain.common.rng import Indices
 from pretrain.common.tensors import nan_unless_finite
 from pretrain.corpora.layouts.coco_boxes import Corners, ignores_exif, lies_within, upright_boxes
 from pretrain.corpora.records import MAX_DAMAGED_SHARE, too_many
 from pretrain.engine.task import Forward
 from pretrain.inference.outputs import write_table
 from pretrain.model.filler import filled_inputs, input_sizes
-from pretrain.model.packing import Indices, Packer, RegionInput, TextInput
+from pretrain.model.packing import Packer, RegionInput, TextInput
 from pretrain.report.runs import Phrase, write_phrases
 from pretrain.shards.damage import DAMAGE_COUNTER
 from pretrain.shards.reader import Shards

@@ -9,9 +9,9 @@ from torch import Tensor
 from finetune.model import ABSENT, ScoreHead, ScoringModel
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import require_finite
+from pretrain.model.arguments import checked_text
 from pretrain.model.lazy_extractor import ImageLike
 from pretrain.model.packing import RegionInput, TextInput
-from pretrain.model.prompts import checked_text
 
 
 class Location(NamedTuple):

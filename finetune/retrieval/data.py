@@ -14,7 +14,7 @@ from finetune.retrieval.spec import RankingConfig
 from pretrain.common.devices import own_device
 from pretrain.common.errors import InputError
 from pretrain.common.migrations import is_legacy_run
-from pretrain.common.rng import Stream, below
+from pretrain.common.rng import Indices, Stream, below
 from pretrain.model.packing import Packer
 from pretrain.model.shared_pairs import SharedPairs
 from pretrain.model.vectors import StoredEmbeddings
@@ -23,7 +23,6 @@ from pretrain.objectives.contrastive import contrastive_inputs
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_COUNTER, with_replacements
 from pretrain.shards.mixture import Mixture
-from pretrain.shards.order import Indices
 from pretrain.shards.reader import GraphJson, Numbers, Shards
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from finetune.model import ABSENT, is_hit
 from finetune.vcr.files import Question
 from finetune.vcr.model import Choice, VcrModel, as_one_text, pack_choices
 from pretrain.common.accuracy import Metrics, percent
+from pretrain.common.rng import Indices
 from pretrain.engine.task import Forward
 from pretrain.inference.outputs import write_table
-from pretrain.model.packing import Indices
 from pretrain.model.shared_pairs import SharedPairs
 from pretrain.regions.types import Regions
 from pretrain.shards.damage import DAMAGE_COUNTER

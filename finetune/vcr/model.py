@@ -9,9 +9,9 @@ from torch import Tensor
 
 from finetune.model import ScoreHead, ScoringModel
 from pretrain.common.errors import InputError
+from pretrain.model.arguments import checked_text, likeliest, listed
 from pretrain.model.lazy_extractor import ImageLike
 from pretrain.model.packing import Packer, pack_regions, pack_text
-from pretrain.model.prompts import checked_text, likeliest, listed
 from pretrain.model.shared_pairs import SharedPairs
 from pretrain.regions.types import Regions
 

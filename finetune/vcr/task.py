@@ -19,6 +19,7 @@ from pretrain.engine.run.folder import Run
 from pretrain.engine.task import Forward, Task, Term
 from pretrain.recipes.start import start_model
 from pretrain.shards.reader import Shards
+from pretrain.shards.storage.cache import ShardCache
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
     data, options = recipe.data, TableOptions.of(recipe.data)
     shards = data.open(run.folder)
-    objects = _open_objects(data, shards)
+    objects = _open_objects(data, shards, data.new_cache())
     files, validation_files = (
         [(path, read_questions(path, options, labelled=True)) for path in paths]
         for paths in (data.questions, data.validation_questions)
@@ -86,9 +87,11 @@ class VcrPredictor(Predictor):
         return [{"choice": choice, "probability": share} for choice, share in shares.items()]
 
 
-def _open_objects(settings: VcrData | Namespace, like: Shards) -> Shards | None:
+def _open_objects(
+    settings: VcrData | Namespace, like: Shards, cache: ShardCache | None = None
+) -> Shards | None:
     folders, allow_other = settings.object_shards, settings.allow_other_extractor
-    return Shards(folders, like, allow_other_extractor=allow_other) if folders else None
+    return Shards(folders, like, cache=cache, allow_other_extractor=allow_other) if folders else None
 
 
 def _check_no_tags(examples: Examples[Question], objects_flag: str, flag: str) -> None:

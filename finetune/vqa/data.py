@@ -21,10 +21,11 @@ from finetune.vqa.models.inputs import Packer
 from finetune.vqa.questions import Question
 from pretrain.common.accuracy import Metrics
 from pretrain.common.files import write_json
+from pretrain.common.rng import Indices
 from pretrain.common.tensors import nan_unless_finite
 from pretrain.engine.task import Forward
 from pretrain.model.filler import extended, filled_inputs, input_sizes
-from pretrain.model.packing import Indices, RegionInput, TextInput, places_of
+from pretrain.model.packing import RegionInput, TextInput, places_of
 from pretrain.shards.damage import DAMAGE_COUNTER
 from pretrain.shards.reader import Shards
 

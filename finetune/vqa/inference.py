@@ -84,13 +84,6 @@ class VqaPredictor(Predictor):
         return counts | {"tied_answers": ties}
 
 
-def predict(model: VqaModel, batches: VqaBatches, *arguments: Any) -> Tensor:
-    return batches.predict(model, *arguments)
-
-
-score = VqaBatches.score
-
-
 def _pair_table(path: Path, options: TableOptions, split: str | None) -> PairTable:
     if not (split or QuestionFile(path, options, ("image", "question")).is_document):
         return PairTable.of_table(path, "question", options)

@@ -18,8 +18,8 @@ from finetune.vqa.models.base import TIED, Output, best_answers, cross_entropies
 from finetune.vqa.models.inputs import Packer
 from finetune.vqa.questions import Question
 from finetune.vqa.spec import AttRegConfig, LmhConfig
+from pretrain.common.rng import Indices
 from pretrain.engine.task import Forward, Term
-from pretrain.model.packing import Indices
 
 IGNORED_KEY_OBJECTS = "ignored_key_objects"
 

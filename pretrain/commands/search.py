@@ -149,8 +149,8 @@ def search(program: str, arguments: list[str]) -> None:
         rerank,
         search_by_matching,
     )
+    from pretrain.model.arguments import checked_text
     from pretrain.model.embedder import Siglip
-    from pretrain.model.prompts import checked_text
 
     if options.sentence is not None:
         texts = [checked_text(options.sentence, "sentence")]

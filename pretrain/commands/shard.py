@@ -23,6 +23,7 @@ from pretrain.corpora.layouts.coco_boxes import read_boxes
 from pretrain.corpora.records import MAX_DAMAGED_SHARE, ReadStats
 from pretrain.corpora.rows import TableOptions, add_table_flags
 from pretrain.corpora.text import codec_of
+from pretrain.model.metadata import read_metadata
 from pretrain.regions.catalog import (
     EXTRACTORS,
     NAME_SETTINGS,
@@ -261,8 +262,6 @@ def _builder(options: Namespace) -> Callable[[], "Extractor"]:
     keep_freed_memory()
     if not options.like:
         return partial(build_extractor, options.extractor or "detr", settings)
-    from pretrain.model.stored import read_metadata  # brings torch, which importing features does without
-
     info = read_metadata(options.like).extractor
     check_can_extract(options.like, info, with_boxes=bool(options.boxes))
     return partial(extractor_of_model, options.like, info, settings)

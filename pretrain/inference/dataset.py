@@ -8,8 +8,8 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from pretrain.common.errors import InputError
+from pretrain.model.arguments import WrongType, listed
 from pretrain.model.pairs import Pair
-from pretrain.model.prompts import WrongType, listed
 from pretrain.model.stored import StoredModel
 from pretrain.regions.types import check_extractor
 from pretrain.shards.reader import Shards

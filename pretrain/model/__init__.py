@@ -3,7 +3,7 @@
     the network   config backbone layers attention triton_attention primitives pretraining vectors
     its inputs    tokenizer packing shared_pairs filler
     its weights   stored metadata bert
-    its methods   pairs embedder lazy_extractor prompts
+    its methods   pairs embedder lazy_extractor arguments
 
 Both streams are packed: a tensor holds the rows of all samples end to end, without padding. A row is one
 token or one region. Shapes in comments use these letters:

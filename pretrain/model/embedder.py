@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import require_finite
+from pretrain.model.arguments import checked_text, is_list, listed
 from pretrain.model.lazy_extractor import ImagesLike, LazyExtractor, checked_image
-from pretrain.model.prompts import checked_text, is_list, listed
 from pretrain.model.stored import StoredModel
 from pretrain.model.vectors import VectorHead, image_vectors, text_vectors
 from pretrain.regions.catalog import build_extractor

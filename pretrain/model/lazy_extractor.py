@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from pretrain.common.errors import InputError
 from pretrain.corpora.layouts.coco_boxes import lies_within
-from pretrain.model.prompts import WrongType
+from pretrain.model.arguments import WrongType
 from pretrain.regions.catalog import check_can_extract, extractor_of_model
 from pretrain.regions.images import in_rgb, load_image
 from pretrain.regions.types import ExtractorInfo, Regions, Vector

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 from pretrain.common.errors import InputError
 from pretrain.common.tensors import nan_unless_finite, require_finite
+from pretrain.model.arguments import WrongType, checked_text, is_list, listed
 from pretrain.model.lazy_extractor import checked_image
 from pretrain.model.packing import Grid, Packer, RegionInput, TextInput
-from pretrain.model.prompts import WrongType, checked_text, is_list, listed
 from pretrain.model.stored import StoredModel
 from pretrain.regions.types import Regions
 

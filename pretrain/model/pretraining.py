@@ -16,6 +16,7 @@ from pretrain.common import plugins
 from pretrain.common.errors import InputError
 from pretrain.common.files import validating
 from pretrain.model import pairs
+from pretrain.model.arguments import WrongType, checked_text, likeliest
 from pretrain.model.backbone import ErnieVil, initialise
 from pretrain.model.config import ModelConfig
 from pretrain.model.embedder import Embedder
@@ -24,7 +25,6 @@ from pretrain.model.metadata import ModelMetadata
 from pretrain.model.packing import RegionInput, TextInput, pack_regions, pack_text
 from pretrain.model.pairs import Batch, Outputs, Pair, measure_arguments, odds_of, padded
 from pretrain.model.primitives import AlignedLinear, QuickDropout, aligned_linear
-from pretrain.model.prompts import WrongType, checked_text, likeliest
 from pretrain.model.shared_pairs import Pairing
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer

@@ -15,6 +15,7 @@ from pretrain.common.errors import InputError
 from pretrain.common.files import atomic_write, write_json
 from pretrain.common.model_card import without_paths, write_card
 from pretrain.common.tensors import WEIGHTS_FILE, load_checked_tensors, save_tensors
+from pretrain.model.arguments import is_list, listed
 from pretrain.model.bert import start_text_stream
 from pretrain.model.config import ModelConfig
 from pretrain.model.lazy_extractor import ImagesLike, LazyExtractor, checked_image
@@ -27,7 +28,6 @@ from pretrain.model.metadata import (
     read_metadata,
 )
 from pretrain.model.packing import Packer
-from pretrain.model.prompts import is_list, listed
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.catalog import without_local_paths
 from pretrain.regions.types import ExtractorInfo, check_extractor

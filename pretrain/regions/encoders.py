@@ -31,7 +31,7 @@ class Preprocessing(NamedTuple):
     std: Sequence[float]
 
 
-class Encoded(NamedTuple):
+class FeatureMaps(NamedTuple):
     """An image encoder's feature maps for B images, and its whole-image vectors if it has any."""
 
     maps: Tensor  # [B, D, H, W]
@@ -53,13 +53,13 @@ class Encoder(ABC):
     def preprocessing(self) -> Preprocessing: ...
 
     @abstractmethod
-    def encode(self, pixels: Tensor) -> Encoded: ...
+    def encode(self, pixels: Tensor) -> FeatureMaps: ...
 
     def classify(self, features: Tensor) -> Tensor:
         """Compute the logits of [N, D] features, if there are `class_names`."""
         raise NotImplementedError
 
-    def _of_tokens(self, tokens: Tensor, image_size: int) -> Encoded:
+    def _of_tokens(self, tokens: Tensor, image_size: int) -> FeatureMaps:
         """Arrange tokens as a map. The patches come last, unless they were merged, as in Swin."""
         side = math.isqrt(tokens.shape[1])
         if self.patch_size and image_size // self.patch_size <= side:
@@ -67,7 +67,7 @@ class Encoder(ABC):
         elif side**2 != tokens.shape[1]:
             raise ValueError(f"its {tokens.shape[1]} tokens form no square")
         maps = tokens[:, -(side**2) :].mT.unflatten(2, (side, side))
-        return Encoded(maps, tokens[:, 0] if tokens.shape[1] > side**2 else None)
+        return FeatureMaps(maps, tokens[:, 0] if tokens.shape[1] > side**2 else None)
 
 
 class TimmEncoder(Encoder):
@@ -106,14 +106,14 @@ class TimmEncoder(Encoder):
         resampling = Image.Resampling[about["interpolation"].upper()]
         return Preprocessing(about["input_size"][-1], resampling, about["mean"], about["std"])
 
-    def encode(self, pixels: Tensor) -> Encoded:
+    def encode(self, pixels: Tensor) -> FeatureMaps:
         if self._gives_map:
             maps = self.network.forward_features(pixels)
-            return Encoded(maps.permute(0, 3, 1, 2) if self._channels_last else maps)
+            return FeatureMaps(maps.permute(0, 3, 1, 2) if self._channels_last else maps)
         if not hasattr(self.network, "forward_intermediates"):
             return self._of_tokens(self.network.forward_features(pixels), pixels.shape[3])
         tokens, [maps] = self.network.forward_intermediates(pixels, indices=1, norm=True)
-        return Encoded(maps, None if getattr(self.network, "cls_token", None) is None else tokens[:, 0])
+        return FeatureMaps(maps, None if getattr(self.network, "cls_token", None) is None else tokens[:, 0])
 
     def classify(self, features: Tensor) -> Tensor:
         cells = features[:, None, None, :] if self._channels_last else features[:, :, None, None]
@@ -167,10 +167,10 @@ class TransformersEncoder(Encoder):
         resampling = Image.Resampling(self.processor.resample)
         return Preprocessing(pixels.shape[3], resampling, mean.tolist(), std.tolist())
 
-    def encode(self, pixels: Tensor) -> Encoded:
+    def encode(self, pixels: Tensor) -> FeatureMaps:
         output = self.network(pixel_values=pixels, **self._settings).last_hidden_state
         if output.ndim == 4:
-            return Encoded(output)
+            return FeatureMaps(output)
         encoded = self._of_tokens(output, pixels.shape[3])
         if output.shape[1] - encoded.maps[0, 0].numel() > self._max_extra_tokens:
             raise InputError(f"{self._refusal}: it mixes its patches with others, such as detection tokens")

@@ -14,7 +14,7 @@ from torch import Tensor
 from pretrain.common.devices import has_bf16
 from pretrain.common.errors import InputError
 from pretrain.common.hub import is_cached, quiet_transformers
-from pretrain.regions.encoders import Encoded, TransformersEncoder, weights_file_of
+from pretrain.regions.encoders import FeatureMaps, TransformersEncoder, weights_file_of
 from pretrain.regions.grid import DEFAULT_GRID, EncoderExtractor
 from pretrain.regions.types import Vector
 
@@ -66,13 +66,13 @@ class DualEncoder(TransformersEncoder):
         processed = self.processor(image, do_rescale=False, do_normalize=False, return_tensors="pt")
         return processed.pixel_values[0].permute(1, 2, 0).byte().numpy()
 
-    def encode(self, pixels: Tensor) -> Encoded:
+    def encode(self, pixels: Tensor) -> FeatureMaps:
         """Encode square images. Where each has its crop beneath it, the vector is that of the crop."""
         side = pixels.shape[3]
         views = pixels.to(self.network.device, self.network.dtype).split(side, dim=2)
         outputs = [self.network.get_image_features(pixel_values=view) for view in views]
         hidden = outputs[0].last_hidden_state
-        encoded = Encoded(hidden) if hidden.ndim == 4 else self._of_tokens(hidden, side)
+        encoded = FeatureMaps(hidden) if hidden.ndim == 4 else self._of_tokens(hidden, side)
         return encoded._replace(vectors=F.normalize(outputs[-1].pooler_output.float()))
 
     @torch.inference_mode()

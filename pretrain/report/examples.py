@@ -15,11 +15,12 @@ from PIL import Image
 
 from pretrain.common.errors import InputError
 from pretrain.common.model_card import with_short_places
+from pretrain.common.rng import Indices
 from pretrain.corpora.records import Record
 from pretrain.evaluation.measures import model_for
-from pretrain.model.packing import Indices, pack_regions, pack_text
+from pretrain.model.arguments import likeliest
+from pretrain.model.packing import pack_regions, pack_text
 from pretrain.model.pretraining import PretrainingModel
-from pretrain.model.prompts import likeliest
 from pretrain.model.tokenizer import Tokens
 from pretrain.objectives.config import NODE_KINDS, TEXT_OBJECTIVES, ObjectivesConfig
 from pretrain.objectives.masking import NO_TARGET, TOKEN, MaskedText, mask_regions, mask_text

@@ -17,10 +17,9 @@ from tqdm import tqdm
 
 from pretrain.common.errors import InputError
 from pretrain.common.files import visible_entries
-from pretrain.common.rng import Stream, below
+from pretrain.common.rng import Indices, Stream, below
 from pretrain.corpora.records import Record
 from pretrain.shards.catalog import StoredShard, check_present, indexes_of, records_in
-from pretrain.shards.order import Indices
 from pretrain.shards.storage.reading import Extent, ExtentReader
 
 log = logging.getLogger(__name__)

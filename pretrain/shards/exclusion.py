@@ -12,12 +12,12 @@ import numpy as np
 
 from pretrain.common.errors import first_few
 from pretrain.common.migrations import is_legacy_run, refuse
+from pretrain.common.rng import Indices
 from pretrain.corpora.lists import read_image_list
 from pretrain.corpora.names import NameIndex, is_coco_corpus, parts_of, path_endings
 from pretrain.corpora.records import clean_name, coco_id_in, twelve_digits_in
 from pretrain.corpora.rows import TableOptions
 from pretrain.shards.catalog import indexes_of
-from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import BLOCK_IMAGES, ImageResolver, ImageSet, KeySet, matching_keys, name_keys
 from pretrain.shards.storage.reading import Extent, ExtentReader

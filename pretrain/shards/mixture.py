@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pretrain.common.errors import InputError
-from pretrain.shards.order import ONE_LANE, Indices, Lanes, OrderConfig, PairOrder
+from pretrain.common.rng import Indices
+from pretrain.shards.order import ONE_LANE, Lanes, OrderConfig, PairOrder
 from pretrain.shards.reader import Numbers, Shards
 from pretrain.shards.storage.cache import REQUEST_BYTES, Footprint
 
@@ -144,11 +145,6 @@ class ReadAhead:
         self._covered = range(0)
         if shards.cache:
             shards.cache.fetches_on_miss = False
-
-    @property
-    def cache_limit(self) -> int | None:
-        """What the cache may hold on this machine. None if the shards are read without it."""
-        return self._shards.cache.limit() if self._shards.cache else None
 
     def footprint(self, positions: Indices) -> Footprint:
         """Work out what a node needs that trains on the lanes of `positions`."""

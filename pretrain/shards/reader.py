@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from pretrain.common.errors import InputError
+from pretrain.common.rng import Indices
 from pretrain.corpora.records import Record
 from pretrain.regions.types import ExtractorInfo, Regions, Vector, check_sets_match
 from pretrain.shards.catalog import StoredShard, check_present, indexes_of, manifest_at, records_in, shards_at
 from pretrain.shards.damage import Damage, SkipAllowance, bad_checksum
 from pretrain.shards.format import caption_vectors
-from pretrain.shards.order import Indices
 from pretrain.shards.storage.cache import Sample, ShardCache, Tar
 from pretrain.shards.storage.ledger import TAR_SUFFIX
 from pretrain.shards.storage.location import Location, Url, location

@@ -18,13 +18,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pretrain.common.errors import InputError, first_few
-from pretrain.common.rng import mix_bits
+from pretrain.common.rng import Indices, mix_bits
 from pretrain.corpora.names import PathEndings, is_coco_corpus, path_endings
 from pretrain.corpora.records import Record, coco_id_in, twelve_digits_in
 from pretrain.shards.catalog import Index, StoredShard, indexes_of
 from pretrain.shards.format import IMAGE_ENTRY
 from pretrain.shards.lookup import ImageLookup, Name
-from pretrain.shards.order import Indices
 from pretrain.shards.reader import Shards
 
 log = logging.getLogger(__name__)

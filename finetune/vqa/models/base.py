@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from finetune.vqa.models import architectures, model_class
 from finetune.vqa.models.inputs import Packer
 from pretrain.common.errors import InputError
+from pretrain.model.arguments import checked_text, likeliest
 from pretrain.model.lazy_extractor import ImageLike, ImagesLike
 from pretrain.model.metadata import ModelMetadata
 from pretrain.model.packing import RegionInput, TextInput
 from pretrain.model.pairs import measure_arguments
 from pretrain.model.primitives import QuickDropout
-from pretrain.model.prompts import checked_text, likeliest
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
 from pretrain.regions.types import ExtractorInfo, Regions

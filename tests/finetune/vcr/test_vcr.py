@@ -230,6 +230,9 @@ def test_given_boxes_follow_the_detections_and_outlast_them(shards, text_checkpo
     features = task.batches[np.arange(1)].pairs.regions.features[1:].numpy()
     assert (features == [*shards.regions(4).features, *objects.regions(1).features]).all()
 
+    flags += ["--data.object_shards", objects, "--data.cache", tmp_path / "cache"]
+    assert task_of("vcr", shards, text_checkpoint, *flags).batches.objects.cache
+
 
 def test_the_scores_and_the_csv_agree_with_one_question_at_a_time(model, shards, vil_finetune, tmp_path):
     records = [vcr_record(number) for number in range(40)]
