@@ -13,6 +13,8 @@ Spans = tuple[tuple[int, int], ...]
 
 @dataclass(frozen=True, slots=True)
 class Object:
+    """A thing that a caption names, with the span of each mention."""
+
     name: str
     spans: Spans
 
@@ -38,7 +40,7 @@ class Relationship:
 
 @dataclass(frozen=True, slots=True)
 class Graph:
-    """What a caption says. Names are normalised; spans index `text`, which is left as it came."""
+    """A caption's scene graph. Names are normalised; spans index `text`, which is left as it came."""
 
     text: str
     objects: tuple[Object, ...] = ()

@@ -20,12 +20,14 @@ INSTANCE_MARK = re.compile(r"(?<=[^\d\s]):\d+$")  # "cow:1", but not "10:30"
 
 
 class Row(NamedTuple):
+    """A caption with the facts of its gold graph."""
+
     caption: str
     facts: list[Fact]
 
 
 class Score(NamedTuple):
-    """Percentages, averaged over captions."""
+    """A parser's scores against gold graphs: percentages, averaged over captions."""
 
     f1: float
     set_match: float

@@ -34,6 +34,8 @@ class BadLine(ValueError):
 
 
 class Header(NamedTuple):
+    """A table's header row: its line's number, its delimiter and its cells."""
+
     number: int
     delimiter: str
     cells: list[str]

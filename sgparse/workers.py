@@ -80,7 +80,7 @@ def _as_list(work: Callable[[T], Iterable[U]], batch: T) -> list[U]:
 
 
 class Workers:
-    """Processes start on first use, and never for a single worker or a single batch."""
+    """A process pool that starts on first use, and never for a single worker or a single batch."""
 
     def __init__(self, count: int) -> None:
         self.count = count

@@ -53,6 +53,8 @@ def grounding_task(recipe: GroundingRecipe, run: Run) -> Task:
 
 
 class GroundingPredictor(Predictor):
+    """Grounding's part in `evaluate`, `predict` and `ask`."""
+
     model_class = GroundingModel
 
     def read(self, shards: Shards, labelled: bool) -> GroundingBatches:

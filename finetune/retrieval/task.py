@@ -99,6 +99,8 @@ def ranking_losses(model: Forward, batch: RetrievalBatch, *, config: RankingConf
 
 
 class RetrievalPredictor(Predictor):
+    """Retrieval's part in the commands that run a model."""
+
     model_class = RetrievalModel
 
     def evaluate(self, shards: Shards, ranks: Ranks) -> Metrics:

@@ -62,6 +62,8 @@ def vcr_task(recipe: VcrRecipe, run: Run) -> Task:
 
 
 class VcrPredictor(Predictor):
+    """Multiple choice's part in `evaluate`, `predict` and `ask`."""
+
     model_class = VcrModel
 
     def read(self, shards: Shards, labelled: bool) -> VcrBatches:

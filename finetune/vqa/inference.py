@@ -35,6 +35,8 @@ _OUTLINED_REGIONS, _DIMMEST = 3, 0.3
 
 @dataclass
 class VqaPredictor(Predictor):
+    """VQA's part in `evaluate`, `predict` and `ask`."""
+
     model_class = VqaModel
     suffixes = ()
 

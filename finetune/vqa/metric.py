@@ -1,4 +1,4 @@
-"""The official VQA accuracy, with its evaluator's normalisation of answers and all the oddities of that.
+"""VQA accuracy, overall and by type: the official score by votes, oddities included, or exact match.
 
 Its rules and word tables are those of the VQA evaluation tools by Aishwarya Agrawal (GT-Vision-Lab/VQA at
 a013f00, BSD-2-Clause).

@@ -45,7 +45,7 @@ class _Object(BaseModel):
     merged_object_ids: list[int] = []
 
 
-class _Described(BaseModel):
+class _ObjectAttributes(BaseModel):
     id: _ObjectId
     attributes: list[str] | None = None
 
@@ -57,7 +57,7 @@ class _Objects(BaseModel):
 
 class _Attributes(BaseModel):
     id: _ImageId
-    attributes: list[_Described]
+    attributes: list[_ObjectAttributes]
 
 
 class AnnotatedImage(NamedTuple):

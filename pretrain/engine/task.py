@@ -17,7 +17,7 @@ Forward = Callable[..., Any]
 
 
 class Term(NamedTuple):
-    """One named loss on one batch: fp32 sums over its targets."""
+    """One loss and its correct predictions, each summed in fp32 over a batch's targets."""
 
     loss: Tensor
     correct: Tensor | None = None

@@ -1,4 +1,4 @@
-"""Loading the parts of a stored model that score and embed, whichever task it was trained for."""
+"""Loading a model to score and embed with: SigLIP, or a stored ERNIE-ViL of any task."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""A table of pairs to measure, of any length and in any order.
+"""Running a model over a table of images and texts, of any length and in any order.
 
 It lives in a temporary SQLite file. Pairs are measured image by image, so that each image is extracted
 once and at once forgotten, and the results come back in the table's order.
@@ -58,7 +58,7 @@ class Entry(NamedTuple):
     """What to give back with the result."""
 
 
-class _Pair(NamedTuple):
+class _LoadedPair(NamedTuple):
     row: int
     image: int
     text: str
@@ -146,7 +146,7 @@ class PairTable:
         is_own = np.isin(shown, np.array_split(np.unique(shown), ranks.count)[ranks.rank])
         own, unreadable = zip(names[is_own].tolist(), shown[is_own].tolist(), strict=True), []
 
-        def pairs() -> Iterator[tuple[_Pair, str, Regions]]:
+        def pairs() -> Iterator[tuple[_LoadedPair, str, Regions]]:
             wanted = list(self._column(f"SELECT DISTINCT image {_OWN_PAIRS} ORDER BY image"))
             rows = self._db.execute(f"SELECT image, row, text {_OWN_PAIRS} ORDER BY image, row")
             by_image = groupby(with_progress(rows, self._count(_OWN_PAIRS), "pair", ranks), itemgetter(0))
@@ -154,7 +154,9 @@ class PairTable:
                 if regions is None:
                     unreadable.append(image)
                 else:
-                    yield from ((_Pair(row, image, text, regions), text, regions) for _, row, text in group)
+                    yield from (
+                        (_LoadedPair(row, image, text, regions), text, regions) for _, row, text in group
+                    )
 
         self._db.executemany("INSERT INTO own_images VALUES (?, ?)", own)
         for batch, results in measure_batches(model.to(ranks.device), measure, pairs(), batch_size):
@@ -242,7 +244,7 @@ def log_odds_of(
     return (None if odds is None else odds.item() for odds in table.results()), unreadable
 
 
-def _similarities(model: Any, images: Images, pairs: Sequence[_Pair]) -> Result:
+def _similarities(model: Any, images: Images, pairs: Sequence[_LoadedPair]) -> Result:
     """Compare each pair's vectors. A caption that the shards hold spares the encoder's text tower."""
     _, numbers, texts, regions = zip(*pairs, strict=True)
     stored = images.caption_vectors_of(sorted(set(numbers))) if isinstance(images, Shards) else None

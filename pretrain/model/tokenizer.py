@@ -44,7 +44,7 @@ class SentenceTokens(NamedTuple):
 
 
 @dataclass
-class _Settings:
+class _TokenizerConfig:
     mask_token: str
 
 
@@ -92,7 +92,7 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing more specific
             raise InputError(f"{folder / _TOKENIZER_FILE}: {error}") from error
-        return cls(backend, read_json(folder / _SETTINGS_FILE, _Settings).mask_token)
+        return cls(backend, read_json(folder / _SETTINGS_FILE, _TokenizerConfig).mask_token)
 
     @property
     def vocabulary(self) -> dict[str, int]:

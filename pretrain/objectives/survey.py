@@ -1,4 +1,4 @@
-"""What pretraining would make of a corpus, judged from a sample: for `inspect`, and to refuse a run."""
+"""Statistics of a sample of a corpus for `inspect`, and the checks for cut texts and missing negatives."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence

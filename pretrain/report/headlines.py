@@ -36,8 +36,8 @@ _BASELINES = {
 Figures = Mapping[str, float]
 
 
-class Score(NamedTuple):
-    """One run's figure, as text."""
+class FormattedScore(NamedTuple):
+    """One run's value of a metric and its baselines, formatted as percentages."""
 
     run: RunRecord
     value: str
@@ -49,7 +49,7 @@ class Headline(NamedTuple):
 
     sentence: str
     source: str
-    scores: list[Score]
+    scores: list[FormattedScore]
     seed_means: list[str]
 
 
@@ -98,11 +98,11 @@ def _headline(
     def percent(value: float) -> str:
         return shown(value / scale, is_share=True)
 
-    def score(run: RunRecord) -> Score:
+    def score(run: RunRecord) -> FormattedScore:
         known = {"matching_accuracy_chance": 0.5, **by_run[run.number]}
         names = {pattern.format(key): words for pattern, words in _BASELINES.items()}
         baselines = [f"{words} {percent(known[name])}" for name, words in names.items() if name in known]
-        return Score(run, percent(known[key]), baselines)
+        return FormattedScore(run, percent(known[key]), baselines)
 
     if "retrieval" in key and (pool := by_run[min(by_run)].get("retrieval_pool_images")):
         sentence += f", among {pool:,.0f}"

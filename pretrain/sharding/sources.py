@@ -80,6 +80,8 @@ class ExtractedRegions(NamedTuple):
 
 
 class _LogWriter:
+    """A file for tqdm, which turns each progress bar into a log line."""
+
     def write(self, text: str) -> None:
         if text.strip():
             log.info(text.strip())

@@ -24,7 +24,7 @@ _PARTS, _BUCKETS_PER_PART = 32, 2**11
 
 @dataclass(frozen=True)
 class TrainingImages:
-    """A set of the resolver's keys, cut to 48 bits. It holds no names, and takes 4 bytes a key.
+    """The images that a model was trained on, as the resolver's keys cut to 48 bits: 4 bytes each, no names.
 
     The keys are sorted. Of the top 16 bits, only the count of the keys with each value is kept.
     """

@@ -16,7 +16,7 @@ UNNAMED = ""
 
 @dataclass
 class Example:
-    """A sentence and its graph."""
+    """A training sentence, its graph as ranges of words, and the names that feed the lexicon."""
 
     words: list[str]
     structure: Structure

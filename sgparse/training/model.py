@@ -19,6 +19,8 @@ from sgparse.training.encoder import EncoderModel
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The sizes of the parser's network."""
+
     word_width: int = 64
     affix_width: int = 16
     vector_width: int = 128
@@ -49,7 +51,7 @@ class LinkScorer(nn.Module):
 
 
 class PredicateScorer(nn.Module):
-    """Looks at each word from the subject and the object, to confirm a link, point at it and name it."""
+    """The head that confirms a link between two objects, points at its predicate's words and names it."""
 
     def __init__(self, width: int, hidden: int, templates: int) -> None:
         super().__init__()

@@ -48,6 +48,8 @@ class Norm(nn.LayerNorm):
 
 
 class AddAndNorm(nn.Module):
+    """The end of a sublayer: project, drop out, add the input, and apply MCAN's own `Norm`."""
+
     def __init__(self, inner_width: int, config: McanConfig) -> None:
         super().__init__()
         self.project = nn.Linear(inner_width, config.width)

@@ -98,6 +98,8 @@ class WordModel(VqaModel):
 
 @dataclass
 class QuestionOnlyConfig(WordModelConfig):
+    """The `model` keys of the blind baseline."""
+
     width: PositiveInt = 512
 
 

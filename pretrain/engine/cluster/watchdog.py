@@ -1,4 +1,4 @@
-"""When one rank fails, dies or hangs, every rank ends, and says which it was.
+"""The watchdog: when one rank fails, dies or hangs, every rank ends, and says which it was.
 
 Collectives cannot carry such news, so threads pass it through the key-value store that the ranks met at.
 """

@@ -90,7 +90,7 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """Captures of `work`, which must leave all its results in tensors that were there before.
+    """CUDA graphs of `work`, which must leave all its results in tensors that were there before.
 
     Nothing in the graphs' memory then outlives a replay, so they share it, and replay in any order.
     """

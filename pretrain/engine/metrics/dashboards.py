@@ -24,7 +24,7 @@ LONGEST_WAIT_SECONDS = 60
 Show = Callable[[int, Mapping[str, float]], None]
 
 
-class _Dashboard(NamedTuple):
+class _DashboardCallbacks(NamedTuple):
     show: Show
     close: Callable[[], None]
 
@@ -73,7 +73,7 @@ def _within(seconds: float, action: Callable[[], Any]) -> Any:
     return outcome.result()
 
 
-def _tensorboard(run: Run) -> _Dashboard:
+def _tensorboard(run: Run) -> _DashboardCallbacks:
     writer = SummaryWriter(run.folder / "tensorboard", purge_step=run.first_step)
 
     def show(step: int, values: Mapping[str, float]) -> None:
@@ -81,10 +81,10 @@ def _tensorboard(run: Run) -> _Dashboard:
             writer.add_scalar(key, value, step)
         writer.flush()
 
-    return _Dashboard(show, writer.close)
+    return _DashboardCallbacks(show, writer.close)
 
 
-def _wandb(run: Run, seconds: float) -> _Dashboard:
+def _wandb(run: Run, seconds: float) -> _DashboardCallbacks:
     wandb = importlib.import_module("wandb")
     id_file = run.folder / WANDB_ID_FILE
     if not id_file.exists():
@@ -109,4 +109,6 @@ def _wandb(run: Run, seconds: float) -> _Dashboard:
         settings=settings,
     )
     # W&B keeps the steps that a killed attempt logged past its checkpoint, and drops their repeats.
-    return _Dashboard(lambda step, values: session.log(dict(values), step=step, commit=True), session.finish)
+    return _DashboardCallbacks(
+        lambda step, values: session.log(dict(values), step=step, commit=True), session.finish
+    )

@@ -113,6 +113,8 @@ def _precision_section(parallel: ParallelConfig) -> dict[str, Any]:
 
 
 class _LookupRecorder(dict[str, Any]):
+    """A dict that notes which keys were asked for."""
+
     def __init__(self, content: dict[str, Any]) -> None:
         super().__init__(content)
         self.looked_up: set[str] = set()
