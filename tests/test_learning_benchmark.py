@@ -150,6 +150,8 @@ def test_a_measured_run_is_not_repeated(folders, tmp_path):
     first = train_and_measure("pretrain", flags, run, lambda model: {"exported": model.is_dir()})
     assert first["exported"]
     assert train_and_measure("pretrain", flags, run, lambda model: {"exported": "again"}) == first
+    run.with_suffix(".json").unlink()
+    assert first["cost"] and train_and_measure("pretrain", flags, run, lambda model: {})["cost"] is None
 
 
 @pytest.mark.parametrize(

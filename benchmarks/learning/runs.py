@@ -22,8 +22,10 @@ def train_and_measure(
     log = run.with_suffix(".log")
     log.parent.mkdir(parents=True, exist_ok=True)
     print(f"training {run}; see {log.name} beside it", file=sys.stderr)
+    resumes = run.exists()
     with log.open("ab") as stderr:
         _, cost = run_module(package, "train", *flags, f"--out={run}", stderr=stderr)
-    figures = {"model": str(run / "model"), "flags": flags, "cost": cost, **measure(run / "model")}
+    figures = {"model": str(run / "model"), "flags": flags, **measure(run / "model")}
+    figures["cost"] = None if resumes else cost  # that of the earlier attempts is not known
     write_json(kept, figures)
     return figures

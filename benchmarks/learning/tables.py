@@ -100,9 +100,10 @@ def vectors_table(runs: Runs) -> str:
     rows = [["the encoder alone", "", "0", *(f"{value:.1f}" for value in alone), "", ""]] if alone else []
     for name, seeds in runs.items():
         recalls = [list(map(_tested(side, "r1"), seeds)) for side in sides]
-        minutes = statistics.fmean(run["cost"]["cpu_seconds"] for run in seeds) / 60
+        seconds = [run["cost"]["cpu_seconds"] for run in seeds if run["cost"]]
+        minutes = f"{statistics.fmean(seconds) / 60:.1f}" if seconds else "unknown"
         gains = [effect(own, [theirs] * len(own)) for own, theirs in zip(recalls, alone, strict=False)]
-        rows.append([name, str(len(seeds)), f"{minutes:.1f}", *map(mean_and_range, recalls), *gains])
+        rows.append([name, str(len(seeds)), minutes, *map(mean_and_range, recalls), *gains])
     gain_titles = ["Gain, image", "Gain, text"] if alone else []
     return _table(
         ["Test, R@1 in %", "Seeds", "CPU-minutes", "Image retrieval", "Text retrieval", *gain_titles], rows

@@ -208,7 +208,7 @@ class _Plan:
         needed = (12 * (milestones + recent + 1) + 4) * self.parameters  # one more while it is being written
         disk, cached = _writable_ancestor(run.folder), 0.0
         if self.cache and _ancestor(self.cache.folder).stat().st_dev == disk.stat().st_dev:
-            usage = sum(512 * path.stat().st_blocks for path in visible_entries(self.cache.folder))  # sparse
+            usage = sum(map(_stored_bytes, visible_entries(self.cache.folder)))
             share = max((need.share_bytes for need in needs), default=math.inf)
             cached = max(0, min(share, self.cache.limit(usage)) - usage)
         free = _free_bytes(disk)
@@ -229,6 +229,14 @@ def _writable_ancestor(folder: Path) -> Path:
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise InputError(f"{folder}: cannot be written, as {existing} is no folder that you may write to")
     return existing
+
+
+def _stored_bytes(path: Path) -> int:
+    """What a sparse file takes on its disk, or 0 if a running job has just deleted it."""
+    try:
+        return 512 * path.stat().st_blocks
+    except FileNotFoundError:
+        return 0
 
 
 def _free_bytes(folder: Path) -> float:

@@ -59,11 +59,9 @@ class Planner:
         self._link_records()
 
         if self._saw_splits():
-            others = self._items_of_other_splits()
+            others = self._items_listed_in_other_splits()
         else:  # the images' folders or archives may name them instead
-            counts = Counter(item.split for _, item in plan.linked_items())
-            chosen = choose_and_log_splits(counts, self.splits, self.source)
-            others = {number for number, item in plan.linked_items() if item.split not in chosen}
+            others = self._items_in_other_splits()
             plan.unlink(list(others))
         stats.skipped["images_of_other_splits"] += len(others)
         cause = "images_not_in_captions" if self.source.holds_images else "rows_not_in_captions"
@@ -158,12 +156,23 @@ class Planner:
     def _saw_splits(self) -> bool:
         return bool(self._splits_seen.keys() - {"", BLANK})
 
-    def _items_of_other_splits(self) -> set[int]:
+    def _items_listed_in_other_splits(self) -> set[int]:
         others = set[int]()
         for record in self.plan.waiting():
             with suppress(InputError):  # an image that is not taken may be ambiguous
                 others.update(items_of(self.plan, record, self.source.holds_images))
         return {item for item in others if not self.plan.owner_of(item)}
+
+    def _items_in_other_splits(self) -> set[int]:
+        """The items of splits that are not chosen. Training also loses its copies of held-out images."""
+        counts = Counter(item.split for _, item in self.plan.linked_items())
+        chosen = choose_and_log_splits(counts, self.splits, self.source)
+        is_for_training, others = any(is_surely_chosen(split, ()) for split in chosen), set[int]()
+        for number, item in self.plan.linked_items():
+            if item.split not in chosen:
+                is_held_out = is_for_training and not is_surely_chosen(item.split, ())
+                others.update(self.plan.copies_of(number) if is_held_out else [number])
+        return others
 
     def _add_record(self, record: Record) -> int:
         captions = [text for text in record.captions if text.strip()]

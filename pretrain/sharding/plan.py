@@ -165,6 +165,11 @@ class Plan:
         """Leave these items out, and with them the images that have no other."""
         self._db.executemany("DELETE FROM links WHERE item = ?", ([item] for item in items))
 
+    def copies_of(self, item: int) -> list[int]:
+        """All the items of this item's image."""
+        query = "SELECT item FROM links WHERE record IN (SELECT record FROM links WHERE item = ?)"
+        return [number for (number,) in self._run(query, item)]
+
     def linked_items(self) -> Iterator[tuple[int, Item]]:
         return self._items(_LINKED_ITEM)
 

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from pretrain.common.hub import weights_folder
 from pretrain.sharding import sources
 from pretrain.shards.format import read_manifest
+from pretrain.shards.reader import Shards
 from tests.pretrain.sharding.inputs import GRID, captions_by_width, jpeg, row, stored, write_files, write_tar
 
 URL = "http://127.0.0.1"
@@ -76,6 +77,15 @@ def test_only_the_training_split_is_taken_unless_others_are_named(shard, tmp_pat
         assert captions_by_width(tmp_path / "out").keys() == widths
         assert read_manifest(tmp_path / "out").flags == {"split": [split]}
     shard({}, f"{flags} --split val").refused("its splits are test, train, not val")
+
+
+@pytest.mark.parametrize("held_out", ["test", "val"])  # one sorts before `train`, and one after
+def test_an_image_that_is_also_in_a_held_out_file_stays_out_of_training(shard, held_out):
+    files = {"train.tsv": f"{row(1)}\n{row(2)}", f"{held_out}.tsv": row(1), "c.csv": table(1, 2)}
+    flags = f"--features train.tsv {held_out}.tsv --captions c.csv"
+    for split, kept in ("", "2"), (f"--split {held_out}", "1"):
+        assert shard(files, f"{flags} {split}").status == 0
+        assert [record.id for record in Shards(["out"]).records()] == [kept]
 
 
 def test_held_out_splits_alone_are_refused_and_images_without_captions_are_all_taken(shard):

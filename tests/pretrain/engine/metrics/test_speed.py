@@ -18,6 +18,7 @@ from pretrain.engine.zero.flops import FlopCount
 from pretrain.engine.zero.layers import recompute_in_backward, repeated_layers
 from pretrain.recipes.reader import read_recipe
 from pretrain.recipes.schema import PRETRAINING
+from pretrain.shards.storage.cache import ShardCache
 from pretrain.task import pretraining_task
 from tests.pretrain.engine import helpers
 from tests.pretrain.engine.helpers import contents
@@ -134,6 +135,8 @@ def test_a_dry_run_counts_a_cache_on_the_runs_own_disk(plan, train_here, shards,
     room = SimpleNamespace(free=int(alone["needed"] * 2**30) + size // 2)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
     flags = ["--train.workers", 0, "--data.cache", tmp_path / "cache"]
+    (folder := ShardCache(tmp_path / "cache", None).folder).mkdir(0o700, parents=True)
+    (folder / "listed").symlink_to("just deleted by another job")
     assert alone["cache"] == 0 and not plan(*flags, "--data.cache_gb", 1e-9)["disk_gib"]["short"]
     short = train_here(tmp_path / "run", "--dry-run", "--model.text_init=none", *flags)
     assert short.status == 2 and "data.cache_gb" in short.err
