@@ -11,7 +11,7 @@ from pretrain.model.lazy_extractor import ImageLike
 from pretrain.model.metadata import ModelMetadata
 from pretrain.model.pairs import match_odds, measure_arguments
 from pretrain.model.shared_pairs import SharedPairs
-from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_words
+from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors
 
 
 class RetrievalModel(ScoringModel, Embedder):
@@ -24,7 +24,7 @@ class RetrievalModel(ScoringModel, Embedder):
     def __init__(self, *arguments: Any, vectors: bool = False, **settings: Any) -> None:
         """Build the model. With `vectors` it also embeds an image alone and a text alone."""
         super().__init__(*arguments, **settings)
-        self.vector_head = VectorHead(self.config, self.extractor) if vectors else None
+        self.vector_head = VectorHead(self.config, self.extractor, self.tokenizer.size) if vectors else None
 
     def match(
         self, photograph: ImageLike | Sequence[ImageLike], caption: str | Sequence[str]
@@ -55,7 +55,7 @@ class RetrievalModel(ScoringModel, Embedder):
         if not (self.vector_head and stored):
             return odds, None
         features = self.vector_head.mean_regions(pairs.regions)
-        texts = mean_words(self.backbone, pairs.text, words)
+        texts = self.vector_head.mean_words(self.backbone, pairs.text, words)
         # A sample has its own image and text first, and one more pair for each further image or text.
         samples = len(features) + len(texts) - len(odds)
         own = (means[:: len(means) // samples] for means in (features, texts))

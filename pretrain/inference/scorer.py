@@ -35,7 +35,9 @@ class Scorer(StoredModel, Embedder):
         model = cls(config, Tokenizer.load(folder), metadata.extractor)
         model.stored_kind = metadata.kind
         model.backbone = ErnieVil(config, model.tokenizer.size, model.extractor.feature_width)
-        model.vector_head = VectorHead(config, model.extractor) if "vector_head" in parts else None
+        model.vector_head = (
+            VectorHead(config, model.extractor, model.tokenizer.size) if "vector_head" in parts else None
+        )
         if "matching_decoder" in parts:
             model.matching_decoder = nn.Linear(config.co_width, 2)
         return model

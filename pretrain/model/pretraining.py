@@ -28,7 +28,7 @@ from pretrain.model.primitives import AlignedLinear, QuickDropout, aligned_linea
 from pretrain.model.shared_pairs import Pairing
 from pretrain.model.stored import StoredModel
 from pretrain.model.tokenizer import Tokenizer
-from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors, mean_words
+from pretrain.model.vectors import StoredEmbeddings, VectorHead, Vectors
 from pretrain.regions.types import ExtractorInfo
 
 BLANK = "[MASK]"
@@ -94,7 +94,7 @@ class PretrainingModel(StoredModel, Embedder):
             config, self.token_transform, self.region_transform, self.region_decoder, self.matching_decoder
         )
         if vectors:
-            self.vector_head = VectorHead(config, extractor)
+            self.vector_head = VectorHead(config, extractor, tokenizer.size)
         for name, values in self.objectives.items():
             objective = plugins.load("objective", name, plugins.with_plugins("objectives", {}))
             with validating(f"the settings of the objective {name!r}"):
@@ -122,7 +122,7 @@ class PretrainingModel(StoredModel, Embedder):
         vectors = None
         if self.vector_head and stored:
             features = self.vector_head.mean_regions(regions)
-            unmasked = mean_words(self.backbone, text, words)[-len(features) :]
+            unmasked = self.vector_head.mean_words(self.backbone, text, words)[-len(features) :]
             vectors = self.vector_head(features, unmasked, stored)
         # Every head runs even on zero rows: ZeRO needs all ranks to touch the same parameters in order.
         return Predictions(

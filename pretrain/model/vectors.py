@@ -24,7 +24,7 @@ VECTOR_WIDTH = 256
 """The width of learnt vectors. Those that correct a pretrained encoder's keep its width."""
 
 _FIRST_SCALE, _FIRST_SCALE_OF_ENCODER, _MAX_SCALE = 17, 60, 100
-_REGION_WIDTH = 256
+_REGION_WIDTH, _WORD_WIDTH = 256, 128
 _LABEL_SMOOTHING = 0.1
 _MAX_DROPOUT = 0.25
 _PRIOR = 100  # the penalty on the correction's squared weights is this, over the number of training images
@@ -67,15 +67,6 @@ def mean_rows(rows: Tensor, grid: Grid) -> Tensor:
     return (cells * grid.occupied[..., None]).sum(1) / grid.occupied.sum(1, keepdim=True)
 
 
-def mean_words(backbone: ErnieVil, text: TextInput, rows: Tensor) -> Tensor:
-    """Average each text's encoded `rows`, and also its plain word embeddings: [B, 2 * text_width].
-
-    The second is a bag of words, which a small corpus trains sooner than it does the layers.
-    """
-    both = rows.float(), backbone.text_embedding.words(text.token_ids).float()
-    return mean_rows(torch.cat(both, 1), text.layout.grid)
-
-
 class Projection(nn.Module):
     """The linear layer that makes an image's or a text's contrastive vector, or corrects its stored one."""
 
@@ -103,20 +94,24 @@ class Projection(nn.Module):
 class VectorHead(nn.Module):
     """The two projections, and the learnt temperature of the contrastive loss."""
 
-    def __init__(self, config: ModelConfig, extractor: ExtractorInfo) -> None:
+    def __init__(self, config: ModelConfig, extractor: ExtractorInfo, vocabulary_size: int) -> None:
         super().__init__()
         stored_width = extractor.vector_width
         self.width = stored_width or VECTOR_WIDTH
         self._image_widths = [extractor.feature_width] * 2
+        self._text_widths = [config.text_width, config.text_width if stored_width else _WORD_WIDTH]
         self.regions: nn.Linear | None = None
+        self.words: nn.Embedding | None = None
         if not stored_width:
             self.regions = nn.Linear(extractor.feature_width, _REGION_WIDTH)
             self._image_widths.append(_REGION_WIDTH)
-            initialise(config, self.regions)
+            # A table of its own: the backbone's is tied to the token head, which pushes all rows one way.
+            self.words = nn.Embedding(vocabulary_size, _WORD_WIDTH)
+            initialise(config, self.regions, self.words)
         dropout = min(max(config.dropout, config.feature_dropout), _MAX_DROPOUT)
         # Twice as much for an image, which comes again with each of its captions and so is memorised first.
         self.images = Projection(sum(self._image_widths), stored_width, 2 * dropout, config)
-        self.texts = Projection(2 * config.text_width, stored_width, dropout, config)
+        self.texts = Projection(sum(self._text_widths), stored_width, dropout, config)
         self.first_scale = _FIRST_SCALE_OF_ENCODER if stored_width else _FIRST_SCALE
         self.scale_growth = nn.Parameter(torch.zeros(1))
         self.corpus_size: int | None = None
@@ -138,13 +133,21 @@ class VectorHead(nn.Module):
             rows = torch.cat([rows, F.gelu(hidden).float()], 1)
         return mean_rows(rows, regions.layout.grid)
 
+    def mean_words(self, backbone: ErnieVil, text: TextInput, rows: Tensor) -> Tensor:
+        """Average each text's encoded `rows`, and also plain embeddings of its words.
+
+        The second is a bag of words, which a small corpus trains sooner than it does the layers.
+        """
+        words = (self.words or backbone.text_embedding.words)(text.token_ids)
+        return mean_rows(torch.cat([rows.float(), words.float()], 1), text.layout.grid)
+
     def of_images(self, features: Tensor, stored: StoredEmbeddings) -> Tensor:
         means = features.split(self._image_widths[1:], 1)
         whole = means[0] if stored.pooled is None else stored.pooled
         return self.images([whole, *means], stored.image_vectors)
 
     def of_texts(self, words: Tensor, stored: Tensor | None) -> Tensor:
-        return self.texts(words.chunk(2, 1), stored)
+        return self.texts(words.split(self._text_widths, 1), stored)
 
     def forward(self, features: Tensor, words: Tensor, stored: StoredEmbeddings) -> Vectors:
         """Embed pairs from the `mean_regions` of their images and the `mean_words` of their texts."""
@@ -174,5 +177,5 @@ def text_vectors(model: Any, texts: Sequence[str], stored: NDArray[Any] | None =
     ids, lengths, _ = model.tokenizer.encode(texts, model.config.max_tokens)
     text, given = model.on_device((pack_text(ids, lengths), None if stored is None else torch.tensor(stored)))
     with model.evaluating():
-        words = mean_words(model.backbone, text, model.backbone.encode_text(text))
+        words = model.vector_head.mean_words(model.backbone, text, model.backbone.encode_text(text))
         return model.vector_head.of_texts(words, given)
