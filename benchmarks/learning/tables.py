@@ -39,11 +39,13 @@ _SEEING = {
     "Image retrieval R@1": _tested("image_retrieval", "r1"),
     "Text retrieval R@1": _tested("text_retrieval", "r1"),
 }
+_SUGARCREPE = "sugarcrepe", "overall"
 _TASKS = {
     "grounding": {"Grounding": _tested("accuracy", scale=1)},
     "retrieval": {
         "Image retrieval R@1": _tested("image_retrieval", "r1"),
         "… before fine-tuning": _tested("before", "image_retrieval", "r1"),
+        "… by the encoder alone": _tested("encoder_image_retrieval", "r1"),
         "Text retrieval R@1": _tested("text_retrieval", "r1"),
     },
     "vcr": {
@@ -53,8 +55,10 @@ _TASKS = {
         "Q→AR": _tested("q_ar", scale=1),
     },
     "foils": {
-        "SugarCrepe, without fine-tuning": _tested("sugarcrepe", "overall", "accuracy"),
-        "… with shuffled images": _tested("sugarcrepe", "overall", "accuracy_shuffled"),
+        "SugarCrepe, without fine-tuning": _tested("foils", *_SUGARCREPE, "accuracy"),
+        "… with shuffled images": _tested("foils", *_SUGARCREPE, "accuracy_shuffled"),
+        "… by the vectors": _tested("vectors_foils", *_SUGARCREPE, "accuracy"),
+        "… by the encoder alone": _tested("encoder_foils", *_SUGARCREPE, "accuracy"),
     },
 }
 
@@ -130,13 +134,13 @@ def tasks_table(tasks: dict[str, Runs]) -> str:
         for title, figure in _TASKS[task].items():
             values = {}
             for start, seeds in runs.items():
-                with suppress(KeyError):  # a model from scratch has no figure before fine-tuning
+                with suppress(KeyError):  # not every model has vectors, or a figure before fine-tuning
                     values[start] = list(map(figure, seeds))
             means = [mean_and_range(values[start]) if start in values else "" for start in STARTS]
             gains = [
                 effect(values[SCENE_GRAPHS], values[start]) if start in values else "" for start in STARTS[:2]
             ]
-            rows.append([title, *means, *gains])
+            rows += [[title, *means, *gains]] if values else []
     return _table(["Test, %", *STARTS, *(f"Gain over {start}" for start in STARTS[:2])], rows)
 
 

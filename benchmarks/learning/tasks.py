@@ -63,7 +63,7 @@ def score_foils(folders: Folders, variant: str, seed: int) -> Figures:
     """On val and test: the true captions of the training photographs were trained on."""
     shards = ["--shards", *(str(folders.shards(split)) for split in ("val", "test"))]
     model = folders.pretraining(variant, seed) / "model"
-    return {"test": _evaluate("pretrain", model, *shards, f"--foils={folders.foils}")["foils"]}
+    return {"test": _evaluate("pretrain", model, *shards, f"--foils={folders.foils}")}
 
 
 def _test_flags(folders: Folders, task: str) -> list[str]:

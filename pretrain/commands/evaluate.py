@@ -8,6 +8,12 @@ from pretrain.commands.flags import add_model_and_shards, add_pool_flags
 from pretrain.common.commandline import Parser, print_result
 from sgparse.safe_text import printable
 
+_FOIL_SCORERS = {
+    "foils": "the matching head",
+    "vectors_foils": "the vectors",
+    "encoder_foils": "the encoder alone",
+}
+
 
 def main(program: str, arguments: list[str]) -> None:
     parser = Parser(program, __doc__)
@@ -35,8 +41,11 @@ def main(program: str, arguments: list[str]) -> None:
             return
         metrics = json.loads(json.dumps(exact), parse_float=_rounded)
         if options.foils and not options.json:
-            _print_foils(metrics["foils"])
-            print_result({key: value for key, value in metrics.items() if key != "foils"}, as_json=False)
+            for key, scorer in _FOIL_SCORERS.items():
+                if key in metrics:
+                    print(f"By {scorer}")
+                    _print_foils(metrics[key])
+            print_result({key: metrics[key] for key in metrics if key not in _FOIL_SCORERS}, as_json=False)
         else:
             print_result(metrics, options.json)
         unused = {"retrieval_images": 0} if options.foils else {}

@@ -16,7 +16,10 @@ from pretrain.common.files import validating
 from pretrain.common.rng import Indices, Stream, derange
 from pretrain.corpora.text import head_of, read_document
 from pretrain.engine.ranks import Ranks
+from pretrain.inference.loop import with_progress
+from pretrain.inference.scorer import Scorer
 from pretrain.inference.table import log_odds_of
+from pretrain.model.embedder import Embedder, Siglip
 from pretrain.model.stored import StoredModel
 from pretrain.shards.reader import Shards
 from pretrain.shards.resolver import ImageResolver
@@ -74,9 +77,12 @@ def _read_category(path: Path) -> tuple[str, list[Item]]:
 
 
 def score_foils(
-    model: StoredModel, shards: Shards, categories: Categories, ranks: Ranks, *, seed: int, batch_size: int
+    model: Scorer, shards: Shards, categories: Categories, ranks: Ranks, *, seed: int, batch_size: int
 ) -> dict[str, Any]:
-    """Score each benchmark as a whole and by category, on the images of `shards`."""
+    """Score each benchmark as a whole and by category, on the images of `shards`.
+
+    `foils` is by the matching head, and `vectors_foils` and `encoder_foils` are by a cosine.
+    """
     names = list(dict.fromkeys(item.image for items in categories.values() for item in items))
     resolver = ImageResolver(shards)
     image_of = dict(zip(names, resolver.find(names, "--foils", missing_ok=True).tolist(), strict=True))
@@ -88,19 +94,25 @@ def score_foils(
     shown = np.stack([images, derange(images, seed, Stream.SHUFFLED_IMAGE)], 1).tolist()
     texts = [(item.foil, item.caption, item.caption2 or item.caption) for _, item in kept]
     pairs = [(image, text) for both, own in zip(shown, texts, strict=True) for image in both for text in own]
-    odds = _odds(model, shards, pairs, ranks, batch_size).reshape(len(kept), 2, 3)
-    hits = is_ahead(odds[..., 1:].min(2), odds[..., 0])
+    scores = {"foils": _odds(model, shards, pairs, ranks, batch_size).reshape(len(kept), 2, 3)}
+    if model.has_vectors:
+        scores |= _cosines(model, shards, shown, texts, ranks, batch_size)
     chances = np.array([1 / 3 if item.caption2 else 1 / 2 for _, item in kept])
 
     places: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for place, ((benchmark, category), _) in enumerate(kept):
         for name in dict.fromkeys(["overall", category]):
             places[benchmark][name].append(place)
-    return {
-        "foils": {
+
+    def by_benchmark(scores: NDArray[np.float32]) -> dict[str, Any]:
+        hits = is_ahead(scores[..., 1:].min(2), scores[..., 0])
+        return {
             benchmark: {name: _metrics(hits[own], chances[own], images[own]) for name, own in groups.items()}
             for benchmark, groups in places.items()
-        },
+        }
+
+    return {
+        **{key: by_benchmark(each) for key, each in scores.items()},
         **model.training_images.overlap(resolver, images),
         "missing_images": list(image_of.values()).count(-1),
         "cut_texts": model.tokenizer.count_cut({text for _, text in pairs}, model.config.max_tokens),
@@ -122,6 +134,35 @@ def _odds(
         raise InputError(f"{shards}: is damaged at images of --foils, and figures without them would mislead")
     odds = dict(zip(distinct, found, strict=True))
     return np.array([odds[image, alike[text]] if ranks.is_main else 0 for image, text in pairs], np.float32)
+
+
+def _cosines(
+    model: Scorer,
+    shards: Shards,
+    shown: list[list[int]],
+    texts: Sequence[Sequence[str]],
+    ranks: Ranks,
+    batch_size: int,
+) -> dict[str, NDArray[np.float32]]:
+    """Compare each item's two images with its three texts, by the model's vectors and by its encoder's."""
+    embedders: dict[str, Embedder] = {"vectors_foils": model}
+    if model.extractor.vector_width:
+        embedders["encoder_foils"] = Siglip(model.extractor)
+    own = np.array_split(np.arange(len(texts)), ranks.count)[ranks.rank]
+    found: dict[str, list[NDArray[np.float32]]] = {key: [] for key in embedders}
+    starts = range(0, len(own), batch_size)
+    for start in with_progress(starts, len(starts), "batch", ranks):
+        items = own[start : start + batch_size]
+        images = shards.regions_of([image for item in items for image in shown[item]])
+        words = [text for item in items for text in texts[item]]
+        stored = model.encoder_vectors(words, shards.caption_vectors_of([shown[item][0] for item in items]))
+        for key, embedder in embedders.items():
+            seen = embedder.vectors_of_regions(images).unflatten(0, (-1, 2)).numpy()
+            read = embedder.vectors_of_texts(words, stored).unflatten(0, (-1, 3)).numpy()
+            found[key] += list(seen @ read.swapaxes(1, 2))  # in NumPy, which autocast does not round
+    return {
+        key: np.array([item for part in ranks.gather(each) for item in part]) for key, each in found.items()
+    }
 
 
 def _metrics(hits: NDArray[np.bool_], chances: NDArray[np.float64], images: Indices) -> dict[str, Any]:

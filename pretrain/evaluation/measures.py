@@ -100,4 +100,5 @@ def measure_foils(shards: Shards, ranks: Ranks, options: Namespace) -> dict[str,
     categories, model = read_foils(options.foils), Scorer.from_pretrained(options.model)
     model.require_trained(_HEADS["matching"])
     check_model_fits(model, shards.extractor, options.allow_other_extractor)
+    check_same_encoder(model, shards)
     return score_foils(model, shards, categories, ranks, seed=options.seed, batch_size=options.batch_size)

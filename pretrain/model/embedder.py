@@ -66,10 +66,13 @@ class Embedder(nn.Module):
         """Embed one batch of texts. `stored` has those of the encoder's vectors that need no computing."""
         if not self.extractor.vector_width:
             return require_finite(self._project_texts(texts, None).cpu())
-        known = dict(stored or {})
-        if new := [text for text in texts if text not in known]:
-            known.update(zip(new, self.lazy_extractor.embed_texts(new), strict=True))
+        known = self.encoder_vectors(texts, stored or {})
         return require_finite(self._project_texts(texts, np.stack([known[text] for text in texts])).cpu())
+
+    def encoder_vectors(self, texts: Sequence[str], stored: Mapping[str, Vector]) -> dict[str, Vector]:
+        """Add to `stored` the dual encoder's vectors of the other `texts`, if the extractor is one."""
+        new = [text for text in dict.fromkeys(texts) if text not in stored and self.extractor.vector_width]
+        return {**stored, **dict(zip(new, self.lazy_extractor.embed_texts(new) if new else (), strict=True))}
 
     @property
     def has_vectors(self) -> bool:

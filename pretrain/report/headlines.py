@@ -27,7 +27,7 @@ _SENTENCES = {
     ("map",): "Detects objects (mean average precision)",
 }
 _BASELINES = {
-    "vectors_{}": "without reranking",
+    "vectors_{}": "by the vectors alone",
     "encoder_{}": "the encoder alone",
     "{}_shuffled": "with shuffled images",
     "{}_chance": "chance",

@@ -192,7 +192,7 @@ def test_reranked_recall_has_its_baseline_and_says_that_images_were_seen(report,
     recalls = {"image_retrieval": {"r1": 0.6}, "vectors_image_retrieval": {"r1": 0.5}}
     record_evaluation(run / "model", {"rerank": 4}, recalls | {"images_seen_at_least": 3})
     text = text_of(report(run, "--examples", 0))
-    assert "60.0% without reranking 50.0%" in text and "on images that it was trained on" in text
+    assert "60.0% by the vectors alone 50.0%" in text and "on images that it was trained on" in text
 
 
 def test_totals_are_compared_only_under_equal_weights(report, tmp_path):
