@@ -28,11 +28,11 @@ from pretrain.shards.reader import Shards
 
 LINEAR_MAP, QUARTER = "linear-map", "quarter-schedule"
 
-# The guide's command, with the images that it is given. `small` is cut short; the table has its CPU time.
+# The guide's command, with the images that it is given. `small` is cut to the CPU time of `tiny`.
 GUIDE = {
     "tiny-600": (600, "--recipe=tiny --train.epochs=8"),
     "tiny-6000": (6000, "--recipe=tiny --train.epochs=8"),
-    "small-6000": (6000, "--recipe=small --train.steps=400"),
+    "small-6000": (6000, "--recipe=small --train.steps=700 --optimizer.warmup_steps=100"),
 }
 # A quarter of the schedule, in the order of a large corpus scaled down: as with CC and SBU, an epoch has four
 # windows, with 64 blocks of each lane in each.
