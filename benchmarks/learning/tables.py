@@ -140,7 +140,8 @@ def tasks_table(tasks: dict[str, Runs]) -> str:
             gains = [
                 effect(values[SCENE_GRAPHS], values[start]) if start in values else "" for start in STARTS[:2]
             ]
-            rows += [[title, *means, *gains]] if values else []
+            if values:
+                rows.append([title, *means, *gains])
     return _table(["Test, %", *STARTS, *(f"Gain over {start}" for start in STARTS[:2])], rows)
 
 

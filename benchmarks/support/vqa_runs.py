@@ -6,8 +6,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from finetune.data import find_examples
 from finetune.vqa.data import VqaBatches
 from finetune.vqa.joining import read_annotated_questions
@@ -34,7 +32,6 @@ def metrics_of(model: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in model.with_name(METRICS_FILE).read_text().splitlines()]
 
 
-@torch.no_grad()
 def accuracy(folder: Path, shards: Path, questions: Path) -> float:
     model, stored = VqaModel.from_pretrained(folder), Shards([shards])
     examples = find_examples(read_annotated_questions(questions, None), stored, questions, None, True)

@@ -71,8 +71,11 @@ class Embedder(nn.Module):
 
     def encoder_vectors(self, texts: Sequence[str], stored: Mapping[str, Vector]) -> dict[str, Vector]:
         """Add to `stored` the dual encoder's vectors of the other `texts`, if the extractor is one."""
-        new = [text for text in dict.fromkeys(texts) if text not in stored and self.extractor.vector_width]
-        return {**stored, **dict(zip(new, self.lazy_extractor.embed_texts(new) if new else (), strict=True))}
+        known = dict(stored)
+        new = [text for text in dict.fromkeys(texts) if text not in known]
+        if new and self.extractor.vector_width:
+            known.update(zip(new, self.lazy_extractor.embed_texts(new), strict=True))
+        return known
 
     @property
     def has_vectors(self) -> bool:

@@ -98,19 +98,20 @@ class VectorHead(nn.Module):
         super().__init__()
         stored_width = extractor.vector_width
         self.width = stored_width or VECTOR_WIDTH
-        self._image_widths = [extractor.feature_width] * 2
+        self._region_widths = [extractor.feature_width]
         self._text_widths = [config.text_width, config.text_width if stored_width else _WORD_WIDTH]
         self.regions: nn.Linear | None = None
         self.words: nn.Embedding | None = None
         if not stored_width:
             self.regions = nn.Linear(extractor.feature_width, _REGION_WIDTH)
-            self._image_widths.append(_REGION_WIDTH)
+            self._region_widths.append(_REGION_WIDTH)
             # A table of its own: the backbone's is tied to the token head, which pushes all rows one way.
             self.words = nn.Embedding(vocabulary_size, _WORD_WIDTH)
             initialise(config, self.regions, self.words)
+        image_width = extractor.feature_width + sum(self._region_widths)  # the whole image's feature too
         dropout = min(max(config.dropout, config.feature_dropout), _MAX_DROPOUT)
         # Twice as much for an image, which comes again with each of its captions and so is memorised first.
-        self.images = Projection(sum(self._image_widths), stored_width, 2 * dropout, config)
+        self.images = Projection(image_width, stored_width, 2 * dropout, config)
         self.texts = Projection(sum(self._text_widths), stored_width, dropout, config)
         self.first_scale = _FIRST_SCALE_OF_ENCODER if stored_width else _FIRST_SCALE
         self.scale_growth = nn.Parameter(torch.zeros(1))
@@ -142,7 +143,7 @@ class VectorHead(nn.Module):
         return mean_rows(torch.cat([rows.float(), words.float()], 1), text.layout.grid)
 
     def of_images(self, features: Tensor, stored: StoredEmbeddings) -> Tensor:
-        means = features.split(self._image_widths[1:], 1)
+        means = features.split(self._region_widths, 1)
         whole = means[0] if stored.pooled is None else stored.pooled
         return self.images([whole, *means], stored.image_vectors)
 

@@ -167,11 +167,13 @@ class Planner:
         """The items of splits that are not chosen. Training also loses its copies of held-out images."""
         counts = Counter(item.split for _, item in self.plan.linked_items())
         chosen = choose_and_log_splits(counts, self.splits, self.source)
-        is_for_training, others = any(is_surely_chosen(split, ()) for split in chosen), set[int]()
+        if chosen >= counts.keys():
+            return set()
+        for_training = {split for split in counts if is_surely_chosen(split, wanted=())}
+        held_out, others = counts.keys() - for_training if chosen & for_training else set(), set[int]()
         for number, item in self.plan.linked_items():
             if item.split not in chosen:
-                is_held_out = is_for_training and not is_surely_chosen(item.split, ())
-                others.update(self.plan.copies_of(number) if is_held_out else [number])
+                others.update(self.plan.copies_of(number) if item.split in held_out else [number])
         return others
 
     def _add_record(self, record: Record) -> int:

@@ -91,7 +91,8 @@ class Structure:
         """Remove an object, with its attributes and relationships."""
         self.objects.remove(noun)
         self.attributes = [(node, owner) for node, owner in self.attributes if owner != noun]
-        self.relationships = [link for link in self.relationships if link not in self.links_of(noun)]
+        links = self.links_of(noun)
+        self.relationships = [link for link in self.relationships if link not in links]
 
     def phrase_start(self, noun: range) -> int:
         """The first word of an object, or of the attributes in front of it."""
